@@ -1,0 +1,87 @@
+"""Making one graph from another. Type rules run again, and names and source lines survive."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from graphsdk.builder import scopes
+from graphsdk.builder.builder import GraphBuilder
+from graphsdk.builder.tensor import TensorHolder
+from graphsdk.errors import SourceLocation
+from graphsdk.graph import Graph
+from graphsdk.ir import Node, OpDef, TensorType, Value
+
+
+class Replay:
+    """The caller visits the old nodes in order, and copies, replaces or skips each."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.builder = GraphBuilder(graph.name)
+        self.builder._names = {node.name for node in graph.nodes}  # New nodes must not take an old name.
+        self.builder._groups = dict(graph.groups)
+        self.values: dict[Value, Value] = {}
+        self._nodes: dict[Node, tuple[Node, ...]] = {}
+
+    def inputs(self, node: Node) -> tuple[Value | None, ...]:
+        values = self.values
+        return tuple([value and values[value] for value in node.inputs])
+
+    def tensor(self, new: Value) -> TensorHolder:
+        return TensorHolder(self.builder, new.node, new.index)
+
+    def copy(
+        self,
+        node: Node,
+        *,
+        op: OpDef | None = None,
+        inputs: Sequence[Value | None] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Node:
+        """Add the node under its own name, with whatever is given here changed. `inputs` are new values."""
+        new = Node(
+            op or node.op,
+            node.name,
+            self.inputs(node) if inputs is None else tuple(inputs),
+            node.attrs if attrs is None else attrs,
+            self._controls(node),
+            node.annotations,
+            node.source,
+        )
+        self.builder._append(new)
+        self.values.update(zip(node.outputs, new.outputs, strict=False))
+        self._nodes[node] = (new,)
+        return new
+
+    def replace(self, node: Node, outputs: Sequence[Value]) -> None:
+        """Let new values stand for the node's outputs."""
+        self.values.update(zip(node.outputs, outputs, strict=False))
+        self._nodes[node] = tuple(value.node for value in outputs)
+
+    @contextlib.contextmanager
+    def at(self, node: Node) -> Iterator[None]:
+        """Operators that are called inside get the old node's source line, annotations and control edges."""
+        controls = tuple(TensorHolder(self.builder, control) for control in self._controls(node))
+        self.builder._source = node.source or SourceLocation("<unknown>", 0)
+        with scopes.entered(scopes.Scope(node.annotations, controls)):
+            yield
+
+    def finish(self) -> Graph:
+        outputs = [self.values[value] for value in self.graph.outputs]
+        return self.builder._graph(dict(enumerate(zip(outputs, self.graph.output_names, strict=True))))
+
+    def _controls(self, node: Node) -> tuple[Node, ...]:
+        if not node.controls:
+            return ()
+        return tuple(dict.fromkeys(new for control in node.controls for new in self._nodes.get(control, ())))
+
+
+def specialize(graph: Graph, types: Sequence[TensorType]) -> Graph:
+    """The graph with these shapes for its inputs, so that every rule is checked with what they imply."""
+    if all(node.type.shape == type.shape for node, type in zip(graph.inputs, types, strict=True)):
+        return graph
+    replay = Replay(graph)
+    for node in graph.nodes:
+        is_input = node.op.name == "Data"
+        replay.copy(node, attrs={**node.attrs, "shape": types[node.attrs["index"]].shape} if is_input else None)
+    return replay.finish()

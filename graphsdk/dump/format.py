@@ -1,0 +1,31 @@
+"""The names and limits that writers and readers of graph files share. See docs/file-format.md."""
+
+import enum
+
+VERSION = 1
+DOMAIN = "ge"
+OP_PREFIX = "ge:"
+CONTROL_PORT = "-1"
+
+VERSION_KEY = "graphsdk.format"
+DETAIL_KEY = "graphsdk.detail"
+GROUPS_KEY = "groups"
+SOURCE_KEY = "source"
+ANNOTATIONS_KEY = "annotations"
+OUTPUT_NAME_KEY = "name"
+CHECKSUM_KEY = "crc32"
+BOOL_MARK = "bool"
+
+MAX_INLINE_BYTES = 4 << 10
+MAX_SINGLE_FILE_BYTES = 128 << 10  # With no more weights than this in all, a graph is one file.
+WEIGHT_ALIGNMENT = 64
+MAX_TEXT_BYTES = 512 << 20
+MAX_TEXT_DEPTH = 40
+
+
+class Detail(enum.IntEnum):
+    """The values of DUMP_GE_GRAPH."""
+
+    FULL = 1
+    NO_WEIGHTS = 2
+    STRUCTURE = 3

@@ -1,0 +1,88 @@
+"""Where dumps go, what they are called, and which stages of compilation are dumped."""
+
+import filecmp
+import itertools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from graphsdk import log
+from graphsdk.dump.format import Detail
+from graphsdk.errors import ConfigError, FileError
+from graphsdk.files import PathLike, as_path, staging
+from graphsdk.ir import GraphBody
+
+FIRST_STAGE, LAST_STAGE = "PreRunBegin", "Build"
+_MAX_SUFFIX_BYTES = 200
+
+_numbers = itertools.count()
+
+
+def save(graph: GraphBody, path: PathLike) -> Path:
+    target = as_path(path)
+    if target.suffix in (".onnx", ".air", ".om"):
+        raise FileError(f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt")
+    return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
+
+
+def dump_to_file(graph: GraphBody, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL) -> Path:
+    log.configure()
+    folder = _default_directory() if directory is None else as_path(directory)
+    label = re.sub(r'[/\\:*?"<>|\x00-\x1f]', "_", str(suffix))
+    label = label.encode(errors="replace")[:_MAX_SUFFIX_BYTES].decode(errors="ignore")
+    if (rank := log.current_rank()) is not None:
+        label += f"_rank{rank}"
+
+    def publish(temporary: Path) -> Path:
+        while not _claim(temporary, target := folder / f"ge_onnx_{next(_numbers):08d}_graph_0_{label}.pbtxt"):
+            pass
+        return target
+
+    return _write(graph, detail, folder, f"a dump into {folder}", publish)
+
+
+def dump_stage(graph: GraphBody, stage: str) -> None:
+    """Dump one stage of compilation, if DUMP_GE_GRAPH and DUMP_GRAPH_LEVEL ask for it."""
+    detail = os.environ.get("DUMP_GE_GRAPH", "").strip() or "0"
+    if not detail.isdecimal():
+        raise ConfigError(f"DUMP_GE_GRAPH is {detail!r}; use 1 (all), 2 (no weights), 3 (structure) or 0 (off)")
+    level = os.environ.get("DUMP_GRAPH_LEVEL", "").strip() or "2"
+    words = {"1": [stage], "2": [FIRST_STAGE, LAST_STAGE], "3": [LAST_STAGE], "4": [FIRST_STAGE]}
+    if 1 <= int(detail) <= 3 and any(word and word in stage for word in words.get(level, level.split("|"))):
+        dump_to_file(graph, stage, None, Detail(int(detail)))
+
+
+def _default_directory() -> Path:
+    device = os.environ.get("DEVICE_ID", "").strip() or "0"
+    if root := os.environ.get("NPU_COLLECT_PATH"):
+        return Path(root, "extra-info", "graph", f"{os.getpid()}_{device}")
+    if root := os.environ.get("DUMP_GRAPH_PATH"):
+        return Path(root, f"pid_{os.getpid()}_deviceid_{device}")
+    return Path(os.environ.get("ASCEND_WORK_PATH") or ".")
+
+
+def _claim(temporary: Path, target: Path) -> bool:
+    """Publish under this name unless a different file has it, even one that another process is just writing."""
+    try:
+        os.link(temporary, target)
+    except FileExistsError:
+        return target.is_file() and filecmp.cmp(temporary, target, shallow=False)
+    except OSError:  # a file system without hard links
+        if target.exists():
+            return False
+        temporary.replace(target)
+    return True
+
+
+def _write(graph: GraphBody, detail: Detail, folder: Path, what: object, publish: Callable[[Path], Path]) -> Path:
+    from graphsdk.dump import pbtxt  # onnx takes a second to import
+
+    with staging(folder, what) as stage:
+        weights = pbtxt.WeightFile(graph if detail is Detail.FULL else None, stage)
+        with stage.open() as file:
+            file.write(pbtxt.to_text(graph, detail, weights))
+        with weights.published():
+            path = publish(Path(file.name))
+    log.logger.info("wrote graph %s to %s", graph.name, path)
+    return path

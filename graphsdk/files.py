@@ -1,0 +1,78 @@
+"""Reading with a size limit, and writing that leaves a whole file or none."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from graphsdk.errors import FileError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise FileError(f"expected the path of a file, got {path!r}")
+    return Path(path)
+
+
+def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
+    try:
+        with as_path(path).open("rb") as file:
+            too_big = os.fstat(file.fileno()).st_size > limit
+            data = b"" if too_big else file.read(limit + 1)
+    except OSError as error:
+        raise FileError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if too_big or len(data) > limit:
+        raise FileError(f"{path} is over {format_bytes(limit)}, the limit for a {what}; is it the right file?")
+    return data
+
+
+class Staging:
+    """Files that are written under temporary names, and appear only when all of them are whole."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.temporaries: list[Path] = []
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """A new temporary file. The caller renames `file.name` when everything is written."""
+        path = self.directory / f".graphsdk-{secrets.token_hex(6)}.tmp"
+        with path.open("xb") as file:
+            self.temporaries.append(path)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def staging(directory: Path, what: object) -> Iterator[Staging]:
+    stage = Staging(directory)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        yield stage
+    except OSError as error:
+        raise FileError(f"cannot write {what}: {error.strerror or error}") from None
+    finally:
+        for path in stage.temporaries:
+            path.unlink(missing_ok=True)
+
+
+def write_atomically(path: PathLike, data: bytes) -> Path:
+    target = as_path(path)
+    with staging(target.parent, target) as stage:
+        with stage.open() as file:
+            file.write(data)
+        os.replace(file.name, target)
+    return target
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"

@@ -1,0 +1,135 @@
+"""A graph is a list of nodes in single-assignment form. List order is communication order."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from graphsdk.errors import GraphError, RuleError, SourceLocation
+from graphsdk.ir.opdef import Effect, OpDef
+from graphsdk.ir.types import MAX_RANK, TensorType
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+WORLD_GROUP = "hccl_world_group"
+# One name can stand for several disjoint sets of ranks, as "tp" does on a TP x DP mesh.
+RankSets = tuple[tuple[int, ...], ...]
+
+
+class Value:
+    __slots__ = ("index", "node", "type")
+
+    def __init__(self, node: "Node", index: int, type: TensorType) -> None:
+        self.node = node
+        self.index = index
+        self.type = type
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.type}>"
+
+
+class Node:
+    """One use of an operator. Making it runs the type rule, so an ill-typed node cannot exist."""
+
+    __slots__ = ("annotations", "attrs", "controls", "inputs", "name", "op", "outputs", "source")
+
+    def __init__(
+        self,
+        op: OpDef,
+        name: str,
+        inputs: tuple[Value | None, ...],
+        attrs: Mapping[str, Any],
+        controls: tuple["Node", ...] = (),
+        annotations: Mapping[str, Any] = NOTHING,
+        source: SourceLocation | None = None,
+    ) -> None:
+        self.op = op
+        self.name = name
+        self.inputs = inputs
+        self.attrs = attrs
+        self.controls = controls
+        self.annotations = annotations
+        self.source = source
+        try:
+            inferred = op.infer(*op.by_port([value and value.type for value in inputs]), **attrs)
+            types = inferred if isinstance(inferred, list) else [inferred]
+            if any(type.shape is not None and len(type.shape) > MAX_RANK for type in types):
+                raise RuleError(f"a tensor has at most {MAX_RANK} dimensions")
+        except RuleError as error:
+            raise GraphError(self.explain(error)) from None
+        self.outputs = tuple([Value(self, index, type) for index, type in enumerate(types)])
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} node {self.name!r}>"
+
+    @property
+    def type(self) -> TensorType:
+        """The type of the first output."""
+        return self.outputs[0].type
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are connected."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def subgraphs(self) -> dict[str, "GraphBody"]:
+        return {name: value for name, value in self.attrs.items() if isinstance(value, GraphBody)}
+
+    @property
+    def effect(self) -> Effect:
+        effect = self.op.effect
+        for value in self.attrs.values():
+            if isinstance(value, GraphBody):
+                effect |= value.effect
+        return effect
+
+    @property
+    def label(self) -> str:
+        """The node as messages name it, with the user's file and line."""
+        kind = "" if self.name.startswith(self.op.name) else f"{self.op.name} "
+        return f"{kind}{self.name}" + (f" ({self.source})" if self.source else "")
+
+    def explain(self, problem: object) -> str:
+        ports = self.op.port_of_each(len(self.inputs))
+        operands = [f"{port.name}: {value.type}" for port, value in zip(ports, self.inputs, strict=True) if value]
+        shown = ", ".join(operands[:12] + ["..."] * (len(operands) > 12))
+        return f"{self.label}: {problem}" + (f"\n  in {self.op.name}({shown})" if operands else "")
+
+
+class GraphBody:
+    """The contents of a graph, which nobody changes once it is made."""
+
+    def __init__(
+        self,
+        name: str,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        output_names: Sequence[str],
+        groups: Mapping[str, RankSets],
+    ) -> None:
+        self.name = name
+        self.nodes = tuple(nodes)
+        self.outputs = tuple(outputs)
+        self.output_names = tuple(output_names)
+        self.groups = MappingProxyType(dict(groups))
+        self.inputs = tuple(sorted((n for n in nodes if n.op.name == "Data"), key=lambda n: n.attrs["index"]))
+
+    @functools.cached_property
+    def effect(self) -> Effect:
+        return functools.reduce(Effect.__or__, {node.effect for node in self.nodes}, Effect.NONE)
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """How deep subgraphs nest below this graph."""
+        return max((1 + graph.depth for node in self.nodes for graph in node.subgraphs.values()), default=0)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs.values():
+                yield from graph.walk()

@@ -1,0 +1,51 @@
+"""What is known of a tensor before it is computed."""
+
+import math
+from typing import NamedTuple, cast
+
+from graphsdk import dims
+from graphsdk.dims import Dim, Shape
+from graphsdk.dtypes import DataType
+
+Elements = tuple[Dim | None, ...]
+
+MAX_RANK = 16
+MAX_KNOWN_ELEMENTS = 256
+
+
+class TensorType(NamedTuple):
+    dtype: DataType
+    shape: Shape | None  # None: not even the rank is known
+    # The elements of a short integer scalar or vector, None where one is unknown. GE passes shapes and
+    # axes as tensors, and this is how type rules see them.
+    known: Elements | None = None
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{dims.show(self.shape)}"
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(map(dims.is_static, self.shape))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of a static type."""
+        return cast(tuple[int, ...], self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a static type."""
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    @property
+    def ints(self) -> tuple[int, ...] | None:
+        """The elements, if each is known as a number."""
+        if self.known is None or not all(isinstance(element, int) for element in self.known):
+            return None
+        return cast(tuple[int, ...], self.known)
+
+    def with_shape(self, shape: Shape | None) -> "TensorType":
+        return TensorType(self.dtype, shape)
+
+    def with_dtype(self, dtype: DataType) -> "TensorType":
+        return TensorType(dtype, self.shape)
