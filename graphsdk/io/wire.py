@@ -1,0 +1,56 @@
+"""A graph as plain data for a channel, so that a rank needs neither pickle nor onnx to receive it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphsdk.dtypes import DataType
+from graphsdk.dump.format import CONTROL_PORT
+from graphsdk.errors import SourceLocation
+from graphsdk.graph import Graph
+from graphsdk.io.assemble import Assembler
+from graphsdk.ir import ArrayWeight, FileWeight, Weight
+
+
+def encode(graph: Graph) -> dict[str, Any]:
+    nodes = [
+        (
+            node.op.name,
+            node.name,
+            [value.name if value else "" for value in node.inputs]
+            + [f"{control.name}:{CONTROL_PORT}" for control in node.controls],
+            {name: _encode_attribute(value) for name, value in node.attrs.items()},
+            dict(node.annotations),
+            node.source,
+        )
+        for node in graph.nodes
+    ]
+    outputs = [(value.name, name) for value, name in zip(graph.outputs, graph.output_names, strict=True)]
+    return {"name": graph.name, "groups": dict(graph.groups), "nodes": nodes, "outputs": outputs}
+
+
+def decode(data: Mapping[str, Any]) -> Graph:
+    assembler = Assembler(data["name"], data["groups"])
+    for op, name, edges, attrs, annotations, source in data["nodes"]:
+        decoded = {key: _decode_attribute(value) for key, value in attrs.items()}
+        assembler.add(op, name, edges, decoded, annotations, source and SourceLocation(*source))
+    return assembler.finish(data["outputs"])
+
+
+def _encode_attribute(value: Any) -> Any:
+    if isinstance(value, Graph):
+        return {"graph": encode(value)}
+    if isinstance(value, FileWeight):  # The rank reads it for itself.
+        return {"file": [value.dtype, value.shape, str(value.path), value.offset, value.checksum]}
+    return {"array": value.read()} if isinstance(value, Weight) else value
+
+
+def _decode_attribute(value: Any) -> Any:
+    match value:
+        case {"graph": graph}:
+            return decode(graph)
+        case {"file": [dtype, shape, path, offset, checksum]}:
+            return FileWeight(DataType(dtype), tuple(shape), Path(path), offset, checksum)
+        case {"array": array}:
+            return ArrayWeight(array)
+    return value
