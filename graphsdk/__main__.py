@@ -1,0 +1,5 @@
+import sys
+
+from graphsdk.cli import main
+
+sys.exit(main())

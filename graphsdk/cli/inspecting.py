@@ -1,0 +1,86 @@
+"""The commands that only read graphs: check, info and view."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+import signal
+import webbrowser
+from pathlib import Path
+
+from graphsdk import analysis
+from graphsdk.cli.common import Commands, add_command, add_world, one_for_each, print_table, printable
+from graphsdk.errors import ConfigError
+from graphsdk.files import format_bytes
+from graphsdk.io import load
+from graphsdk.topology import choose_table
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "check", check)
+    parser.add_argument("graphs", metavar="GRAPH", nargs="+", help="one for all ranks, or one for each")
+    add_world(parser)
+    parser.add_argument("--json", action="store_true", help="print a list of findings as JSON")
+
+    add_command(commands, "info", info).add_argument("graph", metavar="GRAPH")
+
+    parser = add_command(commands, "view", view)
+    parser.add_argument("graph", metavar="GRAPH")
+    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+
+
+def check(arguments: argparse.Namespace) -> int:
+    """find hangs, mismatches and double counting in saved graphs, without running them"""
+    size = len(arguments.graphs)
+    if size == 1 or arguments.rank_table or arguments.nproc or os.environ.get("RANK_TABLE_FILE"):
+        size = choose_table(arguments.rank_table, arguments.nproc).world_size
+    findings = analysis.check(one_for_each(arguments.graphs, load, size, "graphs"))
+    errors = sum(finding.severity == "error" for finding in findings)
+    if arguments.json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+    else:
+        for finding in findings:
+            print(printable(finding))
+        print(f"{size} ranks checked; errors: {errors}, warnings: {len(findings) - errors}")
+    return int(errors > 0)
+
+
+def info(arguments: argparse.Namespace) -> None:
+    """print a graph's inputs, outputs, operators, weights and collectives; reads GE's own dumps too"""
+    from graphsdk.io.summary import summarize  # imports onnx
+
+    summary = summarize(arguments.graph)
+    print(printable(f"graph: {summary.name} ({summary.origin})"))
+    print_table("inputs", summary.inputs)
+    print_table("outputs", summary.outputs)
+    print_table(f"operators ({summary.op_counts.total()} nodes)", summary.op_counts.most_common())
+    print(
+        f"weights: {summary.weight_bytes} bytes"
+        + f" ({format_bytes(summary.weight_bytes)})" * (summary.weight_bytes > 1023)
+    )
+    print_table("collectives", summary.collectives)
+
+
+def view(arguments: argparse.Namespace) -> None:
+    """show a graph in netron, served on 127.0.0.1 until Ctrl-C"""
+    import netron
+
+    from graphsdk.io.model_text import read_model  # imports onnx
+
+    model = read_model(arguments.graph)
+    # netron serves the whole folder of the path that it is given, and pastes the name into its page.
+    name = re.sub(r"[^\w-]", "_", Path(arguments.graph).stem, flags=re.ASCII)
+    logging.getLogger("netron").setLevel(logging.WARNING)
+    try:
+        data = bytearray(model.SerializeToString())
+        host, port = netron.serve(f"{os.devnull}/{name}.onnx", data, ("127.0.0.1", arguments.port))
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot serve on port {arguments.port}: {error}; choose another --port") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(f"Serving {arguments.graph} at http://{host}:{port} until Ctrl-C", flush=True)
+    if not arguments.no_browser:
+        webbrowser.open(f"http://{host}:{port}")
+    netron.wait()

@@ -1,0 +1,44 @@
+"""Parsing the command line, and turning errors into one message and an exit status."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from graphsdk import log
+from graphsdk.cli import inspecting, rank_table, running
+from graphsdk.cli.common import printable
+from graphsdk.errors import GraphSDKError
+from graphsdk.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="graphsdk",
+        description="Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs.",
+        epilog="Exit status: 0 done, 1 a fault in the input or a failed run, 2 wrong usage.",
+    )
+    parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (running, inspecting, rank_table):
+        module.add_commands(commands)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(printable(message), file=sys.stderr)
+            log.configure()
+            status: int = arguments.command(arguments) or 0
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("graphsdk: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (GraphSDKError, OSError, MemoryError) as error:
+        print(f"graphsdk: error: {printable(error) or 'out of memory'}", file=sys.stderr)
+    return 1

@@ -1,0 +1,1 @@
+"""Starting ranks as processes, and seeing to it that they end."""

@@ -1,0 +1,1 @@
+"""Running one rank's graphs. Only this package imports torch."""

@@ -1,0 +1,180 @@
+"""Attention on torch's flash kernel. That takes only dense masks, so they are made for a block of queries at a time."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+
+from graphsdk.errors import require
+from graphsdk.ir import Node
+from graphsdk.ops.attention import CAUSAL_MASK_SIZE, is_present
+from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel, working_dtype
+from graphsdk.runtime.tensors import TORCH
+
+_MASK_ELEMENTS = 1 << 21  # of one block's mask: 8 MB in fp32
+_SOFT_MASK_WEIGHT = -10000.0
+
+
+def heads_first(x: Tensor, layout: str, heads: int) -> Tensor:
+    """A view in BNSD."""
+    if layout == "BSH":
+        x = x.unflatten(2, (heads, x.shape[2] // heads))
+    return x if layout.startswith("BNSD") else x.transpose(1, 2)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, causal: bool = False) -> Tensor:
+    if scale <= 0:  # torch scales after it has hidden the future, which would turn -inf around.
+        q, scale = q * scale, 1.0
+    # With any other stride torch falls back to a kernel that holds all the scores at once.
+    q, k, v = (x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    return F.scaled_dot_product_attention(
+        q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+@functools.cache
+def _triangle() -> Tensor:
+    return torch.ones(CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE, dtype=torch.uint8).triu_(1)
+
+
+def _check_triangle(mask: Tensor) -> None:
+    # As words, the 4 MB compare eight times faster.
+    words = mask.reshape(-1).clone() if mask.storage_offset() % 8 else mask.reshape(-1).contiguous()
+    require(
+        torch.equal(words.view(torch.int64), _triangle().view(-1).view(torch.int64)),
+        "in sparse_mode 2, 3 and 4, atten_mask must be 1 strictly above the diagonal and 0 elsewhere; "
+        "for any other mask use sparse_mode 1",
+    )
+
+
+def lengths_of(name: str, lengths: Tensor | None, batch: int, limit: int) -> list[int]:
+    numbers = [limit] if lengths is None else lengths.reshape(-1).tolist()
+    numbers = numbers * batch if len(numbers) == 1 else numbers[:batch]
+    for number in numbers:
+        require(0 <= number <= limit, f"{name} holds {number}; lengths run from 0 to {limit}")
+    return numbers
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, shift: Tensor | None, mask: Tensor | None, back: float, ahead: float
+) -> Tensor:
+    """Query i sees the keys from i - back to i + ahead that the mask leaves. Everything is 4-d, in BNSD."""
+    queries, keys = q.shape[2], k.shape[2]
+    if not (q.numel() and keys):
+        return torch.zeros_like(q)
+    if shift is None and mask is None and back >= queries - 1 and (ahead >= keys - 1 or ahead == 0):
+        return flash(q, k, v, scale, causal=ahead < keys - 1)
+    planes = q.shape[0] * q.shape[1] if shift is not None else 1 if mask is None else mask.shape[0]
+    step = max(16, _MASK_ELEMENTS // (planes * keys))
+    out = torch.zeros_like(q) if step < queries else None
+    for start in range(0, queries, step):
+        stop = min(start + step, queries)
+        first, last = int(max(0, start - back)), int(min(keys, stop + ahead))
+        if first >= last:
+            continue
+        bias = _bias(q.dtype, shift, mask, slice(start, stop), slice(first, last), back, ahead)
+        block = flash(q[:, :, start:stop], k[:, :, first:last], v[:, :, first:last], scale, bias)
+        if out is None:
+            return block
+        out[:, :, start:stop] = block
+    return torch.zeros_like(q) if out is None else out
+
+
+def _bias(
+    dtype: torch.dtype,
+    shift: Tensor | None,
+    mask: Tensor | None,
+    rows: slice,
+    columns: slice,
+    back: float,
+    ahead: float,
+) -> Tensor:
+    """What to add to one block of scores. torch gives 0 for a row that is -inf throughout."""
+    height, width = rows.stop - rows.start, columns.stop - columns.start
+    diagonal = rows.start - columns.start
+    hidden = torch.zeros((1, 1, height, width), dtype=torch.bool)
+    if diagonal + ahead < width - 1:
+        hidden |= torch.ones_like(hidden).triu_(int(diagonal + ahead + 1))
+    if diagonal - back > 1 - height:
+        hidden |= torch.ones_like(hidden).tril_(int(diagonal - back - 1))
+    bias = torch.zeros((), dtype=dtype) if shift is None else shift[:, :, rows, columns].to(dtype)
+    if mask is not None and mask.is_floating_point():
+        soft = mask[:, :, rows, columns].to(dtype)
+        bias = torch.add(bias, soft, alpha=_SOFT_MASK_WEIGHT)
+        hidden = hidden | (hidden | (soft >= 1)).all(-1, keepdim=True)
+    elif mask is not None:
+        hidden = hidden | mask[:, :, rows, columns].bool()
+    return torch.where(hidden, -math.inf, bias)
+
+
+def attend_within_lengths(
+    node: Node, operands: list[Tensor | None], lengths: list[tuple[int, int]], mode: int
+) -> Tensor:
+    """`operands` are q, k, v, shift and mask; `lengths` are each batch's number of queries and keys."""
+    attrs = node.attrs
+
+    def part(batch: slice, queries: int, keys: int) -> Tensor:
+        q, k, v, shift, mask = (x if x is None or x.shape[0] == 1 else x[batch] for x in operands)
+        assert q is not None and k is not None and v is not None
+        offset = keys - queries if mode >= 3 else 0
+        back, ahead = {1: (math.inf, math.inf), 2: (math.inf, 0), 3: (math.inf, 0)}.get(mode) or (
+            attrs["pre_tokens"],
+            attrs["next_tokens"],
+        )
+        q, k, v = q[:, :, :queries], k[:, :, :keys], v[:, :, :keys]
+        return attend(q, k, v, attrs["scale_value"], shift, mask, back - offset, ahead + offset)
+
+    query = operands[0]
+    assert query is not None
+    is_even = len(set(lengths)) == 1
+    if is_even and lengths[0][0] == query.shape[2]:
+        return part(slice(None), *lengths[0])
+    out = torch.zeros_like(query)
+    for at, (queries, keys) in enumerate(lengths[:1] if is_even else lengths):
+        batch = slice(None) if is_even else slice(at, at + 1)
+        out[batch, :, :queries] = part(batch, queries, keys)
+    return out
+
+
+def finish(node: Node, out: Tensor, scale: Tensor | None, offset: Tensor | None) -> Tensor:
+    """From BNSD in the working dtype to the node's output."""
+    if scale is not None:
+        channels = (out.shape[1], 1, out.shape[3]) if scale.numel() > 1 else ()
+        out = out * scale.reshape(channels).to(out.dtype)
+        out = out if offset is None else out.add_(offset.reshape(channels).to(out.dtype))
+        out = out.round_().clamp_(-128, 127)
+    out = out if node.attrs["input_layout"] == "BNSD" else out.transpose(1, 2)
+    return out.to(TORCH[node.type.dtype], memory_format=torch.contiguous_format).reshape(node.type.sizes)
+
+
+@kernel("PromptFlashAttention")
+def prompt_attention(node: Node) -> Kernel:
+    layout, heads, mask_input = node.attrs["input_layout"], node.attrs["num_heads"], node.inputs[4]
+    counts = (heads, *[node.attrs["num_key_value_heads"] or heads] * 2)
+    wide = working_dtype(node.operands[0].type.dtype)
+    has_mask = mask_input is not None and is_present(mask_input.type)
+    mode = node.attrs["sparse_mode"] if has_mask else 1  # With no mask there is no window either.
+    is_constant = mask_input is not None and mask_input.node.op.name == "Const"
+    needs_check = mode >= 2
+
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, shift: Tensor | None, mask: Tensor, *rest: Tensor | None
+    ) -> Tensor:
+        nonlocal needs_check
+        query_lengths, key_lengths, _, _, _, scale, offset = rest
+        if needs_check:
+            _check_triangle(mask)
+            needs_check = not is_constant
+        dense = None
+        if has_mask and mode < 2:
+            dense = mask[None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+        q, k, v = (heads_first(x.to(wide), layout, n) for x, n in zip((query, key, value), counts, strict=True))
+        lengths = zip(
+            lengths_of("actual_seq_lengths", query_lengths, q.shape[0], q.shape[2]),
+            lengths_of("actual_seq_lengths_kv", key_lengths, q.shape[0], k.shape[2]),
+            strict=True,
+        )
+        return finish(node, attend_within_lengths(node, [q, k, v, shift, dense], list(lengths), mode), scale, offset)
+
+    return run

@@ -1,0 +1,172 @@
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from graphsdk import dtypes
+from graphsdk.dtypes import DataType
+from graphsdk.errors import require
+from graphsdk.ir import Node
+from graphsdk.runtime.kernels.registry import (
+    SIGNED_TWIN,
+    Kernel,
+    Tensor,
+    identity,
+    kernel,
+    with_unsigned,
+    working_dtype,
+)
+from graphsdk.runtime.tensors import TORCH
+
+_UNARY: dict[str, Kernel] = {
+    "Identity": identity,
+    "ZerosLike": torch.zeros_like,
+    "LogicalNot": torch.logical_not,
+    "Neg": torch.neg,
+    "Abs": torch.abs,
+    "Relu": torch.relu,
+    "Exp": torch.exp,
+    "Log": torch.log,
+    "Sqrt": torch.sqrt,
+    "Sin": torch.sin,
+    "Cos": torch.cos,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "Gelu": functools.partial(F.gelu, approximate="tanh"),
+}
+_WRAPPING: dict[str, Kernel] = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
+_ORDERED: dict[str, Kernel] = {
+    "Maximum": torch.maximum,
+    "Minimum": torch.minimum,
+    "Equal": torch.eq,
+    "NotEqual": torch.ne,
+    "Less": torch.lt,
+    "LessEqual": torch.le,
+    "Greater": torch.gt,
+    "GreaterEqual": torch.ge,
+    "LogicalAnd": torch.logical_and,
+    "LogicalOr": torch.logical_or,
+}
+
+
+@kernel(*_UNARY)
+def unary(node: Node) -> Kernel:
+    return identity if node.op.name in ("Abs", "Relu") and node.type.dtype in dtypes.UNSIGNED else _UNARY[node.op.name]
+
+
+def _rounded_once(function: Kernel, dtype: DataType) -> Kernel:
+    if dtype not in dtypes.HALVES:
+        return function
+    return lambda *inputs: function(*(x.float() for x in inputs)).to(TORCH[dtype])
+
+
+@kernel("Rsqrt")
+def rsqrt(node: Node) -> Kernel:
+    return _rounded_once(torch.rsqrt, node.type.dtype)
+
+
+@kernel("GeluV2")
+def gelu(node: Node) -> Kernel:
+    return functools.partial(F.gelu, approximate=node.attrs["approximate"])
+
+
+@kernel("Swish")
+def swish(node: Node) -> Kernel:
+    scale = node.attrs["scale"]
+    return F.silu if scale == 1 else _rounded_once(lambda x: x * torch.sigmoid(x * scale), node.type.dtype)
+
+
+@kernel("Round")
+def round_(node: Node) -> Kernel:
+    decimals, dtype = node.attrs["decimals"], TORCH[node.type.dtype]
+    if dtype.is_floating_point:
+        return (lambda x: torch.round(x.double(), decimals=decimals).to(dtype)) if decimals else torch.round
+    if decimals >= 0:
+        return identity
+    unit = 10**-decimals
+
+    def run(x: Tensor) -> Tensor:
+        down, rest = torch.div(x.long(), unit, rounding_mode="floor"), x.long() % unit
+        return torch.add(down, 2 * rest + down % 2 > unit).mul_(unit).to(dtype)
+
+    return run
+
+
+@kernel("Cast")
+def cast(node: Node) -> Kernel:
+    dtype = TORCH[node.type.dtype]
+    return lambda x: x.to(dtype)
+
+
+def _common(node: Node) -> DataType:
+    x1, x2 = node.operands[-2:]
+    return dtypes.promote(x1.type.dtype, x2.type.dtype)
+
+
+def _promoted(node: Node, function: Kernel) -> Kernel:
+    """torch has its own rules for mixed operands, in which a scalar's dtype hardly counts; so cast first."""
+    if len({value.type.dtype for value in node.operands[-2:]}) == 1:
+        return function
+    # An int32 that is too large for fp16 still has a right sum with, or ratio to, an fp16.
+    common, result = working_dtype(_common(node)), TORCH[node.type.dtype]
+    return lambda *inputs: function(*inputs[:-2], inputs[-2].to(common), inputs[-1].to(common)).to(result)
+
+
+@kernel(*_WRAPPING)
+def arithmetic(node: Node) -> Kernel:
+    if node.op.name == "Sub" and node.type.dtype is dtypes.BOOL:
+        return torch.logical_xor
+    return _promoted(node, with_unsigned(_WRAPPING[node.op.name], _common(node)))
+
+
+@kernel(*_ORDERED)
+def ordered(node: Node) -> Kernel:
+    results = node.type.dtype is not dtypes.BOOL
+    return _promoted(node, with_unsigned(_ORDERED[node.op.name], _common(node), ordered=True, results=results))
+
+
+def _in_numpy(function: np.ufunc) -> Kernel:
+    return lambda x1, x2: torch.from_numpy(np.asarray(function(x1.numpy(), x2.numpy())))
+
+
+@kernel("Div", "RealDiv")
+def divide(node: Node) -> Kernel:
+    common = _common(node)
+
+    def integers(x1: Tensor, x2: Tensor) -> Tensor:
+        require(x2.numpy().all() or not x1.numel(), "an integer is divided by zero")
+        if common in dtypes.UNSIGNED:
+            return _in_numpy(np.floor_divide)(x1, x2)  # type: ignore[no-any-return]
+        # The processor traps on the lowest integer divided by -1, which would kill the rank.
+        minus_one = x2 == -1
+        return torch.where(minus_one, -x1, torch.div(x1, x2.masked_fill(minus_one, 1), rounding_mode="trunc"))
+
+    return _promoted(node, torch.div if common in dtypes.FLOATS else integers)
+
+
+@kernel("Pow")
+def power(node: Node) -> Kernel:
+    def signed(x1: Tensor, x2: Tensor) -> Tensor:
+        require(not (x2 < 0).any(), "an integer is raised to a negative power; Cast it to a float first")
+        return torch.pow(x1, x2)
+
+    common = _common(node)
+    return _promoted(
+        node, torch.pow if common in dtypes.FLOATS else _in_numpy(np.power) if common in SIGNED_TWIN else signed
+    )
+
+
+@kernel("Select")
+def select(node: Node) -> Kernel:
+    return _promoted(node, with_unsigned(torch.where, node.type.dtype))
+
+
+@kernel("MaskedFill")
+def masked_fill(node: Node) -> Kernel:
+    return lambda x, mask, value: torch.where(mask, value.to(x.dtype), x)
+
+
+@kernel("Assign")
+def assign(node: Node) -> Kernel:
+    return lambda ref, value: value

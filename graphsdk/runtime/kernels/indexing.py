@@ -1,0 +1,72 @@
+import math
+
+import torch
+
+from graphsdk.ir import Node
+from graphsdk.ops.indexing import slice_key
+from graphsdk.runtime.kernels.registry import Kernel, Tensor, checked_indices, kernel, static, with_unsigned
+
+
+@kernel("Slice")
+def slice_(node: Node) -> Kernel:
+    key = tuple(slice(start, start + size) for start, size in zip(static(node, 1), node.type.sizes, strict=True))
+    return lambda x: x[key]
+
+
+@kernel("StridedSlice")
+def strided_slice(node: Node) -> Kernel:
+    sizes = iter(node.operands[0].type.sizes)
+    key = slice_key(len(node.operands[0].type.sizes), *(static(node, at) for at in (1, 2, 3)), **node.attrs)
+    flips = []
+    for at, item in enumerate(key):
+        size = 0 if item is None else next(sizes)
+        if isinstance(item, slice):  # torch has no negative steps: take the same elements forwards, then flip.
+            picked = range(size)[item]
+            if picked.step < 0:
+                picked = picked[::-1]
+                flips.append(sum(not isinstance(earlier, int) for earlier in key[:at]))
+            key[at] = slice(picked[0], picked[-1] + 1, min(picked.step, size)) if picked else slice(0, 0)
+    index = tuple(key)
+    return with_unsigned(lambda x: x[index].flip(flips), node.type.dtype) if flips else lambda x: x[index]
+
+
+@kernel("GatherV2")
+def gather(node: Node) -> Kernel:
+    sizes, picks, result = node.operands[0].type.sizes, node.operands[1].type.sizes, node.type.sizes
+    axis = static(node, 2)[0] % len(sizes)
+    batch = node.attrs["batch_dims"] + len(picks) * (node.attrs["batch_dims"] < 0)
+    negative = node.attrs["negative_index_support"]
+
+    def run(x: Tensor, indices: Tensor) -> Tensor:
+        remedy = "; pass negative_index_support=True to count from the end"
+        indices = checked_indices(indices, sizes[axis], "indices", negative=negative, remedy=remedy)
+        if not batch:
+            return x.index_select(axis, indices.reshape(-1)).reshape(result)
+        outer, middle, inner = (math.prod(part) for part in (sizes[:batch], sizes[batch:axis], sizes[axis + 1 :]))
+        spread = indices.reshape(outer, 1, math.prod(picks[batch:]), 1).expand(-1, middle, -1, inner)
+        return x.reshape(outer, middle, sizes[axis], inner).gather(2, spread).reshape(result)
+
+    return with_unsigned(run, node.type.dtype)
+
+
+@kernel("GatherElements")
+def gather_elements(node: Node) -> Kernel:
+    dim = node.attrs["dim"]
+
+    def run(x: Tensor, index: Tensor) -> Tensor:
+        return x.gather(dim, checked_indices(index, x.shape[dim], "index", negative=True))
+
+    return with_unsigned(run, node.type.dtype)
+
+
+@kernel("ScatterElements")
+def scatter_elements(node: Node) -> Kernel:
+    axis, reduction = node.attrs["axis"], node.attrs["reduction"]
+
+    def run(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        indices = checked_indices(indices, data.shape[axis], "indices", negative=True)
+        if reduction == "none":
+            return data.scatter(axis, indices, updates)
+        return torch.scatter_reduce(data, axis, indices, updates, "sum" if reduction == "add" else "prod")
+
+    return with_unsigned(run, node.type.dtype)

@@ -1,0 +1,72 @@
+import math
+
+import torch
+
+from graphsdk.ir import Node
+from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel, working_dtype
+from graphsdk.runtime.tensors import TORCH
+
+
+@kernel("SoftmaxV2")
+def softmax(node: Node) -> Kernel:
+    axes, result, wide = node.attrs["axes"], TORCH[node.type.dtype], working_dtype(node.type.dtype)
+    if len(axes) == 1:
+        return lambda x: torch.softmax(x, axes[0], wide).to(result)
+    last = tuple(range(-len(axes), 0))
+
+    def run(x: Tensor) -> Tensor:
+        moved = x.movedim(axes, last)
+        return torch.softmax(moved.flatten(last[0]), -1, wide).reshape(moved.shape).movedim(last, axes).to(result)
+
+    return run
+
+
+@kernel("RmsNorm")
+def rms_norm(node: Node) -> Kernel:
+    sizes, epsilon = node.operands[-1].type.sizes, node.attrs["epsilon"]
+    axes, share = tuple(range(-len(sizes), 0)), 1 / max(math.prod(sizes), 1)
+    result, wide = TORCH[node.type.dtype], working_dtype(node.type.dtype)
+    floor = torch.tensor(epsilon, dtype=wide)
+
+    def run(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+        if wide is not result:
+            x = x.to(wide)
+        norm = torch.linalg.vector_norm(x, dim=axes, keepdim=True)  # One pass, with no tensor of squares.
+        rstd = torch.addcmul(floor, norm, norm, value=share).rsqrt_()
+        if wide is result:
+            return (x * rstd).mul_(gamma), rstd
+        return x.mul_(rstd).mul_(gamma.to(wide)).to(result), rstd
+
+    return run
+
+
+@kernel("AddRmsNorm")
+def add_rms_norm(node: Node) -> Kernel:
+    normalize, result = rms_norm(node), TORCH[node.type.dtype]
+    common = torch.promote_types(result, TORCH[node.operands[1].type.dtype])
+
+    def run(x1: Tensor, x2: Tensor, gamma: Tensor) -> tuple[Tensor, ...]:
+        x = x1 + x2 if x2.dtype is result else (x1.to(common) + x2.to(common)).to(result)
+        return *normalize(x, gamma), x
+
+    return run
+
+
+@kernel("LayerNorm")
+def layer_norm(node: Node) -> Kernel:
+    sizes, epsilon = node.type.sizes, node.attrs["epsilon"]
+    normalized = sizes[node.attrs["begin_norm_axis"] :]
+    axes = tuple(range(-len(normalized), 0))
+    result, wide = TORCH[node.type.dtype], working_dtype(node.type.dtype)
+
+    def run(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        x, gamma, beta = x.to(wide), gamma.to(wide), beta.to(wide)
+        if gamma.shape == normalized:
+            y, mean, _ = torch.native_layer_norm(x, normalized, gamma, beta, epsilon)
+        else:
+            y, mean, _ = torch.native_layer_norm(x, normalized, None, None, epsilon)
+            y = torch.addcmul(beta, y, gamma)
+        # Working the variance back from torch's rstd would lose it wherever it is small beside epsilon.
+        return y.to(result), mean.to(result), (x - mean).square_().mean(axes, keepdim=True).to(result)
+
+    return run

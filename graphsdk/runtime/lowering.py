@@ -1,0 +1,148 @@
+"""Turning a compiled graph into one rank's plan."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphsdk.analysis.agreement import Agreement
+from graphsdk.analysis.trace import Trace, branch_events, branches, communicates, depends_on, event_of
+from graphsdk.graph import Graph
+from graphsdk.ir import Node, Value, Weight
+from graphsdk.request import Recent
+from graphsdk.runtime.handshake import guard
+from graphsdk.runtime.kernels import KERNELS, Kernel
+from graphsdk.runtime.kernels.hcom import COLLECTIVES, fused_all_reduce
+from graphsdk.runtime.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
+from graphsdk.runtime.transport.base import Transport
+from graphsdk.runtime.transport.group import Group
+from graphsdk.transforms.optimize import remove_dead_nodes
+
+_ABSENT = 0  # the slot that stays None
+
+
+class Lowering:
+    def __init__(
+        self,
+        transport: Transport,
+        trace: Trace,
+        tensor_of: Callable[[Weight], torch.Tensor],
+        in_branches: Observer | None,
+    ) -> None:
+        self._transport = transport
+        self._trace = trace
+        self._tensor_of = tensor_of
+        self._in_branches = in_branches
+
+    def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
+        """With no agreement the graph is a branch, in which every collective is guarded."""
+        slots: list[torch.Tensor | None] = [None]
+        slot_of: dict[Value | None, int] = {None: _ABSENT}
+
+        def place(value: Value, tensor: torch.Tensor | None = None) -> int:
+            slot_of[value] = len(slots)
+            slots.append(tensor)
+            return slot_of[value]
+
+        def find(value: Value | None) -> int:
+            if value is None or value in slot_of:
+                return slot_of[value]
+            return place(value, self._tensor_of(value.node.attrs["value"]))
+
+        input_slots = [place(node.outputs[0]) for node in inputs]
+        calls = []
+        for nodes in _schedule(graph, agreement.batches if agreement else ()):
+            if nodes[0].op.name not in ("Data", "Variable", "Const"):
+                kernel, values = self._call(nodes, agreement is None or nodes[0].name in agreement.guarded)
+                calls.append(
+                    (kernel, tuple(map(find, values)), tuple(place(v) for n in nodes for v in n.outputs), nodes)
+                )
+        output_slots = list(map(find, outputs))
+        kept = {_ABSENT, *output_slots}
+        steps = []
+        for kernel, sources, targets, nodes in reversed(calls):
+            last_uses = tuple(slot for slot in {*sources, *targets} if slot not in kept and slots[slot] is None)
+            kept.update(last_uses)
+            steps.append(Step(kernel, sources, targets[0] if len(targets) == 1 else targets, last_uses, nodes))
+        return Plan(slots, input_slots, steps[::-1], output_slots)
+
+    def _members(self, group: str) -> Sequence[int]:
+        return self._trace.members(group, self._transport.rank, self._transport.world_size) or ()
+
+    def _call(self, nodes: tuple[Node, ...], is_guarded: bool) -> tuple[Kernel, Sequence[Value | None]]:
+        node = nodes[0]
+        if len(nodes) > 1:
+            kernel = fused_all_reduce(nodes, Group(self._transport, self._members(node.attrs["group"])))
+            return self._announced(node, kernel), [member.inputs[0] for member in nodes]
+        if is_resolved(node):
+            return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
+        made: Recent[Kernel] = Recent()
+
+        def late(*tensors: torch.Tensor | None) -> Any:
+            kernel = made.get(resolution_key(node, tensors), lambda: self._kernel(resolved(node, tensors), is_guarded))
+            return kernel(*kernel_inputs(node, tensors))
+
+        return late, node.inputs
+
+    def _kernel(self, node: Node, is_guarded: bool) -> Kernel:
+        if node.subgraphs:
+            return self._if(node)
+        if not communicates(node):
+            return KERNELS[node.op.name](node)
+        transport, members = self._transport, self._members(node.attrs["group"])
+        event, kernel = event_of(node), COLLECTIVES[node.op.name](node, Group(transport, members))
+        if not is_guarded:
+            return self._announced(node, kernel)
+
+        def guarded(*tensors: torch.Tensor | None) -> Any:
+            guard(transport, members, event)
+            return kernel(*tensors)
+
+        return guarded
+
+    def _announced(self, node: Node, kernel: Kernel) -> Kernel:
+        transport, label = self._transport, node.label
+
+        def run(*tensors: torch.Tensor | None) -> Any:
+            transport.position = label
+            return kernel(*tensors)
+
+        return run
+
+    def _if(self, node: Node) -> Kernel:
+        graphs = list(map(remove_dead_nodes, branches(node).values()))
+        plans = [self.plan(graph, graph.inputs, graph.outputs, None) for graph in graphs]
+        events = [list(branch_events(graph, "")) for graph in graphs]
+
+        def run(cond: torch.Tensor, *inputs: torch.Tensor) -> Any:
+            taken = 0 if (cond.item() if cond.dim() == 0 else cond.numel()) else 1
+            for index, plan in enumerate(plans):
+                if index == taken:
+                    results = plan.run(inputs, self._in_branches)
+                else:  # Say so for each collective that is left out, in case another rank is about to run it.
+                    for event in events[index]:
+                        guard(self._transport, self._members(event.group), event, is_skipped=True)
+            return results[0] if len(results) == 1 else results
+
+        return run
+
+
+def _schedule(graph: Graph, batches: Sequence[Sequence[Sequence[str]]]) -> Iterator[tuple[Node, ...]]:
+    """The nodes in order, except that a batch waits for its last member, and its users wait for the batch."""
+    batch_of: Mapping[str, Sequence[Sequence[str]]] = {name: b for b in batches for message in b for name in message}
+    members: dict[str, Node] = {}
+    waiting: set[Node] = set()
+    users: list[Node] = []
+    for node in graph.nodes:
+        if node.name in batch_of:
+            members[node.name] = node
+            waiting.add(node)
+            if len(members) == sum(map(len, batch_of[node.name])):
+                yield from (tuple(members[name] for name in message) for message in batch_of[node.name])
+                yield from ((user,) for user in users)
+                members, waiting, users = {}, set(), []
+        elif waiting and depends_on(node, waiting):
+            waiting.add(node)
+            users.append(node)
+        else:
+            yield (node,)

@@ -1,0 +1,37 @@
+"""Between numpy and torch, without copies."""
+
+import functools
+
+import numpy as np
+import torch
+
+from graphsdk import dtypes
+from graphsdk.dtypes import Array, DataType
+
+TORCH: dict[DataType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A contiguous tensor, so that results do not depend on how a feed lies in memory."""
+    if not array.flags.carray:  # torch takes neither read-only nor unaligned memory
+        array = array.copy()
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtypes.BF16.numpy)
+    return tensor.numpy()
+
+
+@functools.cache
+def slow_matmul_dtypes() -> frozenset[DataType]:
+    """The half types that this processor has no matrix instructions for, where torch is 20 to 50 times slower."""
+    has = torch.cpu.get_capabilities()
+    fast = {
+        dtypes.BF16: has.get("avx512_bf16") or has.get("amx_bf16"),
+        dtypes.FP16: has.get("amx_fp16") or has.get("avx512_fp16"),
+    }
+    return frozenset(dtype for dtype in dtypes.HALVES if not (fast[dtype] and torch.backends.mkldnn.is_available()))

@@ -1,0 +1,110 @@
+"""The collectives of one group.
+
+Reductions always run in rank order, and in fp32 for half types. So every rank gets the same bits, whatever
+the transport, the size of the message or its batching; gloo's own ring all-reduce promises none of that.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graphsdk.runtime.transport.base import Transport
+
+Tensor = torch.Tensor
+
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+# Up to here, one round in which everybody gets everything beats two rounds with less traffic.
+_ONE_ROUND_BYTES = 256 << 10
+
+
+def combine(parts: Sequence[Tensor], reduction: str, out: Tensor) -> Tensor:
+    """Reduce into `out`, which may be one of the first two parts."""
+    function = _COMBINE[reduction]
+    if len(parts) == 1:
+        return out.copy_(parts[0])
+    if len(parts) > 2 and out.dtype in (torch.float16, torch.bfloat16):
+        total = parts[0].float()
+        for part in parts[1:]:
+            function(total, part, out=total)
+        return out.copy_(total)
+    function(parts[0], parts[1], out=out)
+    for part in parts[2:]:
+        function(out, part, out=out)
+    return out
+
+
+class Group:
+    def __init__(self, transport: Transport, members: Sequence[int]) -> None:
+        self.transport = transport
+        self.members = members
+        self.size = len(members)
+        self.index = members.index(transport.rank)
+
+    def _others(self, tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        """Pair each member but this one with its tensor."""
+        return [pair for pair in zip(self.members, tensors, strict=True) if pair[0] != self.transport.rank]
+
+    def _reduce_own(self, blocks: Sequence[Tensor], reduction: str, out: Tensor | None = None) -> Tensor:
+        """Send each member its block, and reduce the blocks that are meant for this one."""
+        own = blocks[self.index]
+        out = torch.empty_like(own) if out is None else out
+        first_other = int(self.index == 0)  # Its block can land right in the result.
+        parts = [
+            own if at == self.index else out if at == first_other else torch.empty_like(own) for at in range(self.size)
+        ]
+        self.transport.exchange(self._others(blocks), self._others(parts))
+        return combine(parts, reduction, out)
+
+    def all_reduce(self, x: Tensor, reduction: str) -> Tensor:
+        x = x.contiguous()
+        if self.size <= 2 or x.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
+            return self._reduce_own([x] * self.size, reduction)
+        out = torch.empty_like(x)
+        blocks = out.view(-1).tensor_split(self.size)
+        own = self._reduce_own(x.view(-1).tensor_split(self.size), reduction, blocks[self.index])
+        self.transport.exchange(self._others([own] * self.size), self._others(blocks))
+        return out
+
+    def reduce_scatter(self, x: Tensor, reduction: str) -> Tensor:
+        return self._reduce_own(x.contiguous().view(-1).tensor_split(self.size), reduction)
+
+    def reduce(self, x: Tensor, reduction: str, root: int) -> Tensor:
+        x = x.contiguous()
+        blocks = [x if at == root else x.new_empty(0) for at in range(self.size)]
+        result = self._reduce_own(blocks, reduction)
+        return result if self.index == root else torch.zeros_like(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty((self.size, *x.shape))
+        blocks = out.unbind()
+        self.transport.exchange(self._others([blocks[self.index].copy_(x)] * self.size), self._others(blocks))
+        return out
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> Sequence[Tensor]:
+        if self.index == root:
+            self.transport.exchange([pair for x in tensors for pair in self._others([x.contiguous()] * self.size)], ())
+            return tensors
+        received = [x.new_empty(x.shape) for x in tensors]
+        self.transport.exchange((), [(self.members[root], x) for x in received])
+        return received
+
+    def all_to_all(self, x: Tensor, sent: Sequence[slice], out: Tensor, received: Sequence[slice]) -> Tensor:
+        flat = x.contiguous().view(-1)
+        sends, receives = [flat[block] for block in sent], [out[block] for block in received]
+        receives[self.index].copy_(sends[self.index])
+        self.transport.exchange(self._others(sends), self._others(receives))
+        return out
+
+    def send(self, x: Tensor, destination: int) -> tuple[Any, ...]:
+        self.transport.exchange([(self.members[destination], x.contiguous())], ())
+        return ()
+
+    def receive(self, out: Tensor, source: int) -> Tensor:
+        self.transport.exchange((), [(self.members[source], out)])
+        return out

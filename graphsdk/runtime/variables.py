@@ -1,0 +1,42 @@
+"""The state that a rank keeps between runs."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from graphsdk.errors import GraphError
+from graphsdk.graph import Graph
+from graphsdk.ir import Node, Weight
+from graphsdk.runtime.tensors import TORCH
+
+
+class Variables:
+    """Named variables are shared by all graphs; the others belong to the graph that has them."""
+
+    def __init__(self, tensor_of: Callable[[Weight], torch.Tensor]) -> None:
+        self._tensor_of = tensor_of
+        self._named: dict[str, torch.Tensor] = {}
+        self._unnamed: weakref.WeakKeyDictionary[Graph, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
+
+    def _home(self, graph: Graph, node: Node) -> tuple[dict[str, torch.Tensor], str]:
+        if node.attrs["shared_name"]:
+            return self._named, node.attrs["shared_name"]
+        return self._unnamed.setdefault(graph, {}), node.name
+
+    def read(self, graph: Graph, nodes: Sequence[Node]) -> list[torch.Tensor]:
+        tensors = []
+        for node in nodes:
+            home, name = self._home(graph, node)
+            if name not in home:
+                home[name] = self._tensor_of(node.attrs["value"])
+            tensor = home[name]
+            if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:
+                held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+                raise GraphError(f"{node.label} is {node.type}, but another graph made {name!r} {held}; rename one")
+            tensors.append(tensor)
+        return tensors
+
+    def write(self, graph: Graph, node: Node, tensor: torch.Tensor) -> None:
+        home, name = self._home(graph, node)
+        home[name] = tensor

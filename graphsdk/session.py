@@ -1,0 +1,113 @@
+"""Running graphs in this process, as one rank of a world."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from graphsdk import log, request
+from graphsdk.dtypes import Array
+from graphsdk.errors import ConfigError, GraphSDKError, RunError
+from graphsdk.graph import Graph, Graphs, graph_per_rank
+from graphsdk.profile import Profile, spans_of
+from graphsdk.request import Feeds
+from graphsdk.topology.place import Timeouts, find_place
+
+if TYPE_CHECKING:
+    from graphsdk.runtime.transport.base import Transport
+
+TRANSPORTS = ("gloo",)
+ENGINES = ("torch",)
+
+
+def check_backends(transport: str, engine: str) -> None:
+    for name, value, choices in (("transport", transport, TRANSPORTS), ("engine", engine, ENGINES)):
+        if value not in choices:
+            raise ConfigError(f"the {name} {value!r} is not implemented; use {' or '.join(map(repr, choices))}")
+
+
+class Session:
+    """This process as one rank. Making it waits until all the ranks of the table have joined.
+
+    RANK_TABLE_FILE, RANK_ID and DEVICE_ID say which rank, unless `options` do, under the keys
+    ge.exec.rankTableFile, ge.exec.rankId and ge.exec.deviceId. With no table it is a world of one.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        *,
+        transport: str = "gloo",
+        engine: str = "torch",
+        timeout: float | None = None,
+        local: bool = False,
+    ) -> None:
+        log.configure()
+        check_backends(transport, engine)
+        timeouts, place = Timeouts.choose(timeout), find_place(options, local)
+        self.rank = place.rank
+        self.world_size = place.table.world_size
+        self.device_id = place.device_id
+        log.set_rank(self.rank if place.table.path else None)
+
+        from graphsdk.runtime.rank import Rank  # imports torch
+
+        self._rank: Rank | None = Rank.join(place, timeouts)
+        self._why_closed = "it was closed"
+        self._lock = threading.Lock()
+        self._leave = weakref.finalize(self, _leave, self._rank.transport, os.getpid())
+        log.logger.info("joined a world of %d as device %d", self.world_size, self.device_id)
+
+    def run(
+        self,
+        graph: Graphs,
+        feeds: Feeds = None,
+        *,
+        fetch: Sequence[str] = (),
+        check_finite: bool = False,
+        profile: Profile | None = None,
+    ) -> list[Array]:
+        """The graph's outputs, and after them the values named in `fetch`.
+
+        Of a list of graphs or feeds, this rank takes its own. With `check_finite`, the first node that yields
+        inf or NaN is an error.
+        """
+        own = graph if isinstance(graph, Graph) else graph_per_rank(graph, self.world_size)[self.rank]
+        arrays = request.bind(own, request.feed_per_rank(feeds, self.world_size)[self.rank])
+        with self._lock:
+            if (rank := self._rank) is None:
+                raise RunError(f"this Session is closed, because {self._why_closed}; make a new one")
+            try:
+                return rank.run(own, arrays, request.fetch_names(fetch), check_finite, spans_of(profile))
+            except BaseException as error:
+                if not rank.is_in_step:
+                    self._close(error)
+                raise
+
+    def close(self) -> None:
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        rank, self._rank = self._rank, None
+        if rank is None:
+            return
+        news = None
+        if error is not None:
+            self._why_closed = "a run failed"
+            news = str(error) if isinstance(error, GraphSDKError) else f"{type(error).__name__}: {error}"
+            news = news if isinstance(error, RunError) else f"rank {self.rank} failed: {news}"
+        self._leave.detach()
+        rank.transport.close(news)
+        log.set_rank(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(None if isinstance(error, SystemExit) and not error.code else error)
+
+
+def _leave(transport: "Transport", pid: int) -> None:
+    if os.getpid() == pid:  # A child that the user forked does not speak for the rank.
+        transport.close()

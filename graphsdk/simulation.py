@@ -1,0 +1,46 @@
+"""Running every rank in this process."""
+
+import functools
+from collections.abc import Sequence
+
+from graphsdk import log, request
+from graphsdk.dtypes import Array
+from graphsdk.files import PathLike
+from graphsdk.graph import Graph, Graphs, graph_per_rank
+from graphsdk.profile import Profile, spans_of
+from graphsdk.request import Feeds, Preflight
+from graphsdk.topology import choose_table
+
+
+def simulate(
+    graphs: Graphs,
+    feeds: Feeds = None,
+    nproc: int | None = None,
+    *,
+    rank_table: PathLike | None = None,
+    fetch: Sequence[str] = (),
+    check_finite: bool = False,
+    profile: Profile | None = None,
+) -> list[list[Array]]:
+    """What `Executor.run` gives, with no processes: `result[rank][output]`. Variables start afresh in each call.
+
+    The world's size comes from `nproc`, from `rank_table`, or from the length of a list of graphs or feeds.
+    """
+    log.configure()
+    size = len(feeds) if isinstance(graphs, Graph) and isinstance(feeds, list | tuple) else None
+    if nproc is not None or rank_table is not None:
+        size = choose_table(rank_table, nproc).world_size
+    per_rank, names, spans = graph_per_rank(graphs, size), request.fetch_names(fetch), spans_of(profile)
+    arrays = Preflight().bind(per_rank, feeds, names)
+
+    from graphsdk.runtime.compiler import Compiler  # imports torch
+    from graphsdk.runtime.rank import Rank
+    from graphsdk.runtime.transport.local import LocalWorld
+
+    world, compiler = LocalWorld(len(per_rank)), Compiler()
+    return world.run(
+        [
+            functools.partial(Rank(transport, compiler).run, graph, own, names, check_finite, spans)
+            for transport, graph, own in zip(world.transports, per_rank, arrays, strict=True)
+        ]
+    )

@@ -1,0 +1,44 @@
+"""What each process of an Executor does: hold a Session, and run what the launcher sends."""
+
+import os
+import traceback
+from typing import Any
+
+from graphsdk.channel import Channel, ChannelClosed
+from graphsdk.errors import GraphSDKError, RunError
+from graphsdk.graph import Graph
+from graphsdk.io import wire
+from graphsdk.launch.job import describe_error
+from graphsdk.profile import Profile, spans_of
+from graphsdk.session import Session
+
+
+def serve(launcher: Channel, settings: dict[str, Any]) -> None:
+    rank, graphs = f"rank {os.environ['RANK_ID']}", dict[int, Graph]()
+    try:
+        with Session(**settings) as session:
+            launcher.send({"ready": True})
+            while _answer(launcher, session, graphs):
+                pass
+    except ChannelClosed:
+        pass
+    except GraphSDKError as error:
+        launcher.try_send(describe_error(error, None if isinstance(error, RunError) else f"{rank}: {error}"))
+    except BaseException as error:
+        launcher.try_send(describe_error(error, f"{rank} failed: {error!r}\n{traceback.format_exc()}"))
+    os._exit(0)  # Nothing is left to flush, and taking torch down costs a third of a second.
+
+
+def _answer(launcher: Channel, session: Session, graphs: dict[int, Graph]) -> bool:
+    message = launcher.receive()
+    if "close" in message:
+        return False
+    for key in message["forget"]:
+        graphs.pop(key, None)
+    if message["graph"] is not None:
+        graphs[message["key"]] = wire.decode(message["graph"])
+    graph, profile = graphs[message["key"]], Profile() if message["profile"] else None
+    feed = dict(zip(graph.input_names, message["feed"], strict=True))
+    outputs = session.run(graph, feed, fetch=message["fetch"], check_finite=message["check_finite"], profile=profile)
+    launcher.send({"outputs": outputs, "spans": spans_of(profile) or []})
+    return True
