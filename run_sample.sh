@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# Sets up .venv and runs a sample. What it writes goes into the current directory.
+set -euo pipefail
+source "$(dirname -- "${BASH_SOURCE[0]}")/scripts/venv.sh"
+
+usage() {
+  cat <<'TEXT'
+Usage: bash run_sample.sh [-t TARGET] [--rank-table FILE] [--local]
+
+Targets:
+  sample          build the tensor-parallel block and dump it (the default)
+  sample_and_run  also run it on the table's ranks, and compare with one device
+  all_reduce      the README's first example
+  pipeline        two stages joined by send and receive
+  tp_dp           tensor and data parallelism on four ranks
+  moe             an expert-parallel layer with real routing
+
+For sample_and_run:
+  --rank-table FILE  default: $RANK_TABLE_FILE, or else rank_tables/a2/rank_table_2p.json
+  --local            run the ranks of all the table's servers on this machine
+TEXT
+}
+
+refuse() {
+  echo "run_sample.sh: $1" >&2
+  usage >&2
+  exit 2
+}
+
+target=sample
+world=()
+while [ $# -gt 0 ]; do
+  case $1 in
+    -h | --help) usage; exit ;;
+    -t | --target | --rank-table)
+      [ $# -gt 1 ] || refuse "$1 needs a value"
+      if [ "$1" = --rank-table ]; then world+=("--rank-table=$2"); else target=$2; fi
+      shift
+      ;;
+    --target=*) target=${1#*=} ;;
+    --rank-table=* | --local) world+=("$1") ;;
+    *) refuse "unknown argument '$1'" ;;
+  esac
+  shift
+done
+
+case $target in
+  sample_and_run) command=(-m graphsdk sample ${world[@]+"${world[@]}"}) ;;
+  sample) command=("$ROOT/samples/tp_block.py") ;;  # The graph is the same for every table.
+  all_reduce | pipeline | tp_dp | moe)
+    [ ${#world[@]} -eq 0 ] || refuse "the target $target has its own number of ranks"
+    command=("$ROOT/samples/$target.py")
+    ;;
+  *) refuse "unknown target '$target'" ;;
+esac
+
+ensure_venv
+exec "$VENV_PYTHON" -P "${command[@]}"
