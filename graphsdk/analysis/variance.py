@@ -37,14 +37,15 @@ class Variance:
         self.facts: dict[Value, Fact] = {}
         self.sites: list[Site] = []  # in the order of the graph's trace
         self.users: dict[Value, list[Node | None]] = {}  # None stands for an output of the graph
+        self.numbers: set[int] = set()
         self._numbers = numbers
         self._compare_weights = compare_weights
         self._collectives: dict[str, int] = {}
         self._visit(graph, None, ())
-        self.numbers = {fact.number for fact in self.facts.values()}
 
     def _fact(self, key: Hashable, parts: Sequence[Fact] = ()) -> Fact:
         number = self._numbers.setdefault((key, *(part.number for part in parts)), len(self._numbers))
+        self.numbers.add(number)
         scope: frozenset[str] | None = frozenset()
         for part in parts:
             scope = None if scope is None or part.scope is None else scope | part.scope

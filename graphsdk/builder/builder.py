@@ -188,7 +188,7 @@ class GraphBuilder:
             if isinstance(error, GraphError):
                 raise error.with_traceback(None) from None
             raise _refusal(op.name, error) from None
-        return [TensorHolder(self, node, index) for index in range(len(node.outputs) or 1)]
+        return [TensorHolder(self, node, index) for index in range(len(node.types) or 1)]
 
     def _connect(self, op: OpDef, arguments: Sequence[Any]) -> tuple[Value | None, ...]:
         pairs: list[tuple[Port, Any]] = []

@@ -26,9 +26,9 @@ class TensorHolder:
 
     @property
     def _value(self) -> Value:
-        if not self._node.outputs:
+        if not self._node.types:
             raise GraphError(f"{self._node.label} has no output; its handle serves only for control edges")
-        return self._node.outputs[self._index]
+        return Value(self._node, self._index, self._node.types[self._index])
 
     @property
     def shape(self) -> dims.Shape | None:

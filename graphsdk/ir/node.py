@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphsdk.errors import GraphError, RuleError, SourceLocation
 from graphsdk.ir.opdef import Effect, OpDef
@@ -15,13 +15,10 @@ WORLD_GROUP = "hccl_world_group"
 RankSets = tuple[tuple[int, ...], ...]
 
 
-class Value:
-    __slots__ = ("index", "node", "type")
-
-    def __init__(self, node: "Node", index: int, type: TensorType) -> None:
-        self.node = node
-        self.index = index
-        self.type = type
+class Value(NamedTuple):
+    node: "Node"
+    index: int  # type: ignore[assignment]
+    type: TensorType
 
     @property
     def name(self) -> str:
@@ -34,7 +31,7 @@ class Value:
 class Node:
     """One use of an operator. Making it runs the type rule, so an ill-typed node cannot exist."""
 
-    __slots__ = ("annotations", "attrs", "controls", "inputs", "name", "op", "outputs", "source")
+    __slots__ = ("annotations", "attrs", "controls", "inputs", "name", "op", "source", "types")
 
     def __init__(
         self,
@@ -60,15 +57,20 @@ class Node:
                 raise RuleError(f"a tensor has at most {MAX_RANK} dimensions")
         except RuleError as error:
             raise GraphError(self.explain(error)) from None
-        self.outputs = tuple([Value(self, index, type) for index, type in enumerate(types)])
+        self.types = tuple(types)
 
     def __repr__(self) -> str:
         return f"<{self.op.name} node {self.name!r}>"
 
     @property
+    def outputs(self) -> list[Value]:
+        """Made on demand: stored, they would form cycles, and weights would wait for the garbage collector."""
+        return [Value(self, index, type) for index, type in enumerate(self.types)]
+
+    @property
     def type(self) -> TensorType:
         """The type of the first output."""
-        return self.outputs[0].type
+        return self.types[0]
 
     @property
     def operands(self) -> list[Value]:

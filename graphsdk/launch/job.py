@@ -96,6 +96,7 @@ class Job:
         except ChannelClosed:
             if time.monotonic() - start < self._stall_seconds:
                 self.collect([rank])  # It has ended, and this raises the reason.
+            self._poll()  # The ranks that wait for it may have said more.
             raise self._stalled(rank) from None
 
     def collect(self, ranks: Collection[int], seconds: float | None = None) -> dict[int, dict[str, Any]]:

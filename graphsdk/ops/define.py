@@ -71,7 +71,7 @@ def emit_all(function: Callable[..., Any], arguments: Mapping[str, Any]) -> list
     """Add a node, given the `locals()` of its operator's function."""
     op = REGISTRY[function.__name__]
     operands = [arguments[port.name] for port in op.ports]
-    builder = arguments.get("builder") or _builder_of(operands)
+    builder = _builder_of(operands) if op.ports else arguments["builder"]
     if not isinstance(builder, GraphBuilder):
         problem = "no operand is a tensor, so there is no graph to add to; make one with builder.create_const"
         raise _refusal(function, problem if op.ports else "the first argument must be a GraphBuilder")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from graphsdk.errors import GraphError, RuleError, RunError
-from graphsdk.ir import Node, PortKind, TensorType, Value
+from graphsdk.ir import Node, PortKind, TensorType
 from graphsdk.runtime.kernels import Kernel
 
 T = TypeVar("T")
@@ -100,7 +100,5 @@ def resolution_key(node: Node, tensors: Sequence[Tensor | None]) -> tuple[Tensor
 def resolved(node: Node, tensors: Sequence[Tensor | None]) -> Node:
     """The node for these very inputs. Making it runs its type rule."""
     types = resolution_key(node, tensors)
-    inputs = tuple(
-        value and type and Value(value.node, value.index, type) for value, type in zip(node.inputs, types, strict=True)
-    )
+    inputs = tuple(value and type and value._replace(type=type) for value, type in zip(node.inputs, types, strict=True))
     return Node(node.op, node.name, inputs, node.attrs, source=node.source)

@@ -96,7 +96,9 @@ class _Reader:
         root, status, version = self.root, self.root["status"], self.root["version"]
         if kind := next((kind for key, kind in _OTHER_KINDS.items() if root[key]), None):
             return root.error(f"this is {kind}, which HCCL does not read; use the job's HCCL rank table")
-        if status and status.value != "completed":
+        if status.value != "completed" and str(status.value).strip().lower() == "completed":
+            status.warn('write "completed"')
+        elif status and status.value != "completed":
             later = (
                 "the scheduler is still writing the table; try again when it says"
                 if status.value == "initializing"

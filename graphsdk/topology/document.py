@@ -26,7 +26,7 @@ class _Object(dict[str, Any]):
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        self.conflicts = {key for key, value in pairs if self[key] != value}
+        self.conflicts = {key for key, value in pairs if self[key] is not value and self[key] != value}
 
 
 def parse(data: bytes, problems: Problems) -> "Field | None":
@@ -99,7 +99,7 @@ class Field:
             near = suggestion(self.path.rpartition(".")[2], self._siblings).replace("did you mean", "it has")
             note = f"{self.path} is missing{near}: {remedy}"
         else:
-            shown = {dict: "an object", list: "a list"}.get(dict if isinstance(self.value, dict) else type(self.value))
+            shown = "an object" if isinstance(self.value, dict) else "a list" if isinstance(self.value, list) else ""
             note = f"{self.path} is {shown or json.dumps(self.value, ensure_ascii=False)[:80]}: {remedy}"
         notes.append(note.encode(errors="replace").decode())
 

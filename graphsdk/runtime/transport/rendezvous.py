@@ -102,7 +102,7 @@ class _Meeting:
                     raise self.too_late(self.missing())
                 ready = wait_readable([self.listener, *self.channels.values()], self.seconds_left())
                 for rank in [rank for rank, channel in self.channels.items() if channel in ready]:
-                    self.channels.pop(rank).close()  # It died while it waited, and may be started again.
+                    self.dismiss(rank)
                 if self.listener in ready and (caller := self.accept()):
                     self.admit(*caller)
                     directory[caller[1]["rank"]] = caller[1].get("address")
@@ -117,6 +117,11 @@ class _Meeting:
         self.listener = None
         for channel in self.channels.values():
             channel.try_send({"directory": directory})
+
+    def dismiss(self, rank: int) -> None:
+        """A waiting rank has given up, or has died and may be started again."""
+        with contextlib.closing(self.channels.pop(rank)) as channel, contextlib.suppress(ChannelClosed):
+            raise RunError(channel.receive().get("failed"))
 
     def admit(self, channel: Channel, hello: dict[str, Any]) -> None:
         rank = hello["rank"]
@@ -143,9 +148,9 @@ class _Meeting:
                 if not wait_readable([self.channels[0]], self.seconds_left()):
                     continue
                 message = self.channels[0].receive()
-            except (OSError, ChannelClosed) as error:  # Rank 0 may start later, or again after a crash.
+            except (OSError, ChannelClosed) as cause:  # Rank 0 may start later, or again after a crash.
                 missing = [0]
-                detail = "" if self.place.one_machine else f" ({getattr(error, 'strerror', None) or error})"
+                detail = "" if self.place.one_machine else f" ({getattr(cause, 'strerror', None) or cause})"
                 if 0 in self.channels:
                     self.channels.pop(0).close()
                 time.sleep(_RETRY_SECONDS if self.place.one_machine else 20 * _RETRY_SECONDS)
@@ -155,7 +160,10 @@ class _Meeting:
             if "directory" in message:
                 return self.connect_pairs(message["directory"])
             missing, detail = message.get("missing") or [0], ""
-        raise self.too_late(missing, detail)
+        error = self.too_late(missing, detail)
+        if 0 in self.channels:
+            self.channels[0].try_send({"failed": str(error)})
+        raise error
 
     def greet(self) -> None:
         channel = self.channels[0] = self.open(addresses.connect(self.point, self.seconds_left() or 1, self.host))
