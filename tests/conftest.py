@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import graphsdk as gs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+_PREFIXES = ("RANK_", "DEVICE_ID", "HCCL_", "MASTER_", "DUMP_G", "ASCEND_", "GRAPHSDK_", "NPU_COLLECT")
+for name in [name for name in os.environ if name.startswith(_PREFIXES)]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def world():
+    """`world(n)` is an Executor of n ranks, which tests share. One that a failure closed is replaced."""
+    executors = {}
+
+    def get(size, **options):
+        key = (size, *options.items())
+        if key not in executors or executors[key].closed:
+            executors[key] = gs.Executor(nproc=size, timeout=30, **options)
+        return executors[key]
+
+    yield get
+    for executor in executors.values():
+        executor.close()

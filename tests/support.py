@@ -1,0 +1,143 @@
+"""What tests in several files need."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import graphsdk as gs
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+TABLE_2P = ROOT / "rank_tables" / "a2" / "rank_table_2p.json"
+WORLD = "hccl_world_group"
+GRAPHSDK = [sys.executable, "-m", "graphsdk"]
+
+bfloat16 = ml_dtypes.bfloat16
+FLOATS = [np.float32, np.float16, bfloat16, np.float64]
+SIGNED = [np.int8, np.int16, np.int32, np.int64]
+UNSIGNED = [np.uint8, np.uint16, np.uint32, np.uint64]
+TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+PRELUDE = """\
+import os, signal, sys, time
+import numpy as np
+import graphsdk as gs
+from graphsdk import DataType, ops
+WORLD = "hccl_world_group"
+RANK = int(os.environ.get("RANK_ID", 0))
+
+def all_reduce_graph():
+    b = gs.GraphBuilder()
+    return b.build_and_reset([ops.HcomAllReduce(b.create_input(0, name="x"), "sum", WORLD)])
+
+"""
+
+
+def random_array(rng, shape, dtype=np.float32):
+    if dtype is bool:
+        return np.asarray(rng.random(shape) < 0.5)
+    if np.issubdtype(dtype, np.integer):
+        return np.asarray(rng.integers(1 if dtype in UNSIGNED else -9, 10, shape)).astype(dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def widened(array):
+    return array.astype(np.float64) if array.dtype.name in TOLERANCE else array
+
+
+def assert_close(got, want, scale=1):
+    assert got.shape == np.shape(want)
+    if got.dtype.name in TOLERANCE:
+        tolerance = TOLERANCE[got.dtype.name] * scale
+        np.testing.assert_allclose(widened(got), want, rtol=tolerance, atol=tolerance)
+    else:
+        np.testing.assert_array_equal(got, want)
+
+
+def assert_same_bits(got, want):
+    assert [(a.dtype, a.shape, a.tobytes()) for a in got] == [(a.dtype, a.shape, a.tobytes()) for a in want]
+
+
+def feed_of(arrays):
+    return {f"x{index}": array for index, array in enumerate(arrays)}
+
+
+def graph_of(function, arrays, shape_of=lambda index, array: array.shape):
+    """The graph of a function of tensors, with inputs x0, x1, ... that fit the arrays."""
+    b = gs.GraphBuilder()
+    inputs = [b.create_input(i, name=f"x{i}", data_type=a.dtype, shape=shape_of(i, a)) for i, a in enumerate(arrays)]
+    return b.build_and_reset(function(*inputs))
+
+
+def compute(function, *arrays, **options):
+    arrays = [np.asarray(array) for array in arrays]
+    return gs.simulate(graph_of(function, arrays), feed_of(arrays), **options)[0]
+
+
+def write_script(body, name="script.py"):
+    Path(name).write_text(PRELUDE + textwrap.dedent(body))
+    return name
+
+
+def write_table(servers, name="table.json"):
+    """`servers` maps each server's id to its device ids. An id that is an address is its host_ip too."""
+    ranks = iter(range(10**6))
+    server_list = [
+        {"server_id": server, "device": [{"device_id": str(d), "rank_id": str(next(ranks))} for d in devices]}
+        | ({"host_ip": server} if server[0].isdigit() else {})
+        for server, devices in servers.items()
+    ]
+    table = {"version": "1.0", "status": "completed", "server_count": str(len(servers)), "server_list": server_list}
+    Path(name).write_text(json.dumps(table))
+    return str(Path(name).absolute())
+
+
+@contextlib.contextmanager
+def started(*command, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(process, seconds=90):
+    out, err = process.communicate(timeout=seconds)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*command, **variables):
+    with started(*command, **variables) as process:
+        return finish(process)
+
+
+def by_hand(script, ranks, table=TABLE_2P, **variables):
+    """Start one process for each rank, as a shell would, and wait for all."""
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(started(sys.executable, script, RANK_ID=rank, RANK_TABLE_FILE=table, **variables))
+            for rank in ranks
+        ]
+        return [finish(process) for process in processes]
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True, timeout=10).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def eventually(condition, seconds=5):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

@@ -1,0 +1,154 @@
+"""Starting ranks, with the launcher and by hand."""
+
+import ipaddress
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DATA, GRAPHSDK, TABLE_2P, WORLD, by_hand, finish, graph_of, run, started, write_script, write_table
+
+import graphsdk as gs
+from graphsdk import ops
+
+SUM = """
+    for _ in range(2):  # A second session in the same processes must find its peers too.
+        with gs.Session() as session:
+            (total,) = session.run(all_reduce_graph(), {"x": float(sys.argv[1] if sys.argv[1:] else 1) * 10**RANK})
+    print(session.rank, session.device_id, int(total))
+"""
+
+
+def lines(text):
+    return sorted(text.splitlines())
+
+
+def test_the_launcher_sets_each_ranks_variables_and_divides_the_cores():
+    Path("random.py").write_text("raise SystemExit('the working folder is on the path')")
+    Path("in").mkdir()
+    script = write_script(
+        """
+        import json, torch
+        names = ["RANK_ID", "DEVICE_ID", "RANK_SIZE", "RANK_TABLE_FILE"]
+        print(json.dumps([*map(os.environ.get, names), sys.argv[1:], torch.get_num_threads(), np.random.rand()]))
+        """,
+        "in/script.py",
+    )
+    table, threads = write_table({"box": [6, 4]}), max(1, os.cpu_count() // 2)
+    result = run(
+        Path(sys.executable).with_name("graphsdk"),
+        "launch",
+        "--rank-table",
+        "table.json",
+        script,
+        "--nproc",
+        "a b",
+        DEVICE_ID=9,
+    )
+    first, second = map(json.loads, lines(result.stdout))
+    assert first[:5] == ["0", "6", "2", table, ["--nproc", "a b"]]
+    assert second[:2] == ["1", "4"]
+    assert 1 <= first[5] <= threads
+    assert first[6] != second[6]
+
+
+def test_two_jobs_on_one_table_run_side_by_side():
+    command = [*GRAPHSDK, "launch", "--rank-table", TABLE_2P, write_script(SUM)]
+    with started(*command, 1) as first, started(*command, 2) as second:
+        assert lines(finish(first).stdout) == ["0 0 11", "1 1 11"]
+        assert lines(finish(second).stdout) == ["0 0 22", "1 1 22"]
+
+
+@pytest.mark.parametrize(("early", "late"), [(0, 1), (1, 0)])
+def test_by_hand_in_either_order_and_after_a_crash(early, late):
+    script = write_script("    import torch\n    print('starting', flush=True)" + SUM)
+    table = write_table({"box": [6, 4]})
+    for is_crashing in (True, False):
+        with started(sys.executable, script, RANK_ID=early, RANK_TABLE_FILE=table) as first:
+            first.stdout.readline()
+            time.sleep(0.5)
+            if not is_crashing:
+                (second,) = by_hand(script, [late], "./table.json")
+                assert second.stdout.splitlines()[-1] == ["0 6 11", "1 4 11"][late]
+                assert finish(first).returncode == 0
+
+
+def test_a_whole_production_table_runs_on_loopback_with_local():
+    command = [*GRAPHSDK, "launch", "--rank-table", DATA / "rank_tables" / "super-pod.json"]
+    refused = run(*command, write_script(SUM))
+    assert refused.returncode == 1
+    assert "--local" in refused.stderr and "--server-id" in refused.stderr
+    assert lines(run(*command, "--local", "script.py").stdout) == ["0 0 1111", "1 1 1111", "2 0 1111", "3 1 1111"]
+
+
+def test_several_servers_are_never_dialled_on_a_guess(monkeypatch):
+    table = write_table({"box_a": [0], "box_b": [0]})
+    options = {"ge.exec.rankTableFile": table, "ge.exec.rankId": 1}
+    for start in (lambda: gs.Executor(table), lambda: gs.Session(options)):
+        with pytest.raises(gs.ConfigError, match="--local .* --server-id"):
+            start()
+    with pytest.raises(gs.ConfigError, match="no server 'box_c' .* it has box_a, box_b"):
+        gs.Executor(table, server_id="box_c")
+    monkeypatch.setenv("GRAPHSDK_SERVER_ID", "box_b")
+    with pytest.raises(gs.ConfigError, match="Set MASTER_ADDR"):
+        gs.Session(options)
+
+
+@pytest.mark.skipif(not shutil.which("ss"), reason="needs ss, from iproute2")
+def test_one_server_stays_on_loopback_whatever_its_table_says(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.9")
+    with gs.Executor(DATA / "rank_tables" / "legacy-cloud.json") as executor:
+        listing = subprocess.run(["ss", "-Htuanp"], capture_output=True, text=True, timeout=10).stdout.splitlines()
+        own = [line.split() for line in listing if any(f"pid={pid}," in line for pid in executor.pids)]
+    assert {ipaddress.ip_address(fields[4].rpartition(":")[0]) for fields in own} == {ipaddress.ip_address("127.0.0.1")}
+    assert {fields[5].rpartition(":")[0] for fields in own if fields[1] == "ESTAB"} == {"127.0.0.1"}
+
+
+def test_without_fork_and_abstract_sockets_as_on_macos(tmp_path_factory):
+    Path("sitecustomize.py").write_text(
+        "import graphsdk.launch.helper as helper, graphsdk.runtime.transport.addresses as addresses\n"
+        "helper._CAN_FORK_TORCH = addresses._HAS_ABSTRACT_SOCKETS = False\n"
+    )
+    folder = tmp_path_factory.mktemp("t")
+    result = run(*GRAPHSDK, "launch", "--nproc", 3, write_script(SUM), PYTHONPATH=os.getcwd(), TMPDIR=folder)
+    assert lines(result.stdout) == ["0 0 111", "1 1 111", "2 2 111"], result.stderr
+    assert os.listdir(folder) == []
+
+
+def test_a_rank_may_leave_while_its_last_send_is_still_being_read():
+    script = write_script("""
+        b = gs.GraphBuilder()
+        graph = b.build_and_reset(ops.HcomBroadcast([b.create_input(0, name="x")], 1, 0, WORLD))
+        for _ in range(5):
+            with gs.Session() as session:
+                (y,) = session.run(graph, {"x": np.full(5_000_000, RANK + 1.0)})
+        (y,) = gs.Session().run(graph, {"x": y})
+        print(y.min())
+    """)
+    assert [result.stdout for result in by_hand(script, range(2))] == ["1.0\n"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world):
+    executor = world(2)
+
+    def repeat(count):
+        for index in range(count):
+            if index % 50 == 0:  # New graphs come and go too, each with a weight of 1 MB.
+                function = lambda x: ops.HcomAllReduce(x * ops.ReduceMax(x[0] * np.ones(1 << 17), 0), "sum", WORLD)  # noqa: E731
+                graph = graph_of(function, [np.ones(1)], lambda *_: ["n"])
+            executor.run(graph, {"x0": np.ones(1 + index % 5)})
+        pids = [os.getpid(), *executor.pids]
+        return np.array(
+            [(int(Path(f"/proc/{p}/statm").read_text().split()[1]), len(os.listdir(f"/proc/{p}/fd"))) for p in pids]
+        )
+
+    before = repeat(1000)
+    pages, descriptors = (repeat(10_000) - before).T
+    assert descriptors.tolist() == [0, 0, 0]
+    assert pages.max() * os.sysconf("SC_PAGE_SIZE") < 10 << 20

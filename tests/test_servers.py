@@ -1,0 +1,126 @@
+"""Two servers, as two network namespaces that these tests make and join with a link."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import GRAPHSDK, WORLD, finish, graph_of, started, write_script, write_table
+
+from graphsdk import ops
+
+HOSTS = ["198.18.0.1", "198.18.0.2"]  # They exist only inside the namespaces.
+SECOND_LINK = ["198.18.1.1", "198.18.1.2"]
+SUM = """
+    with gs.Session() as session:
+        for _ in range(int(os.environ.get("STEPS", 1))):
+            print(int(session.run(all_reduce_graph(), {"x": np.full(250_000, 10.0**RANK)})[0].max()), flush=True)
+"""
+
+
+def ip(command):
+    return subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True, timeout=20).stdout
+
+
+@pytest.fixture
+def spaces():
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("making network namespaces needs root, and ip from iproute2")
+    names = [f"graphsdk-{os.getpid()}-{side}" for side in "ab"]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            try:
+                ip(f"netns add {name}")
+            except subprocess.CalledProcessError as error:
+                pytest.skip(f"cannot make a network namespace: {error.stderr}")
+            stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {name} link set lo up")
+        for link, addresses in (("main0", HOSTS), ("fast0", SECOND_LINK)):
+            ip(f"link add {link} netns {names[0]} type veth peer {link} netns {names[1]}")
+            for name, address in zip(names, addresses, strict=True):
+                ip(f"-n {name} address add {address}/24 dev {link}")
+                ip(f"-n {name} link set {link} up")
+        yield names
+
+
+@contextlib.contextmanager
+def on_both(spaces, servers, command, tables=("table.json",) * 2, variables=({}, {})):
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                started(
+                    "ip",
+                    "netns",
+                    "exec",
+                    space,
+                    *GRAPHSDK,
+                    command[0],
+                    "--rank-table",
+                    table,
+                    "--server-id",
+                    server,
+                    *command[1:],
+                    **own,
+                )
+            )
+            for space, server, table, own in zip(spaces, servers, tables, variables, strict=True)
+        ]
+
+
+def sent_on(space, link):
+    return int(ip(f"netns exec {space} cat /sys/class/net/{link}/statistics/tx_bytes"))
+
+
+@pytest.mark.parametrize(
+    ("servers", "variables", "link"),
+    [
+        (HOSTS, [{}, {}], "main0"),
+        (["box_a", "box_b"], [{"MASTER_ADDR": SECOND_LINK[0], "MASTER_PORT": 4000}] * 2, "fast0"),
+        (HOSTS, [{"HCCL_SOCKET_IFNAME": "fa"}, {"HCCL_SOCKET_IFNAME": "^=main0"}], "fast0"),
+        (HOSTS, [{"HCCL_IF_IP": address, "HCCL_SOCKET_IFNAME": "main"} for address in SECOND_LINK], "fast0"),
+    ],
+    ids=["host_ip", "MASTER_ADDR", "HCCL_SOCKET_IFNAME", "HCCL_IF_IP"],
+)
+def test_four_ranks_on_two_servers(spaces, servers, variables, link):
+    write_table({server: [0, 1] for server in servers})
+    with on_both(spaces, servers, ["launch", write_script(SUM)], variables=variables) as launchers:
+        for result in map(finish, launchers):
+            assert (result.returncode, result.stdout) == (0, "1111\n" * 2), result.stderr
+    assert [name for name in ("main0", "fast0") if sent_on(spaces[1], name) > 10**6] == [link]
+
+
+def test_run_writes_each_servers_own_results_and_meets_at_a_server_id(spaces):
+    path = Path(write_table({server: [0] for server in HOSTS}))
+    path.write_text(path.read_text().replace("host_ip", "note"))
+    graph_of(lambda x: ops.HcomAllGather(x, 2, WORLD), [np.ones(1)]).save("g.pbtxt")
+    for rank in range(2):
+        np.savez(f"{rank}.npz", x0=[rank + 1.0])
+    with on_both(spaces, HOSTS, ["run", "g.pbtxt", "--input", "0.npz", "1.npz", "--out", "out"]) as launchers:
+        assert [finish(launcher).stdout.split(":")[0] for launcher in launchers] == [
+            f"wrote out/rank{r}.npz" for r in (0, 1)
+        ]
+    assert [np.load(f"out/rank{rank}.npz")["output_0"].tolist() for rank in range(2)] == [[1, 2]] * 2
+
+
+def test_a_peer_with_another_table_is_refused(spaces):
+    tables = [write_table({HOSTS[0]: [0], HOSTS[1]: [device]}, f"{device}.json") for device in (0, 5)]
+    with on_both(spaces, HOSTS, ["launch", write_script(SUM)], tables) as launchers:
+        for result in map(finish, launchers):
+            assert (result.returncode, result.stdout) == (1, "")
+            assert "rank 1 has a different rank table" in result.stderr
+
+
+def test_a_cut_link_ends_both_sides_at_the_time_out(spaces):
+    write_table({server: [0] for server in HOSTS})
+    variables = [{"STEPS": 10**4, "HCCL_EXEC_TIMEOUT": 2}] * 2
+    with on_both(spaces, HOSTS, ["launch", write_script(SUM)], variables=variables) as launchers:
+        assert launchers[0].stdout.readline() == "11\n"
+        ip(f"-n {spaces[1]} link set main0 down")
+        for rank, launcher in enumerate(launchers):
+            result = finish(launcher, seconds=20)
+            assert result.returncode == 1
+            assert f"rank {1 - rank} is missing" in result.stderr
+            assert f"rank {rank}: waiting at HcomAllReduce_0" in result.stderr
