@@ -1,0 +1,46 @@
+"""Timing contenders against each other in one run."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+
+def race(contenders, calls, rounds=15, between=lambda: None):
+    """Median seconds a call. Rounds are interleaved, so that drift in the machine hits all alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, function in contenders.items():
+            count = calls[name] if isinstance(calls, dict) else calls
+            between()
+            start = time.perf_counter()
+            for _ in range(count):
+                function()
+            times[name].append((time.perf_counter() - start) / count)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}  # The first round warms up.
+
+
+def report(title, times, ours="graphsdk"):
+    print(title)
+    for name, seconds in times.items():
+        ratio = "" if name == ours else f"   {ours} takes {times[ours] / seconds:.3f} of this"
+        print(f"  {name:<34}{seconds * 1e3:12.3f} ms{ratio}", flush=True)
+
+
+def relaunch_on_ranks(count):
+    """Start this script again on `count` ranks, unless this process is one of them."""
+    if "RANK_ID" not in os.environ:
+        sys.exit(subprocess.call([sys.executable, "-m", "graphsdk", "launch", "--nproc", str(count), *sys.argv]))
+
+
+def join_torch_distributed():
+    """The peers' own gloo group, among the ranks of `relaunch_on_ranks`."""
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = os.path.join(os.path.dirname(os.environ["RANK_TABLE_FILE"]), "store")
+    dist.init_process_group(
+        "gloo", f"file://{store}", rank=int(os.environ["RANK_ID"]), world_size=int(os.environ["RANK_SIZE"])
+    )
+    return dist

@@ -1,0 +1,42 @@
+"""Peak memory of a run above the process's base, on Linux. Feeds and results count."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+import graphsdk as gs
+from graphsdk import ops
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def peak(function, shape):
+    base = megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    b = gs.GraphBuilder()
+    graph = b.build_and_reset([function(b.create_input(0, name="x", shape=shape))])
+    session.run(graph, {"x": np.ones(shape, np.float32)})
+    return megabytes("VmHWM") - base
+
+
+def chain(x):
+    for _ in range(50):
+        x = ops.Relu(x + 1)
+    return x
+
+
+def attention(**window):
+    mask = np.triu(np.ones((2048, 2048), bool), 1)
+    return lambda x: ops.PromptFlashAttention(x, x * 2, x * 3, atten_mask=mask, num_heads=8, **window)
+
+
+session = gs.Session()
+print(f"100 operators on tensors of 64 MB: {peak(chain, [16_000_000]) / 64:.1f} tensors")
+for title, window in (("causal", {"sparse_mode": 2}), ("window of 4,096", {"sparse_mode": 4, "pre_tokens": 4096})):
+    for length in (8192, 16384):
+        print(
+            f"attention, {title}, 8 heads of 64, {length} tokens: {peak(attention(**window), [1, length, 512]):.0f} MB"
+        )
