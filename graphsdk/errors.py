@@ -27,6 +27,10 @@ class FeedError(GraphSDKError):
     """The feeds do not fit the graph's inputs."""
 
 
+class ModelError(GraphSDKError):
+    """A pretrained model cannot be found, is not supported, or does not take the prompt."""
+
+
 class CheckError(GraphSDKError):
     """The ranks' graphs would hang or mismatch, so they were not run."""
 
@@ -52,10 +56,11 @@ class SourceLocation(NamedTuple):
 
 
 def caller() -> SourceLocation | None:
-    """The innermost line on the stack that is not the SDK's own."""
+    """The innermost line on the stack that is not the SDK's own. Its models count as users' code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith("graphsdk."):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("graphsdk.") or module.startswith("graphsdk.models."):
             return SourceLocation(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

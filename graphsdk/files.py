@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from graphsdk.errors import FileError
+from graphsdk.text import format_bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -68,11 +69,3 @@ def write_atomically(path: PathLike, data: bytes) -> Path:
             file.write(data)
         os.replace(file.name, target)
     return target
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"

@@ -34,16 +34,43 @@ class Graph(GraphBody):
         return self
 
 
-Graphs = Graph | Sequence[Graph]
+class Program:
+    """One graph for each rank, from `shard`. It runs wherever a list of graphs does, and prints as its plan."""
+
+    def __init__(self, graphs: Sequence[Graph], plan: str = "") -> None:
+        self.graphs = list(graphs)
+        self._plan = plan
+
+    def save(self, directory: PathLike) -> list[Path]:
+        """Write `rank<r>.pbtxt` for each rank, all or none. Numbers are padded, so that `*.pbtxt` is in order."""
+        digits = len(str(len(self.graphs) - 1))
+        return dump.save_all(
+            {f"rank{rank:0{digits}}.pbtxt": graph for rank, graph in enumerate(self.graphs)}, directory
+        )
+
+    def __str__(self) -> str:
+        return self._plan or repr(self)
+
+    def __repr__(self) -> str:
+        return f"<Program {self.graphs[0].name} on {len(self.graphs)} ranks>"
+
+
+Graphs = Graph | Program | Sequence[Graph]
 
 
 def graph_per_rank(graphs: Graphs, world_size: int | None) -> list[Graph]:
     """One graph for each rank. With no world size, a list is as long as the world."""
     if isinstance(graphs, Graph):
         return [graphs] * (world_size or 1)
+    if isinstance(graphs, Program):
+        if world_size not in (None, len(graphs.graphs)):
+            raise GraphError(
+                f"the Program is for {len(graphs.graphs)} ranks, not {world_size}; shard it with nproc={world_size}"
+            )
+        return graphs.graphs
     if not isinstance(graphs, list | tuple) or not graphs or not all(isinstance(g, Graph) for g in graphs):
         raise GraphError(
-            f"expected a Graph, or a list with one for each rank; got {graphs!r:.80}. "
+            f"expected a Graph, a Program, or a list with one for each rank; got {graphs!r:.80}. "
             "A Graph comes from GraphBuilder.build_and_reset() or graphsdk.load()"
         )
     if world_size not in (None, len(graphs)):

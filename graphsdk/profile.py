@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphsdk.errors import ConfigError
-from graphsdk.files import PathLike, format_bytes, write_atomically
+from graphsdk.files import PathLike, write_atomically
+from graphsdk.text import format_bytes
 
 
 class Span(NamedTuple):

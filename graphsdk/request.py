@@ -107,10 +107,7 @@ def fetch_names(fetch: Sequence[str]) -> tuple[str, ...]:
 
 def with_fetches(graph: Graph, fetch: Sequence[str]) -> Graph:
     """A new graph that also returns these values, each named `<node>` or `<node>:<index>`."""
-    values = {}
-    if fetch:
-        values = {value.name: value for node in graph.nodes for value in node.outputs}
-        values |= {node.name: node.outputs[0] for node in graph.nodes if node.outputs}
+    values = graph.values_by_name if fetch else {}
     for name in fetch:
         if name not in values:
             raise GraphError(

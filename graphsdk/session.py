@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from graphsdk import log, request
 from graphsdk.dtypes import Array
@@ -15,7 +15,10 @@ from graphsdk.request import Feeds
 from graphsdk.topology.place import Timeouts, find_place
 
 if TYPE_CHECKING:
+    from graphsdk.runtime.rank import Rank
     from graphsdk.runtime.transport.base import Transport
+
+T = TypeVar("T")
 
 TRANSPORTS = ("gloo",)
 ENGINES = ("torch",)
@@ -49,11 +52,11 @@ class Session:
         self.rank = place.rank
         self.world_size = place.table.world_size
         self.device_id = place.device_id
-        log.set_rank(self.rank if place.table.path else None)
 
         from graphsdk.runtime.rank import Rank  # imports torch
 
         self._rank: Rank | None = Rank.join(place, timeouts)
+        log.set_rank(self.rank if place.table.path else None)
         self._why_closed = "it was closed"
         self._lock = threading.Lock()
         self._leave = weakref.finalize(self, _leave, self._rank.transport, os.getpid())
@@ -73,13 +76,21 @@ class Session:
         Of a list of graphs or feeds, this rank takes its own. With `check_finite`, the first node that yields
         inf or NaN is an error.
         """
+        names, spans = request.fetch_names(fetch), spans_of(profile)
+        return self._call(graph, feeds, lambda rank, own, arrays: rank.run(own, arrays, names, check_finite, spans))
+
+    def prepare(self, graph: Graphs, feeds: Feeds = None) -> None:
+        """Compile for feeds of these shapes and load the weights now, not in the first run. All ranks must call it."""
+        self._call(graph, feeds, lambda rank, own, arrays: rank.prepare(own, arrays))
+
+    def _call(self, graph: Graphs, feeds: Feeds, action: Callable[["Rank", Graph, list[Array]], T]) -> T:
         own = graph if isinstance(graph, Graph) else graph_per_rank(graph, self.world_size)[self.rank]
         arrays = request.bind(own, request.feed_per_rank(feeds, self.world_size)[self.rank])
         with self._lock:
             if (rank := self._rank) is None:
                 raise RunError(f"this Session is closed, because {self._why_closed}; make a new one")
             try:
-                return rank.run(own, arrays, request.fetch_names(fetch), check_finite, spans_of(profile))
+                return action(rank, own, arrays)
             except BaseException as error:
                 if not rank.is_in_step:
                     self._close(error)

@@ -75,6 +75,13 @@ def scatter(data, index, updates, combine):
     return result
 
 
+def write_at(var, starts, updates):
+    result = var.copy()
+    for batch, start in enumerate(np.broadcast_to(starts, len(var))):
+        result[batch, :, start : start + updates.shape[2]] = updates[batch]
+    return result
+
+
 def dynamic_quant(t):
     scale = np.abs(t).max(-1) / 127
     return np.round(t / np.where(scale == 0, 1, scale)[..., None]), scale
@@ -258,6 +265,14 @@ CASES = [
         lambda *x: layer_norm(*x, 1, 1e-7),
         [*ONE, (4,), (4,)],
     ),
+    Case(
+        "RotaryMul",
+        ops.RotaryMul,
+        lambda x, c, s: x * c + np.concatenate([-x[..., 2:], x[..., :2]], -1) * s,
+        [*ONE, (3, 4), (3, 4)],
+    ),
+    Case("Scatter", lambda *x: ops.Scatter(*x, axis=-2), write_at, [(2, 3, 6, 4), indices(0, 5, 2), (2, 3, 2, 4)], ANY),
+    Case("Scatter at one index", lambda *x: ops.Scatter(*x, axis=2), write_at, [(2, 3, 6, 4), fixed(4), (2, 3, 2, 4)]),
     Case("DynamicQuant", ops.DynamicQuant, dynamic_quant, [(2, 3, 8)], [np.float32, np.float64]),
     Case("DynamicQuant with a zero row", ops.DynamicQuant, dynamic_quant, [lambda *a: ROWS().astype(a[1])]),
     Case("DynamicQuant smoothed", ops.DynamicQuant, lambda x, s: dynamic_quant(x * s), [(3, 8), (8,)]),

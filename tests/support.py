@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -100,11 +101,18 @@ def write_table(servers, name="table.json"):
     return str(Path(name).absolute())
 
 
+def _hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def started(*command, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(
+        list(map(str, command)), env=environment, text=True, preexec_fn=_hear_ctrl_c, **pipes
+    ) as process:
         try:
             yield process
         finally:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphsdk.analysis.trace import branches, communicates
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value, Weight
-from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP
 
 SUMS = ("HcomAllReduce", "MatmulAllReduce")
 _SAME_ON_EVERY_MEMBER = (*SUMS, "HcomAllGather", "HcomBroadcast")
@@ -85,10 +85,15 @@ class Variance:
             scope = frozenset({group} - {WORLD_GROUP}) if op in _SAME_ON_EVERY_MEMBER else None
             numbers = [self._fact((op, group, count, value.index)).number for value in node.outputs]
             return [Fact(number, scope, node if op in SUMS else None) for number in numbers]
-        key = (op, tuple(value is None for value in node.inputs), *map(self._attribute, node.attrs.values()))
+        key = (
+            op,
+            node.annotations.get(SPLIT_MARK),
+            tuple(value is None for value in node.inputs),
+            *map(self._attribute, node.attrs.values()),
+        )
         return [self._fact((key, value.index), inputs) for value in node.outputs]
 
     def _attribute(self, value: Any) -> Hashable:
         if isinstance(value, Weight) and self._compare_weights:
-            return value.dtype, value.shape, value.checksum
+            return value.fingerprint
         return value  # type: ignore[no-any-return]

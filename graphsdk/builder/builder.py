@@ -15,7 +15,7 @@ from graphsdk.builder.tensor import TensorHolder
 from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError, RuleError, SourceLocation, caller
 from graphsdk.graph import Graph
-from graphsdk.ir import REGISTRY, ArrayWeight, Node, OpDef, Port, PortKind, Value, Weight
+from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 
 MAX_GROUP_NAME = 128
@@ -56,14 +56,14 @@ class GraphBuilder:
     def create_const(self, value: Any, *, name: str | None = None, data_type: DataType | None = None) -> TensorHolder:
         """A Const node with a copy of the value. Python floats become fp32, and ints int64."""
         with self._refusing("create_const"):
-            return self._call(REGISTRY["Const"], (), {"value": _weight(value, data_type)}, name)[0]
+            return self._call(REGISTRY["Const"], (), {"value": as_weight(value, data_type)}, name)[0]
 
     def create_variable(
         self, value: Any, *, name: str | None = None, data_type: DataType | None = None, replicated: bool = False
     ) -> TensorHolder:
         """State that a session keeps between runs. The graphs of one session share it by `name`."""
         with self._refusing("create_variable"):
-            attrs = {"value": _weight(value, data_type), "shared_name": name or "", "replicated": replicated}
+            attrs = {"value": as_weight(value, data_type), "shared_name": name or "", "replicated": replicated}
             return self._call(REGISTRY["Variable"], (), attrs, name)[0]
 
     def create_group(self, name: str, ranks: Sequence[int] | Sequence[Sequence[int]]) -> str:
@@ -199,6 +199,8 @@ class GraphBuilder:
                 pairs += [(port, item) for item in argument]
             else:
                 raise RuleError(f"{port.name} must be a list of tensors; got {argument!r:.60}")
+        if op.has_lists and len({len(a) for port, a in zip(op.ports, arguments, strict=True) if port.dynamic}) > 1:
+            raise RuleError("its lists of tensors must have one length")
         inputs: list[Value | None] = []
         for port, argument in pairs:
             if isinstance(argument, TensorHolder):
@@ -273,10 +275,20 @@ def _as_int64(tensor: TensorHolder) -> TensorHolder:
     return tensor._apply("Cast", tensor, dst_type=dtypes.INT64)
 
 
-def _weight(value: Any, data_type: DataType | None) -> Weight:
-    if isinstance(value, Weight):
+def as_weight(value: Any, data_type: DataType | None) -> Weight:
+    dtype = None if data_type is None else dtypes.as_data_type(data_type)
+    if not isinstance(value, Weight):
+        return ArrayWeight(to_array(value, dtype))
+    if dtype is None or dtype is value.dtype:
         return value
-    return ArrayWeight(to_array(value, None if data_type is None else dtypes.as_data_type(data_type)))
+    if (
+        isinstance(value, FileWeight)
+        and dtype in dtypes.FLOATS
+        and dtypes.promote(value.dtype, dtype) is dtype
+        and value.dtype in dtypes.FLOATS
+    ):
+        return FileWeight(value.stored, dtype, value.block)  # Widening cannot fail, so it can wait.
+    return ArrayWeight(to_array(value.read(), dtype))
 
 
 def _checked_name(name: Any) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 from graphsdk.builder import scopes
 from graphsdk.builder.builder import GraphBuilder
 from graphsdk.builder.tensor import TensorHolder
+from graphsdk.dims import Dim
 from graphsdk.errors import SourceLocation
 from graphsdk.graph import Graph
-from graphsdk.ir import Node, OpDef, TensorType, Value
+from graphsdk.ir import Node, OpDef, Port, PortKind, TensorType, Value
 
 
 class Replay:
@@ -30,28 +31,38 @@ class Replay:
     def tensor(self, new: Value) -> TensorHolder:
         return TensorHolder(self.builder, new.node, new.index)
 
-    def copy(
-        self,
-        node: Node,
-        *,
-        op: OpDef | None = None,
-        inputs: Sequence[Value | None] | None = None,
-        attrs: Mapping[str, Any] | None = None,
-    ) -> Node:
-        """Add the node under its own name, with whatever is given here changed. `inputs` are new values."""
-        new = Node(
-            op or node.op,
-            node.name,
-            self.inputs(node) if inputs is None else tuple(inputs),
-            node.attrs if attrs is None else attrs,
-            self._controls(node),
-            node.annotations,
-            node.source,
-        )
-        self.builder._append(new)
+    def sizes(self, shape: Sequence[Dim]) -> Value:
+        """A vector of sizes, which may be names."""
+        return self.builder._literal(Port("shape", PortKind.STATIC, False, False), list(shape), ())._value
+
+    def copy(self, node: Node, **changes: Any) -> Node:
+        """Add the node under its own name, to stand for the old one. `changes` are those of `add_like`."""
+        new = self.add_like(node, name=node.name, **changes)
         self.values.update(zip(node.outputs, new.outputs, strict=False))
         self._nodes[node] = (new,)
         return new
+
+    def add_like(
+        self,
+        node: Node,
+        *,
+        name: str | None = None,
+        op: OpDef | None = None,
+        inputs: Sequence[Value | None] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        annotations: Mapping[str, Any] | None = None,
+    ) -> Node:
+        """Add a node that is like an old one, but for what is given here. `inputs` are new values."""
+        new = Node(
+            op or node.op,
+            name or self.builder._fresh_name((op or node.op).name),
+            self.inputs(node) if inputs is None else tuple(inputs),
+            node.attrs if attrs is None else attrs,
+            self._controls(node),
+            node.annotations if annotations is None else annotations,
+            node.source,
+        )
+        return self.builder._append(new)
 
     def replace(self, node: Node, outputs: Sequence[Value]) -> None:
         """Let new values stand for the node's outputs."""

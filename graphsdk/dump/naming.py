@@ -4,7 +4,8 @@ import filecmp
 import itertools
 import os
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from graphsdk import log
@@ -24,6 +25,20 @@ def save(graph: GraphBody, path: PathLike) -> Path:
     if target.suffix in (".onnx", ".air", ".om"):
         raise FileError(f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt")
     return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
+
+
+def save_all(graphs: Mapping[str, GraphBody], directory: PathLike) -> list[Path]:
+    """Save several graphs under these file names. None appears unless all could be written."""
+    folder = as_path(directory)
+    with (
+        staging(folder, f"the graphs into {folder}"),
+        tempfile.TemporaryDirectory(prefix=".graphsdk-", dir=folder) as draft,
+    ):
+        for name, graph in graphs.items():
+            save(graph, Path(draft, name))
+        for path in sorted(Path(draft).iterdir(), key=lambda path: path.name in graphs):  # weights first
+            path.replace(folder / path.name)
+    return [folder / name for name in graphs]
 
 
 def dump_to_file(graph: GraphBody, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL) -> Path:

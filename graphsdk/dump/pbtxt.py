@@ -16,9 +16,10 @@ from graphsdk import dims, dtypes
 from graphsdk.dump import format
 from graphsdk.dump.format import Detail
 from graphsdk.errors import FileError
-from graphsdk.files import Staging, format_bytes
+from graphsdk.files import Staging
 from graphsdk.ir import GraphBody, Node, Value, Weight
 from graphsdk.ir.weights import raw_bytes
+from graphsdk.text import format_bytes
 
 _IR_VERSION = 10  # the first with metadata on nodes
 _STANDARD_OPSET = 21

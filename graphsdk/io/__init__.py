@@ -2,6 +2,9 @@
 
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph
+from graphsdk.io.safetensors import load_safetensors
+
+__all__ = ["load", "load_safetensors"]
 
 
 def load(path: PathLike) -> Graph:

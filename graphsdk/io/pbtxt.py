@@ -17,7 +17,7 @@ from graphsdk.errors import FileError, GraphError, RuleError, SourceLocation, re
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
-from graphsdk.ir import ArrayWeight, FileWeight, Weight
+from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
 from graphsdk.ir.types import MAX_RANK
 
 
@@ -126,7 +126,8 @@ class _Reader:
         require(all(n.isdecimal() and len(n) < 20 for n in numbers), "its weight lacks an offset, length or checksum")
         offset, length, checksum = map(int, numbers)
         require(length == size, f"its tensor needs {size} bytes and names {length}")
-        return FileWeight(dtype, shape, self.weight_file(place.get("location", ""), offset + size), offset, checksum)
+        path = self.weight_file(place.get("location", ""), offset + size)
+        return FileWeight(StoredTensor(path, offset, dtype, shape, checksum))
 
     def weight_file(self, location: str, needed: int) -> Path:
         try:

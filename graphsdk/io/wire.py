@@ -1,5 +1,6 @@
 """A graph as plain data for a channel, so that a rank needs neither pickle nor onnx to receive it."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from graphsdk.dump.format import CONTROL_PORT
 from graphsdk.errors import SourceLocation
 from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
-from graphsdk.ir import ArrayWeight, FileWeight, Weight
+from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
 
 
 def encode(graph: Graph) -> dict[str, Any]:
@@ -41,7 +42,8 @@ def _encode_attribute(value: Any) -> Any:
     if isinstance(value, Graph):
         return {"graph": encode(value)}
     if isinstance(value, FileWeight):  # The rank reads it for itself.
-        return {"file": [value.dtype, value.shape, str(value.path), value.offset, value.checksum]}
+        path, *stored = dataclasses.astuple(value.stored)
+        return {"file": [str(path), *stored], "dtype": value.dtype, "block": value.block}
     return {"array": value.read()} if isinstance(value, Weight) else value
 
 
@@ -49,8 +51,9 @@ def _decode_attribute(value: Any) -> Any:
     match value:
         case {"graph": graph}:
             return decode(graph)
-        case {"file": [dtype, shape, path, offset, checksum]}:
-            return FileWeight(DataType(dtype), tuple(shape), Path(path), offset, checksum)
+        case {"file": [path, offset, stored_dtype, shape, crc32], "dtype": dtype, "block": block}:
+            stored = StoredTensor(Path(path), offset, DataType(stored_dtype), tuple(shape), crc32)
+            return FileWeight(stored, DataType(dtype), tuple(map(tuple, block)))
         case {"array": array}:
             return ArrayWeight(array)
     return value

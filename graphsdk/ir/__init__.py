@@ -3,7 +3,7 @@
 from graphsdk.ir.node import GraphBody, Node, Value
 from graphsdk.ir.opdef import REGISTRY, Effect, OpDef, Port, PortKind
 from graphsdk.ir.types import TensorType
-from graphsdk.ir.weights import ArrayWeight, FileWeight, Weight
+from graphsdk.ir.weights import ArrayWeight, FileWeight, StoredTensor, Weight
 
 __all__ = [
     "REGISTRY",
@@ -15,6 +15,7 @@ __all__ = [
     "OpDef",
     "Port",
     "PortKind",
+    "StoredTensor",
     "TensorType",
     "Value",
     "Weight",

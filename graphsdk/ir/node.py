@@ -11,6 +11,8 @@ from graphsdk.ir.types import MAX_RANK, TensorType
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 WORLD_GROUP = "hccl_world_group"
+# The annotation on a rank's part of a weight. Parts are different values, even where their numbers agree.
+SPLIT_MARK = "_split"
 # One name can stand for several disjoint sets of ranks, as "tp" does on a TP x DP mesh.
 RankSets = tuple[tuple[int, ...], ...]
 
@@ -128,6 +130,12 @@ class GraphBody:
     def depth(self) -> int:
         """How deep subgraphs nest below this graph."""
         return max((1 + graph.depth for node in self.nodes for graph in node.subgraphs.values()), default=0)
+
+    @functools.cached_property
+    def values_by_name(self) -> Mapping[str, Value]:
+        """Under `<node>:<index>`, and a node's first output under the node's name too."""
+        values = {value.name: value for node in self.nodes for value in node.outputs}
+        return values | {node.name: node.outputs[0] for node in self.nodes if node.types}
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""

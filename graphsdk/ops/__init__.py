@@ -1,6 +1,6 @@
 """GE's operators, under GE's names. docs/operators.md lists them."""
 
-from graphsdk.ops.attention import PromptFlashAttention
+from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.control import If
 from graphsdk.ops.elementwise import (
     Abs,
@@ -53,10 +53,10 @@ from graphsdk.ops.hcom import (
     HcomSend,
     MatmulAllReduce,
 )
-from graphsdk.ops.indexing import GatherElements, GatherV2, ScatterElements, Slice, StridedSlice
+from graphsdk.ops.indexing import GatherElements, GatherV2, Scatter, ScatterElements, Slice, StridedSlice
 from graphsdk.ops.linalg import BatchMatMul, BatchMatMulV2, MatMul, MatMulV2
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
-from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, SoftmaxV2
+from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.reduce import ArgMax, ReduceMax, ReduceMean, ReduceMin, ReduceSum, TopKV2
 from graphsdk.ops.shape import BroadcastTo, ConcatV2, Fill, Reshape, Shape, Split, SplitV, Squeeze, Transpose, Unsqueeze
 from graphsdk.ops.state import Assign
@@ -96,6 +96,7 @@ __all__ = [
     "HcomSend",
     "Identity",
     "If",
+    "IncreFlashAttention",
     "LayerNorm",
     "Less",
     "LessEqual",
@@ -123,8 +124,10 @@ __all__ = [
     "Relu",
     "Reshape",
     "RmsNorm",
+    "RotaryMul",
     "Round",
     "Rsqrt",
+    "Scatter",
     "ScatterElements",
     "Select",
     "Shape",

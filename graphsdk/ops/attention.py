@@ -1,5 +1,6 @@
 """Attention."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from graphsdk import dims, dtypes
@@ -196,3 +197,68 @@ def PromptFlashAttention(
     quant_offset2), ties to even, saturated. int8 inputs and the TND layout are not implemented.
     """
     return emit(PromptFlashAttention, locals())
+
+
+def _incremental_attention(
+    query: TensorType, key: list[TensorType], value: list[TensorType], *operands: Any, num_heads: int, **attrs: Any
+) -> TensorType:
+    shift, mask, lengths, deq1, quant1, deq2, scale, offset, antiquant_scale, antiquant_offset, table, padding = (
+        operands
+    )
+    rules.refuse("is for int8 inputs", dequant_scale1=deq1, quant_scale1=quant1, dequant_scale2=deq2)
+    rules.refuse("is not implemented", antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)
+    rules.refuse("is not implemented", block_table=table, kv_padding_size=padding)
+    require(key, "key and value must hold at least one tensor")
+    layout, kv_heads = attrs["input_layout"], attrs["num_key_value_heads"] or num_heads
+    shape = rules.shape_of("query", query, 3 if layout == "BSH" else 4)
+    batch, one = shape[0], query
+    if len(key) > 1:
+        batch = dims.merge(batch, len(key), "the batch size and the number of keys")
+        one = query.with_shape((1, *shape[1:]))
+    for pair in zip(key, value, strict=True):
+        q, k = _check_operands(one, *pair, layout, num_heads, kv_heads)
+        q = q._replace(batch=batch, length=dims.merge(q.length, 1, "the query's length and 1"))
+        if shift is not None:
+            _check_shift(shift, query, q, k, num_heads)
+        if mask is not None and is_present(mask):
+            rules.check_dtype(frozenset({dtypes.BOOL, dtypes.INT8, dtypes.UINT8}), atten_mask=mask)
+            by_batch = mask.with_shape(
+                mask.shape and (mask.shape[0], 1, *mask.shape[1:]) if len(mask.shape or ()) == 2 else mask.shape
+            )
+            _check_mask(by_batch, query, q, k, 1, 1)
+    _check_lengths("actual_seq_lengths", lengths, batch, k.length if len(key) == 1 else dims.UNKNOWN)
+    return _output_type(query.with_shape(shape), scale, offset, dims.product((num_heads, q.size)))
+
+
+@operator(_incremental_attention)
+def IncreFlashAttention(
+    query: Operand,
+    key: Sequence[Operand],
+    value: Sequence[Operand],
+    pse_shift: Operand | None = None,
+    atten_mask: Auxiliary | None = None,
+    actual_seq_lengths: Auxiliary | None = None,
+    dequant_scale1: Auxiliary | None = None,
+    quant_scale1: Auxiliary | None = None,
+    dequant_scale2: Auxiliary | None = None,
+    quant_scale2: Auxiliary | None = None,
+    quant_offset2: Auxiliary | None = None,
+    antiquant_scale: Auxiliary | None = None,
+    antiquant_offset: Auxiliary | None = None,
+    block_table: Auxiliary | None = None,
+    kv_padding_size: Auxiliary | None = None,
+    *,
+    num_heads: int,
+    scale_value: float = 1.0,
+    input_layout: Literal["BSH", "BSND", "BNSD"] = "BSH",
+    num_key_value_heads: int = 0,
+    block_size: Literal[0] = 0,
+    inner_precise: Literal[0, 1, 2, 3] = 1,
+) -> Tensor:
+    """PromptFlashAttention for one query in each batch, with no window.
+
+    key and value are lists: one tensor for the whole batch, or one for each batch, whose lengths may differ.
+    actual_seq_lengths counts keys here. A mask is [B, keys], [B, 1, keys] or [B, 1, 1, keys]. Paged and int8
+    caches are not implemented.
+    """
+    return emit(IncreFlashAttention, locals())

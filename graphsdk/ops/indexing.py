@@ -181,3 +181,28 @@ def ScatterElements(
 ) -> Tensor:
     """As torch.scatter, on a copy of data. Negative indices count from the end."""
     return emit(ScatterElements, locals())
+
+
+def _scatter(var: TensorType, indices: TensorType, updates: TensorType, *, axis: int, **_: Any) -> TensorType:
+    rules.check_dtype(frozenset({var.dtype}), updates=updates)
+    rules.check_dtype(dtypes.INDICES, indices=indices)
+    require(len(indices.shape or ()) <= 1, "indices must be a number or a flat list")
+    if var.shape is not None:
+        at = rules.axis(axis, len(var.shape))
+        require(at > 0, "axis cannot be 0, which is the batch")
+        rules.check_shape(rules.with_dim(var.shape, at, dims.UNKNOWN), updates=updates)
+        if indices.shape and dims.differ(indices.shape[0], 1):
+            dims.merge(indices.shape[0], var.shape[0], "the number of indices and the batch size")
+    return var.with_shape(var.shape)
+
+
+@operator(_scatter)
+def Scatter(
+    var: Operand, indices: Auxiliary, updates: Operand, *, axis: int, reduce: Literal["update"] = "update"
+) -> Tensor:
+    """var with `updates` written along `axis`, from position indices[b] on in batch b. One index serves all.
+
+    This is how a KV cache grows. Where var is a variable that nothing else reads and the result is assigned
+    to it, the update is done in place; a run that then fails loses that variable.
+    """
+    return emit(Scatter, locals())

@@ -1,4 +1,4 @@
-"""Softmax and normalisation. On fp16 and bf16 they compute in fp32 and round once."""
+"""Softmax, normalisation and rotary positions. On fp16 and bf16 they compute in fp32 and round once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -102,3 +102,21 @@ def LayerNorm(
 ) -> LayerNormOutput:
     """y = gamma (x - mean) / sqrt(variance + epsilon) + beta. Mind GE's defaults: the usual axes are -1."""
     return LayerNormOutput(*emit_all(LayerNorm, locals()))
+
+
+def _rotary(x: TensorType, r1: TensorType, r2: TensorType) -> TensorType:
+    rules.check_dtype(dtypes.FLOATS, x=x, r1=r1, r2=r2)
+    rules.check_broadcasts_to(x.shape, r1=r1, r2=r2)
+    require(x.shape != (), "x cannot be a scalar")
+    if x.shape:
+        dims.divide(x.shape[-1], 2, "x's last dimension")
+    return x
+
+
+@operator(_rotary)
+def RotaryMul(x: Operand, r1: Operand, r2: Operand) -> Tensor:
+    """Rotary positions: x * r1 + concat(-b, a) * r2, where a and b are the halves of x's last dimension.
+
+    r1 holds the cosines and r2 the sines.
+    """
+    return emit(RotaryMul, locals())

@@ -1,6 +1,6 @@
 """Turning a compiled graph into one rank's plan."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from graphsdk.request import Recent
 from graphsdk.runtime.handshake import guard
 from graphsdk.runtime.kernels import KERNELS, Kernel
 from graphsdk.runtime.kernels.hcom import COLLECTIVES, fused_all_reduce
+from graphsdk.runtime.kernels.indexing import scatter_in_place
 from graphsdk.runtime.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
@@ -33,9 +34,18 @@ class Lowering:
         self._trace = trace
         self._tensor_of = tensor_of
         self._in_branches = in_branches
+        self._in_place: set[Node] = set()
 
-    def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
+    def plan(
+        self,
+        graph: Graph,
+        inputs: Sequence[Node],
+        outputs: Sequence[Value],
+        agreement: Agreement | None,
+        in_place: Collection[Node] = (),
+    ) -> Plan:
         """With no agreement the graph is a branch, in which every collective is guarded."""
+        self._in_place.update(in_place)
         slots: list[torch.Tensor | None] = [None]
         slot_of: dict[Value | None, int] = {None: _ABSENT}
 
@@ -74,6 +84,8 @@ class Lowering:
         if len(nodes) > 1:
             kernel = fused_all_reduce(nodes, Group(self._transport, self._members(node.attrs["group"])))
             return self._announced(node, kernel), [member.inputs[0] for member in nodes]
+        if node in self._in_place:
+            return scatter_in_place(node), node.inputs
         if is_resolved(node):
             return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
         made: Recent[Kernel] = Recent()

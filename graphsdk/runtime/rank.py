@@ -1,8 +1,9 @@
 """One rank: its transport, its variables, and the plans that it has made."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -17,12 +18,12 @@ from graphsdk.runtime import observers
 from graphsdk.runtime.compiler import Compiled, Compiler, Recipe
 from graphsdk.runtime.handshake import Handshake, Offer
 from graphsdk.runtime.lowering import Lowering
-from graphsdk.runtime.plan import NodeError, Observer, Plan
+from graphsdk.runtime.plan import NodeError, Observer, Plan, is_resolved
 from graphsdk.runtime.tensors import to_array, to_tensor
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.gloo import GlooTransport
 from graphsdk.runtime.transport.local import LocalWorld
-from graphsdk.runtime.variables import Variables
+from graphsdk.runtime.variables import Variables, updates_in_place
 from graphsdk.topology.place import Place, Timeouts, threads_per_rank
 
 
@@ -33,7 +34,9 @@ class _Prepared:
         self.graph = compiled.graph
         self.offer = Offer(compiled.trace, transport.rank, transport.world_size)
         self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
-        self.updates = {variable_of(node): node.outputs[0] for node in self.graph.nodes if node.op.name == "Assign"}
+        self.in_place = {var: node for var, node in updates_in_place(self.graph).items() if is_resolved(node)}
+        assigned = {variable_of(node): node.outputs[0] for node in self.graph.nodes if node.op.name == "Assign"}
+        self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
         self.plans: Recent[tuple[Plan, set[int]]] = Recent(4)
 
 
@@ -42,7 +45,7 @@ class Rank:
         self.transport = transport
         self._compiler = compiler or Compiler()
         self._handshake = Handshake(transport)
-        self._variables = Variables(self._compiler.tensor)
+        self._variables = Variables()
         self._prepared: weakref.WeakKeyDictionary[Graph, Recent[_Prepared]] = weakref.WeakKeyDictionary()
         self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
 
@@ -63,37 +66,61 @@ class Rank:
         spans: list[Span] | None,
     ) -> list[Array]:
         """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
-        recipe, shapes = Recipe(fetch, check_finite), tuple([array.shape for array in arrays])
-        if graph not in self._prepared:
-            self._prepared[graph] = Recent()
-        try:
-            with torch.inference_mode():
-                prepared = self._prepared[graph].get(
-                    (recipe, shapes), lambda: _Prepared(self._compiler.compile(graph, recipe, shapes), self.transport)
-                )
-                inputs = [*map(to_tensor, arrays), *self._variables.read(graph, prepared.variables)]
-                self.is_in_step = not prepared.offer.peers
-                plan, constants, observer = self._plan(prepared, check_finite, spans)
-                if check_finite:
-                    _check_sources(prepared, inputs, self._compiler)
-                results = _detached(plan.run(inputs, observer), inputs, constants)
-        except NodeError as error:
-            raise RunError(f"rank {self.transport.rank}: {error}") from None
-        self.is_in_step = True
+        with self._running():
+            prepared = self._prepare(graph, arrays, Recipe(fetch, check_finite))
+            inputs = [*map(to_tensor, arrays), *self._variables.read(graph, prepared.variables)]
+            plan, constants, observer = self._plan(prepared, check_finite, spans)
+            if check_finite:
+                _check_sources(prepared, inputs, self._compiler)
+            try:
+                results = plan.run(inputs, observer)
+            except BaseException:
+                for variable in prepared.in_place:
+                    self._variables.write(graph, variable, None)
+                raise
+            results = _detached(results, inputs, constants)
         count = len(prepared.graph.outputs)
         for variable, tensor in zip(prepared.updates, results[count:], strict=True):
             self._variables.write(graph, variable, tensor)
         return [to_array(tensor) for tensor in results[:count]]
 
+    def prepare(self, graph: Graph, arrays: Sequence[Array]) -> None:
+        with self._running():
+            prepared = self._prepare(graph, arrays, Recipe())
+            self._variables.read(graph, prepared.variables)
+            self._plan(prepared, False, None)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except NodeError as error:
+            raise RunError(f"rank {self.transport.rank}: {error}") from None
+        self.is_in_step = True
+
+    def _prepare(self, graph: Graph, arrays: Sequence[Array], recipe: Recipe) -> _Prepared:
+        shapes = tuple([array.shape for array in arrays])
+        if graph not in self._prepared:
+            self._prepared[graph] = Recent()
+        return self._prepared[graph].get(
+            (recipe, shapes), lambda: _Prepared(self._compiler.compile(graph, recipe, shapes), self.transport)
+        )
+
     def _plan(
         self, prepared: _Prepared, check_finite: bool, spans: list[Span] | None
     ) -> tuple[Plan, set[int], Observer | None]:
+        self.is_in_step = not prepared.offer.peers
         checker = observers.check_finite if check_finite else None
 
         def lower(agreement: Agreement) -> tuple[Plan, set[int]]:
             graph = prepared.graph
             plan = Lowering(self.transport, prepared.offer.trace, self._compiler.tensor, checker).plan(
-                graph, [*graph.inputs, *prepared.variables], [*graph.outputs, *prepared.updates.values()], agreement
+                graph,
+                [*graph.inputs, *prepared.variables],
+                [*graph.outputs, *prepared.updates.values()],
+                agreement,
+                prepared.in_place.values(),
             )
             weights = [node.attrs["value"] for node in graph.walk() if node.op.name == "Const"]
             return plan, {_address(self._compiler.tensor(weight)) for weight in weights}

@@ -1,25 +1,41 @@
 """The state that a rank keeps between runs."""
 
+import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from graphsdk.errors import GraphError
+from graphsdk.builder.builder import variable_of
+from graphsdk.errors import GraphError, RunError
 from graphsdk.graph import Graph
-from graphsdk.ir import Node, Weight
-from graphsdk.runtime.tensors import TORCH
+from graphsdk.ir import Node
+from graphsdk.runtime.tensors import TORCH, to_tensor
+
+
+def updates_in_place(graph: Graph) -> dict[Node, Node]:
+    """The variables that may be overwritten, each with the Scatter that alone reads it and gives its next value."""
+    uses = collections.Counter(value for node in graph.nodes for value in node.operands) + collections.Counter(
+        graph.outputs
+    )
+    found = {}
+    for assign in (node for node in graph.nodes if node.op.name == "Assign"):
+        ref, scatter = assign.operands[0], assign.operands[1].node
+        is_next = scatter.op.name == "Scatter" and scatter.operands[0] == ref
+        if is_next and ref.node.op.name == "Variable" and uses[ref] == 2:
+            found[ref.node] = scatter
+    assigns = collections.Counter(variable_of(node) for node in graph.nodes if node.op.name == "Assign")
+    return {variable: scatter for variable, scatter in found.items() if assigns[variable] == 1}
 
 
 class Variables:
     """Named variables are shared by all graphs; the others belong to the graph that has them."""
 
-    def __init__(self, tensor_of: Callable[[Weight], torch.Tensor]) -> None:
-        self._tensor_of = tensor_of
-        self._named: dict[str, torch.Tensor] = {}
-        self._unnamed: weakref.WeakKeyDictionary[Graph, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
+    def __init__(self) -> None:
+        self._named: dict[str, torch.Tensor | None] = {}
+        self._unnamed: weakref.WeakKeyDictionary[Graph, dict[str, torch.Tensor | None]] = weakref.WeakKeyDictionary()
 
-    def _home(self, graph: Graph, node: Node) -> tuple[dict[str, torch.Tensor], str]:
+    def _home(self, graph: Graph, node: Node) -> tuple[dict[str, torch.Tensor | None], str]:
         if node.attrs["shared_name"]:
             return self._named, node.attrs["shared_name"]
         return self._unnamed.setdefault(graph, {}), node.name
@@ -29,14 +45,18 @@ class Variables:
         for node in nodes:
             home, name = self._home(graph, node)
             if name not in home:
-                home[name] = self._tensor_of(node.attrs["value"])
-            tensor = home[name]
+                home[name] = to_tensor(node.attrs["value"].read().copy())
+            if (tensor := home[name]) is None:
+                raise RunError(
+                    f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session"
+                )
             if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:
                 held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
                 raise GraphError(f"{node.label} is {node.type}, but another graph made {name!r} {held}; rename one")
             tensors.append(tensor)
         return tensors
 
-    def write(self, graph: Graph, node: Node, tensor: torch.Tensor) -> None:
+    def write(self, graph: Graph, node: Node, tensor: torch.Tensor | None) -> None:
+        """None marks the variable as lost."""
         home, name = self._home(graph, node)
         home[name] = tensor

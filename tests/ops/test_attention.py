@@ -118,6 +118,38 @@ def test_int8_output_rounds_and_saturates(shape):
     np.testing.assert_array_equal(got, want.clip(-128, 127))
 
 
+@pytest.mark.parametrize("layout", ["BSH", "BSND", "BNSD"])
+@pytest.mark.parametrize("mask_shape", [(2, 7), (2, 1, 7), (2, 1, 1, 7)])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_incremental_attention(layout, mask_shape, is_listed):
+    rng = np.random.default_rng(0)
+    q, k, v = (random_array(rng, (2, heads, length, 4), np.float16) for heads, length in [(4, 1), (2, 7), (2, 7)])
+    mask, shift, lengths = rng.random(mask_shape) < 0.3, random_array(rng, (1, 4, 1, 7), np.float16), [7, 4]
+    keys, values = ([x[:1], x[1:, :, :4]] if is_listed else [x] for x in (k, v))
+    attrs = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": layout, "scale_value": 0.5}
+
+    def function(q, *lists):
+        keys, values = lists[: len(lists) // 2], lists[len(lists) // 2 :]
+        return ops.IncreFlashAttention(q, keys, values, shift, mask, None if is_listed else lengths, **attrs)
+
+    (got,) = compute(function, *(in_layout(x, layout) for x in (q, *keys, *values)))
+    want = reference(q, k, v, scale=0.5, mode=1, mask=mask.reshape(2, 1, 7), shift=shift, kv_lengths=lengths)
+    assert_close(got, in_layout(want, layout))
+
+
+@pytest.mark.parametrize(
+    ("length", "arguments", "message"),
+    [
+        (2, {}, "query's length"),
+        (1, {"block_table": [[0]]}, "block_table is not"),
+        (1, {"block_size": 16}, "block_size = 16"),
+    ],
+)
+def test_incremental_refusals(length, arguments, message):
+    with pytest.raises(gs.GraphError, match=message):
+        graph_of(lambda x: ops.IncreFlashAttention(x, [x], [x], num_heads=2, **arguments), [np.ones((1, length, 8))])
+
+
 def test_a_float16_mask_is_a_weight_and_not_a_switch():
     q, v = np.zeros((1, 1, 1), np.float32), np.float32([[[0], [1]]])
     mask = np.float16([[0, 1e-4]])

@@ -58,7 +58,7 @@ def test_folds_and_survives_a_dump(case):
 
 def test_every_compute_operator_has_a_case():
     covered = {node.op.name for c in CASES for node in graph_of(c.function, c.arrays(0, c.dtypes[0])).nodes}
-    with_own_tests = {"Variable", "If", "PromptFlashAttention"}
+    with_own_tests = {"Variable", "If", "PromptFlashAttention", "IncreFlashAttention"}
     assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests
     assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable"}
 

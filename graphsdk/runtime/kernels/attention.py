@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -176,5 +177,34 @@ def prompt_attention(node: Node) -> Kernel:
             strict=True,
         )
         return finish(node, attend_within_lengths(node, [q, k, v, shift, dense], list(lengths), mode), scale, offset)
+
+    return run
+
+
+@kernel("IncreFlashAttention")
+def incremental_attention(node: Node) -> Kernel:
+    layout, heads, scale = node.attrs["input_layout"], node.attrs["num_heads"], node.attrs["scale_value"]
+    kv_heads, wide = node.attrs["num_key_value_heads"] or heads, working_dtype(node.operands[0].type.dtype)
+
+    def run(*inputs: Tensor | None) -> Tensor:
+        ports: Any = node.op.by_port(inputs)
+        query, keys, values, shift, mask, lengths, _, _, _, quant_scale, quant_offset, *_ = ports
+        q = heads_first(query.to(wide), layout, heads)
+        keys, values = ([row for x in xs for row in heads_first(x, layout, kv_heads).split(1)] for xs in (keys, values))
+        mask = (
+            None
+            if mask is None or not mask.numel()
+            else mask.flatten(0, -2)[:: mask.shape[-2] if mask.dim() > 2 else 1]
+        )
+        out = torch.zeros_like(q)
+        for at in range(len(q)):
+            limit = keys[at].shape[2]
+            own_length = None if lengths is None else lengths.reshape(-1)[at % lengths.numel()]
+            (length,) = lengths_of("actual_seq_lengths", own_length, 1, limit)
+            k, v = (x[at][:, :, :length].to(wide) for x in (keys, values))
+            own_shift = None if shift is None else shift[at % len(shift)][None]
+            own_mask = None if mask is None else mask[at % len(mask)][None, None, None]
+            out[at] = attend(q[at][None], k, v, scale, own_shift, own_mask, math.inf, math.inf)[0]
+        return finish(node, out, quant_scale, quant_offset)
 
     return run

@@ -2,6 +2,7 @@ import math
 
 import torch
 
+from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ops.indexing import slice_key
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, checked_indices, kernel, static, with_unsigned
@@ -70,3 +71,27 @@ def scatter_elements(node: Node) -> Kernel:
         return torch.scatter_reduce(data, axis, indices, updates, "sum" if reduction == "add" else "prod")
 
     return with_unsigned(run, node.type.dtype)
+
+
+def scatter_in_place(node: Node) -> Kernel:
+    axis = node.attrs["axis"] % len(node.type.sizes)
+    capacity, count = node.type.sizes[axis], node.operands[2].type.sizes[axis]
+
+    def run(var: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        starts = indices.tolist() if indices.dim() else [int(indices)]
+        for batch, start in enumerate(starts):
+            if not 0 <= start <= capacity - count:
+                raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
+            if len(starts) == 1:
+                var.narrow(axis, start, count).copy_(updates)
+            else:
+                var[batch].narrow(axis - 1, start, count).copy_(updates[batch])
+        return var
+
+    return run
+
+
+@kernel("Scatter")
+def scatter(node: Node) -> Kernel:
+    update = scatter_in_place(node)
+    return lambda var, *rest: update(var.clone(memory_format=torch.contiguous_format), *rest)

@@ -70,3 +70,16 @@ def layer_norm(node: Node) -> Kernel:
         return y.to(result), mean.to(result), (x - mean).square_().mean(axes, keepdim=True).to(result)
 
     return run
+
+
+@kernel("RotaryMul")
+def rotary(node: Node) -> Kernel:
+    half, result, wide = node.type.sizes[-1] // 2, TORCH[node.type.dtype], working_dtype(node.type.dtype)
+    signs = torch.tensor([-1] * half + [1] * half, dtype=wide)
+
+    def run(x: Tensor, r1: Tensor, r2: Tensor) -> Tensor:
+        return x.roll(half, -1).mul_(signs).mul_(r2).addcmul_(x, r1)
+
+    if all(TORCH[value.type.dtype] is wide for value in node.operands):
+        return run
+    return lambda *inputs: run(*(x.to(wide) for x in inputs)).to(result)
