@@ -14,6 +14,7 @@ Targets:
   pipeline        two stages joined by send and receive
   tp_dp           tensor and data parallelism on four ranks
   moe             an expert-parallel layer with real routing
+  shard_layer     split a transformer layer automatically, and dump it before and after
 
 For sample_and_run:
   --rank-table FILE  default: $RANK_TABLE_FILE, or else rank_tables/a2/rank_table_2p.json
@@ -47,7 +48,7 @@ done
 case $target in
   sample_and_run) command=(-m graphsdk sample ${world[@]+"${world[@]}"}) ;;
   sample) command=("$ROOT/samples/tp_block.py") ;;  # The graph is the same for every table.
-  all_reduce | pipeline | tp_dp | moe)
+  all_reduce | pipeline | tp_dp | moe | shard_layer)
     [ ${#world[@]} -eq 0 ] || refuse "the target $target has its own number of ranks"
     command=("$ROOT/samples/$target.py")
     ;;

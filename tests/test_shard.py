@@ -1,0 +1,180 @@
+import collections
+from pathlib import Path
+
+import numpy as np
+import pytest
+from op_cases import CASES
+from random_graphs import RandomGraph, transformer
+from support import WORLD, assert_close, feed_of, graph_of, widened
+
+import graphsdk as gs
+from graphsdk import ops
+from graphsdk.cli import main
+
+
+def count(graph):
+    return collections.Counter(node.op.name for node in graph.nodes)
+
+
+def shapes(program, name):
+    return [graph.values_by_name[name].type.shape for graph in program.graphs]
+
+
+def assert_agrees(graph, program, feeds, runner=gs.simulate, tolerance=1e-9):
+    assert gs.check(program) == []
+    (expected,) = gs.simulate(graph, feeds)
+    for results in runner(program, feeds):
+        for got, want in zip(results, expected, strict=True):
+            assert (got.dtype, got.shape) == (want.dtype, want.shape)
+            np.testing.assert_allclose(widened(got), widened(want), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "vocabulary", "own_heads"),
+    [
+        (4, 4, 64, [(2, 2)] * 2),
+        (9, 3, 50257, [(6, 2), (3, 1)]),
+        (28, 4, 301, [(4, 1), (3, 1)] * 4),
+        (6, 1, 64, [(2, 1)] * 3),
+        (2, 2, 64, [(1, 1)] * 3),
+        (6, 2, 64, [(2, 1), (1, 1), (3, 1)]),
+    ],
+)
+def test_a_transformer_needs_no_hints(heads, kv_heads, vocabulary, own_heads, is_fused):
+    graph, feeds = transformer(heads, kv_heads, vocabulary, is_fused=is_fused)
+    program = gs.shard(graph, nproc=len(own_heads))
+    for own, expected in zip(program.graphs, own_heads, strict=True):
+        assert (count(own)["HcomAllReduce"], count(own)["HcomAllGather"]) == (2 * 2 + 1, 1)  # and the vocabulary's
+        attrs = own.values_by_name["PromptFlashAttention_1"].node.attrs
+        assert (attrs["num_heads"], attrs["num_key_value_heads"]) == expected
+    assert sum(rows for rows, _ in shapes(program, "table")) == vocabulary
+    assert (
+        sum(columns for _, columns in shapes(program, "up0"))
+        == sum(rows for rows, _ in shapes(program, "down0"))
+        == 12 * heads
+    )
+    assert_agrees(graph, program, feeds)
+
+
+def test_a_token_that_no_rank_holds_is_still_an_error():
+    program = gs.shard(transformer()[0], nproc=3)
+    for token in (-1, 64):
+        with pytest.raises(gs.RunError, match="outside the range"):
+            gs.simulate(program, {"tokens": np.full((1, 5), token)})
+
+
+def test_a_chain_alternates_columns_and_rows_and_equal_weights_raise_no_alarm():
+    def chain(x):
+        for _ in range(6):
+            x = ops.Relu(x @ np.full((16, 16), 0.1))
+        return x
+
+    graph = graph_of(chain, [np.ones((2, 16))])
+    program = gs.shard(graph, nproc=2)
+    assert (count(program.graphs[0])["HcomAllReduce"], count(program.graphs[0])["HcomAllGather"]) == (3, 0)
+    assert_agrees(graph, program, {"x0": np.arange(32.0).reshape(2, 16)})
+
+
+def test_hints_give_data_parallelism_and_a_mesh(world):
+    graph, feeds = transformer()
+    replicas = gs.shard(graph, nproc=2, hints={"tokens": 0})
+    assert shapes(replicas, "up0") == [(16, 48)] * 2
+    assert (count(replicas.graphs[0])["HcomAllReduce"], count(replicas.graphs[0])["HcomAllGather"]) == (0, 1)
+    assert_agrees(graph, replicas, feeds, world(2).run)
+    with pytest.raises(gs.FeedError, match="must divide by 2, but it is 3"):
+        world(2).run(replicas, {"tokens": feeds["tokens"][:3]})
+
+    mesh = gs.shard(graph, mesh={"dp": 2, "tp": 2}, hints={"tokens": {"dp": 0}})
+    assert dict(mesh.graphs[0].groups) == {"dp": ((0, 2), (1, 3)), "tp": ((0, 1), (2, 3))}
+    assert shapes(mesh, "Gelu_0") == [("batch/2", 5, 24)] * 4
+    assert_agrees(graph, mesh, feeds, world(4).run)
+
+
+def test_hints_pin_weights():
+    graph, feeds = transformer()
+    program = gs.shard(graph, nproc=2, hints={"table": "replicated", "up1": 0})
+    assert (shapes(program, "table"), shapes(program, "up1")) == ([(64, 16)] * 2, [(8, 48)] * 2)
+    assert_agrees(graph, program, feeds)
+
+
+def test_the_plan_tells_splits_bytes_memory_and_what_is_gathered():
+    function = lambda x: ops.DynamicQuant(ops.Relu(x @ np.ones((64, 64), np.float32)).named("h")).scale  # noqa: E731
+    plan = " ".join(str(gs.shard(graph_of(function, [np.ones((2, 64), "f4")]), nproc=3)).split())
+    assert "Const_0 float32[64, 64] split on dimension 1: 0:22, 22:43, 43:64" in plan
+    assert "HcomAllGather_0 float32[2, 22] 176 B gathers h: DynamicQuant has no rule for splitting" in plan
+    assert "rank 2 5.3 KiB of weights" in plan
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "nproc="),
+        ({"nproc": 0}, "nproc must be"),
+        ({"nproc": 2, "hints": {"token": 0}}, "did you mean 'tokens'"),
+        ({"nproc": 2, "hints": {"tokens": 2}}, r"a dimension of int64\[batch, 5\]"),
+        ({"nproc": 2, "hints": {"q0": 1}}, "without cutting a head"),
+        ({"nproc": 3, "mesh": {"dp": 2}}, "has 2 ranks, but nproc is 3"),
+        ({"mesh": {"dp": 2, "tp": 2}, "hints": {"tokens": 0}}, "must name its axis"),
+        ({"mesh": {"dp": 2, "tp": 2}, "hints": {"tokens": {"dp": 0, "tp": 0}}}, "two axes"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(gs.GraphSDKError, match=message):
+        gs.shard(transformer(heads=1, kv_heads=1)[0], **arguments)
+
+
+def test_only_single_device_graphs_are_sharded_and_a_program_knows_its_size(world):
+    with pytest.raises(gs.GraphError, match="already communicates"):
+        gs.shard(graph_of(lambda x: ops.HcomAllReduce(x, "sum", WORLD), [np.ones(2)]), nproc=2)
+    with pytest.raises(gs.GraphError, match="for 3 ranks, not 2"):
+        world(2).run(gs.shard(transformer()[0], nproc=3))
+
+
+def test_the_command_writes_graphs_that_check_and_run(world, capsys):
+    graph, feeds = transformer(vocabulary=5000)
+    assert (
+        main(["shard", str(graph.save("g.pbtxt")), "--mesh", "dp=2,tp=2", "--hint", "tokens=dp:0", "--out", "out"]) == 0
+    )
+    assert "split on dimension 0 over tp: 0:2500, 2500:5000" in capsys.readouterr().out
+    assert_agrees(graph, [gs.load(f"out/rank{rank}.pbtxt") for rank in range(4)], feeds, world(4).run)
+    assert len(list(Path("out").iterdir())) == 4 + 2
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_operator_with_every_dimension_of_every_input_split(case):
+    arrays = case.arrays(0, case.dtypes[0])
+    graph, expected = graph_of(case.function, arrays), case.reference(*map(widened, arrays))
+    for name, array in feed_of(arrays).items():
+        for dim in (dim for dim, size in enumerate(array.shape) if size > 1):
+            try:
+                program = gs.shard(graph, nproc=3, hints={name: dim})
+            except gs.GraphError as error:
+                assert case.name.startswith("Reshape") and "reshaped block" in str(error)
+                continue
+            for results in gs.simulate(program, feed_of(arrays)):
+                for got, want in zip(
+                    results, expected if isinstance(expected, tuple | list) else [expected], strict=True
+                ):
+                    assert_close(got, want)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_random_graphs(world, size):
+    reduced = 0
+    for seed in range(100 * size, 100 * size + 100):
+        made = RandomGraph(seed)
+        hints = made.pick(
+            {}, {}, {"x": 0}, {"x": made.pick(1, 2)}, {made.graph.outputs[0].node.name: made.pick(0, "replicated")}
+        )
+        world_shape = {"nproc": size, "hints": hints}
+        if size == 4 and seed % 2:
+            world_shape = {"mesh": {"a": 2, "b": 2}, "hints": {name: {"a": hint} for name, hint in hints.items()}}
+        try:
+            program = gs.shard(made.graph, **world_shape)
+        except gs.GraphError as error:
+            assert hints and "cannot be followed" in str(error), seed
+            continue
+        reduced += count(program.graphs[0])["HcomAllReduce"] > 0
+        assert_agrees(made.graph, program, made.feeds, world(size).run if seed % 5 == 0 else gs.simulate)
+    assert reduced > 30
