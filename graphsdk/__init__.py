@@ -1,21 +1,33 @@
 """Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs."""
 
-from graphsdk import ops
+from graphsdk import models, ops
 from graphsdk.analysis import CheckWarning, Finding, check
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
+from graphsdk.comparison import Comparison, compare
 from graphsdk.dtypes import DataType
-from graphsdk.errors import CheckError, ConfigError, FeedError, FileError, GraphError, GraphSDKError, RunError
+from graphsdk.errors import (
+    CheckError,
+    ConfigError,
+    FeedError,
+    FileError,
+    GraphError,
+    GraphSDKError,
+    ModelError,
+    RunError,
+)
 from graphsdk.executor import Executor
-from graphsdk.graph import Graph
-from graphsdk.io import load
+from graphsdk.graph import Graph, Program
+from graphsdk.io import load, load_safetensors
 from graphsdk.profile import Profile
 from graphsdk.session import Session
 from graphsdk.simulation import simulate
+from graphsdk.transforms.sharding import shard
 from graphsdk.version import __version__
 
 __all__ = [
     "CheckError",
     "CheckWarning",
+    "Comparison",
     "ConfigError",
     "DataType",
     "Executor",
@@ -26,15 +38,21 @@ __all__ = [
     "GraphBuilder",
     "GraphError",
     "GraphSDKError",
+    "ModelError",
     "Profile",
+    "Program",
     "RunError",
     "Session",
     "TensorHolder",
     "__version__",
     "attr_scope",
     "check",
+    "compare",
     "control_dependency_scope",
     "load",
+    "load_safetensors",
+    "models",
     "ops",
+    "shard",
     "simulate",
 ]

@@ -1,7 +1,9 @@
 """What each process of an Executor does: hold a Session, and run what the launcher sends."""
 
+import contextlib
 import os
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from graphsdk.channel import Channel, ChannelClosed
@@ -14,12 +16,19 @@ from graphsdk.session import Session
 
 
 def serve(launcher: Channel, settings: dict[str, Any]) -> None:
-    rank, graphs = f"rank {os.environ['RANK_ID']}", dict[int, Graph]()
+    graphs: dict[int, Graph] = {}
+    with reporting_failures(launcher), Session(**settings) as session:
+        launcher.send({"ready": True})
+        while _answer(launcher, session, graphs):
+            pass
+
+
+@contextlib.contextmanager
+def reporting_failures(launcher: Channel) -> Iterator[None]:
+    """Wraps the whole life of a rank's process, and ends it."""
+    rank = f"rank {os.environ['RANK_ID']}"
     try:
-        with Session(**settings) as session:
-            launcher.send({"ready": True})
-            while _answer(launcher, session, graphs):
-                pass
+        yield
     except ChannelClosed:
         pass
     except GraphSDKError as error:

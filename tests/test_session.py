@@ -116,6 +116,28 @@ def test_a_failed_run_changes_no_variable(session):
     assert session.run(graph, {"i": 0}) == [1]
 
 
+@pytest.mark.parametrize("is_read_elsewhere", [False, True])
+def test_a_cache_is_updated_in_place_only_where_nobody_can_tell(session, is_read_elsewhere):
+    b = gs.GraphBuilder()
+    cache, at = (
+        b.create_variable(np.zeros((1, 3), np.float32)),
+        b.create_input(0, name="at", data_type=DataType.DT_INT64),
+    )
+    updated = ops.Assign(cache, ops.Scatter(cache, at, [[1.0]], axis=1))
+    graph = b.build_and_reset([updated, cache + 0] if is_read_elsewhere else [updated])
+    first, second = session.run(graph, {"at": 0}), session.run(graph, {"at": 2})
+    assert (first[0].tolist(), second[0].tolist()) == ([[1, 0, 0]], [[1, 0, 1]])
+    assert gs.simulate(graph, {"at": 1})[0][0].tolist() == [[0, 1, 0]]
+    with pytest.raises(gs.RunError, match="do not fit the capacity of 3"):
+        session.run(graph, {"at": 3})
+    if is_read_elsewhere:
+        assert second[1].tolist() == [[1, 0, 0]]
+        assert session.run(graph, {"at": 1})[0].tolist() == [[1, 1, 1]]
+    else:
+        with pytest.raises(gs.RunError, match="so it is lost"):
+            session.run(graph, {"at": 1})
+
+
 def test_a_control_edge_orders_a_read_after_an_assign(session):
     b = gs.GraphBuilder()
     state = b.create_variable(1.0)
@@ -266,6 +288,8 @@ def test_only_running_imports_torch():
         from graphsdk.cli import main
         path = str(all_reduce_graph().dump_to_file())
         assert gs.check(gs.load(path), nproc=2) == []
+        b = gs.GraphBuilder()
+        gs.shard(b.build_and_reset([b.create_input(0, shape=[4, 8]) @ np.ones((8, 8))]), nproc=2).save("sharded")
         for command in (["info", path], ["check", path, "--nproc", "2"], ["--help"]):
             try:
                 assert main(command) == 0

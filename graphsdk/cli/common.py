@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from graphsdk.errors import ConfigError
+from graphsdk.session import ENGINES, TRANSPORTS
+from graphsdk.text import format_table
 
 T = TypeVar("T")
 Commands = Any  # what add_subparsers returns, which argparse does not name
@@ -25,6 +27,11 @@ def add_world(parser: argparse.ArgumentParser) -> None:
     size.add_argument("--nproc", metavar="N", type=positive, help="N ranks on this machine, with no table")
     where.add_argument("--local", action="store_true", help="run every server's ranks on this machine")
     where.add_argument("--server-id", metavar="ID", help="run only this server's ranks")
+
+
+def add_backends(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--transport", choices=TRANSPORTS)
+    parser.add_argument("--engine", choices=ENGINES)
 
 
 def positive(text: str) -> int:
@@ -47,8 +54,4 @@ def printable(text: object) -> str:
 
 
 def print_table(title: str, rows: Sequence[Sequence[object]]) -> None:
-    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [min(40, max(map(len, column))) for column in zip(*cells, strict=True)]
-    print(f"{title}:" + " none" * (not rows))
-    for row in cells:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print(printable(format_table(title, rows)))

@@ -13,8 +13,8 @@ from pathlib import Path
 from graphsdk import analysis
 from graphsdk.cli.common import Commands, add_command, add_world, one_for_each, print_table, printable
 from graphsdk.errors import ConfigError
-from graphsdk.files import format_bytes
 from graphsdk.io import load
+from graphsdk.text import format_bytes
 from graphsdk.topology import choose_table
 
 

@@ -1,5 +1,6 @@
 """The launcher's side of a job: one helper process, and under it one process for each rank."""
 
+import collections
 import contextlib
 import os
 import secrets
@@ -63,6 +64,7 @@ class Job:
         self.running = set(self.ranks)
         self._stall_seconds = timeouts.execute + _STALL_GRACE_SECONDS
         self._stopped_since: dict[int, float] = {}
+        self._inbox = {rank: collections.deque[dict[str, Any]]() for rank in self.ranks}
         self._explained: set[int | None] = set()
         self._selector = selectors.DefaultSelector()
         self._channels: dict[int | None, Channel] = {}  # None is the helper
@@ -101,15 +103,14 @@ class Job:
 
     def collect(self, ranks: Collection[int], seconds: float | None = None) -> dict[int, dict[str, Any]]:
         """The next message of each of these ranks. The first failure of any rank is raised."""
-        replies: dict[int, dict[str, Any]] = {}
         deadline = None if seconds is None else time.monotonic() + seconds
-        while missing := [rank for rank in ranks if rank not in replies]:
+        while missing := [rank for rank in ranks if not self._inbox[rank]]:
             if ended := [rank for rank in missing if rank not in self.running]:
                 raise RunError(f"rank {ended[0]} has ended")
             if deadline is not None and time.monotonic() > deadline:
                 raise RunError(f"{errors.name_ranks(missing)} did not answer within {seconds:g} s")
-            replies |= self._poll()
-        return replies
+            self._poll()
+        return {rank: self._inbox[rank].popleft() for rank in ranks}
 
     def wait(self, seconds: float | None = None) -> None:
         """Return when every rank has ended well, or the time is up. The first failure is raised."""
@@ -117,8 +118,8 @@ class Job:
         while self.running and (deadline is None or time.monotonic() < deadline):
             self._poll()
 
-    def _poll(self) -> dict[int, dict[str, Any]]:
-        replies, failures = self._receive(0.2)
+    def _poll(self) -> None:
+        failures = self._receive(0.2)
         deadline = time.monotonic() + _CAUSE_SECONDS
         while (
             failures
@@ -126,21 +127,19 @@ class Job:
             and self.running
             and time.monotonic() < deadline
         ):
-            failures += self._receive(0.05)[1]
+            failures += self._receive(0.05)
         if failures:
             raise min(failures, key=lambda failure: isinstance(failure, PeerError))
         for rank, since in self._stopped_since.items():
             if time.monotonic() - since > self._stall_seconds:
                 raise self._stalled(rank)
-        return replies
 
     def _stalled(self, rank: int) -> RunError:
         return RunError(
             f"timed out: rank {rank} is missing. Its process has been stopped or frozen for {self._stall_seconds:g} s"
         )
 
-    def _receive(self, seconds: float) -> tuple[dict[int, dict[str, Any]], list[GraphSDKError]]:
-        replies: dict[int, dict[str, Any]] = {}
+    def _receive(self, seconds: float) -> list[GraphSDKError]:
         failures: list[GraphSDKError] = []
         # The helper comes last, since a rank says why it failed before it ends.
         for rank in sorted((key.data for key, _ in self._selector.select(seconds)), key=lambda rank: rank is None):
@@ -156,10 +155,10 @@ class Job:
                 failures.append(getattr(errors, message["kind"], RunError)(message["error"]))
                 self._explained.add(rank)
             elif rank is not None:
-                replies[rank] = message
+                self._inbox[rank].append(message)
             elif failure := self._note(message):
                 failures.append(failure)
-        return replies, failures
+        return failures
 
     def _note(self, news: dict[str, Any]) -> RunError | None:
         match news:

@@ -1,0 +1,110 @@
+"""The generate command."""
+
+import argparse
+import dataclasses
+import json
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from graphsdk.cli.common import Commands, add_backends, add_command, add_world, positive, printable
+from graphsdk.errors import ConfigError, ModelError
+from graphsdk.launch.job import Job
+from graphsdk.models.catalog import build_from, context_length
+from graphsdk.models.checkpoint import Checkpoint, optional_module
+from graphsdk.models.sampling import Sampling
+from graphsdk.models.text import Vocabulary
+from graphsdk.text import format_bytes
+from graphsdk.topology import RankTable, choose_table
+from graphsdk.topology.place import Timeouts
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "generate", generate)
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--prompt", metavar="TEXT", required=True)
+    parser.add_argument("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
+    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    parser.add_argument("--temperature", type=float, help="default: 0, which is greedy; 1 with --top-k or --top-p")
+    parser.add_argument("--top-k", metavar="K", type=positive, help="sample among the K likeliest tokens")
+    parser.add_argument("--top-p", metavar="P", type=float, help="sample among the likeliest tokens that add up to P")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--json", action="store_true", help="print text, token_ids and timings as JSON")
+    add_backends(parser)
+    add_world(parser)
+
+
+def generate(arguments: argparse.Namespace) -> None:
+    """continue a prompt with a language model, split over the ranks (by default one)"""
+    has_world = arguments.rank_table or arguments.nproc or os.environ.get("RANK_TABLE_FILE")
+    table = choose_table(arguments.rank_table, arguments.nproc) if has_world else RankTable.of_size(1)
+    table.ranks_to_start(arguments.local, arguments.server_id)
+    temperature = (
+        float(bool(arguments.top_k or arguments.top_p)) if arguments.temperature is None else arguments.temperature
+    )
+    sampling = Sampling(temperature, arguments.top_k, arguments.top_p)
+    if arguments.seed is not None and not 0 <= arguments.seed < 2**63:
+        raise ConfigError(f"the seed must be from 0 to 2**63 - 1; got {arguments.seed}")
+    checkpoint = Checkpoint(arguments.model)
+    limit, vocabulary = context_length(checkpoint), Vocabulary(checkpoint)
+    prompt = vocabulary.encode(arguments.prompt, arguments.chat)
+    if not 0 < len(prompt) < limit:
+        raise ModelError(
+            f"the prompt has {len(prompt)} tokens, and {checkpoint.name} takes 1 to {limit - 1} before a new one"
+        )
+    build_from(checkpoint, 1, True)  # Downloads the weights, and finds what is wrong before any rank starts.
+    count = min(arguments.max_new_tokens, limit - len(prompt))
+    order = {"folder": str(checkpoint.folder.absolute()), "prompt": prompt, "count": count}
+    order |= {"sampling": dataclasses.asdict(sampling), "end_tokens": vocabulary.end_tokens}
+    order["seed"] = secrets.randbits(63) if arguments.seed is None else arguments.seed
+
+    tokens: list[int] = []
+    shown = ""
+    for message in _run(table, arguments, order):
+        tokens += [message["token"]] if "token" in message else []
+        text = vocabulary.continuation(prompt, [token for token in tokens if token not in order["end_tokens"]])  # type: ignore[operator]
+        if not arguments.json:  # A character can span tokens, so an unfinished one waits.
+            ready = text.rstrip("\N{REPLACEMENT CHARACTER}") if "token" in message else f"{text}\n"
+            print(printable(ready[len(shown) :]), end="", flush=True)
+            shown = max(shown, ready, key=len)
+    if arguments.json:
+        print(json.dumps({"text": text, "token_ids": tokens} | message))
+    if len(tokens) == count < arguments.max_new_tokens:
+        print(f"stopped at {limit} tokens, the most that {checkpoint.name} takes", file=sys.stderr)
+    speed = f"{len(tokens)} new at {message['decode_tokens_per_second']:.1f} tokens/s"
+    print(f"{len(prompt)} prompt tokens in {message['prefill_seconds']:.2f} s; {speed}", file=sys.stderr)
+
+
+def _run(table: RankTable, arguments: argparse.Namespace, order: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A message for each token, and then one with the timings."""
+    settings = {"transport": arguments.transport or "gloo", "engine": arguments.engine or "torch"}
+    bar = optional_module("tqdm").tqdm(desc="loading weights", unit="B", unit_scale=True, leave=False, disable=None)
+    job = Job(
+        table,
+        arguments.local,
+        arguments.server_id,
+        Timeouts.choose(None),
+        "graphsdk.models.generation:serve",
+        [settings],
+    )
+    try:
+        speaker, *others = job.ranks
+        for rank in job.ranks:
+            job.send(rank, order | {"speaks": rank == speaker})
+        while "prefill_seconds" not in (message := job.collect([speaker])[speaker]):
+            if "token" in message:
+                bar.close()
+                yield message
+            elif bar.disable:  # Standard error is no terminal.
+                if message["loaded"] == message["of"]:
+                    print(f"loaded {format_bytes(message['of'])} of weights in rank {speaker}", file=sys.stderr)
+            else:
+                bar.total = message["of"]
+                bar.update(message["loaded"] - bar.n)
+        job.collect(others)
+        yield message
+    finally:
+        bar.close()
+        job.stop()

@@ -1,0 +1,85 @@
+"""The decode loop, which runs inside each rank. All ranks hold the same logits, so they choose alike unasked."""
+
+import contextlib
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphsdk import ops
+from graphsdk.builder import GraphBuilder
+from graphsdk.channel import Channel
+from graphsdk.errors import ConfigError
+from graphsdk.graph import Graph
+from graphsdk.ir import FileWeight
+from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.models.catalog import build_graph
+from graphsdk.models.sampling import Sampling
+from graphsdk.session import Session
+from graphsdk.transforms.sharding.entry import shard_for_rank
+from graphsdk.worker import reporting_failures
+
+Tell = Callable[[dict[str, Any]], None]
+
+
+def serve(launcher: Channel, settings: dict[str, Any]) -> None:
+    """A rank's entry. One rank on each machine tells the launcher of progress and of each token."""
+    with reporting_failures(launcher):
+        order = launcher.receive()
+        with Session(**settings) as session:
+            figures = _generate(session, order, launcher.send if order["speaks"] else lambda _: None)
+        launcher.send(figures)
+        launcher.receive()  # Ending before the launcher has read everything would look like a death.
+
+
+def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, Any]:
+    prompt, count, sampling = order["prompt"], order["count"], Sampling(**order["sampling"])
+    rng = np.random.default_rng(_common_seed(session, order))
+    model = build_graph(order["folder"], capacity=len(prompt) + count, last_only=True)
+    graph = shard_for_rank(model, session.world_size, session.rank)
+    with _telling_progress(graph, tell):
+        for tokens in (prompt, prompt[:1]):
+            session.prepare(graph, {"tokens": [tokens], "position": 0})
+    times, position, tokens = [time.perf_counter()], 0, prompt
+    for _ in range(count):
+        (logits,) = session.run(graph, {"tokens": np.array([tokens]), "position": np.array(position)})
+        position, tokens = position + len(tokens), [sampling.choose(logits[0, -1], rng)]
+        times.append(time.perf_counter())
+        tell({"token": tokens[0]})
+        if tokens[0] in order["end_tokens"]:
+            break
+    speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0
+    return {"prefill_seconds": times[1] - times[0], "decode_tokens_per_second": speed}
+
+
+def _common_seed(session: Session, order: dict[str, Any]) -> int:
+    """Rank 0's. Each server has its own command line, so this is also where those are compared."""
+    b = GraphBuilder("agree")
+    request = zlib.crc32(repr([order[key] for key in ("prompt", "count", "sampling", "end_tokens")]).encode())
+    own = b.create_const([[request, order["seed"]]])
+    (everybody,) = session.run(b.build_and_reset([ops.HcomAllGather(own, session.world_size, WORLD_GROUP)]))
+    if (everybody[:, 0] != request).any():
+        raise ConfigError("the servers were given different prompts or options; run the same command on each")
+    return int(everybody[0, 1])
+
+
+@contextlib.contextmanager
+def _telling_progress(graph: Graph, tell: Tell) -> Iterator[None]:
+    weights = [node.attrs["value"] for node in graph.nodes if isinstance(node.attrs.get("value"), FileWeight)]
+    total, start, done = sum(weight.nbytes for weight in weights), FileWeight.bytes_read, threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            tell({"loaded": min(FileWeight.bytes_read - start, total - 1), "of": total})
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    tell({"loaded": total, "of": total})
