@@ -39,7 +39,7 @@ class DataType(enum.IntEnum):
     def itemsize(self) -> int:
         return _FACTS[self].itemsize
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BF16:
             import ml_dtypes  # Half a second to import, so only graphs with bf16 pay for it.

@@ -116,6 +116,7 @@ def rearrange(g, x):
         lambda: ops.Squeeze(ops.Unsqueeze(x, axes=[1]), axis=[1]) + ops.Fill(ops.Shape(x), g.dtype(0.5)),
         lambda: ops.BroadcastTo(x[:, :1], ops.Shape(x)),
         lambda: ops.BatchMatMul(x, x, adj_x2=True),
+        lambda: ops.Cast(ops.Cast(x, dst_type=DataType.DT_DOUBLE), dst_type=x.data_type) * ops.Tanh(x) + ops.Tanh(x),
         lambda: ops.Cast(ops.Cast(ops.Greater(x, 0.3), dst_type=DataType.DT_INT32), dst_type=x.data_type) + x,
     )()
 

@@ -36,7 +36,7 @@ class Variance:
     def __init__(self, graph: Graph, numbers: dict[Hashable, int], compare_weights: bool) -> None:
         self.facts: dict[Value, Fact] = {}
         self.sites: list[Site] = []  # in the order of the graph's trace
-        self.users: dict[Value, list[Node | None]] = {}  # None stands for an output of the graph
+        self.users: dict[Value, list[Node | None]] = {}
         self.numbers: set[int] = set()
         self._numbers = numbers
         self._compare_weights = compare_weights
@@ -55,12 +55,9 @@ class Variance:
         self, graph: Graph, arguments: list[Fact] | None, conditions: tuple[tuple[Node, Fact], ...]
     ) -> list[Fact]:
         for node in graph.nodes:
-            for value in node.operands:
-                self.users.setdefault(value, []).append(node)
             for value, fact in zip(node.outputs, self._outputs(node, arguments, conditions), strict=False):
                 self.facts[value] = fact if value.type.ints is None else self._fact(value.type)
-        for value in graph.outputs:
-            self.users.setdefault(value, []).append(None)
+        self.users.update(graph.users)
         return [self.facts[value] for value in graph.outputs]
 
     def _outputs(

@@ -12,7 +12,7 @@ from graphsdk import log
 from graphsdk.dump.format import Detail
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.files import PathLike, as_path, staging
-from graphsdk.ir import GraphBody
+from graphsdk.ir import GraphBody, Weight
 
 FIRST_STAGE, LAST_STAGE = "PreRunBegin", "Build"
 _MAX_SUFFIX_BYTES = 200
@@ -23,7 +23,9 @@ _numbers = itertools.count()
 def save(graph: GraphBody, path: PathLike) -> Path:
     target = as_path(path)
     if target.suffix in (".onnx", ".air", ".om"):
-        raise FileError(f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt")
+        raise FileError(
+            f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt, or use export_onnx"
+        )
     return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
 
 
@@ -57,15 +59,20 @@ def dump_to_file(graph: GraphBody, suffix: str, directory: PathLike | None, deta
     return _write(graph, detail, folder, f"a dump into {folder}", publish)
 
 
-def dump_stage(graph: GraphBody, stage: str) -> None:
-    """Dump one stage of compilation, if DUMP_GE_GRAPH and DUMP_GRAPH_LEVEL ask for it."""
+def is_dumped(stage: str) -> Detail | None:
+    """How fully DUMP_GE_GRAPH and DUMP_GRAPH_LEVEL want this stage of compilation, if at all."""
     detail = os.environ.get("DUMP_GE_GRAPH", "").strip() or "0"
     if not detail.isdecimal():
         raise ConfigError(f"DUMP_GE_GRAPH is {detail!r}; use 1 (all), 2 (no weights), 3 (structure) or 0 (off)")
     level = os.environ.get("DUMP_GRAPH_LEVEL", "").strip() or "2"
     words = {"1": [stage], "2": [FIRST_STAGE, LAST_STAGE], "3": [LAST_STAGE], "4": [FIRST_STAGE]}
-    if 1 <= int(detail) <= 3 and any(word and word in stage for word in words.get(level, level.split("|"))):
-        dump_to_file(graph, stage, None, Detail(int(detail)))
+    is_chosen = any(word and word in stage for word in words.get(level, level.split("|")))
+    return Detail(int(detail)) if 1 <= int(detail) <= 3 and is_chosen else None
+
+
+def dump_stage(graph: GraphBody, stage: str) -> None:
+    if detail := is_dumped(stage):
+        dump_to_file(graph, stage, None, detail)
 
 
 def _default_directory() -> Path:
@@ -94,7 +101,8 @@ def _write(graph: GraphBody, detail: Detail, folder: Path, what: object, publish
     from graphsdk.dump import pbtxt  # onnx takes a second to import
 
     with staging(folder, what) as stage:
-        weights = pbtxt.WeightFile(graph if detail is Detail.FULL else None, stage)
+        values = (value for node in graph.walk() for value in node.attrs.values())
+        weights = pbtxt.WeightFile((v for v in values if isinstance(v, Weight) and detail is Detail.FULL), stage)
         with stage.open() as file:
             file.write(pbtxt.to_text(graph, detail, weights))
         with weights.published():

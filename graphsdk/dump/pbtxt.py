@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from graphsdk.dump import format
 from graphsdk.dump.format import Detail
 from graphsdk.errors import FileError
 from graphsdk.files import Staging
-from graphsdk.ir import GraphBody, Node, Value, Weight
+from graphsdk.ir import GraphBody, Node, TensorType, Weight
 from graphsdk.ir.weights import raw_bytes
 from graphsdk.text import format_bytes
 
@@ -28,10 +28,9 @@ _STANDARD_OPSET = 21
 class WeightFile:
     """The big weights of one graph. The file is named after its contents, so no save can spoil another."""
 
-    def __init__(self, graph: GraphBody | None, stage: Staging) -> None:
+    def __init__(self, weights: Iterable[Weight], stage: Staging) -> None:
         self.offsets: dict[Weight, int] = {}
-        values = (value for node in (graph.walk() if graph else ()) for value in node.attrs.values())
-        big = [value for value in values if isinstance(value, Weight) and value.nbytes > format.MAX_INLINE_BYTES]
+        big = [weight for weight in weights if weight.nbytes > format.MAX_INLINE_BYTES]
         if sum(weight.nbytes for weight in big) <= format.MAX_SINGLE_FILE_BYTES:
             return
         stored: dict[bytes, int] = {}  # Equal weights, such as tied embeddings, are stored once.
@@ -45,6 +44,18 @@ class WeightFile:
                 self.offsets[weight] = stored[digest]
         self.name = f"weights_{hashlib.sha256(b''.join(stored)).hexdigest()[:16]}.bin"
         self._temporary, self._target = file.name, stage.directory / self.name
+
+    def describe(self, proto: onnx.TensorProto, weight: Weight, with_data: bool = True) -> None:
+        proto.dims.extend(weight.shape)
+        proto.data_type = dtypes.onnx_number(weight.dtype)
+        if weight in self.offsets:
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            place = {"location": self.name, "offset": self.offsets[weight], "length": weight.nbytes}
+            for key, value in place.items():
+                proto.external_data.add(key=key, value=str(value))
+            proto.metadata_props.add(key=format.CHECKSUM_KEY, value=str(weight.checksum))
+        elif with_data and weight.nbytes:
+            proto.raw_data = bytes(raw_bytes(weight.read()))
 
     @contextlib.contextmanager
     def published(self) -> Iterator[None]:
@@ -85,10 +96,10 @@ class _Writer:
         for node in graph.nodes:
             self.node(proto.node.add(), node, node in controlling, prefix)
             for value in node.outputs:
-                _describe(proto.value_info.add(), value, prefix)
+                describe_value(proto.value_info.add(), prefix + value.name, value.type)
         for name, value in zip(graph.output_names, graph.outputs, strict=True):
             output = proto.output.add()
-            _describe(output, value, prefix)
+            describe_value(output, prefix + value.name, value.type)
             output.metadata_props.add(key=format.OUTPUT_NAME_KEY, value=name)
             if value.type.shape is None:  # onnx.checker wants a shape on every output.
                 output.type.tensor_type.shape.SetInParent()
@@ -119,7 +130,7 @@ class _Writer:
     def attribute(self, proto: AttributeProto, value: Any) -> None:
         if isinstance(value, Weight):
             proto.type = AttributeProto.TENSOR
-            self.tensor(proto.t, value)
+            self.weights.describe(proto.t, value, with_data=self.detail is Detail.FULL)
             return
         is_list = isinstance(value, tuple)
         items = value if is_list else (value,)
@@ -140,26 +151,14 @@ class _Writer:
         else:
             setattr(proto, field, encoded[0])
 
-    def tensor(self, proto: onnx.TensorProto, weight: Weight) -> None:
-        proto.dims.extend(weight.shape)
-        proto.data_type = dtypes.onnx_number(weight.dtype)
-        if weight in self.weights.offsets:
-            proto.data_location = onnx.TensorProto.EXTERNAL
-            place = {"location": self.weights.name, "offset": self.weights.offsets[weight], "length": weight.nbytes}
-            for key, value in place.items():
-                proto.external_data.add(key=key, value=str(value))
-            proto.metadata_props.add(key=format.CHECKSUM_KEY, value=str(weight.checksum))
-        elif self.detail is Detail.FULL and weight.nbytes:
-            proto.raw_data = bytes(raw_bytes(weight.read()))
 
-
-def _describe(proto: onnx.ValueInfoProto, value: Value, prefix: str) -> None:
-    proto.name = prefix + value.name
+def describe_value(proto: onnx.ValueInfoProto, name: str, type: TensorType) -> None:
+    proto.name = name
     tensor = proto.type.tensor_type
-    tensor.elem_type = dtypes.onnx_number(value.type.dtype)
-    if value.type.shape is not None:
+    tensor.elem_type = dtypes.onnx_number(type.dtype)
+    if type.shape is not None:
         tensor.shape.SetInParent()
-        for size in value.type.shape:
+        for size in type.shape:
             dim = tensor.shape.dim.add()
             if isinstance(size, str):
                 dim.dim_param = size

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import graphsdk.ops  # noqa: F401  (fills the registry)
+import graphsdk.ops.fused  # noqa: F401  (fills the registry)
 from graphsdk.builder import GraphBuilder
 from graphsdk.builder.attributes import to_annotation
 from graphsdk.dump.format import CONTROL_PORT

@@ -137,6 +137,17 @@ class GraphBody:
         values = {value.name: value for node in self.nodes for value in node.outputs}
         return values | {node.name: node.outputs[0] for node in self.nodes if node.types}
 
+    @functools.cached_property
+    def users(self) -> Mapping[Value, list[Node | None]]:
+        """The nodes that read each value, in order and once for each port. None stands for an output."""
+        users: dict[Value, list[Node | None]] = {value: [] for node in self.nodes for value in node.outputs}
+        for node in self.nodes:
+            for value in node.operands:
+                users[value].append(node)
+        for value in self.outputs:
+            users[value].append(None)
+        return users
+
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""
         for node in self.nodes:

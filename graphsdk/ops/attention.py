@@ -1,6 +1,7 @@
 """Attention."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from graphsdk import dims, dtypes
@@ -11,7 +12,19 @@ from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 
 CAUSAL_MASK_SIZE = 2048
+SOFT_MASK_WEIGHT = -10000.0
 MAX_HEADS, MAX_HEAD_SIZE, MAX_GROUP = 256, 512, 64
+
+
+def window(mode: int, attrs: Mapping[str, Any]) -> tuple[float, float]:
+    """How far back and ahead a query sees in a sparse mode, from its own place among the keys."""
+    return (
+        (math.inf, math.inf)
+        if mode == 1
+        else (math.inf, 0)
+        if mode in (2, 3)
+        else (attrs["pre_tokens"], attrs["next_tokens"])
+    )
 
 
 class Heads(NamedTuple):

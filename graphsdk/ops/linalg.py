@@ -13,9 +13,13 @@ MATMULS = ("MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2")
 _FLAGS = (("transpose_x1", "transpose_x2"), ("adj_x1", "adj_x2"), ("is_trans_a", "is_trans_b"))
 
 
+def transpose_flags(attrs: Any) -> tuple[str, str]:
+    """The names that this operator has for them."""
+    return next(names for names in _FLAGS if names[0] in attrs)
+
+
 def transposes(attrs: Any) -> tuple[bool, bool]:
-    """Whether each operand is transposed, under whichever names the operator gives those flags."""
-    first, second = next(names for names in _FLAGS if names[0] in attrs)
+    first, second = transpose_flags(attrs)
     return attrs[first], attrs[second]
 
 
@@ -44,7 +48,7 @@ def _product_dtype(x1: TensorType, x2: TensorType) -> DataType:
     return dtypes.INT32
 
 
-def _batch_matmul(
+def batch_matmul_type(
     x1: TensorType, x2: TensorType, bias: TensorType | None = None, offset_w: TensorType | None = None, **attrs: Any
 ) -> TensorType:
     rules.refuse("is not implemented", offset_w=offset_w)
@@ -59,7 +63,7 @@ def _matmul(x1: TensorType, x2: TensorType, *others: TensorType | None, **attrs:
         rank = 2 if operand.shape is None else len(operand.shape)
         require(rank == 2, f"{name} must have 2 dimensions, not {rank}" + "; use BatchMatMul" * (rank > 2))
     x1, x2 = (operand.with_shape(rules.shape_of("", operand, 2)) for operand in (x1, x2))
-    return _batch_matmul(x1, x2, *others, **attrs)
+    return batch_matmul_type(x1, x2, *others, **attrs)
 
 
 @operator(_matmul)
@@ -85,13 +89,13 @@ def MatMulV2(
     return emit(MatMulV2, locals())
 
 
-@operator(_batch_matmul)
+@operator(batch_matmul_type)
 def BatchMatMul(x1: Operand, x2: Operand, *, adj_x1: bool = False, adj_x2: bool = False) -> Tensor:
     """The product over the last two dimensions; the others broadcast. `adj` swaps an operand's last two."""
     return emit(BatchMatMul, locals())
 
 
-@operator(_batch_matmul)
+@operator(batch_matmul_type)
 def BatchMatMulV2(
     x1: Operand,
     x2: Operand,

@@ -76,7 +76,7 @@ class LayerNormOutput(NamedTuple):
     variance: Tensor
 
 
-def _layer_norm(
+def layer_norm_type(
     x: TensorType, gamma: TensorType, beta: TensorType, *, begin_norm_axis: int, begin_params_axis: int, epsilon: float
 ) -> list[TensorType]:
     rules.check_dtype(dtypes.FLOATS, x=x, gamma=gamma, beta=beta)
@@ -90,7 +90,7 @@ def _layer_norm(
     return [x, statistics, statistics]
 
 
-@operator(_layer_norm)
+@operator(layer_norm_type)
 def LayerNorm(
     x: Operand,
     gamma: Operand,

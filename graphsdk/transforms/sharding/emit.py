@@ -9,7 +9,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
 from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP, RankSets
 from graphsdk.ops import linalg
-from graphsdk.transforms.optimize import remove_dead_nodes
+from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding import local
 from graphsdk.transforms.sharding.labels import RULES, shape
 from graphsdk.transforms.sharding.planner import AxisPlan, Placement

@@ -12,7 +12,7 @@ from graphsdk.graph import Graph, Program
 from graphsdk.ir import Node, Value
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.topology.table import checked_nproc
-from graphsdk.transforms.optimize import remove_dead_nodes
+from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding.emit import Axis, RankWriter
 from graphsdk.transforms.sharding.labels import labels_of
 from graphsdk.transforms.sharding.planner import AxisPlan, Planner

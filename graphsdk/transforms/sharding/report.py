@@ -11,7 +11,7 @@ from graphsdk.transforms.sharding.emit import Layout, RankWriter
 
 
 def weight_bytes(graph: Graph, op: str) -> int:
-    return sum(node.type.nbytes for node in graph.walk() if node.op.name == op)
+    return sum(node.type.nbytes for node in graph.walk() if node.op.name == op and node.type.known is None)
 
 
 def describe(graph: Graph, writers: Sequence[RankWriter]) -> str:

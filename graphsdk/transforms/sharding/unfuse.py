@@ -14,7 +14,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
 from graphsdk.ops.indexing import slice_key
 from graphsdk.ops.linalg import MATMULS
-from graphsdk.transforms.optimize import remove_dead_nodes
+from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding.labels import Label, labels_of, shape, whole_dimensions
 from graphsdk.transforms.sharding.local import Span, localize, slice_of
 
