@@ -12,6 +12,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
+import onnxruntime
 
 import graphsdk as gs
 
@@ -28,12 +30,13 @@ UNSIGNED = [np.uint8, np.uint16, np.uint32, np.uint64]
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 PRELUDE = """\
-import os, signal, sys, time
+import functools, os, signal, sys, time
 import numpy as np
 import graphsdk as gs
 from graphsdk import DataType, ops
 WORLD = "hccl_world_group"
 RANK = int(os.environ.get("RANK_ID", 0))
+gs.Session = functools.partial(gs.Session, transport=os.environ.get("TEST_TRANSPORT", "gloo"))
 
 def all_reduce_graph():
     b = gs.GraphBuilder()
@@ -61,6 +64,14 @@ def assert_close(got, want, scale=1):
         np.testing.assert_allclose(widened(got), want, rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(got, want)
+
+
+def in_stock_onnxruntime(graph, feeds):
+    path = str(gs.export_onnx(graph, "model.onnx"))
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path, load_external_data=False)
+    assert {node.domain for node in model.graph.node} | {entry.domain for entry in model.opset_import} == {""}
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
 
 
 def assert_same_bits(got, want):
