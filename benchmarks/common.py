@@ -21,11 +21,15 @@ def race(contenders, calls, rounds=15, between=lambda: None):
     return {name: statistics.median(values[1:]) for name, values in times.items()}  # The first round warms up.
 
 
-def report(title, times, ours="graphsdk"):
+def report(title, times):
+    """Each time, and beside each peer how many times faster each of graphsdk's ways is."""
     print(title)
+    ours = [seconds for name, seconds in times.items() if name.startswith("graphsdk")]
     for name, seconds in times.items():
-        ratio = "" if name == ours else f"   {ours} takes {times[ours] / seconds:.3f} of this"
-        print(f"  {name:<34}{seconds * 1e3:12.3f} ms{ratio}", flush=True)
+        ratios = (
+            "" if name.startswith("graphsdk") else "   speed-up " + ", ".join(f"{seconds / own:.2f}" for own in ours)
+        )
+        print(f"  {name:<34}{seconds * 1e3:12.3f} ms{ratios}", flush=True)
 
 
 def relaunch_on_ranks(count):

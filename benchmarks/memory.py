@@ -9,8 +9,8 @@ import graphsdk as gs
 from graphsdk import ops
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def megabytes(field, pid="self"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def peak(function, shape):
@@ -40,3 +40,17 @@ for title, window in (("causal", {"sparse_mode": 2}), ("window of 4,096", {"spar
         print(
             f"attention, {title}, 8 heads of 64, {length} tokens: {peak(attention(**window), [1, length, 512]):.0f} MB"
         )
+
+
+def weights_held(size, engine):
+    """The most that any rank grows by when it first runs SmolLM2-135M."""
+    program = gs.shard(gs.models.build_graph("HuggingFaceTB/SmolLM2-135M-Instruct", capacity=16), nproc=size)
+    with gs.Executor(nproc=size, engine=engine) as executor:
+        before = [megabytes("RssAnon", pid) for pid in executor.pids]
+        executor.run(program, {"tokens": [[1]], "position": 0})
+        return max(megabytes("RssAnon", pid) - base for pid, base in zip(executor.pids, before, strict=True))
+
+
+for engine in ("torch", "onnxruntime"):
+    one, two = weights_held(1, engine), weights_held(2, engine)
+    print(f"SmolLM2-135M on {engine}: {one:.0f} MB on one rank, {two:.0f} MB on the larger of two: {two / one:.2f}")

@@ -16,6 +16,7 @@ from graphsdk.errors import (
     RunError,
 )
 from graphsdk.executor import Executor
+from graphsdk.export import export_onnx
 from graphsdk.graph import Graph, Program
 from graphsdk.io import load, load_safetensors
 from graphsdk.profile import Profile
@@ -49,6 +50,7 @@ __all__ = [
     "check",
     "compare",
     "control_dependency_scope",
+    "export_onnx",
     "load",
     "load_safetensors",
     "models",

@@ -1,6 +1,7 @@
 """Running graphs on one process for each rank."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 import weakref
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from graphsdk import log, request
+from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.files import PathLike
@@ -16,7 +18,6 @@ from graphsdk.io import wire
 from graphsdk.launch.job import Job
 from graphsdk.profile import Profile, Span, spans_of
 from graphsdk.request import Feeds, Preflight
-from graphsdk.session import check_backends
 from graphsdk.topology import choose_table
 from graphsdk.topology.place import Timeouts
 
@@ -40,9 +41,10 @@ class Executor:
         timeout: float | None = None,
         local: bool = False,
         server_id: str | None = None,
+        disable_passes: Sequence[str] | None = None,
     ) -> None:
         log.configure()
-        check_backends(transport, engine)
+        backend = Backend.choose(transport, engine, disable_passes)
         table, timeouts = choose_table(rank_table, nproc), Timeouts.choose(timeout)
         self.world_size = table.world_size
         self.device_ids = [card.device_id for card in table.cards]  # by rank
@@ -52,7 +54,7 @@ class Executor:
         self._keys = itertools.count()
         self._sent: weakref.WeakKeyDictionary[Graph, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
         self._dropped: list[int] = []  # graphs that the user has let go of, which the ranks can forget
-        settings = {"transport": transport, "engine": engine, "timeout": timeout and float(timeout)}
+        settings = dataclasses.asdict(backend) | {"timeout": timeout and float(timeout)}
         self._job = Job(table, local, server_id, timeouts, "graphsdk.worker:serve", [settings])
         with self._closing_on_failure():
             self._job.collect(self.ranks, timeouts.connect + _IMPORT_SECONDS)

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from graphsdk import dims, dtypes
 from graphsdk.analysis.check import check_ranks
 from graphsdk.analysis.findings import CheckWarning, raise_errors
@@ -71,6 +73,8 @@ def bind(graph: Graph, feed: Feed) -> list[Array]:
 
 
 def _bind_one(node: Node, value: Any, sizes: dict[str, tuple[int, str]]) -> Array:
+    if type(value) is np.ndarray and value.shape == node.type.shape and value.dtype == node.type.dtype.numpy:
+        return value
     array = view_as_array(value)
     wanted, given = node.type.dtype, dtypes.from_numpy(array.dtype)
     if given is not wanted:

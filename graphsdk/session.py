@@ -3,31 +3,20 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from graphsdk import log, request
+from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
-from graphsdk.errors import ConfigError, GraphSDKError, RunError
+from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.profile import Profile, spans_of
 from graphsdk.request import Feeds
 from graphsdk.topology.place import Timeouts, find_place
 
 if TYPE_CHECKING:
-    from graphsdk.runtime.rank import Rank
     from graphsdk.runtime.transport.base import Transport
-
-T = TypeVar("T")
-
-TRANSPORTS = ("gloo",)
-ENGINES = ("torch",)
-
-
-def check_backends(transport: str, engine: str) -> None:
-    for name, value, choices in (("transport", transport, TRANSPORTS), ("engine", engine, ENGINES)):
-        if value not in choices:
-            raise ConfigError(f"the {name} {value!r} is not implemented; use {' or '.join(map(repr, choices))}")
 
 
 class Session:
@@ -45,9 +34,10 @@ class Session:
         engine: str = "torch",
         timeout: float | None = None,
         local: bool = False,
+        disable_passes: Sequence[str] | None = None,
     ) -> None:
         log.configure()
-        check_backends(transport, engine)
+        backend = Backend.choose(transport, engine, disable_passes)
         timeouts, place = Timeouts.choose(timeout), find_place(options, local)
         self.rank = place.rank
         self.world_size = place.table.world_size
@@ -55,7 +45,7 @@ class Session:
 
         from graphsdk.runtime.rank import Rank  # imports torch
 
-        self._rank: Rank | None = Rank.join(place, timeouts)
+        self._rank: Rank | None = Rank.join(place, timeouts, backend)
         log.set_rank(self.rank if place.table.path else None)
         self._why_closed = "it was closed"
         self._lock = threading.Lock()
@@ -76,21 +66,24 @@ class Session:
         Of a list of graphs or feeds, this rank takes its own. With `check_finite`, the first node that yields
         inf or NaN is an error.
         """
-        names, spans = request.fetch_names(fetch), spans_of(profile)
-        return self._call(graph, feeds, lambda rank, own, arrays: rank.run(own, arrays, names, check_finite, spans))
+        return self._run(
+            graph, feeds, request.fetch_names(fetch) if fetch else (), bool(check_finite), spans_of(profile)
+        )
 
     def prepare(self, graph: Graphs, feeds: Feeds = None) -> None:
         """Compile for feeds of these shapes and load the weights now, not in the first run. All ranks must call it."""
-        self._call(graph, feeds, lambda rank, own, arrays: rank.prepare(own, arrays))
+        self._run(graph, feeds, (), False, None, True)
 
-    def _call(self, graph: Graphs, feeds: Feeds, action: Callable[["Rank", Graph, list[Array]], T]) -> T:
+    def _run(self, graph: Graphs, feeds: Feeds, *options: Any) -> list[Array]:
         own = graph if isinstance(graph, Graph) else graph_per_rank(graph, self.world_size)[self.rank]
-        arrays = request.bind(own, request.feed_per_rank(feeds, self.world_size)[self.rank])
+        arrays = request.bind(
+            own, feeds if type(feeds) is dict else request.feed_per_rank(feeds, self.world_size)[self.rank]
+        )
         with self._lock:
             if (rank := self._rank) is None:
                 raise RunError(f"this Session is closed, because {self._why_closed}; make a new one")
             try:
-                return action(rank, own, arrays)
+                return rank.run(own, arrays, *options)
             except BaseException as error:
                 if not rank.is_in_step:
                     self._close(error)

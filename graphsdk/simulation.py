@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from graphsdk import log, request
+from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph, Graphs, graph_per_rank
@@ -18,6 +19,8 @@ def simulate(
     nproc: int | None = None,
     *,
     rank_table: PathLike | None = None,
+    engine: str = "torch",
+    disable_passes: Sequence[str] | None = None,
     fetch: Sequence[str] = (),
     check_finite: bool = False,
     profile: Profile | None = None,
@@ -27,6 +30,7 @@ def simulate(
     The world's size comes from `nproc`, from `rank_table`, or from the length of a list of graphs or feeds.
     """
     log.configure()
+    backend = Backend.choose("gloo", engine, disable_passes)
     size = len(feeds) if isinstance(graphs, Graph) and isinstance(feeds, list | tuple) else None
     if nproc is not None or rank_table is not None:
         size = choose_table(rank_table, nproc).world_size
@@ -37,7 +41,7 @@ def simulate(
     from graphsdk.runtime.rank import Rank
     from graphsdk.runtime.transport.local import LocalWorld
 
-    world, compiler = LocalWorld(len(per_rank)), Compiler()
+    world, compiler = LocalWorld(len(per_rank)), Compiler(backend)
     return world.run(
         [
             functools.partial(Rank(transport, compiler).run, graph, own, names, check_finite, spans)

@@ -19,14 +19,19 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def world():
+def world(shared_executors):
+    return shared_executors
+
+
+@pytest.fixture(scope="session")
+def shared_executors():
     """`world(n)` is an Executor of n ranks, which tests share. One that a failure closed is replaced."""
     executors = {}
 
-    def get(size, **options):
-        key = (size, *options.items())
+    def get(size, transport="gloo", engine="torch"):
+        key = (size, transport, engine)
         if key not in executors or executors[key].closed:
-            executors[key] = gs.Executor(nproc=size, timeout=30, **options)
+            executors[key] = gs.Executor(nproc=size, timeout=30, transport=transport, engine=engine)
         return executors[key]
 
     yield get

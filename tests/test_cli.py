@@ -97,6 +97,7 @@ def test_names_cannot_steer_the_terminal(capsys):
         ("run g.pbtxt --nproc 2 --out g.pbtxt --input x.npz", "is a file"),
         ("run g.pbtxt max.pbtxt --nproc 2 --out out --input x.npz", "reduction-mismatch"),
         ("run g.pbtxt --nproc 2 --out out --input x.npz --timeout -1", "timeout must be"),
+        ("run g.pbtxt --nproc 2 --out out --input x.npz --fetch file", "already named 'file'"),
         ("launch --nproc 2 absent.py", "no script absent.py"),
         ("launch --nproc 5000 g.pbtxt", "too many for one machine"),
         ("sample --rank-table absent.json", "absent.json: No such file"),

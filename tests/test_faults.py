@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ LOOP = """
                 FAULT
             session.run(graph, {"x": np.ones(1000)})
 """
+
+
+@pytest.fixture(params=["gloo", "shm"], autouse=True)
+def transport(request, monkeypatch):
+    """Every test here runs on both. Scripts read the variable."""
+    monkeypatch.setenv("TEST_TRANSPORT", request.param)
+    before = set(Path("/dev/shm").glob("*"))
+    yield request.param
+    assert set(Path("/dev/shm").glob("*")) <= before
 
 
 @pytest.fixture
@@ -109,7 +119,7 @@ def test_nothing_outlives_the_launcher(temporary, number, status):
 
 def test_an_executors_ranks_end_with_its_process_even_if_that_has_forked(temporary):
     script = write_script("""
-        executor = gs.Executor(nproc=2)
+        executor = gs.Executor(nproc=2, transport=os.environ["TEST_TRANSPORT"])
         if not (child := os.fork()):
             time.sleep(10)
             os._exit(0)
@@ -186,9 +196,9 @@ def test_a_cycle_that_no_rank_can_see_whole_is_found_long_before_the_time_out():
         assert re.search(r"wait for each other: (rank \d -> ){4}rank \d", finish(job, seconds=30).stderr)
 
 
-def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line():
+def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line(transport):
     graph = graph_of(lambda x, i: ops.HcomAllReduce(ops.GatherV2(x, i, 0), "sum", WORLD), [np.ones(2), np.array(0)])
-    with gs.Executor(nproc=3) as executor:
+    with gs.Executor(nproc=3, transport=transport) as executor:
         with pytest.raises(gs.RunError, match=r"^rank 2: GatherV2_0 \(.*test_faults.py:\d+\): indices holds 2"):
             executor.run(graph, [{"x0": np.ones(2), "x1": rank} for rank in range(3)])
         assert not any(map(is_alive, executor.pids))
@@ -206,8 +216,8 @@ def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line():
     ],
     ids=["killed", "stopped", "stopped with a large feed", "stopped with no collective"],
 )
-def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message):
-    with gs.Executor(nproc=2, timeout=1) as executor:
+def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message, transport):
+    with gs.Executor(nproc=2, timeout=1, transport=transport) as executor:
         os.kill(executor.pids[1], number)
         with pytest.raises(gs.RunError, match=message):
             executor.run(graph, {"x0": np.ones(size)})
@@ -215,13 +225,13 @@ def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message
         assert not any(map(is_alive, executor.pids))
 
 
-def test_a_full_disk_leaves_no_result_at_all():
+def test_a_full_disk_leaves_no_result_at_all(transport):
     """A limit on file size fails a write as a full disk does, and needs no root. Only rank 1's result is too big."""
     np.savez("small.npz", x0=np.ones(1))
-    np.savez("large.npz", x0=np.ones(10**5))
+    np.savez("large.npz", x0=np.ones(10**6))
     graph = graph_of(ops.Neg, [np.ones(1)], lambda *_: None).save("g.pbtxt")
     command = [*GRAPHSDK, "run", graph, "--rank-table", TABLE_2P, "--input", "small.npz", "large.npz", "--out", "out"]
-    result = run("bash", "-c", 'ulimit -f 200; exec "$@"', "-", *command)
+    result = run("bash", "-c", 'ulimit -f 6000; exec "$@"', "-", *command, "--transport", transport)
     assert (result.returncode, result.stderr) == (
         1,
         "graphsdk: error: cannot write the results into out: File too large\n",

@@ -134,8 +134,9 @@ def test_a_rank_may_leave_while_its_last_send_is_still_being_read():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world):
-    executor = world(2)
+@pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")])
+def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world, backend):
+    executor = world(2, *backend)
 
     def repeat(count):
         for index in range(count):
@@ -152,3 +153,29 @@ def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world):
     pages, descriptors = (repeat(10_000) - before).T
     assert descriptors.tolist() == [0, 0, 0]
     assert pages.max() * os.sysconf("SC_PAGE_SIZE") < 10 << 20
+
+
+def test_shared_memory_has_no_name_and_a_waiting_rank_sleeps():
+    script = write_script("""
+        with gs.Session() as session:
+            graph = all_reduce_graph()
+            kept = [session.run(graph, {"x": np.full(10**6, float(step))})[0] for step in range(8)]
+            assert [array[-1] for array in kept] == list(range(0, 16, 2))
+            assert "/memfd:graphsdk (deleted)" in open("/proc/self/maps").read()
+            session.prepare(graph, {"x": 1.0})
+            time.sleep(2 * RANK)
+            start = time.process_time()
+            session.run(graph, {"x": 1.0})
+            print(time.process_time() - start < 0.5)
+    """)
+    assert [result.stdout for result in by_hand(script, range(2), TEST_TRANSPORT="shm")] == ["True\n"] * 2
+
+
+def test_too_little_shared_memory_and_mixed_transports_are_named():
+    script = write_script("gs.Session()")
+    result = run(
+        "bash", "-c", 'ulimit -f 100; exec "$@"', "-", *GRAPHSDK, "launch", "--nproc", 2, script, TEST_TRANSPORT="shm"
+    )
+    assert result.returncode == 1 and "shared memory is too small: the ranks need 4.0 MiB" in result.stderr
+    result = run(*GRAPHSDK, "launch", "--nproc", 2, write_script('gs.Session(transport=["shm", "gloo"][RANK])'))
+    assert "rank 1 uses the transport 'gloo' and rank 0 'shm'" in result.stderr

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
-from support import GRAPHSDK, bfloat16, run
+from support import GRAPHSDK, bfloat16, in_stock_onnxruntime, run
 from tiny_models import CONFIGS, greedy, reference, tiny_model
 
 import graphsdk as gs
@@ -18,6 +18,9 @@ from graphsdk.ir import weights
 from graphsdk.models.sampling import Sampling
 
 SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+
+
+each_backend = pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")], ids="-".join)
 
 
 @pytest.fixture
@@ -37,10 +40,11 @@ def decode(executor, graph, prompt, count):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_tiny_models_follow_transformers(world, tiny, name, size):
+@each_backend
+def test_tiny_models_follow_transformers(world, tiny, name, size, backend):
     prompt = [5, 258, 17, 100, 3]
     want_tokens, want_logits = greedy(reference(tiny(name)), prompt, 40)
-    tokens, logits = decode(world(size), gs.models.build_graph(tiny(name)), prompt, len(want_tokens))
+    tokens, logits = decode(world(size, *backend), gs.models.build_graph(tiny(name)), prompt, len(want_tokens))
     np.testing.assert_allclose(logits, want_logits, atol=1e-4)
     assert tokens == want_tokens
 
@@ -60,12 +64,13 @@ def real_reference(name):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("name", [SMOL, DISTIL])
-def test_real_models_follow_transformers(world, name, size):
+@each_backend
+def test_real_models_follow_transformers(world, name, size, backend):
     if isinstance(expected := real_reference(name), str):
         pytest.skip(expected)
     prompt, want_tokens, want_logits = expected
     graph = gs.models.build_graph(name, capacity=64)
-    tokens, logits = decode(world(size), graph, prompt, 32)
+    tokens, logits = decode(world(size, *backend), graph, prompt, 32)
     assert np.abs(logits - want_logits).max() < 1e-3
     assert tokens == want_tokens
     if size == 2:
@@ -75,15 +80,42 @@ def test_real_models_follow_transformers(world, name, size):
         assert max(parts) <= 0.65 * whole
 
 
-def test_the_cache_restarts_continues_in_chunks_and_stops_at_its_capacity(tiny):
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_the_cache_restarts_continues_in_chunks_and_stops_at_its_capacity(tiny, engine):
     graph, tokens = gs.load(gs.models.build_graph(tiny("llama"), capacity=8).save("g.pbtxt")), np.arange(10, 18)[None]
-    with gs.Session() as session:
+    with gs.Session(engine=engine) as session:
         (whole,) = session.run(graph, {"tokens": tokens, "position": 0})
         session.run(graph, {"tokens": tokens[:, ::-1], "position": 0})
         parts = [session.run(graph, {"tokens": tokens[:, a:b], "position": a})[0] for a, b in [(0, 3), (3, 8)]]
         np.testing.assert_allclose(np.concatenate(parts, 1), whole, atol=1e-5)
-        with pytest.raises(gs.RunError, match="capacity of 8"):
+        with pytest.raises(gs.RunError, match=r"PromptFlashAttention_0 \(decoder.py:\d+\): .* capacity of 8"):
             session.run(graph, {"tokens": [[1]], "position": 8})
+
+
+def test_a_head_that_is_stored_beside_a_tied_embedding_is_used_as_transformers_does(tiny):
+    path = Path(shutil.copytree(tiny("llama"), "model"), "model.safetensors")
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(
+        tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, path, {"format": "pt"}
+    )
+    ((logits,),) = gs.simulate(gs.models.build_graph("model"), {"tokens": [[5, 6]], "position": 0})
+    np.testing.assert_allclose(logits, greedy(reference("model"), [5, 6], 1)[1], atol=1e-4)
+
+
+def test_an_exported_model_decodes_with_its_cache_fed_back(tiny):
+    graph, tokens = gs.models.build_graph(tiny("llama"), capacity=8), np.arange(10, 16)[None]
+    _, *caches = in_stock_onnxruntime(graph, {"tokens": tokens[:, :5], "position": np.array(0)})
+    state = {f"Variable_{index}": cache for index, cache in enumerate(caches)}
+    logits, *_ = in_stock_onnxruntime(graph, {"tokens": tokens[:, 5:], "position": np.array(5)} | state)
+    np.testing.assert_allclose(logits, gs.simulate(graph, {"tokens": tokens, "position": 0})[0][0][:, 5:], atol=1e-4)
+
+
+def test_onnxruntime_runs_a_decoder_as_one_session_between_collectives(world, tiny):
+    program, profile = gs.shard(gs.models.build_graph(tiny("llama")), nproc=2), gs.Profile()
+    world(2, "shm", "onnxruntime").run(program, {"tokens": [[1, 2]], "position": 0}, profile=profile)
+    steps = [span.op for span in profile._spans if span.rank == 0]
+    layers = steps[steps.index("HcomAllReduce") : steps.index("HcomAllGather")]
+    assert layers[::2] == ["HcomAllReduce"] * 5 and len(layers) == 10
 
 
 def test_building_and_sharding_read_no_weights_and_a_rank_reads_only_its_own(tiny):

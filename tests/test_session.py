@@ -253,7 +253,7 @@ def test_log_lines_carry_their_rank(monkeypatch, capsys):
         ("", ["PreRunBegin", "Build"]),
         ("3", ["Build"]),
         ("4", ["PreRunBegin"]),
-        ("Fold|Dead", ["AfterRemoveDeadNodes", "AfterFoldConstants"]),
+        ("Constants|Dead", ["AfterRemoveDeadNodes", "AfterFoldConstants"]),
     ],
 )
 def test_stages_of_compilation_are_dumped(monkeypatch, level, stages):

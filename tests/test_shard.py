@@ -103,7 +103,7 @@ def test_the_plan_tells_splits_bytes_memory_and_what_is_gathered():
     plan = " ".join(str(gs.shard(graph_of(function, [np.ones((2, 64), "f4")]), nproc=3)).split())
     assert "Const_0 float32[64, 64] split on dimension 1: 0:22, 22:43, 43:64" in plan
     assert "HcomAllGather_0 float32[2, 22] 176 B gathers h: DynamicQuant has no rule for splitting" in plan
-    assert "rank 2 5.3 KiB of weights" in plan
+    assert "rank 0 5.5 KiB of weights 0 B of variables 34% of one device's" in plan
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from graphsdk.backend import ENGINES, TRANSPORTS
 from graphsdk.errors import ConfigError
-from graphsdk.session import ENGINES, TRANSPORTS
 from graphsdk.text import format_table
 
 T = TypeVar("T")
@@ -29,9 +29,9 @@ def add_world(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--server-id", metavar="ID", help="run only this server's ranks")
 
 
-def add_backends(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--transport", choices=TRANSPORTS)
-    parser.add_argument("--engine", choices=ENGINES)
+def add_backends(parser: argparse.ArgumentParser, transport: str, engine: str) -> None:
+    parser.add_argument("--transport", choices=TRANSPORTS, default=transport, help="default: %(default)s")
+    parser.add_argument("--engine", choices=ENGINES, default=engine, help="default: %(default)s")
 
 
 def positive(text: str) -> int:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from graphsdk.backend import HAS_SHM, Backend, has_onnxruntime
 from graphsdk.cli.common import Commands, add_backends, add_command, add_world, positive, printable
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.launch.job import Job
@@ -32,7 +33,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--top-p", metavar="P", type=float, help="sample among the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--json", action="store_true", help="print text, token_ids and timings as JSON")
-    add_backends(parser)
+    add_backends(parser, "shm" if HAS_SHM else "gloo", "onnxruntime" if has_onnxruntime() else "torch")
     add_world(parser)
 
 
@@ -79,7 +80,7 @@ def generate(arguments: argparse.Namespace) -> None:
 
 def _run(table: RankTable, arguments: argparse.Namespace, order: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A message for each token, and then one with the timings."""
-    settings = {"transport": arguments.transport or "gloo", "engine": arguments.engine or "torch"}
+    settings = dataclasses.asdict(Backend.choose(arguments.transport, arguments.engine, None))
     bar = optional_module("tqdm").tqdm(desc="loading weights", unit="B", unit_scale=True, leave=False, disable=None)
     job = Job(
         table,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from graphsdk import request
 from graphsdk.cli.arrays import read_feed, write_results
-from graphsdk.cli.common import Commands, add_command, add_world, one_for_each, printable
-from graphsdk.errors import FileError
+from graphsdk.cli.common import Commands, add_backends, add_command, add_world, one_for_each, printable
+from graphsdk.errors import ConfigError, FileError
 from graphsdk.executor import Executor
 from graphsdk.io import load
 from graphsdk.launch import script
@@ -31,6 +31,7 @@ def add_commands(commands: Commands) -> None:
         "--input", metavar="FILE.npz", nargs="+", action="extend", help="likewise; arrays by input name"
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="gets rank<r>.npz for each rank")
+    add_backends(parser, "gloo", "torch")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="how long a rank waits for the others")
     parser.add_argument("--fetch", metavar="NAME", action="append", default=[], help="also write this node's value")
     parser.add_argument("--check-finite", action="store_true", help="stop at the first node that yields inf or NaN")
@@ -68,10 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise FileError(f"--out {arguments.out} is a file; name a folder")
     fetch = tuple(arguments.fetch)
+    if clash := [name for name in fetch for graph in graphs if name in graph.output_names]:
+        raise ConfigError(f"an output is already named {clash[0]!r}; to fetch the node of that name, pass {clash[0]}:0")
     request.Preflight(warn=False).bind(graphs, feeds, fetch)  # Nobody should wait for ranks to hear of a mistake.
     profile = Profile() if arguments.profile else None
-    where = {"local": arguments.local, "server_id": arguments.server_id}
-    with Executor(table.path, nproc=arguments.nproc, timeout=arguments.timeout, **where) as executor:
+    options = {
+        name: getattr(arguments, name) for name in ("nproc", "local", "server_id", "transport", "engine", "timeout")
+    }
+    with Executor(table.path, **options) as executor:
         results = executor.run(graphs, feeds, fetch=fetch, check_finite=arguments.check_finite, profile=profile)
     if profile is not None:
         print(printable(profile))

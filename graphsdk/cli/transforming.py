@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from graphsdk.cli.common import Commands, add_command, positive, printable
+from graphsdk.errors import FileError
+from graphsdk.export import export_onnx
 from graphsdk.io import load
 from graphsdk.transforms import sharding
 
@@ -24,6 +26,10 @@ def add_commands(commands: Commands) -> None:
         help="DIM may also be 'replicated'",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="gets rank<r>.pbtxt for each rank")
+
+    parser = add_command(commands, "export", export)
+    parser.add_argument("graph", metavar="GRAPH")
+    parser.add_argument("out", metavar="OUT.onnx", type=Path)
 
 
 def _mesh(text: str) -> dict[str, int]:
@@ -48,3 +54,11 @@ def shard(arguments: argparse.Namespace) -> None:
     paths = program.save(arguments.out)
     print(printable(program))
     print(f"wrote {paths[0]} to {paths[-1].name}")
+
+
+def export(arguments: argparse.Namespace) -> None:
+    """write a saved single-rank graph as a standard ONNX model"""
+    graph = load(arguments.graph)
+    if arguments.out.exists() and arguments.out.samefile(arguments.graph):
+        raise FileError(f"{arguments.out} is the graph itself; name another file, ending in .onnx")
+    print(f"wrote {export_onnx(graph, arguments.out)}")

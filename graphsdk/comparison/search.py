@@ -112,7 +112,8 @@ class _Search:
     ) -> None:
         self.graphs, self.values, self.slack = graphs, values, slack
         self.by_shape: dict[tuple[int, ...], list[Target]] = {}
-        for target in targets.values():
+        # Latest first: an addend that counts too often is measured against the value that already holds it once.
+        for target in reversed(list(targets.values())):
             self.by_shape.setdefault(target.exact.shape, []).append(target)
         self.groups = list(dict.fromkeys(sets for graph in graphs for sets in graph.groups.values()))
         self.summed: set[Value] = set()  # what goes into an all-reduce
@@ -200,7 +201,7 @@ class _Search:
                     f"its input {operand.node.label} is only a partial sum of the reference's {target.value.node.name}"
                 )
                 return f"{partial}; an all-reduce is missing before this node"
-        return seen[-1] if seen else None  # The reference's later value already holds the addend once.
+        return seen[0] if seen else None
 
     def nearest(self, value: Value, pairs: Sequence[tuple[Form, Target]]) -> str:
         arrays = self.arrays(value)

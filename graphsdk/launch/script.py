@@ -30,8 +30,11 @@ def run_script(launcher: Channel, script: str, *arguments: str) -> None:
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")
-    except SystemExit:
-        raise
+    except SystemExit as exit:
+        if exit.code not in (None, 0):  # Said now, since Python takes longer to end than the others take to complain.
+            how = f"with status {exit.code}" if isinstance(exit.code, int) else f"with the message: {exit.code}"
+            launcher.try_send(describe_error(exit, f"rank {os.environ['RANK_ID']} exited {how}"))
+            sys.exit(1)
     except BaseException as error:
         launcher.try_send(describe_error(error, _report(error, script)))
         sys.exit(1)

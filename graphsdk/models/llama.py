@@ -37,8 +37,8 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
     def norm(x: Tensor, name: str) -> Tensor:
         return ops.RmsNorm(x, model.weight(f"{name}.weight", width), epsilon=epsilon).y
 
-    angles = ops.Cast(model.positions, dst_type=DataType.DT_FLOAT)[:, None] * np.tile(frequencies, 2)
-    cos, sin = ops.Cos(angles), ops.Sin(angles)
+    angles = ops.Cast(model.positions, dst_type=DataType.DT_FLOAT)[:, None] * frequencies
+    cos, sin = (ops.ConcatV2([half, half], -1) for half in (ops.Cos(angles), ops.Sin(angles)))
     embedding = model.weight("model.embed_tokens.weight", setting("vocab_size", int), width)
     x = ops.GatherV2(embedding, model.tokens, 0)
     for index in range(setting("num_hidden_layers", int)):

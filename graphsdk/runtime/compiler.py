@@ -2,15 +2,16 @@
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from graphsdk.analysis.trace import Trace, trace_of
+from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.dump import dump_stage
-from graphsdk.dump.naming import FIRST_STAGE, LAST_STAGE
+from graphsdk.dump.naming import FIRST_STAGE, LAST_STAGE, is_dumped
 from graphsdk.errors import RuleError
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Weight
@@ -19,7 +20,11 @@ from graphsdk.request import Recent, Shapes, with_fetches, with_shapes
 from graphsdk.runtime.kernels import KERNELS
 from graphsdk.runtime.plan import NodeError, kernel_inputs, outputs_of, resolved
 from graphsdk.runtime.tensors import slow_matmul_dtypes, to_array, to_tensor
-from graphsdk.transforms import optimize
+from graphsdk.transforms.passes import FOLD_CONSTANTS, PASS_NAMES, REUSE_BUFFERS, buffers, general_passes
+from graphsdk.transforms.passes.basic import fold_constants
+
+if TYPE_CHECKING:
+    from graphsdk.runtime.ort import Engine
 
 
 class Recipe(NamedTuple):
@@ -30,11 +35,19 @@ class Recipe(NamedTuple):
 class Compiled(NamedTuple):
     graph: Graph
     trace: Trace
+    engine: "Engine | None"  # None is torch
+    reuse: Mapping[Node, int]
+
+
+class _General(NamedTuple):
+    graph: Graph
+    engine: "Engine | None"
 
 
 class Compiler:
-    def __init__(self) -> None:
-        self._graphs: weakref.WeakKeyDictionary[Graph, tuple[Recent[Graph], Recent[Compiled]]] = (
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._graphs: weakref.WeakKeyDictionary[Graph, tuple[Recent[_General], Recent[Compiled]]] = (
             weakref.WeakKeyDictionary()
         )
         self._tensors: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -45,40 +58,40 @@ class Compiler:
         return self._tensors[weight]
 
     def compile(self, graph: Graph, recipe: Recipe, shapes: Shapes) -> Compiled:
-        optimized, compiled = self._graphs.setdefault(graph, (Recent(4), Recent()))
+        generals, compiled = self._graphs.setdefault(graph, (Recent(4), Recent()))
+        return compiled.get((recipe, shapes), lambda: self._compile(graph, recipe, shapes, generals))
 
-        def specialize() -> Compiled:
-            start = time.monotonic()
-            asked = with_fetches(graph, recipe.fetch)
-            checked = with_shapes(asked, shapes)  # Errors and traces speak of the user's nodes, so this comes first.
-            general = optimized.get(recipe, lambda: _optimize(asked, recipe))
-            final = checked if general is asked else with_shapes(general, shapes)
-            if final is not general and not recipe.as_written:  # What was read from shapes is constant now.
-                final = optimize.fold_constants(final, _evaluate)
-            dump_stage(final, LAST_STAGE)
-            elapsed = (time.monotonic() - start) * 1e3
-            logger.info(
-                "compiled %s in %.1f ms: %d nodes of %d", graph.name, elapsed, len(final.nodes), len(graph.nodes)
-            )
-            return Compiled(final, trace_of(checked))
+    def _compile(self, graph: Graph, recipe: Recipe, shapes: Shapes, generals: Recent[_General]) -> Compiled:
+        start, skipped = time.monotonic(), PASS_NAMES if recipe.as_written else self._backend.disable_passes
+        asked = with_fetches(graph, recipe.fetch)
+        checked = with_shapes(asked, shapes)  # Errors and traces speak of the user's nodes, so this comes first.
+        general, engine = generals.get(recipe, lambda: self._optimize(asked, recipe, skipped))
+        final, reuse = checked if general is asked else with_shapes(general, shapes), {}
+        if engine is not None and any(node.type.shape is None for node in general.inputs):
+            engine = type(engine)(final)  # ONNX needs ranks, so these sessions serve only this shape.
+        if engine is None and final is not general and FOLD_CONSTANTS not in skipped:
+            final = fold_constants(final, _evaluate)  # What was read from shapes is constant now.
+        if engine is None and REUSE_BUFFERS not in skipped:
+            reuse = buffers.reusable_inputs(final)
+            if is_dumped(stage := f"After{REUSE_BUFFERS}"):
+                dump_stage(buffers.mark_reuse(final), stage)
+        dump_stage(final, LAST_STAGE)
+        elapsed = (time.monotonic() - start) * 1e3
+        logger.info("compiled %s in %.1f ms: %d nodes of %d", graph.name, elapsed, len(final.nodes), len(graph.nodes))
+        return Compiled(final, trace_of(checked), engine, reuse)
 
-        return compiled.get((recipe, shapes), specialize)
+    def _optimize(self, graph: Graph, recipe: Recipe, skipped: Sequence[str]) -> _General:
+        dump_stage(graph, FIRST_STAGE)
+        for name, run in general_passes(_evaluate, slow_matmul_dtypes()).items():
+            if name not in skipped:
+                graph = run(graph)
+                logger.debug("after %s: %d nodes", name, len(graph.nodes))
+                dump_stage(graph, f"After{name}")
+        if self._backend.engine == "torch" or recipe.as_written:
+            return _General(graph, None)
+        from graphsdk.runtime.ort import Engine  # imports onnxruntime
 
-
-_PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "RemoveDeadNodes": optimize.remove_dead_nodes,
-    "WidenMatmuls": lambda graph: optimize.widen_matmuls(graph, slow_matmul_dtypes()),
-    "FoldConstants": lambda graph: optimize.fold_constants(graph, _evaluate),
-}
-
-
-def _optimize(graph: Graph, recipe: Recipe) -> Graph:
-    dump_stage(graph, FIRST_STAGE)
-    for name, run in _PASSES.items() if not recipe.as_written else ():
-        graph = run(graph)
-        logger.debug("after %s: %d nodes", name, len(graph.nodes))
-        dump_stage(graph, f"After{name}")
-    return graph
+        return _General(graph, Engine(graph))
 
 
 def _evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:

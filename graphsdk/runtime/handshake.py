@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from graphsdk.analysis.agreement import Agreement, agree
 from graphsdk.analysis.findings import finding, raise_errors
@@ -10,7 +10,7 @@ from graphsdk.analysis.groups import check_groups, size_faults
 from graphsdk.analysis.play import count_mismatches, mismatches, play
 from graphsdk.analysis.trace import Event, Trace, event_from_json
 from graphsdk.request import Recent
-from graphsdk.runtime.transport.base import Lane, Transport
+from graphsdk.runtime.transport.base import NOTE_BYTES, Lane, Transport
 
 
 class Offer:
@@ -20,9 +20,10 @@ class Offer:
         raise_errors(check_groups({rank: trace}, world_size))
         self.trace = trace
         self.text = trace.to_json().encode()
-        self.digest = hashlib.sha256(self.text).digest()
+        self.digest = hashlib.sha256(self.text).digest().ljust(NOTE_BYTES)
         streams = {trace.stream(event, rank, world_size) for event in trace.events}
         self.peers = sorted({peer for stream in streams for peer in stream.ranks} - {rank})
+        self.heads = dict.fromkeys(self.peers, self.digest)
 
 
 class Handshake:
@@ -31,6 +32,7 @@ class Handshake:
         # The two ranks of a pair see the same digests in the same order, so both know when a trace is new.
         self._heard: dict[int, Recent[Trace]] = {}
         self._agreements: Recent[Agreement] = Recent(256)
+        self._last: tuple[bytes, Mapping[int, bytes], Agreement] = (b"", {}, Agreement())
 
     def __call__(self, offer: Offer) -> Agreement:
         """One small exchange, and a second one the first time that two plans meet."""
@@ -38,7 +40,13 @@ class Handshake:
             return Agreement()
         transport = self._transport
         transport.position = offer.trace.events[0].label
-        digests = transport.swap_notes(dict.fromkeys(offer.peers, offer.digest), Lane.PLAN)
+        digests = transport.swap_heads(offer.heads, Lane.PLAN)
+        if self._last[:2] != (offer.digest, digests):
+            self._last = (offer.digest, digests, self._compare(offer, digests))
+        return self._last[2]
+
+    def _compare(self, offer: Offer, digests: Mapping[int, bytes]) -> Agreement:
+        transport = self._transport
         new = [peer for peer in offer.peers if (offer.digest, digests[peer]) not in self._traces_of(peer)]
         asked = [peer for peer in new if digests[peer] != offer.digest]
         texts = transport.swap_notes(dict.fromkeys(asked, offer.text), Lane.PLAN) if asked else {}

@@ -6,46 +6,46 @@ from typing import Any
 import torch
 
 from graphsdk.analysis.agreement import Agreement
-from graphsdk.analysis.trace import Trace, branch_events, branches, communicates, depends_on, event_of
+from graphsdk.analysis.trace import branch_events, branches, communicates, depends_on, event_of
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.request import Recent
+from graphsdk.runtime.compiler import Compiled
 from graphsdk.runtime.handshake import guard
 from graphsdk.runtime.kernels import KERNELS, Kernel
+from graphsdk.runtime.kernels.elementwise import overwriting
 from graphsdk.runtime.kernels.hcom import COLLECTIVES, fused_all_reduce
-from graphsdk.runtime.kernels.indexing import scatter_in_place
+from graphsdk.runtime.kernels.registry import FIRST_OUTPUT_KERNELS, IN_PLACE_KERNELS
 from graphsdk.runtime.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
+from graphsdk.runtime.tensors import TORCH, address_of
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
-from graphsdk.transforms.optimize import remove_dead_nodes
+from graphsdk.transforms.passes.basic import remove_dead_nodes
 
 _ABSENT = 0  # the slot that stays None
+
+
+_Call = tuple[Kernel, Sequence[Value | None], Sequence[Value], tuple[Node, ...]]  # with its inputs, outputs and nodes
 
 
 class Lowering:
     def __init__(
         self,
         transport: Transport,
-        trace: Trace,
+        compiled: Compiled,
         tensor_of: Callable[[Weight], torch.Tensor],
+        in_place: Collection[Node],
         in_branches: Observer | None,
     ) -> None:
         self._transport = transport
-        self._trace = trace
+        self._compiled = compiled
         self._tensor_of = tensor_of
+        self._in_place = in_place
         self._in_branches = in_branches
-        self._in_place: set[Node] = set()
+        self.lasting: set[int] = set()  # addresses of memory that outlives a run, which no result may share
 
-    def plan(
-        self,
-        graph: Graph,
-        inputs: Sequence[Node],
-        outputs: Sequence[Value],
-        agreement: Agreement | None,
-        in_place: Collection[Node] = (),
-    ) -> Plan:
+    def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
         """With no agreement the graph is a branch, in which every collective is guarded."""
-        self._in_place.update(in_place)
         slots: list[torch.Tensor | None] = [None]
         slot_of: dict[Value | None, int] = {None: _ABSENT}
 
@@ -57,16 +57,18 @@ class Lowering:
         def find(value: Value | None) -> int:
             if value is None or value in slot_of:
                 return slot_of[value]
-            return place(value, self._tensor_of(value.node.attrs["value"]))
+            if value.node.op.name == "Const":
+                tensor = self._tensor_of(value.node.attrs["value"])
+            else:
+                tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
+            self.lasting.add(address_of(tensor))
+            return place(value, tensor)
 
         input_slots = [place(node.outputs[0]) for node in inputs]
-        calls = []
-        for nodes in _schedule(graph, agreement.batches if agreement else ()):
-            if nodes[0].op.name not in ("Data", "Variable", "Const"):
-                kernel, values = self._call(nodes, agreement is None or nodes[0].name in agreement.guarded)
-                calls.append(
-                    (kernel, tuple(map(find, values)), tuple(place(v) for n in nodes for v in n.outputs), nodes)
-                )
+        calls = [
+            (kernel, tuple(map(find, sources)), tuple(map(place, targets)), nodes)
+            for kernel, sources, targets, nodes in self._calls(graph, agreement)
+        ]
         output_slots = list(map(find, outputs))
         kept = {_ABSENT, *output_slots}
         steps = []
@@ -76,8 +78,37 @@ class Lowering:
             steps.append(Step(kernel, sources, targets[0] if len(targets) == 1 else targets, last_uses, nodes))
         return Plan(slots, input_slots, steps[::-1], output_slots)
 
+    def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_Call]:
+        engine, stretch = self._compiled.engine if agreement else None, list[Node]()
+        for nodes in (*_schedule(graph, agreement.batches if agreement else ()), ()):
+            if nodes and self._needs_no_call(nodes[0]):
+                continue
+            if engine and nodes and nodes[0].op.name != "CachedAttention" and engine.takes(nodes[0]):
+                stretch += nodes
+                continue
+            attends = bool(engine and nodes and nodes[0] in self._in_place and engine.takes(nodes[0]))
+            if (
+                attends and nodes[0].operands[-1].node not in stretch
+            ):  # Its position is checked before the session runs.
+                stretch += nodes
+                continue
+            if engine and stretch:
+                kernel, sources, targets, buffers = engine.stretch(stretch)
+                self.lasting.update(map(address_of, buffers))
+                yield kernel, sources, targets, tuple(stretch)
+            stretch = list(nodes) if attends else []
+            if nodes and not attends:
+                call = self._call(nodes, agreement is None or nodes[0].name in agreement.guarded)
+                yield *call, [value for node in nodes for value in node.outputs], nodes
+
+    def _needs_no_call(self, node: Node) -> bool:
+        if node.op.name == "Assign":  # The state already holds the value, and nobody asks for it.
+            return node.operands[1].node in self._in_place and not self._compiled.graph.users[node.outputs[0]]
+        is_known = len(node.types) == 1 and node.type.ints is not None and not node.effect
+        return is_known or node.op.name in ("Data", "Variable", "Const")
+
     def _members(self, group: str) -> Sequence[int]:
-        return self._trace.members(group, self._transport.rank, self._transport.world_size) or ()
+        return self._compiled.trace.members(group, self._transport.rank, self._transport.world_size) or ()
 
     def _call(self, nodes: tuple[Node, ...], is_guarded: bool) -> tuple[Kernel, Sequence[Value | None]]:
         node = nodes[0]
@@ -85,7 +116,13 @@ class Lowering:
             kernel = fused_all_reduce(nodes, Group(self._transport, self._members(node.attrs["group"])))
             return self._announced(node, kernel), [member.inputs[0] for member in nodes]
         if node in self._in_place:
-            return scatter_in_place(node), node.inputs
+            return IN_PLACE_KERNELS[node.op.name](node), node.inputs
+        if node in self._compiled.reuse:
+            return overwriting(node, self._compiled.reuse[node]), node.inputs
+        if node.op.name in FIRST_OUTPUT_KERNELS and is_resolved(node) and not self._in_branches:
+            users = self._compiled.graph.users
+            if not any(users.get(value, True) for value in node.outputs[1:]):
+                return FIRST_OUTPUT_KERNELS[node.op.name](node), node.inputs
         if is_resolved(node):
             return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
         made: Recent[Kernel] = Recent()

@@ -20,7 +20,7 @@ class Step(NamedTuple):
     inputs: tuple[int, ...]
     output: int | tuple[int, ...]
     last_uses: tuple[int, ...]  # slots to clear afterwards
-    nodes: tuple[Node, ...]  # one, but for a batch of all-reduces
+    nodes: tuple[Node, ...]  # one, but for a batch of all-reduces or an onnxruntime session
 
 
 class Plan(NamedTuple):

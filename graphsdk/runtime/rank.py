@@ -1,17 +1,18 @@
 """One rank: its transport, its variables, and the plans that it has made."""
 
-import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from graphsdk.analysis.agreement import Agreement
+from graphsdk.backend import Backend
 from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
 from graphsdk.errors import RunError
 from graphsdk.graph import Graph
+from graphsdk.ir import FileWeight
 from graphsdk.profile import Span
 from graphsdk.request import Recent
 from graphsdk.runtime import observers
@@ -19,119 +20,116 @@ from graphsdk.runtime.compiler import Compiled, Compiler, Recipe
 from graphsdk.runtime.handshake import Handshake, Offer
 from graphsdk.runtime.lowering import Lowering
 from graphsdk.runtime.plan import NodeError, Observer, Plan, is_resolved
-from graphsdk.runtime.tensors import to_array, to_tensor
+from graphsdk.runtime.tensors import address_of, return_free_memory, to_array, to_tensor
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.gloo import GlooTransport
 from graphsdk.runtime.transport.local import LocalWorld
-from graphsdk.runtime.variables import Variables, updates_in_place
+from graphsdk.runtime.variables import Variables
 from graphsdk.topology.place import Place, Timeouts, threads_per_rank
+from graphsdk.transforms.passes.buffers import state_updated_in_place
 
 
 class _Prepared:
     """A compiled graph as one rank runs it."""
 
     def __init__(self, compiled: Compiled, transport: Transport) -> None:
-        self.graph = compiled.graph
+        self.compiled, self.graph = compiled, compiled.graph
         self.offer = Offer(compiled.trace, transport.rank, transport.world_size)
         self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
-        self.in_place = {var: node for var, node in updates_in_place(self.graph).items() if is_resolved(node)}
+        self.in_place = {var: node for var, node in state_updated_in_place(self.graph).items() if is_resolved(node)}
         assigned = {variable_of(node): node.outputs[0] for node in self.graph.nodes if node.op.name == "Assign"}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
-        self.plans: Recent[tuple[Plan, set[int]]] = Recent(4)
+        self.agreement: Agreement | None = None  # the one that the next two were made for
+        self.plan = Plan([], [], [], [])
+        self.lasting: set[int] = set()
 
 
 class Rank:
-    def __init__(self, transport: Transport, compiler: Compiler | None = None) -> None:
+    def __init__(self, transport: Transport, compiler: Compiler) -> None:
         self.transport = transport
-        self._compiler = compiler or Compiler()
+        self._compiler = compiler
         self._handshake = Handshake(transport)
         self._variables = Variables()
         self._prepared: weakref.WeakKeyDictionary[Graph, Recent[_Prepared]] = weakref.WeakKeyDictionary()
         self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
 
     @classmethod
-    def join(cls, place: Place, timeouts: Timeouts) -> "Rank":
+    def join(cls, place: Place, timeouts: Timeouts, backend: Backend) -> "Rank":
         if place.table.world_size == 1:
-            return cls(LocalWorld(1).transports[0])
+            return cls(LocalWorld(1).transports[0], Compiler(backend))
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(threads_per_rank(len(place.neighbours)))
-        return cls(GlooTransport(place, timeouts))
+        if backend.transport == "gloo":
+            return cls(GlooTransport(place, timeouts), Compiler(backend))
+        from graphsdk.runtime.transport.shm import ShmTransport  # needs Linux
+
+        return cls(ShmTransport(place, timeouts), Compiler(backend))
 
     def run(
         self,
         graph: Graph,
         arrays: Sequence[Array],
-        fetch: tuple[str, ...],
-        check_finite: bool,
-        spans: list[Span] | None,
+        fetch: tuple[str, ...] = (),
+        check_finite: bool = False,
+        spans: list[Span] | None = None,
+        only_prepare: bool = False,
     ) -> list[Array]:
         """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
-        with self._running():
-            prepared = self._prepare(graph, arrays, Recipe(fetch, check_finite))
-            inputs = [*map(to_tensor, arrays), *self._variables.read(graph, prepared.variables)]
-            plan, constants, observer = self._plan(prepared, check_finite, spans)
-            if check_finite:
-                _check_sources(prepared, inputs, self._compiler)
-            try:
-                results = plan.run(inputs, observer)
-            except BaseException:
-                for variable in prepared.in_place:
-                    self._variables.write(graph, variable, None)
-                raise
-            results = _detached(results, inputs, constants)
-        count = len(prepared.graph.outputs)
-        for variable, tensor in zip(prepared.updates, results[count:], strict=True):
-            self._variables.write(graph, variable, tensor)
-        return [to_array(tensor) for tensor in results[:count]]
-
-    def prepare(self, graph: Graph, arrays: Sequence[Array]) -> None:
-        with self._running():
-            prepared = self._prepare(graph, arrays, Recipe())
-            self._variables.read(graph, prepared.variables)
-            self._plan(prepared, False, None)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                yield
+            with torch._C._InferenceMode(True):  # torch.inference_mode costs several microseconds more.
+                prepared = self._prepare(graph, arrays, fetch, check_finite)
+                inputs = list(map(to_tensor, arrays))
+                if prepared.variables:
+                    inputs += self._variables.read(graph, prepared.variables)
+                observer: Observer | None = observers.check_finite if check_finite else None
+                self.is_in_step = not prepared.offer.peers
+                self._agree(prepared, observer, spans)
+                if check_finite:
+                    _check_sources(prepared, inputs, self._compiler)
+                if spans is not None:
+                    observer = observers.profiler(self.transport, spans, observer)
+                results = [] if only_prepare else self._execute(graph, prepared, inputs, observer)
         except NodeError as error:
             raise RunError(f"rank {self.transport.rank}: {error}") from None
         self.is_in_step = True
+        return list(map(to_array, results))
 
-    def _prepare(self, graph: Graph, arrays: Sequence[Array], recipe: Recipe) -> _Prepared:
+    def _prepare(self, graph: Graph, arrays: Sequence[Array], fetch: tuple[str, ...], as_written: bool) -> _Prepared:
         shapes = tuple([array.shape for array in arrays])
-        if graph not in self._prepared:
-            self._prepared[graph] = Recent()
-        return self._prepared[graph].get(
-            (recipe, shapes), lambda: _Prepared(self._compiler.compile(graph, recipe, shapes), self.transport)
+        recent = self._prepared.get(graph) or self._prepared.setdefault(graph, Recent())
+        return recent.get(
+            (fetch, as_written, shapes),
+            lambda: _Prepared(self._compiler.compile(graph, Recipe(fetch, as_written), shapes), self.transport),
         )
 
-    def _plan(
-        self, prepared: _Prepared, check_finite: bool, spans: list[Span] | None
-    ) -> tuple[Plan, set[int], Observer | None]:
-        self.is_in_step = not prepared.offer.peers
-        checker = observers.check_finite if check_finite else None
-
-        def lower(agreement: Agreement) -> tuple[Plan, set[int]]:
-            graph = prepared.graph
-            plan = Lowering(self.transport, prepared.offer.trace, self._compiler.tensor, checker).plan(
-                graph,
-                [*graph.inputs, *prepared.variables],
-                [*graph.outputs, *prepared.updates.values()],
-                agreement,
-                prepared.in_place.values(),
-            )
-            weights = [node.attrs["value"] for node in graph.walk() if node.op.name == "Const"]
-            return plan, {_address(self._compiler.tensor(weight)) for weight in weights}
-
+    def _agree(self, prepared: _Prepared, in_branches: Observer | None, spans: list[Span] | None) -> None:
         if spans is None or not prepared.offer.peers:
             agreement = self._handshake(prepared.offer)
         else:
             with observers.timed(self.transport, spans, "compare plans"):
                 agreement = self._handshake(prepared.offer)
-        plan, constants = prepared.plans.get(agreement, lambda: lower(agreement))
-        return (plan, constants, checker if spans is None else observers.profiler(self.transport, spans, checker))
+        if agreement != prepared.agreement:
+            graph, in_place = prepared.graph, set(prepared.in_place.values())
+            lowering = Lowering(self.transport, prepared.compiled, self._compiler.tensor, in_place, in_branches)
+            inputs, outputs = [*graph.inputs, *prepared.variables], [*graph.outputs, *prepared.updates.values()]
+            read_before = FileWeight.bytes_read
+            prepared.plan = lowering.plan(graph, inputs, outputs, agreement)
+            if FileWeight.bytes_read > read_before:
+                return_free_memory()
+            prepared.agreement, prepared.lasting = agreement, lowering.lasting
+
+    def _execute(
+        self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
+    ) -> list[torch.Tensor]:
+        try:
+            results = _detached(prepared.plan.run(inputs, observer), inputs, prepared.lasting)
+        except BaseException:
+            for variable in prepared.in_place:
+                self._variables.write(graph, variable, None)
+            raise
+        for variable in reversed(prepared.updates):
+            self._variables.write(graph, variable, results.pop())
+        return results
 
 
 def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler: Compiler) -> None:
@@ -142,13 +140,9 @@ def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler
             observers.refuse_non_finite(node, compiler.tensor(node.attrs["value"]), allow_inf=True)
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _detached(results: list[torch.Tensor], inputs: Sequence[torch.Tensor], constants: set[int]) -> list[torch.Tensor]:
     """Results that share memory with nothing: not with a feed, a constant, a variable or each other."""
-    taken = set(map(_address, inputs))
+    taken = set(map(address_of, inputs))
     for at, tensor in enumerate(results):
         storage = tensor.untyped_storage()
         address = storage.data_ptr()

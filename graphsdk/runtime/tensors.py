@@ -1,5 +1,6 @@
 """Between numpy and torch, without copies."""
 
+import ctypes
 import functools
 
 import numpy as np
@@ -27,6 +28,17 @@ def to_array(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
+def return_free_memory() -> None:
+    """Loading weights leaves holes of their size in glibc's heap, which it would keep for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """The same for all views of one buffer."""
+    return tensor.untyped_storage().data_ptr()
+
+
 @functools.cache
 def slow_matmul_dtypes() -> frozenset[DataType]:
     """The half types that this processor has no matrix instructions for, where torch is 20 to 50 times slower."""
@@ -36,3 +48,8 @@ def slow_matmul_dtypes() -> frozenset[DataType]:
         dtypes.FP16: has.get("amx_fp16") or has.get("avx512_fp16"),
     }
     return frozenset(dtype for dtype in dtypes.HALVES if not (fast[dtype] and torch.backends.mkldnn.is_available()))
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))

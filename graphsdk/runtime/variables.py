@@ -1,31 +1,14 @@
 """The state that a rank keeps between runs."""
 
-import collections
 import weakref
 from collections.abc import Sequence
 
 import torch
 
-from graphsdk.builder.builder import variable_of
 from graphsdk.errors import GraphError, RunError
 from graphsdk.graph import Graph
 from graphsdk.ir import Node
 from graphsdk.runtime.tensors import TORCH, to_tensor
-
-
-def updates_in_place(graph: Graph) -> dict[Node, Node]:
-    """The variables that may be overwritten, each with the Scatter that alone reads it and gives its next value."""
-    uses = collections.Counter(value for node in graph.nodes for value in node.operands) + collections.Counter(
-        graph.outputs
-    )
-    found = {}
-    for assign in (node for node in graph.nodes if node.op.name == "Assign"):
-        ref, scatter = assign.operands[0], assign.operands[1].node
-        is_next = scatter.op.name == "Scatter" and scatter.operands[0] == ref
-        if is_next and ref.node.op.name == "Variable" and uses[ref] == 2:
-            found[ref.node] = scatter
-    assigns = collections.Counter(variable_of(node) for node in graph.nodes if node.op.name == "Assign")
-    return {variable: scatter for variable, scatter in found.items() if assigns[variable] == 1}
 
 
 class Variables:

@@ -118,11 +118,15 @@ def find_place(options: Mapping[str, Any] | None, local: bool) -> Place:
 
 
 def threads_per_rank(ranks: int) -> int:
-    """An equal share of the cores that this process may use."""
+    return max(1, core_count() // ranks)
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:  # A container's quota does not show in the affinity mask.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         pass
-    return max(1, cores // ranks)
+    return cores

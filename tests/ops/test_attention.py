@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import WORLD, assert_close, bfloat16, compute, graph_of, random_array, run, widened, write_script
+from support import (
+    WORLD,
+    assert_close,
+    bfloat16,
+    compute,
+    feed_of,
+    graph_of,
+    in_stock_onnxruntime,
+    random_array,
+    run,
+    widened,
+    write_script,
+)
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -88,9 +100,13 @@ def test_matches_the_reference_in_every_combination(world, seed):
         pre_tokens=pre,
         next_tokens=following,
     )
-    for (got,), want in zip(world(2).run(b.build_and_reset([y]), feeds), expected, strict=True):
+    graph = b.build_and_reset([y])
+    for (got,), want in zip(world(2, engine=pick("torch", "onnxruntime")).run(graph, feeds), expected, strict=True):
         assert got.dtype == dtype
         assert_close(got, in_layout(want, layout[-4:]))
+    if dtype is not bfloat16 and seed % 3 == 0:  # numpy cannot hand bfloat16 to onnxruntime.
+        contiguous = {name: np.ascontiguousarray(array) for name, array in feeds[0].items()}
+        assert_close(in_stock_onnxruntime(graph, contiguous)[0], in_layout(expected[0], layout[-4:]))
 
 
 @pytest.mark.parametrize(("mode", "pre", "following"), [(0, 20, 3), (1, 0, 0), (3, 0, 0), (4, 5, -2), (4, -3, 9)])
@@ -116,6 +132,8 @@ def test_int8_output_rounds_and_saturates(shape):
     assert got.dtype == np.int8
     assert np.abs(want).max() > 128
     np.testing.assert_array_equal(got, want.clip(-128, 127))
+    arrays = [in_layout(x, "BSH") for x in (q, k, v)]
+    np.testing.assert_array_equal(in_stock_onnxruntime(graph_of(function, arrays), feed_of(arrays))[0], got)
 
 
 @pytest.mark.parametrize("layout", ["BSH", "BSND", "BNSD"])
@@ -132,9 +150,10 @@ def test_incremental_attention(layout, mask_shape, is_listed):
         keys, values = lists[: len(lists) // 2], lists[len(lists) // 2 :]
         return ops.IncreFlashAttention(q, keys, values, shift, mask, None if is_listed else lengths, **attrs)
 
-    (got,) = compute(function, *(in_layout(x, layout) for x in (q, *keys, *values)))
+    arrays = [np.ascontiguousarray(in_layout(x, layout)) for x in (q, *keys, *values)]
     want = reference(q, k, v, scale=0.5, mode=1, mask=mask.reshape(2, 1, 7), shift=shift, kv_lengths=lengths)
-    assert_close(got, in_layout(want, layout))
+    for (got,) in (compute(function, *arrays), in_stock_onnxruntime(graph_of(function, arrays), feed_of(arrays))):
+        assert_close(got, in_layout(want, layout))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,12 @@ from graphsdk import DataType, ops
 REDUCTIONS = {"sum": np.sum, "max": np.max, "min": np.min, "prod": np.prod}
 
 
+@pytest.fixture(params=["gloo", "shm"])
+def world(request, shared_executors):
+    """Every test here runs on both transports."""
+    return lambda size: shared_executors(size, transport=request.param)
+
+
 @pytest.fixture(params=[1, 2, 3, 4])
 def ranks(request, world):
     return world(request.param)
@@ -82,6 +88,25 @@ def test_moves(ranks, dtype, width):
 
     for rank, results in enumerate(run_function(ranks, move, arrays)):
         assert_same_bits(results, [np.concatenate(arrays), arrays[-1], arrays[-1][0], np.stack(arrays)[:, rank]])
+
+
+def test_payloads_of_many_chunks_and_results_that_outlive_later_runs(ranks):
+    size = ranks.world_size
+    arrays = arrays_for(ranks, (size, 700_001), np.int32)
+
+    def move(x):
+        first = ops.HcomAllReduce(x, "sum", WORLD)
+        return [
+            first,
+            ops.HcomAllReduce(x + 1, "max", WORLD),
+            *ops.HcomBroadcast([x, -x], 2, 0, WORLD),
+            ops.HcomAllToAll(x, WORLD),
+        ]
+
+    for rank, results in enumerate(run_function(ranks, move, arrays)):
+        assert_same_bits(
+            results, [sum(arrays), np.max(arrays, 0) + 1, arrays[0], -arrays[0], np.stack(arrays)[:, rank]]
+        )
 
 
 def test_a_view_is_reduced_as_its_elements(ranks):

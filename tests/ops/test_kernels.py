@@ -22,12 +22,16 @@ def check(case, graph, arrays, results):
         assert_close(got, want)
 
 
+each_engine = pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+
+
 @each_case
-def test_matches_numpy_on_two_ranks(case, world):
+@each_engine
+def test_matches_numpy_on_two_ranks(case, world, engine):
     for dtype in case.dtypes:
         arrays = [case.arrays(rank, dtype) for rank in range(2)]
         graph = graph_of(case.function, arrays[0])
-        for own, results in zip(arrays, world(2).run(graph, list(map(feed_of, arrays))), strict=True):
+        for own, results in zip(arrays, world(2, engine=engine).run(graph, list(map(feed_of, arrays))), strict=True):
             check(case, graph, own, results)
 
 
@@ -37,10 +41,11 @@ def test_matches_numpy_on_two_ranks(case, world):
     [lambda i, a: None, lambda i, a: [-1] * a.ndim, lambda i, a: [f"n{size}" for size in a.shape]],
     ids=["unknown rank", "unknown sizes", "named sizes"],
 )
-def test_works_with_open_shapes(case, shape_of):
+@each_engine
+def test_works_with_open_shapes(case, shape_of, engine):
     arrays = case.arrays(2, case.dtypes[0])
     graph = graph_of(case.function, arrays, shape_of)
-    check(case, graph, arrays, gs.simulate(graph, feed_of(arrays))[0])
+    check(case, graph, arrays, gs.simulate(graph, feed_of(arrays), engine=engine)[0])
 
 
 @each_case
@@ -59,8 +64,9 @@ def test_folds_and_survives_a_dump(case):
 def test_every_compute_operator_has_a_case():
     covered = {node.op.name for c in CASES for node in graph_of(c.function, c.arrays(0, c.dtypes[0])).nodes}
     with_own_tests = {"Variable", "If", "PromptFlashAttention", "IncreFlashAttention"}
-    assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests
-    assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable"}
+    from_passes = {"FusedMatMul", "AddLayerNorm", "CachedAttention"}
+    assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | from_passes
+    assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable"} | from_passes
 
 
 @pytest.mark.parametrize(
@@ -100,12 +106,37 @@ def test_the_lowest_integer_over_minus_one_wraps_instead_of_crashing():
     assert compute(ops.Div, np.int32([-(2**31), 7]), np.int32([-1, -1]))[0].tolist() == [-(2**31), -7]
 
 
-def test_half_arithmetic_rounds_where_the_graph_says():
+@each_engine
+def test_half_arithmetic_rounds_where_the_graph_says(engine):
     def through_half(x):
         half = ops.Cast(x, dst_type=DataType.DT_FLOAT16)
         return ops.Cast(half @ half, dst_type=DataType.DT_FLOAT)
 
-    assert compute(through_half, np.float32([[45.01]]))[0].item() == float(np.float16(45.0) * np.float16(45.0))
+    assert (
+        compute(through_half, np.float32([[47.01]]), engine=engine)[0].item()
+        == float(np.float16(47) * np.float16(47))
+        == 2208
+    )
+
+
+@each_case
+def test_both_engines_treat_nan_and_inf_alike(case):
+    arrays = case.arrays(4, case.dtypes[0])
+    if arrays[0].dtype == np.float32 and arrays[0].size > 3:
+        arrays[0].flat[1:4] = np.nan, np.inf, -np.inf
+    for got, want in zip(*(compute(case.function, *arrays, engine=e) for e in ("onnxruntime", "torch")), strict=True):
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(70, 64), (64, 50), (50,)], [(3, 70, 64), (3, 64, 50), (50,)], [(2, 3, 70, 64), (64, 50), (50,)]]
+)
+@pytest.mark.parametrize("flips", [(False, False), (True, True)])
+def test_products_that_are_large_enough_for_another_library(shapes, flips):
+    a, b, bias = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes)
+    operands = [x.swapaxes(-1, -2) if flips[0] else x for x in (a, b)]
+    (got,) = compute(lambda *x: ops.BatchMatMulV2(*x, adj_x1=flips[0], adj_x2=flips[1]), *operands, bias)
+    assert_close(got, widened(a) @ b + bias)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +151,10 @@ def test_half_arithmetic_rounds_where_the_graph_says():
         (ops.Reshape, [2], "3 elements do not fill"),
     ],
 )
-def test_bad_values_name_the_node_and_line(function, second, message):
+@each_engine
+def test_bad_values_name_the_node_and_line(function, second, message, engine):
     with pytest.raises(gs.RunError, match=rf"rank 0: \w+_0 \(.*\.py:\d+\): .*{message}"):
-        compute(function, [1, 2, 3], second)
+        compute(function, [1, 2, 3], second, engine=engine)
 
 
 bounds = st.none() | st.integers(-6, 6)
@@ -135,4 +167,5 @@ def test_indexing_is_numpys(key, ellipsis_at):
     x = np.arange(60).reshape(3, 4, 5)
     graph = graph_of(lambda x: x[key], [x])
     assert graph.outputs[0].type.shape == x[key].shape
-    assert_close(gs.simulate(graph, {"x0": x})[0][0], x[key])
+    for engine in ("torch", "onnxruntime"):
+        assert_close(gs.simulate(graph, {"x0": x}, engine=engine)[0][0], x[key])

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from graphsdk.errors import require
 from graphsdk.ir import Node
-from graphsdk.ops.attention import CAUSAL_MASK_SIZE, is_present
-from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel, working_dtype
+from graphsdk.ops.attention import CAUSAL_MASK_SIZE, SOFT_MASK_WEIGHT, is_present, window
+from graphsdk.runtime.kernels.indexing import check_fits
+from graphsdk.runtime.kernels.registry import IN_PLACE_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.tensors import TORCH
 
 _MASK_ELEMENTS = 1 << 21  # of one block's mask: 8 MB in fp32
-_SOFT_MASK_WEIGHT = -10000.0
 
 
 def heads_first(x: Tensor, layout: str, heads: int) -> Tensor:
@@ -102,7 +102,7 @@ def _bias(
     bias = torch.zeros((), dtype=dtype) if shift is None else shift[:, :, rows, columns].to(dtype)
     if mask is not None and mask.is_floating_point():
         soft = mask[:, :, rows, columns].to(dtype)
-        bias = torch.add(bias, soft, alpha=_SOFT_MASK_WEIGHT)
+        bias = torch.add(bias, soft, alpha=SOFT_MASK_WEIGHT)
         hidden = hidden | (hidden | (soft >= 1)).all(-1, keepdim=True)
     elif mask is not None:
         hidden = hidden | mask[:, :, rows, columns].bool()
@@ -119,10 +119,7 @@ def attend_within_lengths(
         q, k, v, shift, mask = (x if x is None or x.shape[0] == 1 else x[batch] for x in operands)
         assert q is not None and k is not None and v is not None
         offset = keys - queries if mode >= 3 else 0
-        back, ahead = {1: (math.inf, math.inf), 2: (math.inf, 0), 3: (math.inf, 0)}.get(mode) or (
-            attrs["pre_tokens"],
-            attrs["next_tokens"],
-        )
+        back, ahead = window(mode, attrs)
         q, k, v = q[:, :, :queries], k[:, :, :keys], v[:, :, :keys]
         return attend(q, k, v, attrs["scale_value"], shift, mask, back - offset, ahead + offset)
 
@@ -208,3 +205,31 @@ def incremental_attention(node: Node) -> Kernel:
         return finish(node, out, quant_scale, quant_offset)
 
     return run
+
+
+@kernel("CachedAttention", into=IN_PLACE_KERNELS)
+def cached_attention_in_place(node: Node) -> Kernel:
+    (batch, count, heads, size), (_, kv_heads, capacity, _) = node.type.sizes, node.types[1].sizes
+    scale, result, wide = node.attrs["scale_value"], TORCH[node.type.dtype], working_dtype(node.type.dtype)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, position: Tensor) -> tuple[Tensor, ...]:
+        check_fits(start := int(position), count, capacity)
+        keys.narrow(2, start, count).copy_(k)
+        values.narrow(2, start, count).copy_(v)
+        k, v = keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
+        if wide is not result:
+            q, k, v = q.to(wide), k.to(wide), v.to(wide)
+        if count == 1:  # The heads of a group become rows of one, so that each key is read once.
+            out = F.scaled_dot_product_attention(q.reshape(batch, kv_heads, heads // kv_heads, size), k, v, scale=scale)
+            out = out.reshape(batch, 1, heads, size)
+        else:
+            out = attend(q, k, v, scale, None, None, math.inf, start).transpose(1, 2)
+        return out if wide is result else out.to(result), keys, values
+
+    return run
+
+
+@kernel("CachedAttention")
+def cached_attention(node: Node) -> Kernel:
+    run = cached_attention_in_place(node)
+    return lambda q, k, v, keys, values, position: run(q, k, v, keys.clone(), values.clone(), position)

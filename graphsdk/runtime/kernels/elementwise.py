@@ -157,6 +157,14 @@ def power(node: Node) -> Kernel:
     )
 
 
+def overwriting(node: Node, index: int) -> Kernel:
+    """The kernel of an element-wise node that may write into one of its inputs."""
+    function = {**_UNARY, **_WRAPPING, "Div": torch.div}[node.op.name]
+    if index == 0:
+        return getattr(Tensor, f"{function.__name__}_")  # type: ignore[no-any-return]
+    return lambda x1, x2: function(x1, x2, out=x2)
+
+
 @kernel("Select")
 def select(node: Node) -> Kernel:
     return _promoted(node, with_unsigned(torch.where, node.type.dtype))

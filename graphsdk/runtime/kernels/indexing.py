@@ -5,7 +5,15 @@ import torch
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ops.indexing import slice_key
-from graphsdk.runtime.kernels.registry import Kernel, Tensor, checked_indices, kernel, static, with_unsigned
+from graphsdk.runtime.kernels.registry import (
+    IN_PLACE_KERNELS,
+    Kernel,
+    Tensor,
+    checked_indices,
+    kernel,
+    static,
+    with_unsigned,
+)
 
 
 @kernel("Slice")
@@ -73,6 +81,12 @@ def scatter_elements(node: Node) -> Kernel:
     return with_unsigned(run, node.type.dtype)
 
 
+def check_fits(start: int, count: int, capacity: int) -> None:
+    if not 0 <= start <= capacity - count:
+        raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
+
+
+@kernel("Scatter", into=IN_PLACE_KERNELS)
 def scatter_in_place(node: Node) -> Kernel:
     axis = node.attrs["axis"] % len(node.type.sizes)
     capacity, count = node.type.sizes[axis], node.operands[2].type.sizes[axis]
@@ -80,8 +94,7 @@ def scatter_in_place(node: Node) -> Kernel:
     def run(var: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         starts = indices.tolist() if indices.dim() else [int(indices)]
         for batch, start in enumerate(starts):
-            if not 0 <= start <= capacity - count:
-                raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
+            check_fits(start, count, capacity)
             if len(starts) == 1:
                 var.narrow(axis, start, count).copy_(updates)
             else:

@@ -1,3 +1,6 @@
+import math
+from typing import Any
+
 import torch
 
 from graphsdk import dtypes
@@ -5,7 +8,7 @@ from graphsdk.dtypes import DataType
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import MATMULS, bias_of, transposes
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel
-from graphsdk.runtime.tensors import TORCH, slow_matmul_dtypes
+from graphsdk.runtime.tensors import TORCH, prefers_onednn, slow_matmul_dtypes
 
 
 def product_dtype(dtype: DataType) -> torch.dtype:
@@ -18,8 +21,48 @@ def int8_product(x1: Tensor, x2: Tensor) -> Tensor:
     return (x1.to(exact) @ x2.to(exact)).long().int()
 
 
+_ACTIVATIONS: dict[str, Kernel] = {
+    "relu": torch.relu_,
+    "squared_relu": lambda y: y.relu_().square_(),
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": lambda y: torch.ops.aten.gelu_(y, approximate="tanh"),
+}
+_MIN_ONEDNN_WORK = 1 << 17  # multiply-adds; below this its call costs more than it saves
+_MAX_ONEDNN_BATCH = 8
+
+
+@kernel("FusedMatMul")
+def fused_matmul(node: Node) -> Kernel:
+    product, activate = matmul(node), _ACTIVATIONS[node.attrs["activation"]]
+    return lambda x1, x2, bias: activate(product(x1, x2, bias))
+
+
+def _onednn_product(node: Node) -> Kernel | None:
+    """torch's own fp32 products go to MKL, which on AMD processors is half as fast as oneDNN."""
+    (flip1, flip2), (left, right) = transposes(node.attrs), (value.type.sizes for value in node.operands[:2])
+    batch, work = math.prod(right[:-2]), math.prod(node.type.sizes) * right[-1 if flip2 else -2]
+    is_fp32 = all(value.type.dtype is dtypes.FP32 for value in node.operands)
+    is_paired = len(left) == len(right) == 3 and left[0] == batch <= _MAX_ONEDNN_BATCH
+    if not (prefers_onednn() and is_fp32 and (len(right) == 2 or is_paired) and work >= _MIN_ONEDNN_WORK * batch > 0):
+        return None
+    linear = torch.ops.mkldnn._linear_pointwise.default
+
+    def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Any:
+        x1, x2 = x1.mT if flip1 else x1, x2 if flip2 else x2.mT
+        if not (x2.is_contiguous() or x2.mT.is_contiguous()):
+            x2 = x2.contiguous()
+        bias = bias if bias is None else bias.contiguous()
+        if x2.dim() == 2:
+            return linear(x1, x2, bias, "none", [], "")
+        return torch.stack([linear(a, b, bias, "none", [], "") for a, b in zip(x1, x2, strict=True)])
+
+    return run
+
+
 @kernel(*MATMULS)
 def matmul(node: Node) -> Kernel:
+    if product := _onednn_product(node):
+        return product
     flip1, flip2 = transposes(node.attrs)
     result, operands = TORCH[node.type.dtype], {value.type.dtype for value in node.operands[:2]}
     wide = product_dtype(node.type.dtype)

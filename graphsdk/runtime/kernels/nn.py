@@ -3,7 +3,7 @@ import math
 import torch
 
 from graphsdk.ir import Node
-from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel, working_dtype
+from graphsdk.runtime.kernels.registry import FIRST_OUTPUT_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.tensors import TORCH
 
 
@@ -52,24 +52,41 @@ def add_rms_norm(node: Node) -> Kernel:
     return run
 
 
-@kernel("LayerNorm")
-def layer_norm(node: Node) -> Kernel:
-    sizes, epsilon = node.type.sizes, node.attrs["epsilon"]
-    normalized = sizes[node.attrs["begin_norm_axis"] :]
-    axes = tuple(range(-len(normalized), 0))
+def _normalized(node: Node, start: int) -> Kernel:
+    sizes, epsilon = node.type.sizes[start:], node.attrs["epsilon"]
     result, wide = TORCH[node.type.dtype], working_dtype(node.type.dtype)
 
-    def run(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+    def run(x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         x, gamma, beta = x.to(wide), gamma.to(wide), beta.to(wide)
-        if gamma.shape == normalized:
-            y, mean, _ = torch.native_layer_norm(x, normalized, gamma, beta, epsilon)
-        else:
-            y, mean, _ = torch.native_layer_norm(x, normalized, None, None, epsilon)
-            y = torch.addcmul(beta, y, gamma)
-        # Working the variance back from torch's rstd would lose it wherever it is small beside epsilon.
-        return y.to(result), mean.to(result), (x - mean).square_().mean(axes, keepdim=True).to(result)
+        if gamma.shape == sizes:
+            return torch.layer_norm(x, sizes, gamma, beta, epsilon).to(result)
+        return torch.addcmul(beta, torch.layer_norm(x, sizes, None, None, epsilon), gamma).to(result)
 
     return run
+
+
+@kernel("LayerNorm", into=FIRST_OUTPUT_KERNELS)
+def layer_norm_alone(node: Node) -> Kernel:
+    normalize = _normalized(node, node.attrs["begin_norm_axis"])
+    return lambda x, gamma, beta: (normalize(x, gamma, beta), None, None)
+
+
+@kernel("LayerNorm")
+def layer_norm(node: Node) -> Kernel:
+    normalize, wide = _normalized(node, node.attrs["begin_norm_axis"]), working_dtype(node.type.dtype)
+    axes = tuple(range(-len(node.type.sizes[node.attrs["begin_norm_axis"] :]), 0))
+
+    def run(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        variance, mean = torch.var_mean(x.to(wide), axes, correction=0, keepdim=True)
+        return normalize(x, gamma, beta), mean.to(x.dtype), variance.to(x.dtype)
+
+    return run
+
+
+@kernel("AddLayerNorm")
+def add_layer_norm(node: Node) -> Kernel:
+    normalize = _normalized(node, -1)
+    return lambda x1, x2, gamma, beta: (normalize(x := x1 + x2, gamma, beta), x)
 
 
 @kernel("RotaryMul")

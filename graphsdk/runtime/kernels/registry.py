@@ -21,14 +21,16 @@ Kernel = Callable[..., Any]
 KernelMaker = Callable[[Node], Kernel]
 
 KERNELS: dict[str, KernelMaker] = {}
+IN_PLACE_KERNELS: dict[str, KernelMaker] = {}  # These overwrite the state that they update.
+FIRST_OUTPUT_KERNELS: dict[str, KernelMaker] = {}  # These give None for the other outputs.
 
 # torch stores these, but has next to no arithmetic for them.
 SIGNED_TWIN = {dtypes.UINT16: torch.int16, dtypes.UINT32: torch.int32, dtypes.UINT64: torch.int64}
 
 
-def kernel(*op_names: str) -> Callable[[KernelMaker], KernelMaker]:
+def kernel(*op_names: str, into: dict[str, KernelMaker] = KERNELS) -> Callable[[KernelMaker], KernelMaker]:
     def register(maker: KernelMaker) -> KernelMaker:
-        KERNELS.update(dict.fromkeys(op_names, maker))
+        into.update(dict.fromkeys(op_names, maker))
         return maker
 
     return register

@@ -14,7 +14,7 @@ from graphsdk.errors import PeerError, name_ranks
 from graphsdk.runtime.transport.base import Lane, Transfers, Transport
 from graphsdk.runtime.transport.control import Control
 from graphsdk.runtime.transport.rendezvous import meet
-from graphsdk.runtime.transport.watchdog import Watchdog
+from graphsdk.runtime.transport.watchdog import Wait, Watchdog
 from graphsdk.topology.place import Place, Timeouts
 
 _FOR_EVER = datetime.timedelta(days=3650)  # The watchdog keeps the time, because it can say who is missing.
@@ -60,9 +60,9 @@ def _polite_threads() -> Iterator[None]:
 
 
 class GlooTransport(Transport):
-    def __init__(self, place: Place, timeouts: Timeouts) -> None:
+    def __init__(self, place: Place, timeouts: Timeouts, name: str = "gloo") -> None:
         super().__init__(place.rank, place.table.world_size)
-        channels, host = meet(place, timeouts.connect)
+        channels, host = meet(place, timeouts.connect, name)
         self._group: Any = None
         self._watchdog = Watchdog(self, channels, timeouts.execute, self._abort)
         control, seconds = self._watchdog.control, min(max(timeouts.connect, 5), _FOR_EVER.total_seconds())
@@ -83,22 +83,30 @@ class GlooTransport(Transport):
             raise
 
     def _exchange(self, sends: Transfers, receives: Transfers, lane: Lane) -> None:
-        watchdog, group, tag, now = self._watchdog, self._group, int(lane), time.monotonic()
+        self._finish(self._start(sends, receives, lane))
+
+    def _start(self, sends: Transfers, receives: Transfers, lane: Lane) -> list[tuple[Wait, Any]]:
+        watchdog, tag, now = self._watchdog, int(lane), time.monotonic()
         if watchdog.control.failure:
             raise watchdog.control.failure
         waits = [watchdog.post(peer, 2 * tag + 1, now) for peer, _ in receives]
         watchdog.exchange = waits = waits + [watchdog.post(peer, 2 * tag, now) for peer, _ in sends]
-        works, peer = [], self.rank
+        started = []
+        for wait, (peer, tensor) in zip(waits, (*receives, *sends), strict=True):
+            try:
+                started.append((wait, (self._group.recv if wait.stream % 2 else self._group.send)([tensor], peer, tag)))
+            except RuntimeError:
+                raise watchdog.explain_break(peer) from None
+        return started
+
+    def _finish(self, started: list[tuple[Wait, Any]]) -> None:
+        watchdog = self._watchdog
         try:
-            for peer, tensor in receives:
-                works.append(group.recv([tensor], peer, tag))
-            for peer, tensor in sends:
-                works.append(group.send([tensor], peer, tag))
-            for wait, work in zip(waits, works, strict=True):
-                watchdog.wait, peer = wait, wait.peer
+            for wait, work in started:
+                watchdog.wait = wait
                 work.wait(_FOR_EVER)
         except RuntimeError:
-            raise watchdog.explain_break(peer) from None
+            raise watchdog.explain_break(wait.peer) from None
         finally:
             watchdog.wait, watchdog.exchange = None, []
 

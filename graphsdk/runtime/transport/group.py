@@ -4,7 +4,7 @@ Reductions always run in rank order, and in fp32 for half types. So every rank g
 the transport, the size of the message or its batching; gloo's own ring all-reduce promises none of that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,30 +13,8 @@ from graphsdk.runtime.transport.base import Transport
 
 Tensor = torch.Tensor
 
-_COMBINE: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "prod": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 # Up to here, one round in which everybody gets everything beats two rounds with less traffic.
 _ONE_ROUND_BYTES = 256 << 10
-
-
-def combine(parts: Sequence[Tensor], reduction: str, out: Tensor) -> Tensor:
-    """Reduce into `out`, which may be one of the first two parts."""
-    function = _COMBINE[reduction]
-    if len(parts) == 1:
-        return out.copy_(parts[0])
-    if len(parts) > 2 and out.dtype in (torch.float16, torch.bfloat16):
-        total = parts[0].float()
-        for part in parts[1:]:
-            function(total, part, out=total)
-        return out.copy_(total)
-    function(parts[0], parts[1], out=out)
-    for part in parts[2:]:
-        function(out, part, out=out)
-    return out
 
 
 class Group:
@@ -53,19 +31,15 @@ class Group:
     def _reduce_own(self, blocks: Sequence[Tensor], reduction: str, out: Tensor | None = None) -> Tensor:
         """Send each member its block, and reduce the blocks that are meant for this one."""
         own = blocks[self.index]
-        out = torch.empty_like(own) if out is None else out
-        first_other = int(self.index == 0)  # Its block can land right in the result.
-        parts = [
-            own if at == self.index else out if at == first_other else torch.empty_like(own) for at in range(self.size)
-        ]
-        self.transport.exchange(self._others(blocks), self._others(parts))
-        return combine(parts, reduction, out)
+        return self.transport.reduce_blocks(
+            self.members, blocks, reduction, self.transport.pool.empty_like(own) if out is None else out
+        )
 
     def all_reduce(self, x: Tensor, reduction: str) -> Tensor:
         x = x.contiguous()
         if self.size <= 2 or x.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
             return self._reduce_own([x] * self.size, reduction)
-        out = torch.empty_like(x)
+        out = self.transport.pool.empty_like(x)
         blocks = out.view(-1).tensor_split(self.size)
         own = self._reduce_own(x.view(-1).tensor_split(self.size), reduction, blocks[self.index])
         self.transport.exchange(self._others([own] * self.size), self._others(blocks))
@@ -103,6 +77,7 @@ class Group:
 
     def send(self, x: Tensor, destination: int) -> tuple[Any, ...]:
         self.transport.exchange([(self.members[destination], x.contiguous())], ())
+        self.transport.await_delivery(self.members[destination])
         return ()
 
     def receive(self, out: Tensor, source: int) -> Tensor:

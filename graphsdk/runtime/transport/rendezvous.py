@@ -17,9 +17,9 @@ _REPLY_SECONDS = 5.0
 _RETRY_SECONDS = 0.01
 
 
-def meet(place: Place, timeout: float) -> tuple[dict[int, Channel], str]:
+def meet(place: Place, timeout: float, transport: str) -> tuple[dict[int, Channel], str]:
     """A channel to every other rank, and the address at which they reach this one."""
-    meeting = _Meeting(place, timeout)
+    meeting = _Meeting(place, timeout, transport)
     try:
         meeting.receive_guests() if place.rank == 0 else meeting.visit()
     except BaseException:
@@ -42,8 +42,9 @@ def wait_readable(sources: list[Any], seconds: float) -> list[Any]:
 
 
 class _Meeting:
-    def __init__(self, place: Place, timeout: float) -> None:
+    def __init__(self, place: Place, timeout: float, transport: str) -> None:
         self.place = place
+        self.transport = transport
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.point = addresses.meeting_point(place)
@@ -130,6 +131,10 @@ class _Meeting:
                 f"rank {rank} has a different rank table ({hello.get('path')}) than rank 0 ({self.place.table.path}); "
                 "give every rank the same one"
             )
+        elif hello.get("transport") != self.transport:
+            problem = (
+                f"rank {rank} uses the transport {hello.get('transport')!r} and rank 0 {self.transport!r}; use one"
+            )
         elif rank not in self.missing():
             problem = f"two processes claim to be rank {rank}; give each its own RANK_ID, or each job its own {JOB_ID}"
         else:
@@ -171,7 +176,15 @@ class _Meeting:
             self.host = channel.socket.getsockname()[0]
         self.listener = self.listener or addresses.listen(addresses.private_address(self.host))
         table, address = self.place.table, addresses.address_of(self.listener)
-        channel.send({"rank": self.place.rank, "table": table.digest, "path": str(table.path), "address": address})
+        channel.send(
+            {
+                "rank": self.place.rank,
+                "table": table.digest,
+                "path": str(table.path),
+                "address": address,
+                "transport": self.transport,
+            }
+        )
 
     def connect_pairs(self, directory: dict[str, Any]) -> None:
         self.deadline = max(self.deadline, time.monotonic() + _REPLY_SECONDS)

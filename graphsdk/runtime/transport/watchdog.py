@@ -37,6 +37,7 @@ class Watchdog:
         self.wait: Wait | None = None
         self.exchange: list[Wait] = []  # all the transfers that are posted together with that one
         self.posted: collections.Counter[tuple[int, int]] = collections.Counter()  # by peer and stream
+        self.other_posts: Callable[[], list[tuple[int, int, int]]] = list  # likewise, from shared memory
         self._transport = transport
         self.control = Control(transport.rank, channels, self._status)
         self._timeout = timeout
@@ -90,7 +91,9 @@ class Watchdog:
 
     def _status(self) -> Status:
         status = {"wait": self.wait, "exchange": self.exchange, "position": self._transport.position}
-        return status | {"posted": [(*key, count) for key, count in dict.copy(self.posted).items()]}
+        return status | {
+            "posted": [(*key, count) for key, count in dict.copy(self.posted).items()] + self.other_posts()
+        }
 
     def _watch(self) -> None:
         probed = 0.0

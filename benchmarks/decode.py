@@ -1,0 +1,122 @@
+"""SmolLM2-135M in fp32 after a prompt of 128 tokens: `graphsdk generate` on 2 ranks, against transformers and DTensor.
+
+With a file name as its argument it also draws the chart, which needs the extra `bench`.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+import transformers
+from common import join_torch_distributed, race, report
+
+MODEL, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, 3
+
+transformers.logging.disable_progress_bar()
+tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+story = "Once upon a time there was a little robot who lived in a big house, and every day it learned a new word. "
+prompt = tokenizer(story * 8)["input_ids"][:128]
+model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def with_transformers(count):
+    """A bare loop, which is faster than model.generate."""
+    times, tokens, cache = [time.perf_counter()], [], None
+    for _ in range(count):
+        output = model(torch.tensor([tokens[-1:] or prompt]), past_key_values=cache, logits_to_keep=1)
+        cache = output.past_key_values
+        tokens.append(int(output.logits[0, -1].argmax()))
+        times.append(time.perf_counter())
+    speed = (count - 1) / (times[-1] - times[1])
+    return {"token_ids": tokens, "prefill_seconds": times[1] - times[0], "decode_tokens_per_second": speed}
+
+
+def as_dtensor_rank():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    dist, mesh = join_torch_distributed(), init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:  # 9 heads do not divide by 2, so Q, K and V are gathered.
+        plan = {f"self_attn.{name}_proj": ColwiseParallel(output_layouts=Replicate()) for name in "qkv"}
+        plan["self_attn.o_proj"] = RowwiseParallel(input_layouts=Replicate())
+        plan |= {
+            "mlp.gate_proj": ColwiseParallel(),
+            "mlp.up_proj": ColwiseParallel(),
+            "mlp.down_proj": RowwiseParallel(),
+        }
+        parallelize_module(layer, mesh, plan)
+    with_transformers(2)
+    result = with_transformers(NEW_TOKENS // 3)
+    if dist.get_rank() == 0:
+        print(json.dumps(result))
+    dist.destroy_process_group()
+
+
+def graphsdk(*arguments):
+    done = subprocess.run([sys.executable, "-m", "graphsdk", *arguments], capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
+
+
+def generate(engine, transport):
+    flags = [
+        "--nproc",
+        "2",
+        "--engine",
+        engine,
+        "--transport",
+        transport,
+        "--max-new-tokens",
+        str(NEW_TOKENS),
+        "--json",
+    ]
+    return lambda: graphsdk("generate", MODEL, "--prompt", tokenizer.decode(prompt), *flags)
+
+
+def draw(speeds, bound, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 2.8), layout="constrained")
+    axes, names = figure.subplots(), sorted(speeds, key=speeds.get)
+    colors = ["#1f6fb2" if name.startswith("graphsdk") else "#999999" for name in names]
+    axes.bar_label(axes.barh(names, [speeds[name] for name in names], color=colors), fmt="%.1f", padding=3)
+    axes.axvline(bound, color="black", linestyle=":")
+    axes.text(bound, 0, "memory bandwidth bound  ", ha="right", va="center")
+    axes.set_xlabel("SmolLM2-135M in fp32 on 2 cores: decoded tokens a second")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    contenders = {
+        "graphsdk, onnxruntime, shm": generate("onnxruntime", "shm"),
+        "graphsdk, torch, shm": generate("torch", "shm"),
+        "graphsdk, torch, gloo": generate("torch", "gloo"),
+        "transformers, all cores": lambda: with_transformers(NEW_TOKENS),
+        "DTensor, gloo": lambda: graphsdk("launch", "--nproc", "2", __file__),
+    }
+    expected = with_transformers(NEW_TOKENS)["token_ids"]
+    rounds = [{name: function() for name, function in contenders.items()} for _ in range(ROUNDS)]
+    for name, result in (pair for results in rounds for pair in results.items()):
+        assert result["token_ids"] == expected[: len(result["token_ids"])], f"{name} chose other tokens"
+
+    def medians(key):
+        return {name: statistics.median(results[name][key] for results in rounds) for name in contenders}
+
+    speeds = medians("decode_tokens_per_second")
+    report("decode, one token", {name: 1 / speed for name, speed in speeds.items()})
+    report("prefill of 128 tokens", medians("prefill_seconds"))
+    weights = torch.ones(sum(parameter.numel() for parameter in model.parameters()))
+    bound = 1 / race({"read": weights.sum}, 3, rounds=9)["read"]
+    shares = ", ".join(f"{speed / bound:.0%}" for name, speed in speeds.items() if name.startswith("graphsdk"))
+    print(f"{weights.nbytes * bound / 1e9:.0f} GB/s of bandwidth allows {bound:.0f} tokens/s; reached: {shares}")
+    if sys.argv[1:]:
+        draw(speeds, bound, sys.argv[1])
+
+
+as_dtensor_rank() if "RANK_ID" in os.environ else main()

@@ -1,0 +1,192 @@
+"""The onnxruntime engine: each stretch of nodes between collectives as one session.
+
+A session is made from the graph with its named dimensions, so it serves every shape and holds the only copy
+of its weights. Its buffers are bound for each shape.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import onnxruntime
+import torch
+
+from graphsdk import dims, dtypes
+from graphsdk.errors import RuleError
+from graphsdk.export.emitter import Emitter
+from graphsdk.export.engine_rules import ENGINE_RULES, FLOATS_ONLY
+from graphsdk.export.model import assemble
+from graphsdk.graph import Graph
+from graphsdk.ir import Node, TensorType, Value, Weight
+from graphsdk.ir.weights import raw_bytes
+from graphsdk.log import logger
+from graphsdk.runtime.kernels import Kernel
+from graphsdk.runtime.kernels.indexing import check_fits
+from graphsdk.runtime.plan import NodeError, is_resolved
+from graphsdk.runtime.tensors import TORCH
+
+_MAX_KEPT_BYTES = 1 << 20  # Larger outputs are allocated in each run, so that they are freed at their last use.
+_MAX_INLINE_BYTES = 1024
+
+
+class _Session(NamedTuple):
+    session: Any
+    inputs: dict[str, str]  # from the name of an edge to that in the model
+    outputs: dict[str, str]
+
+
+class Stretch(NamedTuple):
+    kernel: Kernel
+    inputs: list[Value]
+    outputs: list[Value]
+    buffers: list[torch.Tensor]  # outputs that every run overwrites
+
+
+class Engine:
+    """The sessions of one optimised graph."""
+
+    def __init__(self, general: Graph) -> None:
+        self._graph = general
+        self._nodes = {node.name: node for node in general.nodes}
+        self._sessions: dict[tuple[str, ...], _Session] = {}
+        self._takes: dict[Hashable, bool] = {}
+
+    def takes(self, node: Node) -> bool:
+        """`node` is of the graph with this run's shapes."""
+        name, types = node.op.name, [*node.types, *(value.type for value in node.operands)]
+        if (
+            name not in ENGINE_RULES
+            or not is_resolved(node)
+            or not all(t.is_static and math.prod(t.sizes) for t in types)
+        ):
+            return False
+        if name in FLOATS_ONLY and not all(t.dtype in dtypes.FLOATS for t in (node.type, node.operands[0].type)):
+            return False
+        general = self._nodes[node.name]
+        if name == "CachedAttention" and general.operands[5].node.op.name == "Const":
+            return False
+        key = (
+            name,
+            *general.attrs.values(),
+            *(value and value.type for value in general.inputs),
+            *map(self._is_used, general.outputs),
+        )
+        if key not in self._takes:  # Only trying tells whether this build has kernels for these dtypes.
+            try:
+                self._make([general], with_weights=False)
+            except Exception as error:  # onnxruntime's errors have no base of their own.
+                logger.debug("%s runs on torch: %s", node.label, error)
+                self._takes[key] = False
+        return self._takes.setdefault(key, True)
+
+    def _is_used(self, value: Value) -> bool:
+        return bool(self._graph.users[value])
+
+    def _make(self, nodes: Sequence[Node], with_weights: bool = True) -> _Session:
+        e, inside = Emitter(ENGINE_RULES, self._is_used), set(nodes)
+        inputs: dict[Value, str] = {}
+        for node in nodes:
+            for value in node.operands:
+                is_constant = value.node.op.name == "Const" and (with_weights or value.type.nbytes <= _MAX_INLINE_BYTES)
+                if value.node not in inside and not is_constant and value not in inputs:
+                    inputs[value] = e.bind(value, f"in{len(inputs)}")
+            e.lower(node)
+        leaving = [v for node in nodes for v in node.outputs if not inside.issuperset(self._graph.users[v])]
+        # A cache is written where it lies only if the operator's own output is what is bound to it.
+        outputs = {v: e.get(v) if _cache_behind(v) else e.op("Identity", e.get(v)) for v in leaving}
+        e.keep_only(outputs.values())
+        large: dict[str, Any] = {}
+
+        def describe(proto: onnx.TensorProto, weight: Weight) -> None:
+            proto.dims.extend(weight.shape)
+            proto.data_type = dtypes.onnx_number(weight.dtype)
+            if weight.nbytes <= _MAX_INLINE_BYTES:
+                proto.raw_data = bytes(raw_bytes(weight.read()))
+            else:  # Handed over in memory, past protobuf and its limit of 2 GiB.
+                proto.data_location = onnx.TensorProto.EXTERNAL
+                proto.external_data.add(key="location", value="memory")
+                large[proto.name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+                    weight.read(), proto.data_type
+                )
+
+        types = [{name: _loosened(value.type) for value, name in names.items()} for names in (inputs, outputs)]
+        model = assemble(e, self._graph.name, types[0], types[1], describe)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = torch.get_num_threads() if with_weights else 1
+        options.enable_cpu_mem_arena = False  # Each of many sessions would keep its own peak.
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # and its own threads busy
+        if large:
+            options.add_external_initializers(list(large), list(large.values()))
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return _Session(session, *({value.name: name for value, name in names.items()} for names in (inputs, outputs)))
+
+    def stretch(self, nodes: Sequence[Node]) -> Stretch:
+        """One call for these nodes, which are of the graph with this run's shapes."""
+        if (key := tuple(node.name for node in nodes)) not in self._sessions:
+            self._sessions[key] = self._make([self._nodes[name] for name in key])
+        made = self._sessions[key]
+        values = {value.name: value for node in nodes for value in (*node.operands, *node.outputs)}
+        inputs, outputs = ([values[edge] for edge in edges] for edges in (made.inputs, made.outputs))
+        call = _Call(made, inputs, outputs, [node for node in nodes if node.op.name == "CachedAttention"])
+        return Stretch(call.run, inputs, outputs, [buffer for buffer in call.kept if buffer is not None])
+
+
+def _cache_behind(value: Value) -> Value | None:
+    return value.node.inputs[value.index + 2] if value.node.op.name == "CachedAttention" and value.index else None
+
+
+def _loosened(type: TensorType) -> TensorType:
+    """onnxruntime would take two equal names for equal sizes when it plans its buffers, and know no better."""
+    return type.with_shape(type.shape and tuple(size if isinstance(size, int) else dims.UNKNOWN for size in type.shape))
+
+
+class _Call:
+    def __init__(
+        self, made: _Session, inputs: Sequence[Value], outputs: Sequence[Value], attentions: Sequence[Node]
+    ) -> None:
+        self._session, binding = made.session, made.session.io_binding()
+        self._binding = binding
+        self._inputs = [_Port(binding.bind_input, made.inputs[value.name], value.type) for value in inputs]
+        self._outputs = [_Port(binding.bind_output, made.outputs[value.name], value.type) for value in outputs]
+        self._caches = [inputs.index(cache) if (cache := _cache_behind(value)) else None for value in outputs]
+        self._limits = [(node, inputs.index(node.operands[5])) for node in attentions]
+        self.kept = [
+            port.allocate() if cache is None and port.type.nbytes <= _MAX_KEPT_BYTES else None
+            for port, cache in zip(self._outputs, self._caches, strict=True)
+        ]
+
+    def run(self, *tensors: torch.Tensor) -> Any:
+        for node, at in self._limits:
+            try:
+                check_fits(int(tensors[at]), node.type.sizes[1], node.types[1].sizes[2])
+            except RuleError as error:
+                raise NodeError(node.explain(error)) from None
+        held = [port.bind(tensor.contiguous()) for port, tensor in zip(self._inputs, tensors, strict=True)]
+        results = [
+            port.bind(kept if kept is not None else port.allocate() if cache is None else held[cache])
+            for port, kept, cache in zip(self._outputs, self.kept, self._caches, strict=True)
+        ]
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except Exception as error:
+            raise NodeError(f"onnxruntime failed: {error}; the engine 'torch' may say more") from None
+        return results[0] if len(results) == 1 else results
+
+
+class _Port:
+    """Binds anew only when the memory has moved."""
+
+    def __init__(self, bind: Callable[..., None], name: str, type: TensorType) -> None:
+        self.type = type
+        self._bind, self._name, self._address = bind, name, -1
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty(self.type.sizes, dtype=TORCH[self.type.dtype])
+
+    def bind(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (address := tensor.data_ptr()) != self._address:
+            self._bind(self._name, "cpu", 0, dtypes.onnx_number(self.type.dtype), self.type.sizes, address)
+            self._address = address
+        return tensor

@@ -1,0 +1,45 @@
+"""Memory for the results of large collectives.
+
+New memory costs a page fault for every 4 KB, which takes longer than the all-reduce that fills it. So a few
+buffers are kept, and each is used again once the last tensor or array that views it is gone.
+"""
+
+import sys
+
+import numpy as np
+import torch
+
+from graphsdk.dtypes import Array
+
+_MIN_BYTES = 512 << 10
+_MAX_BUFFERS, _MAX_BYTES = 4, 256 << 20
+_ALIGNMENT = 64
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._buffers = [np.empty(0, np.uint8)]
+        self._unused = self._references(0)
+
+    def _references(self, index: int) -> int:
+        return sys.getrefcount(self._buffers[index])
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a contiguous tensor."""
+        if not _MIN_BYTES <= (size := tensor.nbytes) <= _MAX_BYTES // 2:
+            return torch.empty_like(tensor)
+        buffer = self._take(size + _ALIGNMENT)
+        start = -buffer.ctypes.data % _ALIGNMENT
+        return torch.from_numpy(buffer[start : start + size]).view(tensor.dtype).view(tensor.shape)
+
+    def _take(self, size: int) -> Array:
+        for index in range(len(self._buffers)):
+            if self._buffers[index].size == size and self._references(index) == self._unused:
+                return self._buffers[index]
+        self._buffers.append(np.empty(size, np.uint8))
+        while (
+            len(self._buffers) > _MAX_BUFFERS
+            or sum(buffer.size for buffer in self._buffers) > _MAX_BYTES + 2 * _ALIGNMENT
+        ):
+            del self._buffers[0]
+        return self._buffers[-1]
