@@ -47,11 +47,11 @@ def measure(size, calls):
         "torch gloo, in place": lambda: dist.all_reduce(in_place),
         "MPICH, into a given buffer": lambda: MPI.COMM_WORLD.Allreduce(x, out),
     }
-    times = race(contenders, calls, rounds=9, between=MPI.COMM_WORLD.Barrier)
+    times = race(contenders, calls, rounds=21, between=MPI.COMM_WORLD.Barrier)
     if shm.rank == 0:
         report(f"all-reduce of {size >> 10} KB", times)
 
 
 with gs.Session(transport="shm") as shm, gs.Session() as gloo:
-    for size, calls in ((4 << 10, 300), (256 << 10, 200), (1 << 20, 100), (4 << 20, 30), (64 << 20, 2)):
+    for size, calls in ((4 << 10, 150), (256 << 10, 100), (1 << 20, 50), (4 << 20, 30), (64 << 20, 2)):
         measure(size, calls)

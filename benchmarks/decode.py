@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -28,8 +29,8 @@ def with_transformers(count):
     """A bare loop, which is faster than model.generate."""
     times, tokens, cache = [time.perf_counter()], [], None
     for _ in range(count):
-        output = model(torch.tensor([tokens[-1:] or prompt]), past_key_values=cache, logits_to_keep=1)
-        cache = output.past_key_values
+        output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache, logits_to_keep=1)
+        cache = output.cache
         tokens.append(int(output.logits[0, -1].argmax()))
         times.append(time.perf_counter())
     speed = (count - 1) / (times[-1] - times[1])
@@ -56,6 +57,21 @@ def as_dtensor_rank():
     if dist.get_rank() == 0:
         print(json.dumps(result))
     dist.destroy_process_group()
+
+
+def with_dtensor(tries=3):
+    """Two plain processes, so that the peer owes nothing to graphsdk. They crash now and then."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"RANK_SIZE": "2", "RANK_TABLE_FILE": f"{folder}/none", "OMP_NUM_THREADS": "1"}
+        ranks = [
+            subprocess.Popen([sys.executable, __file__], env=variables | {"RANK_ID": rank}, stdout=subprocess.PIPE)
+            for rank in "01"
+        ]
+        output, _ = (rank.communicate(timeout=600)[0] for rank in ranks)
+    if output:
+        return json.loads(output)
+    print(f"DTensor ended with {[rank.returncode for rank in ranks]}", file=sys.stderr)
+    return with_dtensor(tries - 1) if tries > 1 else sys.exit(1)
 
 
 def graphsdk(*arguments):
@@ -98,7 +114,7 @@ def main():
         "graphsdk, torch, shm": generate("torch", "shm"),
         "graphsdk, torch, gloo": generate("torch", "gloo"),
         "transformers, all cores": lambda: with_transformers(NEW_TOKENS),
-        "DTensor, gloo": lambda: graphsdk("launch", "--nproc", "2", __file__),
+        "DTensor, gloo": with_dtensor,
     }
     expected = with_transformers(NEW_TOKENS)["token_ids"]
     rounds = [{name: function() for name, function in contenders.items()} for _ in range(ROUNDS)]

@@ -1,5 +1,6 @@
 """The graph as users hold it."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,10 @@ class Graph(GraphBody):
     @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(node.name for node in self.inputs)
+
+    @functools.cached_property
+    def _input_name_set(self) -> frozenset[str]:
+        return frozenset(self.input_names)
 
     def save(self, path: PathLike) -> Path:
         """Write the graph as ONNX pbtxt, with its big weights in a file beside it."""

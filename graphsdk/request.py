@@ -30,18 +30,22 @@ class Recent(Generic[T]):
     def __init__(self, size: int = 32) -> None:
         self._size = size
         self._items: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+        self._latest: tuple[Hashable, T] | None = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._items
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if self._latest is not None and self._latest[0] == key:
+            return self._latest[1]
         if key in self._items:
             self._items.move_to_end(key)
         else:
             self._items[key] = make()
             if len(self._items) > self._size:
                 self._items.popitem(last=False)
-        return self._items[key]
+        self._latest = key, self._items[key]
+        return self._latest[1]
 
 
 def feed_per_rank(feeds: Feeds, world_size: int) -> Sequence[Feed]:
@@ -56,7 +60,7 @@ def feed_per_rank(feeds: Feeds, world_size: int) -> Sequence[Feed]:
 
 def bind(graph: Graph, feed: Feed) -> list[Array]:
     """The feed as arrays of the inputs' dtypes, in the inputs' order."""
-    if len(feed) != len(graph.inputs) or any(node.name not in feed for node in graph.inputs):
+    if feed.keys() != graph._input_name_set:
         names = graph.input_names
         problems = [f"there is no input {key!r}{suggestion(key, names)}" for key in feed if key not in names]
         problems += [f"the input {name!r} is not fed" for name in names if name not in feed]
@@ -73,16 +77,16 @@ def bind(graph: Graph, feed: Feed) -> list[Array]:
 
 
 def _bind_one(node: Node, value: Any, sizes: dict[str, tuple[int, str]]) -> Array:
-    if type(value) is np.ndarray and value.shape == node.type.shape and value.dtype == node.type.dtype.numpy:
+    wanted, shape, _ = node.type
+    if type(value) is np.ndarray and value.shape == shape and value.dtype == wanted.numpy:
         return value
     array = view_as_array(value)
-    wanted, given = node.type.dtype, dtypes.from_numpy(array.dtype)
+    given = dtypes.from_numpy(array.dtype)
     if given is not wanted:
         kind = next(kind for kind in (dtypes.FLOATS, dtypes.INTEGERS, {dtypes.BOOL}) if wanted in kind)
         is_plain = is_python_value(value) and (array.size == 0 or (given in dtypes.INTEGERS and kind is dtypes.FLOATS))
         if given not in kind and not is_plain:
             raise RuleError(f"its feed is {given}, another kind of dtype; convert it with astype")
-    shape = node.type.shape
     if shape is not None and shape != array.shape:
         if dims.shapes_differ(shape, array.shape):
             raise RuleError(f"its feed has the shape {dims.show(array.shape)}")

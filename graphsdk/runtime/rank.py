@@ -108,7 +108,7 @@ class Rank:
         else:
             with observers.timed(self.transport, spans, "compare plans"):
                 agreement = self._handshake(prepared.offer)
-        if agreement != prepared.agreement:
+        if agreement is not prepared.agreement and agreement != prepared.agreement:
             graph, in_place = prepared.graph, set(prepared.in_place.values())
             lowering = Lowering(self.transport, prepared.compiled, self._compiler.tensor, in_place, in_branches)
             inputs, outputs = [*graph.inputs, *prepared.variables], [*graph.outputs, *prepared.updates.values()]

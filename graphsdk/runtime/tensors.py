@@ -15,7 +15,7 @@ TORCH: dict[DataType, torch.dtype] = {dtype: getattr(torch, name) for name, dtyp
 def to_tensor(array: Array) -> torch.Tensor:
     """A contiguous tensor, so that results do not depend on how a feed lies in memory."""
     # torch takes neither read-only nor unaligned memory, and a reversed dimension of size 1 counts as contiguous.
-    if not array.flags.carray or min(array.strides, default=0) < 0:
+    if not array.flags.carray or (array.ndim and min(array.strides) < 0):
         array = array.copy()
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

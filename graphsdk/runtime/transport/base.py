@@ -26,9 +26,9 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 def combine(parts: Sequence[torch.Tensor], reduction: str, out: torch.Tensor) -> torch.Tensor:
     """Reduce into `out`, which may be one of the first two parts."""
     function = _COMBINE[reduction]
-    if len(parts) == 1:
-        return out.copy_(parts[0])
-    if len(parts) > 2 and out.dtype in (torch.float16, torch.bfloat16):
+    if len(parts) <= 2:
+        return function(*parts, out=out) if len(parts) == 2 else out.copy_(parts[0])
+    if out.dtype in (torch.float16, torch.bfloat16):
         total = parts[0].float()
         for part in parts[1:]:
             function(total, part, out=total)

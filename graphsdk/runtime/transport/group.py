@@ -37,9 +37,9 @@ class Group:
 
     def all_reduce(self, x: Tensor, reduction: str) -> Tensor:
         x = x.contiguous()
-        if self.size <= 2 or x.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
-            return self._reduce_own([x] * self.size, reduction)
         out = self.transport.pool.empty_like(x)
+        if self.size <= 2 or x.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
+            return self.transport.reduce_blocks(self.members, [x] * self.size, reduction, out)
         blocks = out.view(-1).tensor_split(self.size)
         own = self._reduce_own(x.view(-1).tensor_split(self.size), reduction, blocks[self.index])
         self.transport.exchange(self._others([own] * self.size), self._others(blocks))

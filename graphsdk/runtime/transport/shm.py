@@ -51,6 +51,9 @@ class _Pipe:
         return views[self.count % _SLOTS]
 
 
+_Route = list[tuple[int, _Pipe, _Pipe]]  # for each other member of a group: its index, and the pipes to and from it
+
+
 class ShmTransport(GlooTransport):
     def __init__(self, place: Place, timeouts: Timeouts) -> None:
         super().__init__(place, timeouts, "shm")
@@ -58,6 +61,7 @@ class ShmTransport(GlooTransport):
         self._spins = range(_SPINS if len(ranks) <= core_count() else 0)  # Otherwise it would hold up the very peer.
         self._outgoing: list[dict[int, _Pipe]] = [{} for _ in Lane]
         self._incoming: list[dict[int, _Pipe]] = [{} for _ in Lane]
+        self._routes: dict[Sequence[int], _Route] = {}
         try:
             if len(ranks) > 1:
                 self._connect(ranks, min(max(timeouts.connect, 5), 1e8))
@@ -150,32 +154,37 @@ class ShmTransport(GlooTransport):
 
     def reduce_blocks(self, members: Sequence[int], blocks: Sequence[Tensor], reduction: str, out: Tensor) -> Tensor:
         """Reduces straight out of the peers' slots, a chunk at a time, while that is still in the cache."""
-        outgoing, incoming, rank = self._outgoing[Lane.PAYLOAD], self._incoming[Lane.PAYLOAD], self.rank
-        size, is_local = out.nbytes, all(member in outgoing or member == rank for member in members)
-        if (
-            not is_local
-            or self.waits is not None
-            or len(members) < 2
-            or not size
-            or any(b.nbytes != size for b in blocks)
-        ):
+        route, size = self._routes.get(members) or self._route(members), out.nbytes
+        is_even = blocks[0].nbytes == blocks[-1].nbytes == size > 0 and (
+            len(blocks) == 2 or len({b.nbytes for b in blocks}) == 1
+        )
+        if not route or not is_even or self.waits is not None:
             return super().reduce_blocks(members, blocks, reduction, out)
-        rounds: Sequence[Sequence[Tensor]] = [(out, *blocks)]
-        if size > self._chunk:
-            split = {
-                id(x): x.view(-1).split(self._chunk // x.element_size()) for x in {id(x): x for x in rounds[0]}.values()
-            }
-            rounds = list(zip(*(split[id(x)] for x in rounds[0]), strict=True))
-        for target, *chunks in rounds:
-            for member, chunk in zip(members, chunks, strict=True):
-                if member != rank:
-                    self._put(outgoing[member], chunk)
-            parts = [c if m == rank else self._peek(incoming[m], target) for m, c in zip(members, chunks, strict=True)]
-            combine(parts, reduction, target)
-            for member in members:
-                if member != rank:
-                    incoming[member].count += 1
-                    post(incoming[member].free)
+        if size <= self._chunk:
+            return self._reduce_chunk(route, list(blocks), reduction, out)
+        split = {
+            key: x.view(-1).split(self._chunk // x.element_size())
+            for key, x in {id(x): x for x in (out, *blocks)}.items()
+        }
+        for target, *chunks in zip(*(split[id(x)] for x in (out, *blocks)), strict=True):
+            self._reduce_chunk(route, chunks, reduction, target)
+        return out
+
+    def _route(self, members: Sequence[int]) -> _Route:
+        """Empty unless all the members are on this machine."""
+        outgoing, incoming = self._outgoing[Lane.PAYLOAD], self._incoming[Lane.PAYLOAD]
+        route = [(at, outgoing[member], incoming[member]) for at, member in enumerate(members) if member in outgoing]
+        return self._routes.setdefault(members, route if len(route) == len(members) - 1 else [])
+
+    def _reduce_chunk(self, route: _Route, parts: list[Tensor], reduction: str, out: Tensor) -> Tensor:
+        for at, outgoing, _ in route:
+            self._put(outgoing, parts[at])
+        for at, _, incoming in route:
+            parts[at] = self._peek(incoming, out)
+        combine(parts, reduction, out)
+        for _, _, incoming in route:
+            incoming.count += 1
+            post(incoming.free)
         return out
 
     def swap_heads(self, heads: Mapping[int, bytes], lane: Lane) -> Mapping[int, bytes]:
