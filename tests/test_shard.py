@@ -124,6 +124,11 @@ def test_refusals(arguments, message):
         gs.shard(transformer(heads=1, kv_heads=1)[0], **arguments)
 
 
+def test_the_plan_says_when_an_unknown_rank_prevents_a_split():
+    graph = graph_of(lambda x: x @ np.ones((8, 8)), [np.ones(1)], lambda *_: None)
+    assert "not split: what depends on the input 'x0'" in str(gs.shard(graph, nproc=2))
+
+
 def test_only_single_device_graphs_are_sharded_and_a_program_knows_its_size(world):
     with pytest.raises(gs.GraphError, match="already communicates"):
         gs.shard(graph_of(lambda x: ops.HcomAllReduce(x, "sum", WORLD), [np.ones(2)]), nproc=2)

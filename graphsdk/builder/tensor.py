@@ -83,6 +83,18 @@ class TensorHolder:
     def __pow__(self, other: Any) -> "TensorHolder":
         return self._apply("Pow", self, other)
 
+    def __lt__(self, other: Any) -> "TensorHolder":
+        return self._apply("Less", self, other)
+
+    def __le__(self, other: Any) -> "TensorHolder":
+        return self._apply("LessEqual", self, other)
+
+    def __gt__(self, other: Any) -> "TensorHolder":
+        return self._apply("Greater", self, other)
+
+    def __ge__(self, other: Any) -> "TensorHolder":
+        return self._apply("GreaterEqual", self, other)
+
     def __neg__(self) -> "TensorHolder":
         return self._apply("Neg", self)
 

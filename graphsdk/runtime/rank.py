@@ -147,6 +147,9 @@ def _detached(results: list[torch.Tensor], inputs: Sequence[torch.Tensor], const
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
         if address in taken or address in constants or storage.nbytes() != tensor.nbytes or not tensor.is_contiguous():
-            results[at] = tensor.clone(memory_format=torch.contiguous_format)
+            try:
+                results[at] = tensor.clone(memory_format=torch.contiguous_format)
+            except RuntimeError:
+                raise NodeError(f"there is not enough memory for result {at}, of shape {list(tensor.shape)}") from None
         taken.add(address)
     return results

@@ -169,3 +169,17 @@ def test_indexing_is_numpys(key, ellipsis_at):
     assert graph.outputs[0].type.shape == x[key].shape
     for engine in ("torch", "onnxruntime"):
         assert_close(gs.simulate(graph, {"x0": x}, engine=engine)[0][0], x[key])
+
+
+def test_pythons_comparisons():
+    got = compute(lambda x: [x < 2, x <= 2, x > 2, x >= 2, np.full(3, 2) > x], [1, 2, 3])
+    assert np.array(got, int).tolist() == [[1, 0, 0], [1, 1, 0], [0, 0, 1], [0, 1, 1], [1, 0, 0]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_of_no_rows():
+    row, last = np.ones(3, np.float32), {"begin_norm_axis": 1, "begin_params_axis": 1}
+    got = compute(
+        lambda x: [ops.SoftmaxV2(x), *ops.RmsNorm(x, row), *ops.LayerNorm(x, row, row, **last)], np.ones((0, 3), "f4")
+    )
+    assert [array.shape[1] for array in got] == [3, 3, 1, 3, 1, 1]

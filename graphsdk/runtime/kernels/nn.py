@@ -77,7 +77,8 @@ def layer_norm(node: Node) -> Kernel:
     axes = tuple(range(-len(node.type.sizes[node.attrs["begin_norm_axis"] :]), 0))
 
     def run(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
-        variance, mean = torch.var_mean(x.to(wide), axes, correction=0, keepdim=True)
+        mean = x.mean(axes, keepdim=True, dtype=wide)
+        variance = (x - mean).square_().mean(axes, keepdim=True)
         return normalize(x, gamma, beta), mean.to(x.dtype), variance.to(x.dtype)
 
     return run

@@ -33,13 +33,22 @@ def describe(graph: Graph, writers: Sequence[RankWriter]) -> str:
         memory.append(
             (f"rank {rank}", f"{format_bytes(constants)} of weights", f"{format_bytes(state)} of variables", share)
         )
+    unranked = [
+        f"not split: what depends on the input {node.name!r}, whose rank is unknown; give it a shape"
+        for node in graph.inputs
+        if node.type.shape is None
+    ]
     tables: dict[str, Sequence[Sequence[object]]] = {
         "weights": weights,
         "collectives, with what rank 0 brings": collectives,
         "memory": memory,
     }
     return "\n".join(
-        [f"{graph.name} on {len(writers)} ranks", *(format_table(title, rows) for title, rows in tables.items())]
+        [
+            f"{graph.name} on {len(writers)} ranks",
+            *(format_table(title, rows) for title, rows in tables.items()),
+            *unranked,
+        ]
     )
 
 
