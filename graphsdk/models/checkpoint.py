@@ -24,7 +24,7 @@ def optional_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError:
         raise ConfigError(
-            f"this needs the package {name}; install graphsdk's extra, as in pip install '.[models]'"
+            f"this needs the package {name.partition('.')[0]}; install graphsdk's extra, as in pip install '.[models]'"
         ) from None
 
 

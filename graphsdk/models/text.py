@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Sequence
 from typing import NoReturn
 
-from graphsdk.errors import ModelError
+from graphsdk.errors import ConfigError, ModelError
 from graphsdk.files import read_bytes
 from graphsdk.models.checkpoint import Checkpoint, optional_module
 
@@ -15,6 +15,8 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         path, tokenizers = checkpoint.folder / "tokenizer.json", optional_module("tokenizers")
+        if not tokenizers.__version__.startswith("0."):
+            raise ConfigError(f"tokenizers {tokenizers.__version__} is not supported; pip install 'tokenizers<1'")
         data = read_bytes(path, "tokenizer", _MAX_TOKENIZER_BYTES)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
