@@ -132,10 +132,14 @@ def trace_of(graph: Graph) -> Trace:
 
 def branch_events(graph: Graph, path: str) -> Iterator[Event]:
     for node in filter(communicates, graph.nodes):
-        if not node.subgraphs:
-            yield event_of(node)._replace(branch=path)
-        for name, branch in branches(node).items() if node.subgraphs else ():
-            yield from branch_events(branch, f"{path}/{name}")
+        yield from _events_of(node, path)
+
+
+def _events_of(node: Node, path: str) -> Iterator[Event]:
+    if not node.subgraphs:
+        yield event_of(node)._replace(branch=path)
+    for name, branch in branches(node).items():
+        yield from branch_events(branch, f"{path}/{name}" if path else name)
 
 
 def _top_level_events(graph: Graph) -> Iterator[Event]:
@@ -155,10 +159,7 @@ def _top_level_events(graph: Graph) -> Iterator[Event]:
             yield event_of(node)._replace(batch=batch, joins=joins)
         else:
             waiting = set()
-            if not node.subgraphs:
-                yield event_of(node)
-            for name, branch in branches(node).items() if node.subgraphs else ():
-                yield from branch_events(branch, name)
+            yield from _events_of(node, "")
 
 
 def depends_on(node: Node, nodes: set[Node]) -> bool:
@@ -169,6 +170,6 @@ def _batch_key(node: Node) -> str:
     attrs = node.attrs
     if node.op.name != "HcomAllReduce" or not attrs["fusion"] or not node.type.is_static:
         return ""
-    if attrs["fusion"] == 2 and attrs["fusion_id"] < 0 or node.type.nbytes > MAX_FUSED_TENSOR_BYTES:  # noqa: RUF021
+    if (attrs["fusion"] == 2 and attrs["fusion_id"] < 0) or node.type.nbytes > MAX_FUSED_TENSOR_BYTES:
         return ""
     return f"{node.type.dtype} {attrs['reduction']} {attrs['fusion_id'] if attrs['fusion'] == 2 else 'automatic'}"

@@ -1,6 +1,7 @@
 """What several commands share."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -27,6 +28,11 @@ def add_world(parser: argparse.ArgumentParser) -> None:
     size.add_argument("--nproc", metavar="N", type=positive, help="N ranks on this machine, with no table")
     where.add_argument("--local", action="store_true", help="run every server's ranks on this machine")
     where.add_argument("--server-id", metavar="ID", help="run only this server's ranks")
+
+
+def names_world(arguments: argparse.Namespace) -> bool:
+    """Whether the flags of `add_world`, or the environment, say which ranks."""
+    return bool(arguments.rank_table or arguments.nproc or os.environ.get("RANK_TABLE_FILE"))
 
 
 def add_backends(parser: argparse.ArgumentParser, transport: str, engine: str) -> None:

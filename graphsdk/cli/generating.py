@@ -3,14 +3,13 @@
 import argparse
 import dataclasses
 import json
-import os
 import secrets
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from graphsdk.backend import HAS_SHM, Backend, has_onnxruntime
-from graphsdk.cli.common import Commands, add_backends, add_command, add_world, positive, printable
+from graphsdk.cli.common import Commands, add_backends, add_command, add_world, names_world, positive, printable
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.launch.job import Job
 from graphsdk.models.catalog import build_from, context_length
@@ -39,8 +38,7 @@ def add_commands(commands: Commands) -> None:
 
 def generate(arguments: argparse.Namespace) -> None:
     """continue a prompt with a language model, split over the ranks (by default one)"""
-    has_world = arguments.rank_table or arguments.nproc or os.environ.get("RANK_TABLE_FILE")
-    table = choose_table(arguments.rank_table, arguments.nproc) if has_world else RankTable.of_size(1)
+    table = choose_table(arguments.rank_table, arguments.nproc) if names_world(arguments) else RankTable.of_size(1)
     table.ranks_to_start(arguments.local, arguments.server_id)
     temperature = (
         float(bool(arguments.top_k or arguments.top_p)) if arguments.temperature is None else arguments.temperature

@@ -11,7 +11,7 @@ import webbrowser
 from pathlib import Path
 
 from graphsdk import analysis
-from graphsdk.cli.common import Commands, add_command, add_world, one_for_each, print_table, printable
+from graphsdk.cli.common import Commands, add_command, add_world, names_world, one_for_each, print_table, printable
 from graphsdk.errors import ConfigError
 from graphsdk.io import load
 from graphsdk.text import format_bytes
@@ -35,7 +35,7 @@ def add_commands(commands: Commands) -> None:
 def check(arguments: argparse.Namespace) -> int:
     """find hangs, mismatches and double counting in saved graphs, without running them"""
     size = len(arguments.graphs)
-    if size == 1 or arguments.rank_table or arguments.nproc or os.environ.get("RANK_TABLE_FILE"):
+    if size == 1 or names_world(arguments):
         size = choose_table(arguments.rank_table, arguments.nproc).world_size
     findings = analysis.check(one_for_each(arguments.graphs, load, size, "graphs"))
     errors = sum(finding.severity == "error" for finding in findings)

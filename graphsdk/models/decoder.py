@@ -1,6 +1,5 @@
 """What all decoders share: inputs, weights, attention over a KV cache, and logits."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +9,7 @@ from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.dtypes import DataType
 from graphsdk.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.ops.attention import causal_mask
 
 Tensor = TensorHolder
 
@@ -39,7 +39,7 @@ class Decoder:
         self.position = b.create_input(1, name="position", data_type=DataType.DT_INT64, shape=[])
         self.positions = ops.Slice(b.create_const(np.arange(capacity), name="offsets"), [0], ["length"]) + self.position
         self._known_length = self.position + ops.Shape(self.tokens)[1]
-        self._causal_mask = b.create_const(_triangle(), name="causal_mask")
+        self._causal_mask = b.create_const(causal_mask(), name="causal_mask")
 
     def weight(self, name: str, *shape: int) -> Tensor:
         return self.builder.create_const(self.checkpoint.tensor(name, shape), name=name, data_type=DataType.DT_FLOAT)
@@ -79,8 +79,3 @@ class Decoder:
 def split_heads(x: Tensor, heads: int) -> Tensor:
     assert x.shape
     return ops.Transpose(ops.Reshape(x, [1, -1, heads, int(x.shape[2]) // heads]), [0, 2, 1, 3])
-
-
-@functools.cache
-def _triangle() -> np.ndarray:
-    return np.triu(np.ones((2048, 2048), bool), 1)

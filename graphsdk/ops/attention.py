@@ -1,8 +1,11 @@
 """Attention."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from graphsdk import dims, dtypes
 from graphsdk.dims import Dim
@@ -14,6 +17,12 @@ from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 CAUSAL_MASK_SIZE = 2048
 SOFT_MASK_WEIGHT = -10000.0
 MAX_HEADS, MAX_HEAD_SIZE, MAX_GROUP = 256, 512, 64
+
+
+@functools.cache
+def causal_mask() -> dtypes.Array:
+    """The one mask that sparse modes 2 to 4 take. Nobody may write to it."""
+    return np.triu(np.ones((CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE), bool), 1)
 
 
 def window(mode: int, attrs: Mapping[str, Any]) -> tuple[float, float]:

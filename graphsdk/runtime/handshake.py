@@ -1,5 +1,6 @@
 """Making sure, before any payload moves, that the other ranks are about to do the matching thing."""
 
+import collections
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,7 @@ class Handshake:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         # The two ranks of a pair see the same digests in the same order, so both know when a trace is new.
-        self._heard: dict[int, Recent[Trace]] = {}
+        self._heard: dict[int, Recent[Trace]] = collections.defaultdict(lambda: Recent(256))
         self._agreements: Recent[Agreement] = Recent(256)
         self._last: tuple[bytes, Mapping[int, bytes], Agreement] = (b"", {}, Agreement())
 
@@ -47,7 +48,7 @@ class Handshake:
 
     def _compare(self, offer: Offer, digests: Mapping[int, bytes]) -> Agreement:
         transport = self._transport
-        new = [peer for peer in offer.peers if (offer.digest, digests[peer]) not in self._traces_of(peer)]
+        new = [peer for peer in offer.peers if (offer.digest, digests[peer]) not in self._heard[peer]]
         asked = [peer for peer in new if digests[peer] != offer.digest]
         texts = transport.swap_notes(dict.fromkeys(asked, offer.text), Lane.PLAN) if asked else {}
         traces = {transport.rank: offer.trace}
@@ -58,9 +59,6 @@ class Handshake:
         return self._agreements.get(
             (offer.digest, *digests.values()), lambda: self._agree(dict(sorted(traces.items())))
         )
-
-    def _traces_of(self, peer: int) -> Recent[Trace]:
-        return self._heard.get(peer) or self._heard.setdefault(peer, Recent(256))
 
     def _agree(self, traces: dict[int, Trace]) -> Agreement:
         raise_errors(play(traces, self._transport.world_size))

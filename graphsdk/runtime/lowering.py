@@ -79,27 +79,29 @@ class Lowering:
         return Plan(slots, input_slots, steps[::-1], output_slots)
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_Call]:
-        engine, stretch = self._compiled.engine if agreement else None, list[Node]()
-        for nodes in (*_schedule(graph, agreement.batches if agreement else ()), ()):
-            if nodes and self._needs_no_call(nodes[0]):
-                continue
-            if engine and nodes and nodes[0].op.name != "CachedAttention" and engine.takes(nodes[0]):
-                stretch += nodes
-                continue
-            attends = bool(engine and nodes and nodes[0] in self._in_place and engine.takes(nodes[0]))
-            if (
-                attends and nodes[0].operands[-1].node not in stretch
-            ):  # Its position is checked before the session runs.
-                stretch += nodes
-                continue
+        engine = self._compiled.engine if agreement else None
+        stretch: list[Node] = []
+
+        def finish_stretch() -> Iterator[_Call]:
             if engine and stretch:
                 kernel, sources, targets, buffers = engine.stretch(stretch)
                 self.lasting.update(map(address_of, buffers))
                 yield kernel, sources, targets, tuple(stretch)
-            stretch = list(nodes) if attends else []
-            if nodes and not attends:
-                call = self._call(nodes, agreement is None or nodes[0].name in agreement.guarded)
-                yield *call, [value for node in nodes for value in node.outputs], nodes
+                stretch.clear()
+
+        for nodes in _schedule(graph, agreement.batches if agreement else ()):
+            if self._needs_no_call(node := nodes[0]):
+                continue
+            attends = node.op.name == "CachedAttention"
+            if engine and (not attends or node in self._in_place) and engine.takes(node):
+                if attends and node.operands[-1].node in stretch:  # Its position is checked before a session runs.
+                    yield from finish_stretch()
+                stretch.append(node)
+            else:
+                yield from finish_stretch()
+                call = self._call(nodes, agreement is None or node.name in agreement.guarded)
+                yield *call, [value for member in nodes for value in member.outputs], nodes
+        yield from finish_stretch()
 
     def _needs_no_call(self, node: Node) -> bool:
         if node.op.name == "Assign":  # The state already holds the value, and nobody asks for it.

@@ -1,6 +1,5 @@
 """Attention on torch's flash kernel. That takes only dense masks, so they are made for a block of queries at a time."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 
 from graphsdk.errors import require
 from graphsdk.ir import Node
-from graphsdk.ops.attention import CAUSAL_MASK_SIZE, SOFT_MASK_WEIGHT, is_present, window
+from graphsdk.ops.attention import SOFT_MASK_WEIGHT, causal_mask, is_present, window
 from graphsdk.runtime.kernels.indexing import check_fits
 from graphsdk.runtime.kernels.registry import IN_PLACE_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.tensors import TORCH
@@ -34,16 +33,11 @@ def flash(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = N
     )
 
 
-@functools.cache
-def _triangle() -> Tensor:
-    return torch.ones(CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE, dtype=torch.uint8).triu_(1)
-
-
 def _check_triangle(mask: Tensor) -> None:
     # As words, the 4 MB compare eight times faster.
     words = mask.reshape(-1).clone() if mask.storage_offset() % 8 else mask.reshape(-1).contiguous()
     require(
-        torch.equal(words.view(torch.int64), _triangle().view(-1).view(torch.int64)),
+        torch.equal(words.view(torch.int64), torch.from_numpy(causal_mask()).view(-1).view(torch.int64)),
         "in sparse_mode 2, 3 and 4, atten_mask must be 1 strictly above the diagonal and 0 elsewhere; "
         "for any other mask use sparse_mode 1",
     )

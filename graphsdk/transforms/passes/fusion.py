@@ -15,7 +15,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, Node, Value, Weight
 from graphsdk.ir.weights import JoinedWeight
 from graphsdk.ops import fused, linalg
-from graphsdk.ops.attention import CAUSAL_MASK_SIZE
+from graphsdk.ops.attention import causal_mask
 from graphsdk.transforms.passes.basic import rewrite
 
 # In a half type the graph rounds between a product and what follows, and fusing would leave that out.
@@ -205,5 +205,5 @@ def _cache_update(graph: Graph, cache: Value, attention: Node, query: Value, len
 
 
 def _is_triangle(mask: Weight) -> bool:
-    triangle = np.triu(np.ones((CAUSAL_MASK_SIZE,) * 2, bool), 1)
+    triangle = causal_mask()
     return mask.nbytes == triangle.size and np.array_equal(mask.read().reshape(triangle.shape), triangle)

@@ -14,7 +14,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
 from graphsdk.ops.indexing import slice_key
 from graphsdk.ops.linalg import MATMULS
-from graphsdk.transforms.passes.basic import remove_dead_nodes
+from graphsdk.transforms.passes.basic import rewrite
 from graphsdk.transforms.sharding.labels import Label, labels_of, shape, whole_dimensions
 from graphsdk.transforms.sharding.local import Span, localize, slice_of
 
@@ -34,20 +34,15 @@ def unfuse(graph: Graph, constant: set[Node], pinned: set[Value]) -> Graph:
         is_only_sliced = len(slicings) == len(nodes) and len(cut) == 1 and len(spans) > 1
         if is_only_sliced and _reaches_weight(value, cut.pop(), spans, users, constant, pinned):
             chosen |= {node: (value, *slicing) for node, slicing in slicings.items()}
-    if not chosen:
-        return graph
-    replay = Replay(graph)
-    for node in graph.nodes:
-        if node not in chosen:
-            replay.copy(node)
-            continue
+
+    def take_apart(replay: Replay, node: Node) -> None:
         value, dim, spans = chosen[node]
-        with replay.at(node):
-            pieces = [_piece(replay, value, dim, span, _MAX_DISTANCE) for span in spans]
-            if len(shape(node.outputs[0])) < len(shape(value)):
-                pieces = [ops.Squeeze(pieces[0], axis=[dim])]
-            replay.replace(node, [piece._value for piece in pieces])
-    return remove_dead_nodes(replay.finish())
+        pieces = [_piece(replay, value, dim, span, _MAX_DISTANCE) for span in spans]
+        if len(shape(node.outputs[0])) < len(shape(value)):
+            pieces = [ops.Squeeze(pieces[0], axis=[dim])]
+        replay.replace(node, [piece._value for piece in pieces])
+
+    return rewrite(graph, chosen, take_apart)
 
 
 def _slicing(node: Node, value: Value) -> tuple[int, list[Span]] | None:
