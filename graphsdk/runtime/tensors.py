@@ -52,4 +52,6 @@ def slow_matmul_dtypes() -> frozenset[DataType]:
 
 @functools.cache
 def prefers_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available()) and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
+    """On AMD processors torch's MKL leaves AVX-512 unused, and is half as fast as oneDNN. With only AVX2 it leads."""
+    has = torch.cpu.get_capabilities()
+    return bool(torch.backends.mkldnn.is_available() and "AMD" in str(has.get("cpu_name")) and has.get("avx512_f"))
