@@ -23,7 +23,7 @@ class Graph(GraphBody):
         return frozenset(self.input_names)
 
     def save(self, path: PathLike) -> Path:
-        """Write the graph as ONNX pbtxt, with its big weights in a file beside it."""
+        """Write the graph as ONNX pbtxt, with its big weights in a file beside it; or, as `*.dot`, for Graphviz."""
         return dump.save(self, path)
 
     def dump_to_file(self, suffix: str | None = None, *, directory: PathLike | None = None) -> Path:

@@ -101,6 +101,15 @@ def routing(x, w, scale, bias, per_token, counts, shared, logit, rows):
     return y
 
 
+def segment_sum(x, ids):
+    return np.stack([x[ids == segment].sum(0) for segment in range(5)])
+
+
+def cross_entropy(x, labels):
+    one_hot = np.eye(x.shape[-1])[labels]
+    return -(np.log(softmax(x)) * one_hot).sum(-1), softmax(x) - one_hot
+
+
 def wide(x):
     return x if x.dtype.kind == "f" else x.astype(np.int64)
 
@@ -147,6 +156,13 @@ CASES = [
     Case("Sin", ops.Sin, np.sin, ONE),
     Case("Cos", ops.Cos, np.cos, ONE),
     Case("Tanh", ops.Tanh, np.tanh, ONE),
+    Case("Erf", ops.Erf, np.vectorize(math.erf), ONE),
+    Case("StopGradient", ops.StopGradient, lambda x: x, ONE, ANY),
+    Case("Range", lambda x: ops.Range(1, ops.Shape(x)[0], 2), lambda x: np.arange(1, len(x), 2), [(6,)]),
+    Case("UnsortedSegmentSum", lambda *x: ops.UnsortedSegmentSum(*x, 5), segment_sum, [*ONE, indices(0, 5, 2, 3)]),
+    Case("Cross-entropy", ops.SparseSoftmaxCrossEntropyWithLogits, cross_entropy, [*ONE, indices(0, 4, 2, 3)]),
+    Case("MseLoss", ops.MseLoss, lambda a, b: ((a - b) ** 2).mean(), ONE * 2),
+    Case("MseLoss summed", lambda *x: ops.MseLoss(*x, reduction="sum"), lambda a, b: ((a - b) ** 2).sum(), ONE * 2),
     Case("Sigmoid", ops.Sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
     Case("Gelu", ops.Gelu, gelu_tanh, ONE),
     Case("GeluV2", ops.GeluV2, lambda x: 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))), ONE),

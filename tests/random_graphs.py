@@ -7,17 +7,19 @@ from graphsdk import DataType, ops
 
 
 class RandomGraph:
-    def __init__(self, seed, dtype=np.float64):
+    def __init__(self, seed, dtype=np.float64, with_gradients=False):
         self.rng, self.dtype, self.b = np.random.default_rng(seed), dtype, gs.GraphBuilder(f"random_{seed}")
         shape = [12, self.pick(2, 3, 5), self.pick(4, 6, 7, 12)]
         self.feeds = {"x": self.array(*shape)}
         x = self.b.create_input(0, name="x", data_type=np.dtype(dtype), shape=[self.pick(12, "batch"), *shape[1:]])
-        self.values = [x]
+        self.values, self.weights = [x], []
         for index in range(self.rng.integers(2, 9)):
             step = self.pick(*STEPS, linear, linear, mlp)
             self.values.append(step(self, self.pick(self.values[-1], self.values[-1], self.pick(*self.values))))
             self.values[-1] = ops.Identity(self.values[-1]).named(f"v{index}")
-        self.graph = self.b.build_and_reset([self.values[-1], self.pick(*self.values)])
+        outputs = [self.values[-1], self.pick(*self.values)]
+        outputs += gs.grad(ops.Sin(outputs[0]), [x, *self.weights]) if with_gradients else []
+        self.graph = self.b.build_and_reset(outputs)
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -26,7 +28,9 @@ class RandomGraph:
         return (self.rng.standard_normal(shape) / (shape[0] if len(shape) == 2 else 2) ** 0.5).astype(self.dtype)
 
     def weight(self, *shape):
-        return self.pick(self.b.create_const, self.b.create_const, self.b.create_variable)(self.array(*shape))
+        create = self.pick(self.b.create_const, self.b.create_const, self.b.create_variable)
+        self.weights.append(create(self.array(*shape)))
+        return self.weights[-1]
 
 
 # Each step takes and gives a tensor [batch, rows, width].

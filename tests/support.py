@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -16,13 +18,17 @@ import onnx
 import onnxruntime
 
 import graphsdk as gs
+from graphsdk import ops
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
-TABLE_2P = ROOT / "rank_tables" / "a2" / "rank_table_2p.json"
+# Ranks that are started by hand meet by their table's path, so each process of pytest has a copy of its own.
+_OWN_FOLDER = tempfile.TemporaryDirectory(prefix="graphsdk-tests-")
+TABLE_2P = Path(shutil.copy(ROOT / "rank_tables" / "a2" / "rank_table_2p.json", _OWN_FOLDER.name))
 WORLD = "hccl_world_group"
 GRAPHSDK = [sys.executable, "-m", "graphsdk"]
 
+TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, np.float16, bfloat16, np.float64]
 SIGNED = [np.int8, np.int16, np.int32, np.int64]
@@ -92,6 +98,38 @@ def graph_of(function, arrays, shape_of=lambda index, array: array.shape):
 def compute(function, *arrays, **options):
     arrays = [np.asarray(array) for array in arrays]
     return gs.simulate(graph_of(function, arrays), feed_of(arrays), **options)[0]
+
+
+def loss_of(function):
+    """A scalar in which every element of every float output has a slope of its own."""
+
+    def loss(*inputs):
+        results = function(*inputs)
+        floats = [y for y in (results if isinstance(results, tuple | list) else [results]) if is_float(y)]
+        return sum(ops.ReduceSum(ops.Sin(y + at), [], noop_with_empty_axes=False) for at, y in enumerate(floats))
+
+    return loss
+
+
+def is_float(tensor):
+    return tensor.data_type.numpy.name in TOLERANCE
+
+
+def gradients_of(function):
+    return lambda *inputs: gs.grad(loss_of(function)(*inputs), list(filter(is_float, inputs)))
+
+
+def slope_along(function, arrays, step=1e-6):
+    """The slope of `loss_of(function)` in a random direction: by its gradients, and by finite differences."""
+    rng = np.random.default_rng(0)
+    moves = [rng.standard_normal(x.shape) if x.dtype == np.float64 else None for x in arrays]
+    grads = [dx for dx in compute(gradients_of(function), *arrays) if dx.dtype == np.float64]
+    ahead, back = (
+        compute(loss_of(function), *(x if d is None else x + by * d for x, d in zip(arrays, moves, strict=True)))[0]
+        for by in (step, -step)
+    )
+    exact = sum((dx * d).sum() for dx, d in zip(grads, [d for d in moves if d is not None], strict=True))
+    return exact, (ahead - back) / (2 * step)
 
 
 def write_script(body, name="script.py"):

@@ -30,7 +30,7 @@ def through_fp32(function, arrays):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_operator_in_stock_onnxruntime(case):
     for dtype in case.dtypes:
-        if dtype is np.uint64 or (dtype is np.float64 and case.name == "GeluV2"):
+        if dtype is np.uint64 or (dtype is np.float64 and case.name in ("GeluV2", "Erf")):
             continue  # The docs list these limits.
         arrays = case.arrays(0, dtype)
         expected = case.reference(*map(widened, arrays))

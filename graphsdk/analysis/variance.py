@@ -13,7 +13,7 @@ from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP
 
 SUMS = ("HcomAllReduce", "MatmulAllReduce")
-_SAME_ON_EVERY_MEMBER = (*SUMS, "HcomAllGather", "HcomBroadcast")
+SAME_ON_EVERY_MEMBER = (*SUMS, "HcomAllGather", "HcomBroadcast", "HcomRankSize")
 
 
 class Fact(NamedTuple):
@@ -68,7 +68,8 @@ class Variance:
             return [arguments[node.attrs["index"]]]
         if op in ("Data", "Variable"):
             fact = self._fact((op, node.name))
-            return [fact if node.attrs["replicated"] else fact._replace(scope=None)]
+            groups = node.attrs.get("replicated_in")
+            return [fact if node.attrs["replicated"] else fact._replace(scope=groups and frozenset(groups[:1]))]
         if node.subgraphs:
             type = node.operands[0].type
             condition = self._fact(("is empty", 0 in type.sizes)) if type.shape and type.is_static else inputs[0]
@@ -78,8 +79,8 @@ class Variance:
         if communicates(node):
             self.sites.append(Site(node, conditions))
             group = node.attrs["group"]
-            count = self._collectives[group] = self._collectives.get(group, 0) + (op in _SAME_ON_EVERY_MEMBER)
-            scope = frozenset({group} - {WORLD_GROUP}) if op in _SAME_ON_EVERY_MEMBER else None
+            count = self._collectives[group] = self._collectives.get(group, 0) + (op in SAME_ON_EVERY_MEMBER)
+            scope = frozenset({group} - {WORLD_GROUP}) if op in SAME_ON_EVERY_MEMBER else None
             numbers = [self._fact((op, group, count, value.index)).number for value in node.outputs]
             return [Fact(number, scope, node if op in SUMS else None) for number in numbers]
         key = (

@@ -43,6 +43,10 @@ def to_ints(value: Any) -> tuple[int, ...]:
     return tuple(map(to_int, items if isinstance(items, list | tuple | range) else [items]))
 
 
+def to_names(value: Any) -> tuple[str, ...] | None:
+    return None if value is None else tuple(map(to_text, value if isinstance(value, list | tuple) else [value])) or None
+
+
 def to_shape(value: Any) -> dims.Shape | None:
     if value is None:
         return None
@@ -85,6 +89,7 @@ _CONVERTERS: dict[Any, Callable[[Any], Any]] = {
     bool: to_bool,
     str: to_text,
     Sequence[int]: to_ints,
+    Sequence[str] | None: to_names,
     Sequence[dims.Dim] | None: to_shape,
     DataType: as_data_type,
     Graph: _instance_of(Graph),

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,17 @@ import numpy as np
 
 from graphsdk import dims, dtypes, log
 from graphsdk.builder import scopes
-from graphsdk.builder.attributes import to_int, to_ints, to_text
+from graphsdk.builder.attributes import to_int, to_ints, to_names, to_text
 from graphsdk.builder.constants import to_array
 from graphsdk.builder.tensor import TensorHolder
 from graphsdk.dtypes import DataType
-from graphsdk.errors import GraphError, RuleError, SourceLocation, caller
+from graphsdk.errors import GraphError, RuleError, SourceLocation, caller, suggestion
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 
 MAX_GROUP_NAME = 128
+Replicated = bool | str | Sequence[str]
 
 
 class GraphBuilder:
@@ -38,6 +40,7 @@ class GraphBuilder:
         self._inputs: dict[int, Node] = {}
         self._outputs: dict[int, tuple[Value, str | None]] = {}
         self._groups: dict[str, RankSets] = {}
+        self._streams = itertools.count()  # of random numbers
 
     def create_input(
         self,
@@ -46,11 +49,14 @@ class GraphBuilder:
         name: str | None = None,
         data_type: DataType = DataType.DT_FLOAT,
         shape: Sequence[dims.Dim] | None = None,
-        replicated: bool = False,
+        replicated: Replicated = False,
     ) -> TensorHolder:
-        """A Data node, fed by name. `replicated` promises the checker that all ranks feed the same value."""
-        attrs = {"index": index, "dtype": data_type, "shape": shape, "replicated": replicated}
+        """A Data node, fed by name.
+
+        `replicated` promises the checker and `grad` that all ranks, or those of the named groups, feed one value.
+        """
         with self._refusing("create_input"):
+            attrs = {"index": index, "dtype": data_type, "shape": shape, **self._promise(replicated)}
             return self._call(REGISTRY["Data"], (), attrs, f"input_{index}" if name is None else name)[0]
 
     def create_const(self, value: Any, *, name: str | None = None, data_type: DataType | None = None) -> TensorHolder:
@@ -59,12 +65,25 @@ class GraphBuilder:
             return self._call(REGISTRY["Const"], (), {"value": as_weight(value, data_type)}, name)[0]
 
     def create_variable(
-        self, value: Any, *, name: str | None = None, data_type: DataType | None = None, replicated: bool = False
+        self, value: Any, *, name: str | None = None, data_type: DataType | None = None, replicated: Replicated = False
     ) -> TensorHolder:
         """State that a session keeps between runs. The graphs of one session share it by `name`."""
         with self._refusing("create_variable"):
-            attrs = {"value": as_weight(value, data_type), "shared_name": name or "", "replicated": replicated}
+            attrs = {"value": as_weight(value, data_type), "shared_name": name or "", **self._promise(replicated)}
             return self._call(REGISTRY["Variable"], (), attrs, name)[0]
+
+    def _promise(self, replicated: Replicated) -> dict[str, Any]:
+        if not isinstance(replicated, str | list | tuple):
+            return {"replicated": replicated}
+        groups = self._known_groups(replicated)
+        return {"replicated": True} if WORLD_GROUP in groups else {"replicated_in": groups}
+
+    def _known_groups(self, names: str | Sequence[str]) -> tuple[str, ...]:
+        for name in (groups := to_names(names) or ()):
+            if name != WORLD_GROUP and name not in self._groups:
+                hint = suggestion(name, [WORLD_GROUP, *self._groups])
+                raise RuleError(f"there is no group {name!r}{hint}; declare it first, with create_group")
+        return groups
 
     def create_group(self, name: str, ranks: Sequence[int] | Sequence[Sequence[int]]) -> str:
         """Declare a group for collectives, and return its name.
@@ -265,7 +284,8 @@ def variable_of(node: Node) -> Node:
 
 def _after_assignments(inputs: tuple[Value | None, ...], controls: Sequence[Node]) -> tuple[Value | None, ...]:
     """A variable that is read behind a control edge from its Assign gives the new value, as in GE."""
-    latest = {variable_of(node): node.outputs[0] for node in controls if node.op.name == "Assign"}
+    assigns = (node for control in controls if control.op.name == "Assign" for node in (*control.controls, control))
+    latest = {variable_of(node): node.outputs[0] for node in assigns if node.op.name == "Assign"}
     return tuple(value and latest.get(value.node, value) for value in inputs)
 
 

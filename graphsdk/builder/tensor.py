@@ -83,6 +83,9 @@ class TensorHolder:
     def __pow__(self, other: Any) -> "TensorHolder":
         return self._apply("Pow", self, other)
 
+    def __rpow__(self, other: Any) -> "TensorHolder":
+        return self._apply("Pow", other, self)
+
     def __lt__(self, other: Any) -> "TensorHolder":
         return self._apply("Less", self, other)
 

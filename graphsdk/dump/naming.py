@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from graphsdk import log
+from graphsdk.dump import dot
 from graphsdk.dump.format import Detail
 from graphsdk.errors import ConfigError, FileError
-from graphsdk.files import PathLike, as_path, staging
+from graphsdk.files import PathLike, as_path, staging, write_atomically
 from graphsdk.ir import GraphBody, Weight
 
 FIRST_STAGE, LAST_STAGE = "PreRunBegin", "Build"
@@ -26,6 +27,8 @@ def save(graph: GraphBody, path: PathLike) -> Path:
         raise FileError(
             f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt, or use export_onnx"
         )
+    if target.suffix.lower() in (".dot", ".gv"):
+        return write_atomically(target, dot.to_text(graph).encode())
     return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
 
 

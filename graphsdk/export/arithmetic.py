@@ -44,12 +44,12 @@ def _logical(e: Emitter, node: Node) -> str:
     return e.op(node.op.name.removeprefix("Logical"), *map(e.get, node.operands))
 
 
-@lowers("Neg", "Abs", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh")
+@lowers("Neg", "Abs", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Erf")
 def _unary(e: Emitter, node: Node) -> str:
     return e.op(node.op.name, e.widened(node.operands[0]))
 
 
-@lowers("Identity", "Cast", "Assign")
+@lowers("Identity", "StopGradient", "Cast", "Assign")
 def _same(e: Emitter, node: Node) -> str:
     return e.get(node.operands[-1])
 
@@ -110,6 +110,14 @@ def _reduce(e: Emitter, node: Node) -> str:
     x, keep = node.operands[0], node.attrs["keep_dims"]
     axes = reduced_axes(rank_of(x), ints_of(node.operands[1]), node.attrs["noop_with_empty_axes"])
     return e.op(node.op.name, e.widened(x), e.ints(*axes), keepdims=keep) if axes else e.get(x)
+
+
+@lowers("SumToShape")
+def _sum_to_shape(e: Emitter, node: Node) -> str:
+    x, target = node.operands[0], e.vector(node.operands[1])
+    padded = e.op("Concat", e.ints(*[1] * (rank_of(x) - rank_of(node.outputs[0]))), target, axis=0)
+    axes = e.reshape(e.op("NonZero", e.test("Equal", padded, e.ints(1)), dtype=dtypes.INT64), -1)
+    return e.op("Reshape", e.op("ReduceSum", e.widened(x), axes, noop_with_empty_axes=1), target, allowzero=1)
 
 
 @lowers("ArgMax")

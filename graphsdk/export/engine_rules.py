@@ -9,7 +9,7 @@ from graphsdk.ir import Node, Value
 
 # These stay on torch. Its kernels refuse bad indices, lengths and divisors by name, keep NaN in a maximum, round
 # integers exactly, and attend in linear memory; the standard lowerings do not.
-_ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "Shape", "Round", "Assign"}
+_ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "Shape", "Round", "Assign", "SumToShape"}
 _ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "TopKV2", "PromptFlashAttention", "IncreFlashAttention"}
 _ON_TORCH |= {"DynamicQuant", "MoeGatingTopKSoftmax", "GroupedMatmulFinalizeRouting"}
 FLOATS_ONLY = {"Div", "RealDiv", "Pow", "ReduceSum", "Maximum", "Minimum"}

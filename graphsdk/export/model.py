@@ -15,6 +15,7 @@ from graphsdk.export.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupport
 from graphsdk.files import PathLike, as_path, staging
 from graphsdk.graph import Graph
 from graphsdk.ir import TensorType, Weight
+from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 
 _MAX_INLINE_BYTES = 1 << 30  # protobuf ends at 2 GiB
@@ -47,7 +48,7 @@ def write_model(graph: Graph, path: PathLike) -> Path:
         raise GraphError(
             f"cannot export {node.label}: standard ONNX has no collectives; export the single-device graph"
         )
-    e, inputs, outputs = _lower(remove_dead_nodes(graph))
+    e, inputs, outputs = _lower(decompose(remove_dead_nodes(graph), RULES))
     target = as_path(path)
     is_large = sum(weight.nbytes for weight in e.weights.values()) > _MAX_INLINE_BYTES
     with staging(target.parent, target) as stage:

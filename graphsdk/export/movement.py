@@ -26,6 +26,11 @@ def _shape(e: Emitter, node: Node) -> str:
     return e.shape(e.get(node.operands[0]))
 
 
+@lowers("Range")
+def _range(e: Emitter, node: Node) -> str:
+    return e.op("Range", *(e.op("Squeeze", e.vector(value)) for value in node.operands))
+
+
 @lowers("ZerosLike")
 def _zeros_like(e: Emitter, node: Node) -> str:
     return e.op("Expand", e.const(0, dtypes.INT32), e.shape(e.get(node.operands[0])))
@@ -98,6 +103,19 @@ def _slice(e: Emitter, node: Node) -> str:
 @lowers("StridedSlice")
 def _strided_slice(e: Emitter, node: Node) -> str:
     source, x = node.operands[0].type.shape or (), e.get(node.operands[0])
+    begin, end, strides = node.operands[1:]
+    masks = {name: mask for name, mask in node.attrs.items() if mask}
+    if None in (begin.type.ints, end.type.ints) and masks.keys() <= {"begin_mask", "end_mask"}:
+        steps = ints_of(strides)
+        if min(steps) > 0:
+            starts, stops = (
+                e.where(e.const([node.attrs[name] >> at & 1 for at in range(len(steps))], dtypes.BOOL), *choices)
+                for name, choices in (
+                    ("begin_mask", (e.ints(0), e.vector(begin))),
+                    ("end_mask", (e.ints(_END), e.vector(end))),
+                )
+            )
+            return e.op("Slice", x, starts, stops, e.ints(*range(len(steps))), e.ints(*steps))
     key = slice_key(rank_of(node.operands[0]), *map(ints_of, node.operands[1:]), **node.attrs)
     entries = [item for item in key if item is not None]
     bounds = []

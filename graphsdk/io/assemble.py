@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import graphsdk.ops.fused  # noqa: F401  (fills the registry)
+import graphsdk.ops.backward
+import graphsdk.ops.fused  # noqa: F401  (these fill the registry)
 from graphsdk.builder import GraphBuilder
 from graphsdk.builder.attributes import to_annotation
 from graphsdk.dump.format import CONTROL_PORT

@@ -22,6 +22,8 @@ class _OtherLayout(Exception):
 
 def read_model(path: PathLike) -> onnx.ModelProto:
     data = read_bytes(path, "graph file", format.MAX_TEXT_BYTES)
+    if data.startswith(b"digraph"):
+        raise FileError(f"{path} is a picture for Graphviz, which cannot be loaded; save the graph as .pbtxt")
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
         try:

@@ -16,6 +16,11 @@ _DTYPES |= {f"{str(dtype)[0].upper()}{8 * dtype.itemsize}": dtype for dtype in d
 
 def load_safetensors(path: PathLike) -> dict[str, Weight]:
     """The file's tensors by name, for `create_const` and `create_variable`. Only the header is read now."""
+    return dict(read_header(path)[0])
+
+
+def read_header(path: PathLike) -> tuple[dict[str, FileWeight], dict[str, Any]]:
+    """The tensors, and the metadata."""
     file = as_path(path).absolute()
     try:
         with file.open("rb") as stream:
@@ -23,8 +28,9 @@ def load_safetensors(path: PathLike) -> dict[str, Weight]:
             if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
                 raise ValueError("it has no header")
             header = json.loads(stream.read(length))
-        entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        return {name: FileWeight(StoredTensor(file, *_place(name, e, 8 + length, size))) for name, e in entries.items()}
+        metadata = dict(header.pop("__metadata__", None) or {})
+        places = {name: _place(name, entry, 8 + length, size) for name, entry in header.items()}
+        return {name: FileWeight(StoredTensor(file, *place)) for name, place in places.items()}, metadata
     except OSError as error:
         raise FileError(f"cannot read the weight file {path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

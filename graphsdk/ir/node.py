@@ -13,6 +13,8 @@ NOTHING: Mapping[str, Any] = MappingProxyType({})
 WORLD_GROUP = "hccl_world_group"
 # The annotation on a rank's part of a weight. Parts are different values, even where their numbers agree.
 SPLIT_MARK = "_split"
+# The annotations on what `grad` adds, with the name of the forward node, and on an optimiser's nodes.
+BACKWARD_MARK, UPDATE_MARK = "_gradient_of", "_update"
 # One name can stand for several disjoint sets of ranks, as "tp" does on a TP x DP mesh.
 RankSets = tuple[tuple[int, ...], ...]
 

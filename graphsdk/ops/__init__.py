@@ -2,6 +2,7 @@
 
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.control import If
+from graphsdk.ops.dropout import Dropout, DropoutAttention
 from graphsdk.ops.elementwise import (
     Abs,
     Add,
@@ -9,6 +10,7 @@ from graphsdk.ops.elementwise import (
     Cos,
     Div,
     Equal,
+    Erf,
     Exp,
     Gelu,
     GeluV2,
@@ -36,6 +38,7 @@ from graphsdk.ops.elementwise import (
     Sigmoid,
     Sin,
     Sqrt,
+    StopGradient,
     Sub,
     Swish,
     Tanh,
@@ -47,24 +50,50 @@ from graphsdk.ops.hcom import (
     HcomAllToAll,
     HcomAllToAllV,
     HcomBroadcast,
+    HcomRankId,
+    HcomRankSize,
     HcomReceive,
     HcomReduce,
     HcomReduceScatter,
     HcomSend,
     MatmulAllReduce,
 )
-from graphsdk.ops.indexing import GatherElements, GatherV2, Scatter, ScatterElements, Slice, StridedSlice
+from graphsdk.ops.indexing import (
+    GatherElements,
+    GatherV2,
+    Scatter,
+    ScatterElements,
+    Slice,
+    StridedSlice,
+    UnsortedSegmentSum,
+)
 from graphsdk.ops.linalg import BatchMatMul, BatchMatMulV2, MatMul, MatMulV2
+from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
+from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
 from graphsdk.ops.reduce import ArgMax, ReduceMax, ReduceMean, ReduceMin, ReduceSum, TopKV2
-from graphsdk.ops.shape import BroadcastTo, ConcatV2, Fill, Reshape, Shape, Split, SplitV, Squeeze, Transpose, Unsqueeze
+from graphsdk.ops.shape import (
+    BroadcastTo,
+    ConcatV2,
+    Fill,
+    Range,
+    Reshape,
+    Shape,
+    Split,
+    SplitV,
+    Squeeze,
+    Transpose,
+    Unsqueeze,
+)
 from graphsdk.ops.state import Assign
 
 __all__ = [
     "Abs",
     "Add",
     "AddRmsNorm",
+    "ApplyAdam",
+    "ApplyAdamW",
     "ArgMax",
     "Assign",
     "BatchMatMul",
@@ -74,8 +103,11 @@ __all__ = [
     "ConcatV2",
     "Cos",
     "Div",
+    "Dropout",
+    "DropoutAttention",
     "DynamicQuant",
     "Equal",
+    "Erf",
     "Exp",
     "Fill",
     "GatherElements",
@@ -90,6 +122,8 @@ __all__ = [
     "HcomAllToAll",
     "HcomAllToAllV",
     "HcomBroadcast",
+    "HcomRankId",
+    "HcomRankSize",
     "HcomReceive",
     "HcomReduce",
     "HcomReduceScatter",
@@ -111,11 +145,13 @@ __all__ = [
     "Maximum",
     "Minimum",
     "MoeGatingTopKSoftmax",
+    "MseLoss",
     "Mul",
     "Neg",
     "NotEqual",
     "Pow",
     "PromptFlashAttention",
+    "Range",
     "RealDiv",
     "ReduceMax",
     "ReduceMean",
@@ -135,16 +171,19 @@ __all__ = [
     "Sin",
     "Slice",
     "SoftmaxV2",
+    "SparseSoftmaxCrossEntropyWithLogits",
     "Split",
     "SplitV",
     "Sqrt",
     "Squeeze",
+    "StopGradient",
     "StridedSlice",
     "Sub",
     "Swish",
     "Tanh",
     "TopKV2",
     "Transpose",
+    "UnsortedSegmentSum",
     "Unsqueeze",
     "ZerosLike",
 ]

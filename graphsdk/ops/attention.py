@@ -15,6 +15,7 @@ from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 
 CAUSAL_MASK_SIZE = 2048
+WHOLE_PAST = 214748647  # GE's default, which has nine digits
 SOFT_MASK_WEIGHT = -10000.0
 MAX_HEADS, MAX_HEAD_SIZE, MAX_GROUP = 256, 512, 64
 
@@ -154,7 +155,9 @@ def _output_type(result: TensorType, scale: TensorType | None, offset: TensorTyp
     return result.with_dtype(dtypes.INT8)
 
 
-def _prompt_attention(*operands: Any, num_heads: int, input_layout: str, sparse_mode: int, **attrs: Any) -> TensorType:
+def prompt_attention_type(
+    *operands: Any, num_heads: int, input_layout: str, sparse_mode: int, **attrs: Any
+) -> TensorType:
     query, key, value, shift, mask, lengths, kv_lengths, deq1, quant1, deq2, scale, offset = operands
     q, k = _check_operands(query, key, value, input_layout, num_heads, attrs["num_key_value_heads"] or num_heads)
     rules.refuse("is for int8 inputs", deq_scale1=deq1, quant_scale1=quant1, deq_scale2=deq2)
@@ -173,7 +176,7 @@ def _prompt_attention(*operands: Any, num_heads: int, input_layout: str, sparse_
     return _output_type(query.with_shape(shape), scale, offset, dims.product((num_heads, q.size)))
 
 
-@operator(_prompt_attention)
+@operator(prompt_attention_type)
 def PromptFlashAttention(
     query: Operand,
     key: Operand,
@@ -190,7 +193,7 @@ def PromptFlashAttention(
     *,
     num_heads: int,
     scale_value: float = 1.0,
-    pre_tokens: int = 214748647,
+    pre_tokens: int = WHOLE_PAST,
     next_tokens: int = 0,
     input_layout: Literal["BSH", "BSND", "BNSD", "BNSD_BSND"] = "BSH",
     num_key_value_heads: int = 0,

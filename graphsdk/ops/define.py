@@ -10,7 +10,7 @@ from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.builder.attributes import converter_for
 from graphsdk.dims import Dim
 from graphsdk.dtypes import Array
-from graphsdk.errors import GraphError, caller
+from graphsdk.errors import GraphError, RuleError, caller
 from graphsdk.ir import REGISTRY, Effect, OpDef, Port, PortKind
 from graphsdk.ir.opdef import REQUIRED, Attribute, TypeRule
 
@@ -48,18 +48,39 @@ def operator(infer: TypeRule, effect: Effect = Effect.NONE) -> Callable[[Callabl
                 attributes[name] = Attribute(converter_for(parameter.annotation), default)
         REGISTRY[function.__name__] = OpDef(function.__name__, tuple(ports), attributes, infer, effect)
 
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            try:
-                return function(*args, **kwargs)
-            except TypeError as error:
-                if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
-                    raise  # It came from inside, not from the way the function was called.
-                raise _refusal(call, f"{error}\n  the call is {plain_signature(function)}") from None
-
-        return call
+        return explaining_misuse(function)
 
     return register
+
+
+def explaining_misuse(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a wrong call, or a broken rule, a GraphError with the function's name and the user's line."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except RuleError as error:
+            raise _refusal(function, str(error)) from None
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+                raise  # It came from inside, not from the way the function was called.
+            raise _refusal(function, f"{error}\n  the call is {plain_signature(function)}") from None
+
+    return call
+
+
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """For a public function that adds other operators' nodes, to the builder of its first argument."""
+    first, checked = next(iter(inspect.signature(function).parameters)), explaining_misuse(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not isinstance(given := args[0] if args else kwargs.get(first), Tensor):
+            raise _refusal(function, f"{first} must be a tensor; got {given!r:.60}")
+        return checked(*args, **kwargs)
+
+    return call
 
 
 def plain_signature(function: Callable[..., Any]) -> str:

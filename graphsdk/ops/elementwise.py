@@ -210,6 +210,12 @@ def Tanh(x: Operand) -> Tensor:
 
 
 @operator(_float)
+def Erf(x: Operand) -> Tensor:
+    """The error function."""
+    return emit(Erf, locals())
+
+
+@operator(_float)
 def Sigmoid(x: Operand) -> Tensor:
     """1 / (1 + e^-x)."""
     return emit(Sigmoid, locals())
@@ -245,6 +251,12 @@ def Identity(x: Operand) -> Tensor:
     return emit(Identity, locals())
 
 
+@operator(lambda x: x)
+def StopGradient(x: Operand) -> Tensor:
+    """x itself, which `gs.grad` takes for a constant."""
+    return emit(StopGradient, locals())
+
+
 def _round(x: TensorType, *, decimals: int) -> TensorType:
     rules.check_dtype(dtypes.FLOATS | dtypes.INDICES, x=x)
     require(abs(decimals) <= 18, f"decimals = {decimals} is not implemented; use -18 to 18")
@@ -261,6 +273,15 @@ def Round(x: Operand, *, decimals: int = 0) -> Tensor:
 def Cast(x: Operand, *, dst_type: DataType) -> Tensor:
     """To bool it is x != 0. From a float to an integer it rounds toward zero, and x must be in range."""
     return emit(Cast, locals())
+
+
+def as_dtype(x: Tensor, dtype: DataType) -> Tensor:
+    return x if x.data_type is dtype else Cast(x, dst_type=dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A half type as fp32, so that a formula of several steps rounds only once."""
+    return as_dtype(x, dtypes.FP32) if x.data_type in dtypes.HALVES else x
 
 
 def _select(condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:

@@ -29,6 +29,12 @@ def FusedMatMul(
     return emit(FusedMatMul, locals())
 
 
+@operator(lambda x: x.with_shape(()))
+def SumOfSquares(x: Operand) -> Tensor:
+    """The sum of x * x, with no tensor of squares."""
+    return emit(SumOfSquares, locals())
+
+
 def _add_layer_norm(
     x1: TensorType, x2: TensorType, gamma: TensorType, beta: TensorType, **attrs: Any
 ) -> list[TensorType]:

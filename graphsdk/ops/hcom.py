@@ -146,12 +146,12 @@ def HcomAllToAllV(
 
 
 @_collective
-def _send(x: TensorType, **_: Any) -> list[TensorType]:
+def sent_type(x: TensorType, **_: Any) -> list[TensorType]:
     _moved(x)
     return []
 
 
-@operator(_send, Effect.COMMUNICATION)
+@operator(sent_type, Effect.COMMUNICATION)
 def HcomSend(x: Operand, group: str, sr_tag: int, dest_rank: int) -> Tensor:
     """Sends x, and waits for the HcomReceive with the same tag. The handle serves only for control edges."""
     return emit(HcomSend, locals())
@@ -170,6 +170,21 @@ def HcomReceive(
 ) -> Tensor:
     """What the HcomSend with the same tag sends. The shape and dtype must be the sender's."""
     return emit(HcomReceive, locals())
+
+
+_number = _collective(lambda **_: TensorType(dtypes.INT64, ()))
+
+
+@operator(_number, Effect.COMMUNICATION)
+def HcomRankId(builder: GraphBuilder, group: str) -> Tensor:
+    """This rank's place in the group, as an int64 scalar. It sends nothing, but all members must have the node."""
+    return emit(HcomRankId, locals())
+
+
+@operator(_number, Effect.COMMUNICATION)
+def HcomRankSize(builder: GraphBuilder, group: str) -> Tensor:
+    """The number of ranks in the group, likewise."""
+    return emit(HcomRankSize, locals())
 
 
 @_collective

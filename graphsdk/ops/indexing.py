@@ -60,7 +60,7 @@ def slice_key(rank: int, begin: Sequence[int], end: Sequence[int], strides: Sequ
     return full
 
 
-def _strided_slice(x: TensorType, begin: TensorType, end: TensorType, strides: TensorType, **masks: int) -> Any:
+def strided_slice_type(x: TensorType, begin: TensorType, end: TensorType, strides: TensorType, **masks: int) -> Any:
     starts, stops, steps = (rules.elements("begin", begin), rules.elements("end", end), rules.ints("strides", strides))
     if x.shape is None or starts is None or stops is None or steps is None:
         return x.with_shape(None)
@@ -90,7 +90,7 @@ def _strided_slice(x: TensorType, begin: TensorType, end: TensorType, strides: T
     return rules.with_known(result, x.known[key[0]] if isinstance(key[0], slice) else (x.known[key[0]],))
 
 
-@operator(_strided_slice)
+@operator(strided_slice_type)
 def StridedSlice(
     x: Operand,
     begin: Static,
@@ -137,6 +137,23 @@ def GatherV2(
 ) -> Tensor:
     """numpy's take. The shape is x[:axis] + indices[batch_dims:] + x[axis+1:]."""
     return emit(GatherV2, locals())
+
+
+def _segment_sum(x: TensorType, segment_ids: TensorType, num_segments: TensorType) -> TensorType:
+    rules.check_dtype(dtypes.FLOATS | dtypes.INDICES, x=x)
+    rules.check_dtype(dtypes.INDICES, segment_ids=segment_ids)
+    rules.check_scalar(num_segments=num_segments)
+    (count,) = rules.sizes("num_segments", num_segments) or (dims.UNKNOWN,)
+    if x.shape is None or segment_ids.shape is None:
+        return x.with_shape(None)
+    rules.check_shape(x.shape[: len(segment_ids.shape)], segment_ids=segment_ids)
+    return x.with_shape((count, *x.shape[len(segment_ids.shape) :]))
+
+
+@operator(_segment_sum)
+def UnsortedSegmentSum(x: Operand, segment_ids: Auxiliary, num_segments: Static) -> Tensor:
+    """Row i is the sum of the parts of x whose id is i. The ids have the shape of x's first dimensions."""
+    return emit(UnsortedSegmentSum, locals())
 
 
 def _check_within(index: TensorType, other: TensorType, name: str, except_along: int | None) -> None:

@@ -1,5 +1,6 @@
 """Operators that make, change, join and cut shapes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,49 @@ def _shape(x: TensorType, *, dtype: DataType) -> TensorType:
 def Shape(x: Operand, *, dtype: DataType = DataType.DT_INT32) -> Tensor:
     """x's sizes as a vector."""
     return emit(Shape, locals())
+
+
+def shape_of(x: Tensor) -> Static:
+    """x's shape, for an operator that takes one."""
+    return list(x.shape or ()) if x._value.type.is_static else Shape(x, dtype=dtypes.INT64)
+
+
+def size_of(x: Tensor, dim: int) -> int | Tensor:
+    return int(x.shape[dim]) if x.shape and dims.is_static(x.shape[dim]) else Shape(x, dtype=dtypes.INT64)[dim]
+
+
+def _range(start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
+    rules.check_scalar(start=start, limit=limit, delta=delta)
+    first, last = ((rules.elements(name, x) or (None,))[0] for name, x in (("start", start), ("limit", limit)))
+    step = rules.one_int("delta", delta)
+    require(step != 0, "delta cannot be 0")
+    if isinstance(first, int) and isinstance(last, int) and step is not None:
+        return TensorType(dtypes.INT64, (len(range(first, last, step)),))
+    return TensorType(dtypes.INT64, (dims.from_element(last) if (first, step) == (0, 1) else dims.UNKNOWN,))
+
+
+@operator(_range)
+def Range(start: Static, limit: Static, delta: Static) -> Tensor:
+    """Python's range, in int64. The limit may be a named size."""
+    return emit(Range, locals())
+
+
+def count_up_to(like: Tensor, size: int | Tensor) -> Tensor:
+    """0, 1, ... in the builder of `like`."""
+    return Range(like._builder.create_const(0), size, 1)
+
+
+def count_of(x: Tensor) -> Tensor:
+    """The number of elements, as an int64 scalar that does not keep x alive."""
+    if x._value.type.is_static:
+        return x._builder.create_const(math.prod(x._value.type.sizes))
+    sizes = Shape(x if x.shape is not None else Reshape(x, [-1]), dtype=dtypes.INT64)
+    return math.prod((sizes[dim] for dim in range(1, len(x.shape or ()))), start=sizes[0])
+
+
+def positions_in(x: Tensor) -> Tensor:
+    """0, 1, ... in x's shape."""
+    return Reshape(count_up_to(x, count_of(x)), shape_of(x))
 
 
 def _fill(sizes: TensorType, value: TensorType) -> TensorType:

@@ -25,6 +25,7 @@ def Data(
     dtype: DataType,
     shape: Sequence[dims.Dim] | None = None,
     replicated: bool = False,
+    replicated_in: Sequence[str] | None = None,
 ) -> Tensor:
     """A graph input. Make it with `GraphBuilder.create_input`."""
     return emit(Data, locals())
@@ -37,7 +38,14 @@ def Const(builder: GraphBuilder, *, value: Weight) -> Tensor:
 
 
 @operator(lambda value, **_: TensorType(value.dtype, value.shape))
-def Variable(builder: GraphBuilder, *, value: Weight, shared_name: str = "", replicated: bool = False) -> Tensor:
+def Variable(
+    builder: GraphBuilder,
+    *,
+    value: Weight,
+    shared_name: str = "",
+    replicated: bool = False,
+    replicated_in: Sequence[str] | None = None,
+) -> Tensor:
     """State, with its first value. Make it with `GraphBuilder.create_variable`."""
     return emit(Variable, locals())
 

@@ -35,13 +35,16 @@ class Lowering:
         compiled: Compiled,
         tensor_of: Callable[[Weight], torch.Tensor],
         in_place: Collection[Node],
+        postponed: Collection[Node],
         in_branches: Observer | None,
     ) -> None:
         self._transport = transport
         self._compiled = compiled
         self._tensor_of = tensor_of
         self._in_place = in_place
+        self._postponed = postponed
         self._in_branches = in_branches
+        self._scheduled: set[Node] = set()
         self.lasting: set[int] = set()  # addresses of memory that outlives a run, which no result may share
 
     def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
@@ -90,6 +93,7 @@ class Lowering:
                 stretch.clear()
 
         for nodes in _schedule(graph, agreement.batches if agreement else ()):
+            self._scheduled.update(nodes)
             if self._needs_no_call(node := nodes[0]):
                 continue
             attends = node.op.name == "CachedAttention"
@@ -104,6 +108,8 @@ class Lowering:
         yield from finish_stretch()
 
     def _needs_no_call(self, node: Node) -> bool:
+        if node in self._postponed:
+            return True
         if node.op.name == "Assign":  # The state already holds the value, and nobody asks for it.
             return node.operands[1].node in self._in_place and not self._compiled.graph.users[node.outputs[0]]
         is_known = len(node.types) == 1 and node.type.ints is not None and not node.effect
@@ -119,8 +125,10 @@ class Lowering:
             return self._announced(node, kernel), [member.inputs[0] for member in nodes]
         if node in self._in_place:
             return IN_PLACE_KERNELS[node.op.name](node), node.inputs
-        if node in self._compiled.reuse:
-            return overwriting(node, self._compiled.reuse[node]), node.inputs
+        if (index := self._compiled.reuse.get(node)) is not None:
+            readers = self._compiled.graph.users[node.operands[index]]
+            if self._scheduled.issuperset(readers):  # One of them may be waiting for a batch of all-reduces.
+                return overwriting(node, index), node.inputs
         if node.op.name in FIRST_OUTPUT_KERNELS and is_resolved(node) and not self._in_branches:
             users = self._compiled.graph.users
             if not any(users.get(value, True) for value in node.outputs[1:]):

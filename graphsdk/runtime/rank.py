@@ -16,6 +16,7 @@ from graphsdk.ir import FileWeight
 from graphsdk.profile import Span
 from graphsdk.request import Recent
 from graphsdk.runtime import observers
+from graphsdk.runtime.commit import Commit
 from graphsdk.runtime.compiler import Compiled, Compiler, Recipe
 from graphsdk.runtime.handshake import Handshake, Offer
 from graphsdk.runtime.lowering import Lowering
@@ -37,7 +38,9 @@ class _Prepared:
         self.offer = Offer(compiled.trace, transport.rank, transport.world_size)
         self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
         self.in_place = {var: node for var, node in state_updated_in_place(self.graph).items() if is_resolved(node)}
-        assigned = {variable_of(node): node.outputs[0] for node in self.graph.nodes if node.op.name == "Assign"}
+        self.commit = Commit(self.graph, self.variables)
+        assigns = (node for node in self.graph.nodes if node.op.name == "Assign" and node not in self.commit.nodes)
+        assigned = {variable_of(node): node.outputs[0] for node in assigns}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
         self.agreement: Agreement | None = None  # the one that the next two were made for
         self.plan = Plan([], [], [], [])
@@ -110,8 +113,13 @@ class Rank:
                 agreement = self._handshake(prepared.offer)
         if agreement is not prepared.agreement and agreement != prepared.agreement:
             graph, in_place = prepared.graph, set(prepared.in_place.values())
-            lowering = Lowering(self.transport, prepared.compiled, self._compiler.tensor, in_place, in_branches)
-            inputs, outputs = [*graph.inputs, *prepared.variables], [*graph.outputs, *prepared.updates.values()]
+            lowering = Lowering(
+                self.transport, prepared.compiled, self._compiler.tensor, in_place, prepared.commit.nodes, in_branches
+            )
+            inputs, outputs = (
+                [*graph.inputs, *prepared.variables],
+                [*graph.outputs, *prepared.updates.values(), *prepared.commit.needs],
+            )
             read_before = FileWeight.bytes_read
             prepared.plan = lowering.plan(graph, inputs, outputs, agreement)
             if FileWeight.bytes_read > read_before:
@@ -121,10 +129,17 @@ class Rank:
     def _execute(
         self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
     ) -> list[torch.Tensor]:
+        at_risk, commit = list(prepared.in_place), prepared.commit
         try:
             results = _detached(prepared.plan.run(inputs, observer), inputs, prepared.lasting)
+            if commit.nodes:
+                given = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
+                del results[-len(commit.needs) :]
+                commit.check(given)
+                at_risk += commit.overwritten
+                commit.plan.run(given, observer)
         except BaseException:
-            for variable in prepared.in_place:
+            for variable in at_risk:
                 self._variables.write(graph, variable, None)
             raise
         for variable in reversed(prepared.updates):

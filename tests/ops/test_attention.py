@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    TRIANGLE,
     WORLD,
     assert_close,
     bfloat16,
@@ -21,8 +22,6 @@ from support import (
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.runtime.kernels import attention
-
-TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
 
 
 def reference(q, k, v, *, scale, mode=0, mask=None, shift=None, lengths=None, kv_lengths=None, pre=10**9, following=0):

@@ -64,9 +64,11 @@ def test_folds_and_survives_a_dump(case):
 def test_every_compute_operator_has_a_case():
     covered = {node.op.name for c in CASES for node in graph_of(c.function, c.arrays(0, c.dtypes[0])).nodes}
     with_own_tests = {"Variable", "If", "PromptFlashAttention", "IncreFlashAttention"}
-    from_passes = {"FusedMatMul", "AddLayerNorm", "CachedAttention"}
-    assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | from_passes
-    assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable"} | from_passes
+    with_own_tests |= {"ApplyAdam", "ApplyAdamW"}
+    internal = {"FusedMatMul", "AddLayerNorm", "CachedAttention", "DropoutMask", "ApplyDropout", "AttentionWithDropout"}
+    internal |= {"SumOfSquares", "GeluGrad", "SumToShape", "StridedSliceGrad", "AttentionGrad"}
+    assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | internal
+    assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable", "HcomCheckLoss"} | internal
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,19 @@
 """The torch kernels, in files named as those of `graphsdk.ops`."""
 
-from graphsdk.runtime.kernels import attention, elementwise, indexing, linalg, moe, nn, reduce, shape  # noqa: F401
+from graphsdk.runtime.kernels import (  # noqa: F401  (they fill KERNELS)
+    attention,
+    attention_blocks,
+    dropout,
+    elementwise,
+    indexing,
+    linalg,
+    loss,
+    moe,
+    nn,
+    optimizers,
+    reduce,
+    shape,
+)
 from graphsdk.runtime.kernels.registry import KERNELS, Kernel
 
 __all__ = ["KERNELS", "Kernel"]

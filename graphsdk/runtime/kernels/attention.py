@@ -1,6 +1,7 @@
 """Attention on torch's flash kernel. That takes only dense masks, so they are made for a block of queries at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,24 @@ def _check_triangle(mask: Tensor) -> None:
     )
 
 
+def read_mask(node: Node) -> tuple[int, Callable[[Tensor], Tensor | None]]:
+    """The sparse mode in effect, and a function from atten_mask to the 4-d mask that applies beside the window."""
+    value = node.inputs[4]
+    if value is None or not is_present(value.type):
+        return 1, lambda _: None  # With no mask there is no window either.
+    if (mode := node.attrs["sparse_mode"]) < 2:
+        return mode, lambda mask: mask[None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+    is_constant, needs_check = value.node.op.name == "Const", True
+
+    def check(mask: Tensor) -> None:
+        nonlocal needs_check
+        if needs_check:
+            _check_triangle(mask)
+            needs_check = not is_constant
+
+    return mode, check
+
+
 def lengths_of(name: str, lengths: Tensor | None, batch: int, limit: int) -> list[int]:
     numbers = [limit] if lengths is None else lengths.reshape(-1).tolist()
     numbers = numbers * batch if len(numbers) == 1 else numbers[:batch]
@@ -68,7 +87,7 @@ def attend(
         first, last = int(max(0, start - back)), int(min(keys, stop + ahead))
         if first >= last:
             continue
-        bias = _bias(q.dtype, shift, mask, slice(start, stop), slice(first, last), back, ahead)
+        bias = score_bias(q.dtype, shift, mask, slice(start, stop), slice(first, last), back, ahead)
         block = flash(q[:, :, start:stop], k[:, :, first:last], v[:, :, first:last], scale, bias)
         if out is None:
             return block
@@ -76,7 +95,7 @@ def attend(
     return torch.zeros_like(q) if out is None else out
 
 
-def _bias(
+def score_bias(
     dtype: torch.dtype,
     shift: Tensor | None,
     mask: Tensor | None,
@@ -142,25 +161,16 @@ def finish(node: Node, out: Tensor, scale: Tensor | None, offset: Tensor | None)
 
 @kernel("PromptFlashAttention")
 def prompt_attention(node: Node) -> Kernel:
-    layout, heads, mask_input = node.attrs["input_layout"], node.attrs["num_heads"], node.inputs[4]
+    layout, heads = node.attrs["input_layout"], node.attrs["num_heads"]
     counts = (heads, *[node.attrs["num_key_value_heads"] or heads] * 2)
     wide = working_dtype(node.operands[0].type.dtype)
-    has_mask = mask_input is not None and is_present(mask_input.type)
-    mode = node.attrs["sparse_mode"] if has_mask else 1  # With no mask there is no window either.
-    is_constant = mask_input is not None and mask_input.node.op.name == "Const"
-    needs_check = mode >= 2
+    mode, dense_mask = read_mask(node)
 
     def run(
         query: Tensor, key: Tensor, value: Tensor, shift: Tensor | None, mask: Tensor, *rest: Tensor | None
     ) -> Tensor:
-        nonlocal needs_check
         query_lengths, key_lengths, _, _, _, scale, offset = rest
-        if needs_check:
-            _check_triangle(mask)
-            needs_check = not is_constant
-        dense = None
-        if has_mask and mode < 2:
-            dense = mask[None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
+        dense = dense_mask(mask)
         q, k, v = (heads_first(x.to(wide), layout, n) for x, n in zip((query, key, value), counts, strict=True))
         lengths = zip(
             lengths_of("actual_seq_lengths", query_lengths, q.shape[0], q.shape[2]),

@@ -1,4 +1,5 @@
-import functools
+import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,26 @@ from graphsdk.runtime.kernels.registry import (
 )
 from graphsdk.runtime.tensors import TORCH
 
+# The tanh form of GELU is x sigmoid(x (a + b x^2)). torch's tanh is so slow that on a large tensor five passes
+# with its sigmoid take half the time of its one.
+_GELU_A = torch.tensor(2 * math.sqrt(2 / math.pi))
+_GELU_B = 0.044715 * float(_GELU_A)
+_MIN_SIGMOID_GELU = 1 << 13
+
+
+def _gelu_gate(x: Tensor) -> Tensor | None:
+    if x.dtype is not torch.float32 or x.numel() < _MIN_SIGMOID_GELU:
+        return None
+    return torch.addcmul(_GELU_A, x, x, value=_GELU_B).mul_(x).sigmoid_()
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh") if (gate := _gelu_gate(x)) is None else gate.mul_(x)
+
+
 _UNARY: dict[str, Kernel] = {
     "Identity": identity,
+    "StopGradient": identity,
     "ZerosLike": torch.zeros_like,
     "LogicalNot": torch.logical_not,
     "Neg": torch.neg,
@@ -32,8 +51,9 @@ _UNARY: dict[str, Kernel] = {
     "Sin": torch.sin,
     "Cos": torch.cos,
     "Tanh": torch.tanh,
+    "Erf": torch.erf,
     "Sigmoid": torch.sigmoid,
-    "Gelu": functools.partial(F.gelu, approximate="tanh"),
+    "Gelu": gelu_tanh,
 }
 _WRAPPING: dict[str, Kernel] = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
 _ORDERED: dict[str, Kernel] = {
@@ -68,7 +88,20 @@ def rsqrt(node: Node) -> Kernel:
 
 @kernel("GeluV2")
 def gelu(node: Node) -> Kernel:
-    return functools.partial(F.gelu, approximate=node.attrs["approximate"])
+    return gelu_tanh if node.attrs["approximate"] == "tanh" else F.gelu
+
+
+@kernel("GeluGrad")
+def gelu_grad(node: Node) -> Kernel:
+    form = node.attrs["approximate"]
+
+    def run(dy: Tensor, x: Tensor) -> Any:
+        if form == "none" or (gate := _gelu_gate(x)) is None:
+            return torch.ops.aten.gelu_backward.default(dy, x, approximate=form)
+        slope = torch.addcmul(_GELU_A, x, x, value=3 * _GELU_B).mul_(x)
+        return torch.ops.aten.sigmoid_backward.grad_input(slope, gate, grad_input=slope).add_(gate).mul_(dy)
+
+    return run
 
 
 @kernel("Swish")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.runtime.kernels.linalg import partial_product
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, static
@@ -53,10 +54,29 @@ def _all_to_all_v(node: Node, group: Group) -> Kernel:
     return lambda x: group.all_to_all(x, sent, torch.zeros(sizes, dtype=x.dtype), received)
 
 
+def _check_loss(node: Node, group: Group) -> Kernel:
+    def run(x: Tensor) -> tuple[()]:
+        losses = group.all_gather(x)
+        # Processors of different kinds may round differently.
+        if not torch.allclose(losses, losses[0], rtol=16 * torch.finfo(x.dtype).eps, atol=0, equal_nan=True):
+            name = node.attrs["group"]
+            raise RuleError(
+                f"the gradient is for one loss that the ranks of {name!r} share, but theirs differ: "
+                f"{', '.join(f'{loss:.7g}' for loss in losses[:8].tolist())}. "
+                f"Join them with HcomAllReduce first, or pass sum_over={name!r} for the gradient of their sum"
+            )
+        return ()
+
+    return run
+
+
 COLLECTIVES: dict[str, Callable[[Node, Group], Kernel]] = {
     "HcomAllReduce": _all_reduce,
     "MatmulAllReduce": _matmul_all_reduce,
     "HcomBroadcast": _broadcast,
+    "HcomCheckLoss": _check_loss,
+    "HcomRankId": lambda node, group: lambda: torch.tensor(group.index),
+    "HcomRankSize": lambda node, group: lambda: torch.tensor(group.size),
     "HcomAllToAll": _all_to_all,
     "HcomAllToAllV": _all_to_all_v,
     "HcomReduce": lambda node, group: lambda x: group.reduce(x, node.attrs["reduction"], node.attrs["root_rank"]),

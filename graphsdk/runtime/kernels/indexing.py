@@ -13,6 +13,7 @@ from graphsdk.runtime.kernels.registry import (
     kernel,
     static,
     with_unsigned,
+    working_dtype,
 )
 
 
@@ -22,21 +23,51 @@ def slice_(node: Node) -> Kernel:
     return lambda x: x[key]
 
 
-@kernel("StridedSlice")
-def strided_slice(node: Node) -> Kernel:
-    sizes = iter(node.operands[0].type.sizes)
-    key = slice_key(len(node.operands[0].type.sizes), *(static(node, at) for at in (1, 2, 3)), **node.attrs)
+def _forward_key(node: Node, whole: tuple[int, ...]) -> tuple[tuple[int | slice | None, ...], list[int]]:
+    """torch has no negative steps. So: the index of the same elements forwards, and the dimensions to flip then."""
+    sizes = iter(whole)
+    key = slice_key(len(whole), *(static(node, at) for at in (1, 2, 3)), **node.attrs)
     flips = []
     for at, item in enumerate(key):
         size = 0 if item is None else next(sizes)
-        if isinstance(item, slice):  # torch has no negative steps: take the same elements forwards, then flip.
+        if isinstance(item, slice):
             picked = range(size)[item]
             if picked.step < 0:
                 picked = picked[::-1]
                 flips.append(sum(not isinstance(earlier, int) for earlier in key[:at]))
             key[at] = slice(picked[0], picked[-1] + 1, min(picked.step, size)) if picked else slice(0, 0)
-    index = tuple(key)
+    return tuple(key), flips
+
+
+@kernel("StridedSlice")
+def strided_slice(node: Node) -> Kernel:
+    index, flips = _forward_key(node, node.operands[0].type.sizes)
     return with_unsigned(lambda x: x[index].flip(flips), node.type.dtype) if flips else lambda x: x[index]
+
+
+@kernel("StridedSliceGrad")
+def strided_slice_grad(node: Node) -> Kernel:
+    sizes = node.type.sizes
+    index, flips = _forward_key(node, sizes)
+
+    def run(dy: Tensor) -> Tensor:
+        dx = dy.new_zeros(sizes)
+        dx[index] = dy.flip(flips) if flips else dy
+        return dx
+
+    return run
+
+
+@kernel("UnsortedSegmentSum")
+def segment_sum(node: Node) -> Kernel:
+    (count, *inner), wide = node.type.sizes, working_dtype(node.type.dtype)
+
+    def run(x: Tensor, ids: Tensor) -> Tensor:
+        ids = checked_indices(ids, count, "segment_ids", negative=False).reshape(-1)
+        total = torch.zeros((count, *inner), dtype=wide)
+        return total.index_add_(0, ids, x.reshape(len(ids), *inner).to(wide)).to(x.dtype)
+
+    return run
 
 
 @kernel("GatherV2")

@@ -7,6 +7,7 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import MATMULS, bias_of, transposes
+from graphsdk.runtime.kernels.elementwise import gelu_tanh
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.tensors import TORCH, prefers_onednn, slow_matmul_dtypes
 
@@ -25,7 +26,7 @@ _ACTIVATIONS: dict[str, Kernel] = {
     "relu": torch.relu_,
     "squared_relu": lambda y: y.relu_().square_(),
     "gelu": torch.ops.aten.gelu_,
-    "gelu_tanh": lambda y: torch.ops.aten.gelu_(y, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
 }
 _MIN_ONEDNN_WORK = 1 << 17  # multiply-adds; below this its call costs more than it saves
 _MAX_ONEDNN_BATCH = 8
@@ -38,7 +39,6 @@ def fused_matmul(node: Node) -> Kernel:
 
 
 def _onednn_product(node: Node) -> Kernel | None:
-    """torch's own fp32 products go to MKL, which on AMD processors is half as fast as oneDNN."""
     (flip1, flip2), (left, right) = transposes(node.attrs), (value.type.sizes for value in node.operands[:2])
     batch, work = math.prod(right[:-2]), math.prod(node.type.sizes) * right[-1 if flip2 else -2]
     is_fp32 = all(value.type.dtype is dtypes.FP32 for value in node.operands)

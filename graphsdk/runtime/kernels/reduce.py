@@ -29,6 +29,17 @@ def reduce(node: Node) -> Kernel:
     return with_unsigned(lambda x: total(x, axes, keep, dtype=wide).to(x.dtype), dtype)
 
 
+@kernel("SumOfSquares")
+def sum_of_squares(node: Node) -> Kernel:
+    return lambda x: torch.dot(flat := x.reshape(-1), flat)
+
+
+@kernel("SumToShape")
+def sum_to_shape(node: Node) -> Kernel:
+    sizes = node.type.sizes
+    return lambda x: x.sum_to_size(sizes)
+
+
 @kernel("ArgMax")
 def arg_max(node: Node) -> Kernel:
     (dim,), dtype = static(node, 1), TORCH[node.type.dtype]

@@ -11,6 +11,12 @@ def shape(node: Node) -> Kernel:
     return lambda x: torch.tensor(x.shape, dtype=dtype)
 
 
+@kernel("Range")
+def range_(node: Node) -> Kernel:
+    (start,), (count,), (step,) = static(node, 0), node.type.sizes, static(node, 2)
+    return lambda: torch.arange(count).mul_(step).add_(start)
+
+
 @kernel("Fill")
 def fill(node: Node) -> Kernel:
     sizes = node.type.sizes

@@ -22,6 +22,7 @@ def general_passes(evaluate: basic.Evaluator, slow: Collection[DataType]) -> dic
         "FuseBias": fusion.fuse_bias,
         "MergeMatmuls": fusion.merge_matmuls,
         "FuseActivation": fusion.fuse_activation,
+        "FuseSquares": fusion.fuse_squares,
         "FuseAddNorm": fusion.fuse_add_norm,
         "FuseCachedAttention": fusion.fuse_cached_attention,
     }

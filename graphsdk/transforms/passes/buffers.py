@@ -7,19 +7,29 @@ from graphsdk.builder.builder import variable_of
 from graphsdk.graph import Graph
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import MATMULS
+from graphsdk.ops.optimizers import ADAMS
 from graphsdk.transforms.passes.basic import rewrite
 
 REUSE_MARK = "_reuses_input"
 IN_PLACE = ("Add", "Sub", "Mul", "Div", "Neg", "Relu", "Exp", "Log", "Sqrt", "Tanh", "Sigmoid")
 # On floats, the first output of these is always new memory, never a view or an input passed on.
 _ALLOCATING = {*IN_PLACE, *MATMULS, "FusedMatMul", "Gelu", "GeluV2", "Swish", "SoftmaxV2", "RotaryMul", "HcomAllReduce"}
-_ALLOCATING |= {"RmsNorm", "AddRmsNorm", "LayerNorm", "AddLayerNorm"}
+_ALLOCATING |= {
+    "RmsNorm",
+    "AddRmsNorm",
+    "LayerNorm",
+    "AddLayerNorm",
+    "GeluGrad",
+    "ApplyDropout",
+    "UnsortedSegmentSum",
+    "SumOfSquares",
+}
 # For each operator that updates state: from the output that is a next value, to the input that is the old one.
 _UPDATES = {"Scatter": {0: 0}, "CachedAttention": {1: 3, 2: 4}}
 
 
 def reusable_inputs(graph: Graph) -> dict[Node, int]:
-    """Element-wise nodes, each with an input of its own type that nothing else reads, in whatever order nodes run."""
+    """Element-wise nodes, each with an input of its own type that they read last, and that nothing views."""
     found = {}
     for node in graph.nodes:
         if (
@@ -29,10 +39,17 @@ def reusable_inputs(graph: Graph) -> dict[Node, int]:
         ):
             for index, value in enumerate(node.operands):
                 is_fresh = value.node.op.name in _ALLOCATING and value.index == 0
-                if is_fresh and value.type == node.type and set(graph.users[value]) == {node}:
+                users = graph.users[value]
+                if is_fresh and value.type == node.type and users[-1] is node and all(map(_only_reads, users)):
                     found[node] = index
                     break
     return found
+
+
+def _only_reads(node: Node | None) -> bool:
+    if node is not None and node.op.name in ("ReduceSum", "ReduceMean"):
+        return node.type.is_static and node.type.shape != node.operands[0].type.shape  # or it passes its input on
+    return node is not None and node.op.name in _ALLOCATING and not node.effect
 
 
 def mark_reuse(graph: Graph) -> Graph:
@@ -55,3 +72,23 @@ def state_updated_in_place(graph: Graph) -> dict[Node, Node]:
     return {
         variable: node for node, own in found.items() if len(own) == len(_UPDATES[node.op.name]) for variable in own
     }
+
+
+def final_updates(graph: Graph) -> dict[Node, list[Node]]:
+    """The optimiser steps whose results go only into their variables, each with its Assigns.
+
+    They can wait until the rest of the run has succeeded, and then overwrite the variables.
+    """
+    counts = collections.Counter(variable_of(node) for node in graph.nodes if node.op.name == "Assign")
+    found = {}
+    for node in (node for node in graph.nodes if node.op.name in ADAMS):
+        assigns = [
+            user
+            for ref, new in zip(node.operands, node.outputs, strict=False)
+            for user in graph.users[new]
+            if user and user.op.name == "Assign" and user.operands == [ref, new] and counts[ref.node] == 1
+        ]
+        uses = sum(len(graph.users[value]) for own in (node, *assigns) for value in own.outputs)
+        if len(assigns) == uses == 3:
+            found[node] = assigns
+    return found

@@ -116,6 +116,19 @@ def _squares(node: Node) -> bool:
     return is_scalar and other.node.attrs["value"].read().item() == 2
 
 
+def fuse_squares(graph: Graph) -> Graph:
+    found = {
+        node: square.node
+        for node in _nodes(graph, "ReduceSum")
+        if node.type.shape == ()
+        and node.type.dtype in _UNROUNDED
+        and _feeds_only(graph, square := node.operands[0], node, "Mul")
+        and _squares(square.node)
+    }
+    op = REGISTRY[fused.SumOfSquares.__name__]
+    return rewrite(graph, found, lambda replay, n: replay.copy(n, op=op, inputs=replay.inputs(found[n])[:1], attrs={}))
+
+
 def fuse_add_norm(graph: Graph) -> Graph:
     found = set()
     for norm in _nodes(graph, "RmsNorm", "LayerNorm"):

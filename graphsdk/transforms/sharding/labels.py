@@ -9,6 +9,7 @@ from graphsdk.dims import Dim
 from graphsdk.ir import REGISTRY, Node, Value
 from graphsdk.ops import elementwise, linalg
 from graphsdk.ops.indexing import slice_key
+from graphsdk.ops.optimizers import ADAMS
 from graphsdk.ops.reduce import reduced_axes
 
 
@@ -25,6 +26,7 @@ class Label(NamedTuple):
 Rule = Callable[[Node], Iterable[Label]]
 RULES: dict[str, Rule] = {}
 ATTENTIONS = ("PromptFlashAttention", "IncreFlashAttention")
+TRAINING_ATTENTIONS = ("AttentionWithDropout", "AttentionGrad")
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "sum", "ReduceMax": "max", "ReduceMin": "min"}
 
 
@@ -74,9 +76,17 @@ def _static(node: Node, index: int) -> tuple[int, ...] | None:
     return node.operands[index].type.ints
 
 
-@rule(*(name for name in vars(elementwise) if name in REGISTRY), "Assign", "Const", "Variable")
+@rule(
+    *(name for name in vars(elementwise) if name in REGISTRY),
+    "Assign",
+    "Const",
+    "Variable",
+    "GeluGrad",
+    "ApplyDropout",
+    *ADAMS,
+)
 def _elementwise(node: Node) -> Iterable[Label]:
-    return _along(node, _except(node), range(len(node.inputs)))
+    return _along(node, _except(node), [index for index, value in enumerate(node.inputs) if value])
 
 
 @rule("SoftmaxV2", "RotaryMul")
@@ -89,6 +99,11 @@ def _norm(node: Node) -> Iterable[Label]:
     rank = len(shape(node.outputs[0]))
     start = node.attrs["begin_norm_axis"] % rank if node.op.name == "LayerNorm" else rank - len(shape(node.inputs[-1]))
     return _along(node, range(start), range(len(node.inputs)))
+
+
+@rule("SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(node: Node) -> Iterable[Label]:
+    return (Label({0: dim, 1: dim}, {0: dim, 1: dim}, size) for dim, size in enumerate(shape(node.outputs[0])))
 
 
 @rule("TopKV2")
@@ -151,7 +166,9 @@ def _reshape(node: Node) -> Iterable[Label]:
 def whole_dimensions(node: Node) -> dict[int, int]:
     """For a slice: the input dimensions that it takes whole, and where they are in the output."""
     source, result = shape(node.inputs[0]), shape(node.outputs[0])
-    numbers = [_static(node, index) for index in range(1, len(node.inputs))]
+    numbers = [_static(node, index) for index in range(1, min(len(node.inputs), 4))]
+    if node.op.name == "StridedSliceGrad":
+        source, result = result, source
     if node.op.name == "Slice":
         offsets = node.operands[1].type.known or ()
         return {at: at for at, offset in enumerate(offsets) if offset == 0 and source[at] == result[at] != dims.UNKNOWN}
@@ -170,6 +187,19 @@ def _slice(node: Node) -> Iterable[Label]:
     if node.op.name == "Slice" and dims.UNKNOWN in shape(node.outputs[0]):
         return ()
     return (Label({0: old}, {0: new}, shape(node.inputs[0])[old]) for old, new in whole_dimensions(node).items())
+
+
+@rule("StridedSliceGrad")
+def _slice_grad(node: Node) -> Iterable[Label]:
+    whole = whole_dimensions(node) if dims.UNKNOWN not in shape(node.outputs[0]) else {}
+    return (Label({0: small}, {0: large}, shape(node.outputs[0])[large]) for large, small in whole.items())
+
+
+@rule("UnsortedSegmentSum")
+def _segment_sum(node: Node) -> Iterable[Label]:
+    picks = len(shape(node.inputs[1]))
+    for dim, size in enumerate(shape(node.inputs[0])):
+        yield Label({0: dim, 1: dim}, {}, size, "sum") if dim < picks else Label({0: dim}, {0: dim - picks + 1}, size)
 
 
 @rule("GatherV2")
@@ -231,3 +261,17 @@ def _attention(node: Node) -> Iterable[Label]:
     own = [index for index in has_batch if shape(node.inputs[index])[:1] not in ((), (1,))]
     if len(ports["key"]) == 1 and all(shape(node.inputs[index])[0] == batch for index in own):
         yield Label(dict.fromkeys([0, *ports["key"], *ports["value"], *own], 0), {0: 0}, batch)
+
+
+@rule(*TRAINING_ATTENTIONS)
+def _training_attention(node: Node) -> Iterable[Label]:
+    """Only whole groups of heads: ranks that shared a KV head would each have a part of its gradient."""
+    layout, (keep, mask) = node.attrs["input_layout"], node.inputs[3:5]
+    inner, outer = (1 if name == "BNSD" else 2 for name in (layout[:4], layout[-4:]))
+    is_grad = node.op.name == "AttentionGrad"
+    heads = dict.fromkeys(range(3), inner) | ({3: 1} if keep else {}) | ({5: outer} if is_grad else {})
+    results = range(len(node.types))
+    kv_heads = node.attrs["num_key_value_heads"] or node.attrs["num_heads"]
+    yield Label(heads, dict.fromkeys(results, inner if is_grad else outer), kv_heads)
+    own_mask = [4] if len(shape(mask)) > 2 and shape(mask)[0] != 1 else []
+    yield Label(dict.fromkeys([*heads, *own_mask], 0), dict.fromkeys(results, 0), shape(node.inputs[0])[0])

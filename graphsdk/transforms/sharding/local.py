@@ -9,7 +9,7 @@ from graphsdk.builder import Replay, TensorHolder
 from graphsdk.dims import Dim
 from graphsdk.ir import REGISTRY, Node, Value
 from graphsdk.ops import linalg
-from graphsdk.transforms.sharding.labels import ATTENTIONS, Label, shape
+from graphsdk.transforms.sharding.labels import ATTENTIONS, TRAINING_ATTENTIONS, Label, shape
 
 
 class Span(NamedTuple):
@@ -40,12 +40,15 @@ def localize(replay: Replay, make: Make, node: Node, inputs: list[Value | None],
             local[label.outputs[0]] = span.of(local[label.outputs[0]])
     if cuts and op in ("Reshape", "Squeeze", "Unsqueeze"):
         new_op, attrs, inputs = REGISTRY["Reshape"], {"axis": 0, "num_axes": -1}, [inputs[0], replay.sizes(local)]
-    elif cuts and op in ("Fill", "BroadcastTo", "Slice"):
+    elif cuts and op in ("Fill", "BroadcastTo", "Slice", "StridedSliceGrad"):
         inputs[0 if op == "Fill" else -1] = replay.sizes(local)
     elif op in ATTENTIONS:
         for label, span in cuts:
             if label.inputs.get(0) != 0:
                 attrs["num_heads" if label.leader is None else "num_key_value_heads"] = span.of(label.units)
+    elif op in TRAINING_ATTENTIONS:
+        for span in (span for label, span in cuts if label.inputs[0] != 0):
+            attrs |= {name: span.of(attrs[name]) for name in ("num_heads", "num_key_value_heads")}
     elif partial and op in linalg.MATMULS and linalg.bias_of(node):
         inputs[2] = None
     elif partial and op == "GatherV2":
