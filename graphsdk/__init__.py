@@ -1,6 +1,6 @@
 """Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs."""
 
-from graphsdk import models, ops
+from graphsdk import models, ops, training
 from graphsdk.analysis import CheckWarning, Finding, check
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
 from graphsdk.comparison import Comparison, compare
@@ -22,6 +22,7 @@ from graphsdk.io import load, load_safetensors
 from graphsdk.profile import Profile
 from graphsdk.session import Session
 from graphsdk.simulation import simulate
+from graphsdk.transforms.gradients import grad
 from graphsdk.transforms.sharding import shard
 from graphsdk.version import __version__
 
@@ -51,10 +52,12 @@ __all__ = [
     "compare",
     "control_dependency_scope",
     "export_onnx",
+    "grad",
     "load",
     "load_safetensors",
     "models",
     "ops",
     "shard",
     "simulate",
+    "training",
 ]

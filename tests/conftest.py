@@ -18,6 +18,12 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def own_name(request):
+    """For variables on the ranks that tests share, which keep them by name."""
+    return lambda name: f"{request.node.name} {name}"
+
+
 @pytest.fixture(scope="session")
 def world(shared_executors):
     return shared_executors

@@ -1,0 +1,104 @@
+"""Checkpoints: every variable whole, in one safetensors file. docs/file-format.md has the format."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphsdk import ops
+from graphsdk.builder import GraphBuilder, scopes
+from graphsdk.errors import ConfigError, FileError, suggestion
+from graphsdk.files import PathLike, as_path, write_atomically
+from graphsdk.graph import Graphs
+from graphsdk.io.safetensors import read_header
+from graphsdk.ir import FileWeight, TensorType
+from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.weights import raw_bytes
+from graphsdk.session import Session
+from graphsdk.training.state import Runner, Split, locate, read_variables, run_each, write_variables
+
+VERSION = 1
+_KEY = "graphsdk.checkpoint"
+
+
+def save_checkpoint(
+    runner: Runner,
+    graphs: Graphs,
+    path: PathLike,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    split: Split | None = None,
+) -> Path:
+    """Write the graphs' variables, the optimiser's too. An older file is replaced only once the new one is whole.
+
+    `extra` is JSON of your own, such as the step. With Sessions all ranks must call it, and rank 0 writes.
+    """
+    import safetensors.numpy
+
+    target = as_path(path)
+    try:
+        own = json.loads(json.dumps(dict(extra or {})))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"extra must be a dict that JSON can hold: {error}") from None
+    arrays, failure = read_variables(runner, graphs, split=split), None
+    if "__metadata__" in arrays:
+        raise ConfigError("safetensors keeps the name '__metadata__' for itself; rename that variable")
+    if (runner.rank if isinstance(runner, Session) else runner.ranks[0]) == 0:
+        checksums = {name: zlib.crc32(raw_bytes(array)) for name, array in arrays.items()}
+        metadata = json.dumps({"version": VERSION, "crc32": checksums, "extra": own})
+        try:
+            write_atomically(target, safetensors.numpy.save(arrays, {_KEY: metadata}))
+        except FileError as error:
+            failure = error
+    if _any_rank(runner, failure is not None):
+        raise failure or FileError(f"rank 0 could not write {target}")
+    return target
+
+
+def _any_rank(runner: Runner, is_true: bool) -> bool:
+    """It also keeps the ranks from going on before the file is there."""
+    with scopes.entered():
+        builders = [GraphBuilder("checkpoint_saved") for _ in range(runner.world_size)]
+        flags = [[ops.HcomAllReduce(b.create_const(int(is_true)), "max", WORLD_GROUP)] for b in builders]
+        return bool(run_each(runner, builders, flags)[0][0])
+
+
+def load_checkpoint(
+    runner: Runner, graphs: Graphs, path: PathLike, *, missing_ok: bool = False, split: Split | None = None
+) -> dict[str, Any]:
+    """Set the graphs' variables from a file, whatever number of ranks saved it, and give its `extra`.
+
+    With `missing_ok`, variables that the file lacks keep their values. With Sessions, all ranks must call it.
+    """
+    spreads, (weights, metadata) = locate(runner, graphs, split), read_header(path)
+    checksums, extra = _details(path, metadata)
+    if (missing := [name for name in spreads if name not in weights]) and (
+        not missing_ok or len(missing) == len(spreads)
+    ):
+        raise FileError(
+            f"{path} lacks {len(missing)} of the {len(spreads)} variables, the first being {missing[0]!r}"
+            f"{suggestion(missing[0], weights.keys() - spreads.keys())}; "
+            + ("is it of another model?" if len(missing) == len(spreads) else "to load the rest, pass missing_ok=True")
+        )
+    spreads = {name: spread for name, spread in spreads.items() if name in weights}
+    for name, spread in spreads.items():
+        wanted, stored = TensorType(spread.dtype, spread.shape), weights[name].stored
+        if (held := TensorType(stored.dtype, stored.shape)) != wanted:
+            raise FileError(f"{name!r} is {held} in {path}, but {wanted} in the graph; is it of another model?")
+        FileWeight(dataclasses.replace(stored, crc32=checksums.get(name))).read()  # before any rank changes anything
+    write_variables(runner, spreads, weights)
+    return extra
+
+
+def _details(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+    if _KEY not in metadata:  # plain weights, from another tool
+        return {}, {}
+    try:
+        details = json.loads(metadata[_KEY])
+        if details["version"] > VERSION:
+            raise FileError(f"{path} is a checkpoint of version {details['version']}; upgrade graphsdk to load it")
+        return dict(details["crc32"]), dict(details["extra"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise FileError(f"the checkpoint {path} is damaged: its metadata cannot be read ({error!r})") from None

@@ -1,0 +1,155 @@
+"""From gradients to the variables' next values."""
+
+import abc
+import dataclasses
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphsdk import dtypes, ops
+from graphsdk.builder import GraphBuilder, TensorHolder
+from graphsdk.errors import ConfigError
+from graphsdk.ir import ArrayWeight
+from graphsdk.ops.elementwise import as_dtype
+
+Tensor = TensorHolder
+SLOTS = ("m", "v", "momentum")  # The state for a variable is named "<variable>/<slot>".
+
+
+def check_range(name: str, value: Any, low: float, high: float = np.inf, *, above: bool = False) -> None:
+    if not isinstance(value, numbers.Real) or not low <= float(value) < high or (above and value == low):
+        bounds = f"{'above' if above else 'at least'} {low}" + f" and below {high}" * (high < np.inf)
+        raise ConfigError(f"{name} must be a number {bounds}; got {value!r:.60}")
+
+
+class Update:
+    """What an optimiser works with. In a step that is skipped, the gradients are zero and `is_taken` is false."""
+
+    def __init__(self, variables: Sequence[Tensor], is_taken: Tensor | None, name: str) -> None:
+        self.builder: GraphBuilder = variables[0]._builder
+        self.dtype = functools.reduce(dtypes.promote, (x.data_type for x in variables), dtypes.FP32)
+        self._is_taken, self._name = is_taken, name
+
+    def unless_skipped(self, value: Any, otherwise: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = self.builder.create_const(value, data_type=self.dtype)
+        return value if self._is_taken is None else ops.Select(self._is_taken, value, otherwise)
+
+    def scalar(self, name: str, first: float) -> Tensor:
+        return self.builder.create_variable(first, name=f"{self._name}/{name}", data_type=self.dtype, replicated=True)
+
+    def slot(self, variable: Tensor, name: str) -> Tensor:
+        attrs = variable._node.attrs
+        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), variable._value.type.sizes)
+        return self.builder.create_variable(
+            ArrayWeight(zeros),
+            name=f"{attrs['shared_name']}/{name}" if attrs["shared_name"] else None,
+            replicated=attrs["replicated_in"] or attrs["replicated"],
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(abc.ABC):
+    lr: float | Tensor
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lr, Tensor):
+            check_range("lr, unless it is a tensor,", self.lr, 0)
+        elif self.lr.data_type not in dtypes.FLOATS or self.lr.shape not in (None, (), (1,)):
+            raise ConfigError(f"lr must be one float, but it is {self.lr._value.type}")
+
+    def rate(self, update: Update) -> Tensor:
+        lr = self.lr
+        return update.unless_skipped(ops.Reshape(lr, []) if isinstance(lr, Tensor) and lr.shape != () else lr, 0)
+
+    @abc.abstractmethod
+    def apply(
+        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
+    ) -> None:
+        """Add the nodes that assign the variables."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(Optimizer):
+    """As torch.optim.SGD."""
+
+    _: dataclasses.KW_ONLY
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("momentum", self.momentum, 0, 1)
+        check_range("weight_decay", self.weight_decay, 0)
+
+    def apply(
+        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
+    ) -> None:
+        lr = self.rate(update)
+        for variable, grad, is_decayed in zip(variables, grads, decays, strict=True):
+            if self.weight_decay and is_decayed:
+                grad = grad + variable * self.weight_decay
+            if self.momentum:
+                velocity = update.slot(variable, "momentum")
+                grad = ops.Assign(velocity, update.unless_skipped(velocity * self.momentum + grad, velocity))
+            ops.Assign(variable, as_dtype(variable - grad * lr, variable.data_type))
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(Optimizer):
+    """With ApplyAdam, whose epsilon is added before the bias is corrected. For torch's, use AdamW with no decay."""
+
+    _: dataclasses.KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, list | tuple) or len(self.betas) != 2:
+            raise ConfigError(f"betas must be two numbers, such as (0.9, 0.999); got {self.betas!r:.60}")
+        for beta in self.betas:
+            check_range("each of betas", beta, 0, 1)
+        check_range("epsilon", self.epsilon, 0, above=True)
+
+    def settings(self, update: Update, first_powers: Sequence[float]) -> tuple[list[Tensor], list[Tensor]]:
+        """The powers and lr; and the betas and epsilon. With betas of 1 and no lr, a step changes nothing."""
+        betas = [update.unless_skipped(beta, 1) for beta in self.betas]
+        powers = [update.scalar(f"beta{at}_power", first) for at, first in enumerate(first_powers, 1)]
+        for power, beta in zip(powers, betas, strict=True):
+            ops.Assign(power, power * beta)
+        epsilon = update.builder.create_const(self.epsilon, data_type=update.dtype)
+        return [*(update.unless_skipped(power, 0) for power in powers), self.rate(update)], [*betas, epsilon]
+
+    def apply(
+        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
+    ) -> None:
+        (power1, power2, lr), (beta1, beta2, epsilon) = self.settings(update, self.betas)
+        for variable, grad in zip(variables, grads, strict=True):
+            m, v = update.slot(variable, "m"), update.slot(variable, "v")
+            ops.ApplyAdam(variable, m, v, power1, power2, lr, beta1, beta2, epsilon, grad)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW(Adam):
+    """As torch.optim.AdamW."""
+
+    _: dataclasses.KW_ONLY
+    weight_decay: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("weight_decay", self.weight_decay, 0)
+
+    def apply(
+        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
+    ) -> None:
+        (power1, power2, lr), (beta1, beta2, epsilon) = self.settings(update, (1, 1))
+        none, decay = (update.builder.create_const(share, data_type=update.dtype) for share in (0, self.weight_decay))
+        for variable, grad, is_decayed in zip(variables, grads, decays, strict=True):
+            m, v = update.slot(variable, "m"), update.slot(variable, "v")
+            ops.ApplyAdamW(
+                variable, m, v, power1, power2, lr, decay if is_decayed else none, beta1, beta2, epsilon, grad
+            )
