@@ -5,7 +5,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/scripts/venv.sh"
 
 usage() {
   cat <<'TEXT'
-Usage: bash run_sample.sh [-t TARGET] [--rank-table FILE] [--local]
+Usage: bash run_sample.sh [-t TARGET] [--rank-table FILE] [--local] [-- SAMPLE_ARGUMENT...]
 
 Targets:
   sample          build the tensor-parallel block and dump it (the default)
@@ -15,6 +15,7 @@ Targets:
   tp_dp           tensor and data parallelism on four ranks
   moe             an expert-parallel layer with real routing
   shard_layer     split a transformer layer automatically, and dump it before and after
+  nanogpt         train a small GPT on a text, and generate; `-- --help` lists its arguments
 
 For sample_and_run:
   --rank-table FILE  default: $RANK_TABLE_FILE, or else rank_tables/a2/rank_table_2p.json
@@ -30,6 +31,8 @@ refuse() {
 
 target=sample
 world=()
+own=()
+extra=
 while [ $# -gt 0 ]; do
   case $1 in
     -h | --help) usage; exit ;;
@@ -38,6 +41,7 @@ while [ $# -gt 0 ]; do
       if [ "$1" = --rank-table ]; then world+=("--rank-table=$2"); else target=$2; fi
       shift
       ;;
+    --) shift; own=("$@"); break ;;
     --target=*) target=${1#*=} ;;
     --rank-table=* | --local) world+=("$1") ;;
     *) refuse "unknown argument '$1'" ;;
@@ -48,12 +52,13 @@ done
 case $target in
   sample_and_run) command=(-m graphsdk sample ${world[@]+"${world[@]}"}) ;;
   sample) command=("$ROOT/samples/tp_block.py") ;;  # The graph is the same for every table.
-  all_reduce | pipeline | tp_dp | moe | shard_layer)
+  all_reduce | pipeline | tp_dp | moe | shard_layer | nanogpt)
     [ ${#world[@]} -eq 0 ] || refuse "the target $target has its own number of ranks"
     command=("$ROOT/samples/$target.py")
+    [ $target != nanogpt ] || extra=samples
     ;;
   *) refuse "unknown target '$target'" ;;
 esac
 
-ensure_venv
-exec "$VENV_PYTHON" -P "${command[@]}"
+ensure_venv $extra
+exec "$VENV_PYTHON" -P "${command[@]}" ${own[@]+"${own[@]}"}

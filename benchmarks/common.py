@@ -1,10 +1,12 @@
 """Timing contenders against each other in one run."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 
 def race(contenders, calls, rounds=15, between=lambda: None):
@@ -30,6 +32,16 @@ def report(title, times):
             "" if name.startswith("graphsdk") else "   speed-up " + ", ".join(f"{seconds / own:.2f}" for own in ours)
         )
         print(f"  {name:<34}{seconds * 1e3:12.3f} ms{ratios}", flush=True)
+
+
+def megabytes(field, pid="self"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+
+
+def reset_peak():
+    """Make VmHWM start again from what the process holds now, and give that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
 
 
 def relaunch_on_ranks(count):

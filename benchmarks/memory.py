@@ -1,21 +1,14 @@
 """Peak memory of a run above the process's base, on Linux. Feeds and results count."""
 
-import re
-from pathlib import Path
-
 import numpy as np
+from common import megabytes, reset_peak
 
 import graphsdk as gs
 from graphsdk import ops
 
 
-def megabytes(field, pid="self"):
-    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
-
-
 def peak(function, shape):
-    base = megabytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    base = reset_peak()
     b = gs.GraphBuilder()
     graph = b.build_and_reset([function(b.create_input(0, name="x", shape=shape))])
     session.run(graph, {"x": np.ones(shape, np.float32)})

@@ -52,7 +52,7 @@ def install(extra):
     )
     if log.returncode:
         sys.exit(f"{log.stdout[-3000:]}\npip failed, as shown above. Mend the cause and run this again.")
-    for done in {"", extra}:
+    for done in {"", extra, "samples" if extra == "dev" else ""}:  # dev includes samples
         stamp(done).write_text(fingerprint())
     UNFINISHED.unlink()
 
