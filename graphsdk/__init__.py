@@ -23,6 +23,7 @@ from graphsdk.profile import Profile
 from graphsdk.session import Session
 from graphsdk.simulation import simulate
 from graphsdk.transforms.gradients import grad
+from graphsdk.transforms.quantization import quantize
 from graphsdk.transforms.sharding import shard
 from graphsdk.version import __version__
 
@@ -57,6 +58,7 @@ __all__ = [
     "load_safetensors",
     "models",
     "ops",
+    "quantize",
     "shard",
     "simulate",
     "training",

@@ -25,9 +25,15 @@ class DataType(enum.IntEnum):
     DT_DOUBLE = 11
     DT_BOOL = 12
     DT_BF16 = 27
+    # Block formats, for constants only. GE has none of these; the numbers are ggml's plus 1000.
+    DT_Q4_0 = 1002
+    DT_Q4_1 = 1003
+    DT_Q5_0 = 1006
+    DT_Q5_1 = 1007
+    DT_Q8_0 = 1008
 
     def __str__(self) -> str:
-        return _FACTS[self].name
+        return self.name[3:].lower() if self in BLOCKS else _FACTS[self].name
 
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
@@ -37,7 +43,8 @@ class DataType(enum.IntEnum):
 
     @property
     def itemsize(self) -> int:
-        return _FACTS[self].itemsize
+        """Like `numpy`, it is about the bytes that a block format is packed in."""
+        return _FACTS[UINT8 if self in BLOCKS else self].itemsize
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -45,7 +52,7 @@ class DataType(enum.IntEnum):
             import ml_dtypes  # Half a second to import, so only graphs with bf16 pay for it.
 
             return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
-        return np.dtype(_FACTS[self].name)
+        return np.dtype(_FACTS[UINT8 if self in BLOCKS else self].name)
 
 
 class _Facts(NamedTuple):
@@ -87,8 +94,39 @@ NUMBERS = FLOATS | INTEGERS
 ANY = NUMBERS | {BOOL}
 
 
+class BlockFormat(NamedTuple):
+    nbytes: int
+    bits: int
+    has_minimum: bool
+
+
+BLOCK_SIZE = 32  # elements, along the last dimension
+BLOCKS = {
+    DataType.DT_Q4_0: BlockFormat(18, 4, False),
+    DataType.DT_Q4_1: BlockFormat(20, 4, True),
+    DataType.DT_Q5_0: BlockFormat(22, 5, False),
+    DataType.DT_Q5_1: BlockFormat(24, 5, True),
+    DataType.DT_Q8_0: BlockFormat(34, 8, False),
+}
+
+
+def packed_shape(dtype: DataType, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the array that holds a tensor."""
+    if dtype not in BLOCKS:
+        return shape
+    if not shape or shape[-1] % BLOCK_SIZE:
+        raise RuleError(
+            f"{dtype} needs a last dimension that is a multiple of {BLOCK_SIZE}; the shape is {list(shape)}"
+        )
+    return (*shape[:-1], shape[-1] // BLOCK_SIZE * BLOCKS[dtype].nbytes)
+
+
+def unpacked(dtype: DataType) -> DataType:
+    return FP32 if dtype in BLOCKS else dtype
+
+
 def onnx_number(dtype: DataType) -> int:
-    return _FACTS[dtype].onnx
+    return _FACTS[unpacked(dtype)].onnx
 
 
 @functools.cache
@@ -99,7 +137,9 @@ def from_numpy(dtype: np.dtype[Any]) -> DataType:
 
 
 def as_data_type(value: Any) -> DataType:
-    """A DataType from itself, its number, or a numpy dtype."""
+    """A DataType that is no block format, from itself, its number, or a numpy dtype."""
+    if isinstance(value, int) and value in BLOCKS:
+        raise RuleError(f"cannot be {DataType(value)}: block formats are for create_const only")
     try:
         if isinstance(value, int) and not isinstance(value, bool):
             return DataType(value)

@@ -121,6 +121,8 @@ def with_fetches(graph: Graph, fetch: Sequence[str]) -> Graph:
             raise GraphError(
                 f"cannot fetch {name!r}: the graph {graph.name!r} has no such value{suggestion(name, values)}"
             )
+        if values[name].type.dtype in dtypes.BLOCKS:
+            raise GraphError(f"cannot fetch {name!r}, which is {values[name].type.dtype}; fetch a Cast of it")
     names = [*graph.output_names, *(f"fetched {index}: {name}" for index, name in enumerate(fetch))]
     return Graph(graph.name, graph.nodes, [*graph.outputs, *(values[name] for name in fetch)], names, graph.groups)
 

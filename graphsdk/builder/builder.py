@@ -17,6 +17,7 @@ from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError, RuleError, SourceLocation, caller, suggestion
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight
+from graphsdk.ir.derived import Dequantized, Interleaved, Quantized, in_memory
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 
 MAX_GROUP_NAME = 128
@@ -136,6 +137,9 @@ class GraphBuilder:
             if missing := set(range(len(indexes))) - set(indexes):
                 raise RuleError(f"{what} {min(missing)} is missing; {what}s are numbered from 0 with no gap")
         ordered = [outputs[index] for index in range(len(outputs))]
+        for value, _ in ordered:
+            if value.type.dtype in dtypes.BLOCKS:
+                raise RuleError(f"an output cannot be {value.type.dtype}; Cast {value.node.name} to a float type first")
         names = [name or f"output_{index}" for index, (_, name) in enumerate(ordered)]
         if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
             raise RuleError(f"two outputs are named {repeated[0]!r}; give each its own name")
@@ -296,11 +300,19 @@ def _as_int64(tensor: TensorHolder) -> TensorHolder:
 
 
 def as_weight(value: Any, data_type: DataType | None) -> Weight:
+    if isinstance(data_type, int) and data_type in dtypes.BLOCKS and getattr(value, "dtype", None) is not data_type:
+        floats = as_weight(value, dtypes.FP32)
+        dtypes.packed_shape(DataType(data_type), floats.shape)
+        return in_memory(Quantized(floats, data_type, "the constant"))
+    if isinstance(value, Weight) and value.dtype in dtypes.BLOCKS:
+        return value if data_type in (None, value.dtype) else as_weight(Dequantized(value), data_type)
     dtype = None if data_type is None else dtypes.as_data_type(data_type)
     if not isinstance(value, Weight):
         return ArrayWeight(to_array(value, dtype))
     if dtype is None or dtype is value.dtype:
         return value
+    if isinstance(value, Interleaved):
+        return Interleaved(as_weight(value.source, dtype), *value.settings)
     if (
         isinstance(value, FileWeight)
         and dtype in dtypes.FLOATS

@@ -2,7 +2,8 @@
 
 import enum
 
-VERSION = 1
+VERSION = 2
+PLAIN_VERSION = 1  # A graph with no block format is written as this, which older releases read too.
 DOMAIN = "ge"
 OP_PREFIX = "ge:"
 CONTROL_PORT = "-1"
@@ -14,6 +15,7 @@ SOURCE_KEY = "source"
 ANNOTATIONS_KEY = "annotations"
 OUTPUT_NAME_KEY = "name"
 CHECKSUM_KEY = "crc32"
+BLOCKS_KEY = "blocks"
 BOOL_MARK = "bool"
 
 MAX_INLINE_BYTES = 4 << 10

@@ -46,8 +46,10 @@ class WeightFile:
         self._temporary, self._target = file.name, stage.directory / self.name
 
     def describe(self, proto: onnx.TensorProto, weight: Weight, with_data: bool = True) -> None:
-        proto.dims.extend(weight.shape)
-        proto.data_type = dtypes.onnx_number(weight.dtype)
+        proto.dims.extend(dtypes.packed_shape(weight.dtype, weight.shape))
+        proto.data_type = dtypes.onnx_number(dtypes.from_numpy(weight.dtype.numpy))
+        if weight.dtype in dtypes.BLOCKS:
+            proto.metadata_props.add(key=format.BLOCKS_KEY, value=str(weight.dtype))
         if weight in self.offsets:
             proto.data_location = onnx.TensorProto.EXTERNAL
             place = {"location": self.name, "offset": self.offsets[weight], "length": weight.nbytes}
@@ -75,7 +77,8 @@ def to_text(graph: GraphBody, detail: Detail, weights: WeightFile) -> bytes:
     model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="graphsdk")
     model.opset_import.add(domain="", version=_STANDARD_OPSET)
     model.opset_import.add(domain=format.DOMAIN, version=1)
-    model.metadata_props.add(key=format.VERSION_KEY, value=str(format.VERSION))
+    is_packed = any(type.dtype in dtypes.BLOCKS for node in graph.walk() for type in node.types)
+    model.metadata_props.add(key=format.VERSION_KEY, value=str(format.VERSION if is_packed else format.PLAIN_VERSION))
     model.metadata_props.add(key=format.DETAIL_KEY, value=str(int(detail)))
     _Writer(detail, weights).graph(model.graph, graph, "")
     text = text_format.MessageToString(model, as_utf8=False).encode()
@@ -156,6 +159,8 @@ def describe_value(proto: onnx.ValueInfoProto, name: str, type: TensorType) -> N
     proto.name = name
     tensor = proto.type.tensor_type
     tensor.elem_type = dtypes.onnx_number(type.dtype)
+    if type.dtype in dtypes.BLOCKS:
+        proto.doc_string = str(type.dtype)
     if type.shape is not None:
         tensor.shape.SetInParent()
         for size in type.shape:

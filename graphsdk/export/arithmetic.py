@@ -139,8 +139,12 @@ def _matmul(e: Emitter, node: Node) -> str:
     dtype, flips = wide(node.type.dtype), linalg.transposes(node.attrs)
     pairs = zip(node.operands[:2], flips, strict=True)
     y = e.op("MatMul", *(e.swap_last(e.get(x, dtype), rank_of(x)) if flip else e.get(x, dtype) for x, flip in pairs))
+    return after_product(e, node, y)
+
+
+def after_product(e: Emitter, node: Node, y: str) -> str:
     if bias := linalg.bias_of(node):
-        y = e.op("Add", y, e.get(bias, dtype))
+        y = e.op("Add", y, e.get(bias, e.dtypes[y]))
     return activate(e, y, node.attrs["activation"]) if "activation" in node.attrs else y
 
 

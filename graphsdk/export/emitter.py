@@ -11,9 +11,11 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.errors import RuleError
 from graphsdk.ir import ArrayWeight, Node, Value, Weight
+from graphsdk.ir.derived import Dequantized
 
 OPSET = 21
 IR_VERSION = 10
+MICROSOFT = "com.microsoft"  # the domain of onnxruntime's own operators
 
 # A rule gives the names of a node's outputs, in any dtype; they are cast to the right one afterwards.
 Rule = Callable[["Emitter", Node], str | Sequence[str | None]]
@@ -65,6 +67,7 @@ class Emitter:
         self.weights: dict[str, Weight] = {}
         self.names: dict[Value, str] = {}
         self.dtypes: dict[str, DataType] = {}
+        self.flat: dict[str, str] = {}  # from a name in BSND to the same in BSH
         self._prefix = ""
         self._numbers = itertools.count()
 
@@ -77,14 +80,15 @@ class Emitter:
             if name is not None:
                 self.names[value] = self.cast(name, value.type.dtype)
 
-    def keep_only(self, outputs: Iterable[str]) -> None:
-        """Drop what these names do not need. For graphs without branches."""
+    def keep_only(self, outputs: Iterable[str]) -> set[str]:
+        """Drop what these names do not need, and give the names that they do. For graphs without branches."""
         needed, kept = set(outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(filter(None, node.output)):
                 needed.update(node.input)
                 kept.append(node)
         self.nodes, self.weights = kept[::-1], {name: weight for name, weight in self.weights.items() if name in needed}
+        return needed
 
     def fresh(self, dtype: DataType) -> str:
         self.dtypes[name := f"{self._prefix}#{next(self._numbers)}"] = dtype
@@ -111,6 +115,7 @@ class Emitter:
         return self.op("Reshape", self.get(value, dtypes.INT64), self.ints(-1))
 
     def weight(self, weight: Weight) -> str:
+        weight = Dequantized(weight) if weight.dtype in dtypes.BLOCKS else weight
         self.weights[name := self.fresh(weight.dtype)] = weight
         return name
 

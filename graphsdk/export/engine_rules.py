@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from graphsdk import dims, dtypes
-from graphsdk.export import arithmetic, movement  # noqa: F401  (they fill RULES)
-from graphsdk.export.emitter import RULES, Emitter, Rule, Unsupported, lowers, rank_of
+from graphsdk.export import arithmetic, movement, packed  # noqa: F401  (they fill RULES)
+from graphsdk.export.emitter import MICROSOFT, RULES, Emitter, Rule, Unsupported, lowers, rank_of
 from graphsdk.ir import Node, Value
+from graphsdk.ops.linalg import MATMULS
 
 # These stay on torch. Its kernels refuse bad indices, lengths and divisors by name, keep NaN in a maximum, round
 # integers exactly, and attend in linear memory; the standard lowerings do not.
@@ -13,9 +14,15 @@ _ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "
 _ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "TopKV2", "PromptFlashAttention", "IncreFlashAttention"}
 _ON_TORCH |= {"DynamicQuant", "MoeGatingTopKSoftmax", "GroupedMatmulFinalizeRouting"}
 FLOATS_ONLY = {"Div", "RealDiv", "Pow", "ReduceSum", "Maximum", "Minimum"}
-_MICROSOFT = "com.microsoft"
 
 ENGINE_RULES: dict[str, Rule] = {name: rule for name, rule in RULES.items() if name not in _ON_TORCH}
+
+
+@lowers(*MATMULS, "FusedMatMul", into=ENGINE_RULES)
+def _matmul(e: Emitter, node: Node) -> str | Sequence[str | None]:
+    if node.operands[1].type.dtype in dtypes.BLOCKS:
+        return arithmetic.after_product(e, node, packed.product(e, node))
+    return RULES[node.op.name](e, node)
 
 
 @lowers("RmsNorm", "AddRmsNorm", into=ENGINE_RULES)
@@ -30,13 +37,18 @@ def _rms_norm(e: Emitter, node: Node) -> Sequence[str | None]:
     if len(addends) == 1:
         return [e.op("SimplifiedLayerNormalization", *inputs, axis=-1, epsilon=epsilon)]
     results = [dtypes.FP32, None, None, dtypes.FP32]
-    y, _, _, total = e.multi("SkipSimplifiedLayerNormalization", inputs, results, domain=_MICROSOFT, epsilon=epsilon)
+    y, _, _, total = e.multi("SkipSimplifiedLayerNormalization", inputs, results, domain=MICROSOFT, epsilon=epsilon)
     return [y, None, total]
+
+
+def last_key_input(attention: Node) -> str:
+    """The session's input with the index of the last key. The engine fills it in as it checks the position."""
+    return f"last key of {attention.name}"
 
 
 @lowers("CachedAttention", into=ENGINE_RULES)
 def _cached_attention(e: Emitter, node: Node) -> list[str]:
-    query, key, value, key_cache, value_cache, position = node.operands
+    query, key, value, key_cache, value_cache, _ = node.operands
     batch, heads, _, size = query.type.shape or ()
     if (
         node.type.dtype is not dtypes.FP32
@@ -47,19 +59,28 @@ def _cached_attention(e: Emitter, node: Node) -> list[str]:
     ):
         raise Unsupported("GroupQueryAttention takes one fp32 sequence, with heads of a multiple of 8")
     q, k, v = (_tokens_first(e, x) for x in (query, key, value))
-    total = e.cast(e.op("Add", e.vector(position), e.size(q, 1)), dtypes.INT32)
     inputs = [
         q,
         k,
         v,
         e.get(key_cache),
         e.get(value_cache),
-        e.op("Sub", total, e.const(1, total)),
-        e.op("Squeeze", total),
+        last_key_input(node),
+        e.const(key_cache.type.sizes[2], dtypes.INT32),  # With a cache of fixed size, an upper bound serves.
     ]
     attrs = {"num_heads": heads, "kv_num_heads": key_cache.type.sizes[1], "scale": node.attrs["scale_value"]}
-    out, *caches = e.multi("GroupQueryAttention", inputs, [dtypes.FP32] * 3, domain=_MICROSOFT, **attrs)
-    return [e.reshape(out, 0, 0, int(heads), int(size)), *caches]
+    out, *caches = e.multi("GroupQueryAttention", inputs, [dtypes.FP32] * 3, domain=MICROSOFT, **attrs)
+    e.flat[split := e.reshape(out, 0, 0, int(heads), int(size))] = out
+    return [split, *caches]
+
+
+@lowers("Reshape", into=ENGINE_RULES)
+def _reshape(e: Emitter, node: Node) -> str | Sequence[str | None]:
+    """Joining heads that were only just split gives what they were split from."""
+    x, shape = node.operands[0], node.operands[0].type.shape or ()
+    if (flat := e.flat.get(e.get(x))) and node.type.shape == (*shape[:2], dims.product(shape[2:])):
+        return flat
+    return RULES["Reshape"](e, node)
 
 
 def _tokens_first(e: Emitter, value: Value) -> str:
@@ -72,17 +93,23 @@ def _tokens_first(e: Emitter, value: Value) -> str:
             return e.get(flat)
     if node.op.name == "RotaryMul" and all(x in e.names for x in node.operands):
         x, *tables = node.operands
-        if all(_is_doubled(table) and table.type == value.type.with_shape(shape[2:]) for table in tables):
-            halves = [e.op("Slice", e.get(table), e.ints(0), e.ints(int(shape[3]) // 2), e.ints(1)) for table in tables]
+        if all(is_doubled(table.node) and table.type == value.type.with_shape(shape[2:]) for table in tables):
+            halves = [e.get(table.node.operands[0]) for table in tables]
             return e.op(
-                "RotaryEmbedding", _tokens_first(e, x), e.ints(0), *halves, domain=_MICROSOFT, num_heads=shape[1]
+                "RotaryEmbedding", _tokens_first(e, x), e.ints(0), *halves, domain=MICROSOFT, num_heads=shape[1]
             )
     return e.reshape(e.op("Transpose", e.get(value), perm=[0, 2, 1, 3]), 0, 0, -1)
 
 
-def _is_doubled(table: Value) -> bool:
-    """Whether it is one half twice, which is all that onnxruntime's rotary operator can do."""
-    node = table.node
+def values_read(node: Node) -> list[Value]:
+    """What a node's rule may read: not always its operands."""
+    if node.op.name == "RotaryMul":
+        return node.operands + [table.node.operands[0] for table in node.operands[1:] if is_doubled(table.node)]
+    return node.operands[:-1] if node.op.name == "CachedAttention" else node.operands
+
+
+def is_doubled(node: Node) -> bool:
+    """Whether it gives one half twice, which is all that onnxruntime's rotary operator can do."""
     return (
         node.op.name == "ConcatV2"
         and len(node.inputs) == 3

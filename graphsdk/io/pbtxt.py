@@ -18,6 +18,7 @@ from graphsdk.files import PathLike
 from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
+from graphsdk.ir.derived import Packed
 from graphsdk.ir.types import MAX_RANK
 
 
@@ -111,6 +112,20 @@ class _Reader:
         return items[0] if proto.type in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING) else items
 
     def weight(self, proto: onnx.TensorProto) -> Weight:
+        weight = self.stored(proto)
+        if (name := properties(proto.metadata_props).get(format.BLOCKS_KEY)) is None:
+            return weight
+        dtype = next((dtype for dtype in dtypes.BLOCKS if str(dtype) == name), None)
+        if (
+            dtype is None
+            or weight.dtype is not dtypes.UINT8
+            or not weight.shape
+            or weight.shape[-1] % dtypes.BLOCKS[dtype].nbytes
+        ):
+            raise RuleError(f"its tensor, {weight.type}, is not whole blocks of a format {name!r:.40}")
+        return Packed(weight, dtype)
+
+    def stored(self, proto: onnx.TensorProto) -> Weight:
         require(proto.data_type in dtypes.BY_ONNX, f"its tensor has the unsupported ONNX type {proto.data_type}")
         dtype, shape = dtypes.BY_ONNX[proto.data_type], tuple(proto.dims)
         require(

@@ -82,7 +82,8 @@ def _attribute(node: onnx.NodeProto, name: str) -> Any:
 def _described(info: onnx.ValueInfoProto) -> str:
     tensor = info.type.tensor_type
     shape = [getattr(dim, dim.WhichOneof("value") or "", dims.UNKNOWN) for dim in tensor.shape.dim]
-    return f"{dtypes.BY_ONNX.get(tensor.elem_type, '?')}{dims.show(shape if tensor.HasField('shape') else None)}"
+    dtype = next((d for d in dtypes.BLOCKS if str(d) == info.doc_string), dtypes.BY_ONNX.get(tensor.elem_type, "?"))
+    return f"{dtype}{dims.show(shape if tensor.HasField('shape') else None)}"
 
 
 def _ge_descriptor(node: onnx.NodeProto, dtype_key: str, shape_key: str) -> tuple[Any, list[int]]:

@@ -11,6 +11,7 @@ from graphsdk.errors import SourceLocation
 from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
+from graphsdk.ir.derived import DERIVED, Derived
 
 
 def encode(graph: Graph) -> dict[str, Any]:
@@ -44,6 +45,8 @@ def _encode_attribute(value: Any) -> Any:
     if isinstance(value, FileWeight):  # The rank reads it for itself.
         path, *stored = dataclasses.astuple(value.stored)
         return {"file": [str(path), *stored], "dtype": value.dtype, "block": value.block}
+    if isinstance(value, Derived):
+        return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
     return {"array": value.read()} if isinstance(value, Weight) else value
 
 
@@ -54,6 +57,8 @@ def _decode_attribute(value: Any) -> Any:
         case {"file": [path, offset, stored_dtype, shape, crc32], "dtype": dtype, "block": block}:
             stored = StoredTensor(Path(path), offset, DataType(stored_dtype), tuple(shape), crc32)
             return FileWeight(stored, DataType(dtype), tuple(map(tuple, block)))
+        case {"derived": kind, "source": source, "settings": settings}:
+            return DERIVED[kind](_decode_attribute(source), *settings)
         case {"array": array}:
             return ArrayWeight(array)
     return value

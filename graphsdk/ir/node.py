@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from graphsdk.dtypes import BLOCKS
 from graphsdk.errors import GraphError, RuleError, SourceLocation
 from graphsdk.ir.opdef import Effect, OpDef
 from graphsdk.ir.types import MAX_RANK, TensorType
@@ -55,6 +56,15 @@ class Node:
         self.annotations = annotations
         self.source = source
         try:
+            for at, value in enumerate(inputs):
+                if (
+                    value is not None
+                    and value.type.dtype in BLOCKS
+                    and op.port_of_each(len(inputs))[at].name != op.packed
+                ):
+                    raise RuleError(
+                        f"it cannot read {value.type.dtype} there; Cast {value.node.name} to a float type first"
+                    )
             inferred = op.infer(*op.by_port([value and value.type for value in inputs]), **attrs)
             types = inferred if isinstance(inferred, list) else [inferred]
             if any(type.shape is not None and len(type.shape) > MAX_RANK for type in types):

@@ -48,6 +48,7 @@ class OpDef:
     attributes: Mapping[str, Attribute]
     infer: TypeRule
     effect: Effect = Effect.NONE
+    packed: str | None = None  # the port that takes a constant in a block format
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"

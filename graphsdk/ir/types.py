@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from graphsdk import dims
 from graphsdk.dims import Dim, Shape
-from graphsdk.dtypes import DataType
+from graphsdk.dtypes import DataType, packed_shape
 
 Elements = tuple[Dim | None, ...]
 
@@ -35,7 +35,7 @@ class TensorType(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size of a static type."""
-        return math.prod(self.sizes) * self.dtype.itemsize
+        return math.prod(packed_shape(self.dtype, self.sizes)) * self.dtype.itemsize
 
     @property
     def ints(self) -> tuple[int, ...] | None:

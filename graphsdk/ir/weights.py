@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,7 @@ class Weight(abc.ABC):
 
     @abc.abstractmethod
     def read(self) -> Array:
-        """The contents, C-contiguous. Nobody may write to them."""
+        """The contents, C-contiguous, and packed if they are in a block format. Nobody may write to them."""
 
     @abc.abstractmethod
     def part(self, dim: int, start: int, stop: int) -> "Weight":
@@ -135,19 +135,3 @@ class FileWeight(Weight):
             )
         FileWeight.bytes_read += self.nbytes
         return result
-
-
-class JoinedWeight(Weight):
-    """Weights side by side, joined only when they are read."""
-
-    def __init__(self, parts: Sequence[Weight], dim: int) -> None:
-        shape = parts[0].shape
-        super().__init__(parts[0].dtype, (*shape[:dim], sum(part.shape[dim] for part in parts), *shape[dim + 1 :]))
-        self.parts = parts
-        self._dim = dim
-
-    def read(self) -> Array:
-        return np.concatenate([part.read() for part in self.parts], self._dim)
-
-    def part(self, dim: int, start: int, stop: int) -> Weight:
-        return ArrayWeight(self.read()).part(dim, start, stop)

@@ -34,7 +34,9 @@ def _port(name: str, annotation: Any) -> Port | None:
     return Port(name, kind, optional=type(None) in arguments, dynamic=origin is Sequence)
 
 
-def operator(infer: TypeRule, effect: Effect = Effect.NONE) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def operator(
+    infer: TypeRule, effect: Effect = Effect.NONE, packed: str | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register the decorated function as an operator with this type rule."""
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
@@ -46,7 +48,7 @@ def operator(infer: TypeRule, effect: Effect = Effect.NONE) -> Callable[[Callabl
             elif parameter.annotation not in (OutputCount, GraphBuilder):
                 default = REQUIRED if parameter.default is parameter.empty else parameter.default
                 attributes[name] = Attribute(converter_for(parameter.annotation), default)
-        REGISTRY[function.__name__] = OpDef(function.__name__, tuple(ports), attributes, infer, effect)
+        REGISTRY[function.__name__] = OpDef(function.__name__, tuple(ports), attributes, infer, effect, packed)
 
         return explaining_misuse(function)
 

@@ -269,7 +269,7 @@ def Round(x: Operand, *, decimals: int = 0) -> Tensor:
     return emit(Round, locals())
 
 
-@operator(lambda x, dst_type: rules.with_known(x.with_dtype(dst_type), x.known))
+@operator(lambda x, dst_type: rules.with_known(x.with_dtype(dst_type), x.known), packed="x")
 def Cast(x: Operand, *, dst_type: DataType) -> Tensor:
     """To bool it is x != 0. From a float to an integer it rounds toward zero, and x must be in range."""
     return emit(Cast, locals())

@@ -15,7 +15,7 @@ def activation_of(node: Node) -> str:
     return "relu" if node.op.name == "Relu" else "gelu" if node.attrs.get("approximate") == "none" else "gelu_tanh"
 
 
-@operator(batch_matmul_type)
+@operator(batch_matmul_type, packed="x2")
 def FusedMatMul(
     x1: Operand,
     x2: Operand,

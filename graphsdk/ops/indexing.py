@@ -113,6 +113,9 @@ def _gather(
     require(not is_preprocessed, "is_preprocessed=True is not implemented")
     rules.check_dtype(dtypes.INDICES, indices=indices)
     dim = rules.one_int("axis", axis)
+    if x.dtype in dtypes.BLOCKS:
+        require(len(x.sizes) == 2 and dim in (0, -2), f"of {x.dtype}, only a matrix's rows can be taken; Cast it first")
+        x = x.with_dtype(dtypes.FP32)
     if dim is None or x.shape is None or indices.shape is None:
         return x.with_shape(None)
     at = rules.axis(dim, len(x.shape))
@@ -125,7 +128,7 @@ def _gather(
     return result
 
 
-@operator(_gather)
+@operator(_gather, packed="x")
 def GatherV2(
     x: Operand,
     indices: Auxiliary,
@@ -135,7 +138,7 @@ def GatherV2(
     is_preprocessed: bool = False,
     negative_index_support: bool = False,
 ) -> Tensor:
-    """numpy's take. The shape is x[:axis] + indices[batch_dims:] + x[axis+1:]."""
+    """numpy's take. The shape is x[:axis] + indices[batch_dims:] + x[axis+1:]. Rows of a block format come as fp32."""
     return emit(GatherV2, locals())
 
 

@@ -1,4 +1,7 @@
-"""Matrix products. Mixed floats are promoted, int8 beside a float becomes that float, and int8 gives int32."""
+"""Matrix products. Mixed floats are promoted, int8 beside a float becomes that float, and int8 gives int32.
+
+x2 may be a matrix in a [block format](quantization.md); the result then has x1's dtype.
+"""
 
 from typing import Any, Literal
 
@@ -40,6 +43,10 @@ def product_shape(x1: TensorType, x2: TensorType, attrs: Any) -> dims.Shape | No
 
 
 def _product_dtype(x1: TensorType, x2: TensorType) -> DataType:
+    if x2.dtype in dtypes.BLOCKS:
+        rules.check_dtype(dtypes.FLOATS, x1=x1)
+        rules.shape_of(f"in {x2.dtype}, x2", x2, 2)
+        return x1.dtype
     rules.check_dtype(dtypes.FLOATS | {dtypes.INT32, dtypes.INT8}, x1=x1, x2=x2)
     dtype = dtypes.promote(x1.dtype, x2.dtype)
     if dtype in dtypes.FLOATS:
@@ -66,7 +73,7 @@ def _matmul(x1: TensorType, x2: TensorType, *others: TensorType | None, **attrs:
     return batch_matmul_type(x1, x2, *others, **attrs)
 
 
-@operator(_matmul)
+@operator(_matmul, packed="x2")
 def MatMul(
     x1: Operand, x2: Operand, bias: Operand | None = None, *, transpose_x1: bool = False, transpose_x2: bool = False
 ) -> Tensor:
@@ -74,7 +81,7 @@ def MatMul(
     return emit(MatMul, locals())
 
 
-@operator(_matmul)
+@operator(_matmul, packed="x2")
 def MatMulV2(
     x1: Operand,
     x2: Operand,
@@ -89,13 +96,13 @@ def MatMulV2(
     return emit(MatMulV2, locals())
 
 
-@operator(batch_matmul_type)
+@operator(batch_matmul_type, packed="x2")
 def BatchMatMul(x1: Operand, x2: Operand, *, adj_x1: bool = False, adj_x2: bool = False) -> Tensor:
     """The product over the last two dimensions; the others broadcast. `adj` swaps an operand's last two."""
     return emit(BatchMatMul, locals())
 
 
-@operator(batch_matmul_type)
+@operator(batch_matmul_type, packed="x2")
 def BatchMatMulV2(
     x1: Operand,
     x2: Operand,

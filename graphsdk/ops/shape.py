@@ -21,7 +21,7 @@ def _shape(x: TensorType, *, dtype: DataType) -> TensorType:
     return rules.with_known(TensorType(dtype, (len(x.shape),)), tuple(map(dims.to_element, x.shape)))
 
 
-@operator(_shape)
+@operator(_shape, packed="x")
 def Shape(x: Operand, *, dtype: DataType = DataType.DT_INT32) -> Tensor:
     """x's sizes as a vector."""
     return emit(Shape, locals())

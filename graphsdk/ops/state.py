@@ -5,7 +5,7 @@ from typing import Any
 
 from graphsdk import dims
 from graphsdk.builder import GraphBuilder
-from graphsdk.dtypes import DataType
+from graphsdk.dtypes import BLOCKS, DataType
 from graphsdk.errors import require
 from graphsdk.ir import Effect, TensorType, Weight
 from graphsdk.ops import rules
@@ -37,7 +37,12 @@ def Const(builder: GraphBuilder, *, value: Weight) -> Tensor:
     return emit(Const, locals())
 
 
-@operator(lambda value, **_: TensorType(value.dtype, value.shape))
+def _variable(*, value: Weight, **_: Any) -> TensorType:
+    require(value.dtype not in BLOCKS, f"a variable cannot be {value.dtype}: block formats are for create_const only")
+    return TensorType(value.dtype, value.shape)
+
+
+@operator(_variable)
 def Variable(
     builder: GraphBuilder,
     *,

@@ -23,6 +23,7 @@ from graphsdk.runtime.transport.group import Group
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 
 _ABSENT = 0  # the slot that stays None
+_MAX_KEPT_SUM_BYTES = 32 << 10  # Up to here an all-reduce keeps its result's memory from run to run.
 
 
 _Call = tuple[Kernel, Sequence[Value | None], Sequence[Value], tuple[Node, ...]]  # with its inputs, outputs and nodes
@@ -151,6 +152,10 @@ class Lowering:
         transport, members = self._transport, self._members(node.attrs["group"])
         event, kernel = event_of(node), COLLECTIVES[node.op.name](node, Group(transport, members))
         if not is_guarded:
+            if node.op.name == "HcomAllReduce" and event.reduction == "sum" and node.type.nbytes <= _MAX_KEPT_SUM_BYTES:
+                out = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
+                self.lasting.add(address_of(out))
+                kernel = transport.repeated_sum(members, out)
             return self._announced(node, kernel)
 
         def guarded(*tensors: torch.Tensor | None) -> Any:

@@ -4,7 +4,9 @@ A session is made from the graph with its named dimensions, so it serves every s
 of its weights. Its buffers are bound for each shape.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +16,9 @@ import torch
 
 from graphsdk import dims, dtypes
 from graphsdk.errors import RuleError
+from graphsdk.export import packed
 from graphsdk.export.emitter import Emitter
-from graphsdk.export.engine_rules import ENGINE_RULES, FLOATS_ONLY
+from graphsdk.export.engine_rules import ENGINE_RULES, FLOATS_ONLY, last_key_input, values_read
 from graphsdk.export.model import assemble
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, TensorType, Value, Weight
@@ -25,9 +28,11 @@ from graphsdk.runtime.kernels import Kernel
 from graphsdk.runtime.kernels.indexing import check_fits
 from graphsdk.runtime.plan import NodeError, is_resolved
 from graphsdk.runtime.tensors import TORCH
+from graphsdk.transforms.passes.basic import reads_blocks
 
 _MAX_KEPT_BYTES = 1 << 20  # Larger outputs are allocated in each run, so that they are freed at their last use.
 _MAX_INLINE_BYTES = 1024
+_LAST_KEY = TensorType(dtypes.INT32, (1,))
 
 
 class _Session(NamedTuple):
@@ -49,6 +54,10 @@ class Engine:
     def __init__(self, general: Graph) -> None:
         self._graph = general
         self._nodes = {node.name: node for node in general.nodes}
+        self._readers = {value: list(users) for value, users in general.users.items()}
+        for node in general.nodes:
+            for value in values_read(node):
+                self._readers[value].append(node)
         self._sessions: dict[tuple[str, ...], _Session] = {}
         self._takes: dict[Hashable, bool] = {}
 
@@ -64,8 +73,8 @@ class Engine:
         if name in FLOATS_ONLY and not all(t.dtype in dtypes.FLOATS for t in (node.type, node.operands[0].type)):
             return False
         general = self._nodes[node.name]
-        if name == "CachedAttention" and general.operands[5].node.op.name == "Const":
-            return False
+        if reads_blocks(node):
+            return packed.fits(general)
         key = (
             name,
             *general.attrs.values(),
@@ -87,15 +96,16 @@ class Engine:
         e, inside = Emitter(ENGINE_RULES, self._is_used), set(nodes)
         inputs: dict[Value, str] = {}
         for node in nodes:
-            for value in node.operands:
+            for value in values_read(node):
                 is_constant = value.node.op.name == "Const" and (with_weights or value.type.nbytes <= _MAX_INLINE_BYTES)
                 if value.node not in inside and not is_constant and value not in inputs:
                     inputs[value] = e.bind(value, f"in{len(inputs)}")
             e.lower(node)
-        leaving = [v for node in nodes for v in node.outputs if not inside.issuperset(self._graph.users[v])]
+        leaving = [v for node in nodes for v in node.outputs if not inside.issuperset(self._readers[v])]
         # A cache is written where it lies only if the operator's own output is what is bound to it.
         outputs = {v: e.get(v) if _cache_behind(v) else e.op("Identity", e.get(v)) for v in leaving}
-        e.keep_only(outputs.values())
+        needed = e.keep_only(outputs.values())
+        inputs = {value: name for value, name in inputs.items() if name in needed}
         large: dict[str, Any] = {}
 
         def describe(proto: onnx.TensorProto, weight: Weight) -> None:
@@ -111,6 +121,7 @@ class Engine:
                 )
 
         types = [{name: _loosened(value.type) for value, name in names.items()} for names in (inputs, outputs)]
+        types[0] |= dict.fromkeys(map(last_key_input, filter(_attends, nodes)), _LAST_KEY)
         model = assemble(e, self._graph.name, types[0], types[1], describe)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -127,14 +138,19 @@ class Engine:
         if (key := tuple(node.name for node in nodes)) not in self._sessions:
             self._sessions[key] = self._make([self._nodes[name] for name in key])
         made = self._sessions[key]
-        values = {value.name: value for node in nodes for value in (*node.operands, *node.outputs)}
+        values = {value.name: value for node in nodes for value in (*values_read(node), *node.outputs)}
         inputs, outputs = ([values[edge] for edge in edges] for edges in (made.inputs, made.outputs))
-        call = _Call(made, inputs, outputs, [node for node in nodes if node.op.name == "CachedAttention"])
-        return Stretch(call.run, inputs, outputs, [buffer for buffer in call.kept if buffer is not None])
+        attentions = list(filter(_attends, nodes))
+        call, positions = _Call(made, inputs, outputs, attentions), [node.operands[-1] for node in attentions]
+        return Stretch(call.run, inputs + positions, outputs, [buffer for buffer in call.kept if buffer is not None])
+
+
+def _attends(node: Node) -> bool:
+    return node.op.name == "CachedAttention"
 
 
 def _cache_behind(value: Value) -> Value | None:
-    return value.node.inputs[value.index + 2] if value.node.op.name == "CachedAttention" and value.index else None
+    return value.node.inputs[value.index + 2] if _attends(value.node) and value.index else None
 
 
 def _loosened(type: TensorType) -> TensorType:
@@ -146,33 +162,55 @@ class _Call:
     def __init__(
         self, made: _Session, inputs: Sequence[Value], outputs: Sequence[Value], attentions: Sequence[Node]
     ) -> None:
-        self._session, binding = made.session, made.session.io_binding()
-        self._binding = binding
+        self._binding = binding = made.session.io_binding()
+        try:  # The wrapper's checks are for WebGPU, and take a tenth of a decoder's small session.
+            self._start = functools.partial(made.session._sess.run_with_iobinding, binding._iobinding, None)
+        except AttributeError:
+            self._start = functools.partial(made.session.run_with_iobinding, binding)
         self._inputs = [_Port(binding.bind_input, made.inputs[value.name], value.type) for value in inputs]
         self._outputs = [_Port(binding.bind_output, made.outputs[value.name], value.type) for value in outputs]
         self._caches = [inputs.index(cache) if (cache := _cache_behind(value)) else None for value in outputs]
-        self._limits = [(node, inputs.index(node.operands[5])) for node in attentions]
+        self._attentions = []
+        for at, node in enumerate(attentions, len(inputs)):  # Their positions follow the inputs.
+            port = _Port(binding.bind_input, last_key_input(node), _LAST_KEY)
+            last_key = port.bind(port.allocate()).numpy().data
+            self._attentions.append((node, at, node.type.sizes[1], node.types[1].sizes[2], last_key))
         self.kept = [
             port.allocate() if cache is None and port.type.nbytes <= _MAX_KEPT_BYTES else None
             for port, cache in zip(self._outputs, self._caches, strict=True)
         ]
+        self._same: tuple[Sequence[torch.Tensor], Any] | None = None  # the last inputs and results, if they may stay
 
-    def run(self, *tensors: torch.Tensor) -> Any:
-        for node, at in self._limits:
+    def run(self, *tensors: Any) -> Any:
+        """In a decoder's steps, each session gets the very tensors that it got before, and nothing has to be bound."""
+        if self._same is None or not all(map(operator.is_, tensors, self._same[0])):
+            held, results = self._bind(tensors)
+        else:
+            held, results = self._same
+        for node, at, count, capacity, last_key in self._attentions:
             try:
-                check_fits(int(tensors[at]), node.type.sizes[1], node.types[1].sizes[2])
+                check_fits(start := tensors[at].item(), count, capacity)
             except RuleError as error:
                 raise NodeError(node.explain(error)) from None
-        held = [port.bind(tensor.contiguous()) for port, tensor in zip(self._inputs, tensors, strict=True)]
+            last_key[0] = start + count - 1
+        try:
+            self._start()
+        except Exception as error:
+            raise NodeError(f"onnxruntime failed: {error}; the engine 'torch' may say more") from None
+        del held  # The session has read it.
+        return results
+
+    def _bind(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], Any]:
+        held = [port.bind(tensor.contiguous()) for port, tensor in zip(self._inputs, tensors, strict=False)]
         results = [
             port.bind(kept if kept is not None else port.allocate() if cache is None else held[cache])
             for port, kept, cache in zip(self._outputs, self.kept, self._caches, strict=True)
         ]
-        try:
-            self._session.run_with_iobinding(self._binding)
-        except Exception as error:
-            raise NodeError(f"onnxruntime failed: {error}; the engine 'torch' may say more") from None
-        return results[0] if len(results) == 1 else results
+        bound = held, results[0] if len(results) == 1 else results
+        state = {id(held[cache]) for cache in self._caches if cache is not None}
+        is_small = all(id(x) in state or x.untyped_storage().nbytes() <= _MAX_KEPT_BYTES for x in (*held, *results))
+        self._same = bound if is_small else None
+        return bound
 
 
 class _Port:

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from graphsdk.analysis.agreement import Agreement
@@ -79,7 +80,8 @@ class Rank:
     ) -> list[Array]:
         """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
         try:
-            with torch._C._InferenceMode(True):  # torch.inference_mode costs several microseconds more.
+            # torch.inference_mode costs several microseconds more.
+            with torch._C._InferenceMode(True), np.errstate(all="ignore"):
                 prepared = self._prepare(graph, arrays, fetch, check_finite)
                 inputs = list(map(to_tensor, arrays))
                 if prepared.variables:
@@ -131,7 +133,9 @@ class Rank:
     ) -> list[torch.Tensor]:
         at_risk, commit = list(prepared.in_place), prepared.commit
         try:
-            results = _detached(prepared.plan.run(inputs, observer), inputs, prepared.lasting)
+            taken = set(map(address_of, inputs[: len(graph.inputs)]))
+            taken.update(self._variables.addresses if prepared.variables else ())
+            results = _detached(prepared.plan.run(inputs, observer), taken, prepared.lasting)
             if commit.nodes:
                 given = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
                 del results[-len(commit.needs) :]
@@ -155,9 +159,8 @@ def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler
             observers.refuse_non_finite(node, compiler.tensor(node.attrs["value"]), allow_inf=True)
 
 
-def _detached(results: list[torch.Tensor], inputs: Sequence[torch.Tensor], constants: set[int]) -> list[torch.Tensor]:
+def _detached(results: list[torch.Tensor], taken: set[int], constants: set[int]) -> list[torch.Tensor]:
     """Results that share memory with nothing: not with a feed, a constant, a variable or each other."""
-    taken = set(map(address_of, inputs))
     for at, tensor in enumerate(results):
         storage = tensor.untyped_storage()
         address = storage.data_ptr()

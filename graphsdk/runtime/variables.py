@@ -8,7 +8,7 @@ import torch
 from graphsdk.errors import GraphError, RunError
 from graphsdk.graph import Graph
 from graphsdk.ir import Node
-from graphsdk.runtime.tensors import TORCH, to_tensor
+from graphsdk.runtime.tensors import TORCH, address_of, to_tensor
 
 
 class Variables:
@@ -17,6 +17,8 @@ class Variables:
     def __init__(self) -> None:
         self._named: dict[str, torch.Tensor | None] = {}
         self._unnamed: weakref.WeakKeyDictionary[Graph, dict[str, torch.Tensor | None]] = weakref.WeakKeyDictionary()
+        self._last: tuple[Sequence[Node], list[torch.Tensor]] | None = None  # until something is written
+        self.addresses: set[int] = set()  # of the tensors that were read last
 
     def _home(self, graph: Graph, node: Node) -> tuple[dict[str, torch.Tensor | None], str]:
         if node.attrs["shared_name"]:
@@ -24,6 +26,8 @@ class Variables:
         return self._unnamed.setdefault(graph, {}), node.name
 
     def read(self, graph: Graph, nodes: Sequence[Node]) -> list[torch.Tensor]:
+        if self._last is not None and self._last[0] is nodes:
+            return self._last[1]
         tensors = []
         for node in nodes:
             home, name = self._home(graph, node)
@@ -37,9 +41,10 @@ class Variables:
                 held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
                 raise GraphError(f"{node.label} is {node.type}, but another graph made {name!r} {held}; rename one")
             tensors.append(tensor)
+        self._last, self.addresses = (nodes, tensors), set(map(address_of, tensors))
         return tensors
 
     def write(self, graph: Graph, node: Node, tensor: torch.Tensor | None) -> None:
         """None marks the variable as lost."""
         home, name = self._home(graph, node)
-        home[name] = tensor
+        home[name], self._last = tensor, None

@@ -9,6 +9,7 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.errors import require
 from graphsdk.ir import Node
+from graphsdk.runtime.kernels.packed import unpacked
 from graphsdk.runtime.kernels.registry import (
     SIGNED_TWIN,
     Kernel,
@@ -128,8 +129,8 @@ def round_(node: Node) -> Kernel:
 
 @kernel("Cast")
 def cast(node: Node) -> Kernel:
-    dtype = TORCH[node.type.dtype]
-    return lambda x: x.to(dtype)
+    source, dtype = node.operands[0].type.dtype, TORCH[node.type.dtype]
+    return (lambda x: unpacked(x, source).to(dtype)) if source in dtypes.BLOCKS else lambda x: x.to(dtype)
 
 
 def _common(node: Node) -> DataType:

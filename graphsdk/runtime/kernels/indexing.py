@@ -2,9 +2,11 @@ import math
 
 import torch
 
+from graphsdk.dtypes import BLOCKS
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ops.indexing import slice_key
+from graphsdk.runtime.kernels.packed import unpacked
 from graphsdk.runtime.kernels.registry import (
     IN_PLACE_KERNELS,
     Kernel,
@@ -75,11 +77,13 @@ def gather(node: Node) -> Kernel:
     sizes, picks, result = node.operands[0].type.sizes, node.operands[1].type.sizes, node.type.sizes
     axis = static(node, 2)[0] % len(sizes)
     batch = node.attrs["batch_dims"] + len(picks) * (node.attrs["batch_dims"] < 0)
-    negative = node.attrs["negative_index_support"]
+    negative, source = node.attrs["negative_index_support"], node.operands[0].type.dtype
 
     def run(x: Tensor, indices: Tensor) -> Tensor:
         remedy = "; pass negative_index_support=True to count from the end"
         indices = checked_indices(indices, sizes[axis], "indices", negative=negative, remedy=remedy)
+        if source in BLOCKS:
+            return unpacked(x.index_select(0, indices.reshape(-1)), source).reshape(result)
         if not batch:
             return x.index_select(axis, indices.reshape(-1)).reshape(result)
         outer, middle, inner = (math.prod(part) for part in (sizes[:batch], sizes[batch:axis], sizes[axis + 1 :]))

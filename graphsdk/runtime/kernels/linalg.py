@@ -8,6 +8,7 @@ from graphsdk.dtypes import DataType
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import MATMULS, bias_of, transposes
 from graphsdk.runtime.kernels.elementwise import gelu_tanh
+from graphsdk.runtime.kernels.packed import packed_product
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.tensors import TORCH, prefers_onednn, slow_matmul_dtypes
 
@@ -61,6 +62,8 @@ def _onednn_product(node: Node) -> Kernel | None:
 
 @kernel(*MATMULS)
 def matmul(node: Node) -> Kernel:
+    if node.operands[1].type.dtype in dtypes.BLOCKS:
+        return packed_product(node)
     if product := _onednn_product(node):
         return product
     flip1, flip2 = transposes(node.attrs)

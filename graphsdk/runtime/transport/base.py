@@ -79,6 +79,10 @@ class Transport(abc.ABC):
         self.exchange(*([p for p in zip(members, xs, strict=True) if p[0] != self.rank] for xs in (blocks, parts)))  # type: ignore[arg-type]
         return combine(parts, reduction, out)
 
+    def repeated_sum(self, members: Sequence[int], out: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A small all-reduce into `out`, made ready for being called again and again."""
+        return lambda x: self.reduce_blocks(members, [x.contiguous()] * len(members), "sum", out)
+
     def swap_heads(self, heads: Mapping[int, bytes], lane: Lane) -> Mapping[int, bytes]:
         """Give each of these ranks NOTE_BYTES bytes, and get as many from each."""
         answers = {rank: bytearray(NOTE_BYTES) for rank in heads}

@@ -5,8 +5,10 @@ import itertools
 import mmap
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from graphsdk.runtime.transport import segment
@@ -169,6 +171,49 @@ class ShmTransport(GlooTransport):
         for target, *chunks in zip(*(split[id(x)] for x in (out, *blocks)), strict=True):
             self._reduce_chunk(route, chunks, reduction, target)
         return out
+
+    def repeated_sum(self, members: Sequence[int], out: Tensor) -> Callable[[Tensor], Tensor]:
+        """Between two layers of a decoder the caches are cold, and each call into torch costs several microseconds.
+
+        So this uses views that are made once, and numpy. The caller keeps numpy from warning of an overflow.
+        """
+        route, general = self._route(members), super().repeated_sum(members, out)
+        if not route or not 0 < out.nbytes <= self._chunk or out.dtype in (torch.float16, torch.bfloat16):
+            return general
+        total, size, own = out.numpy().reshape(-1), out.nbytes, members.index(self.rank)
+        sends = [(pipe, [slot[:size] for slot in pipe.bytes]) for _, pipe, _ in route]
+        receives = [(pipe, [np.frombuffer(slot[:size], total.dtype) for slot in pipe.bytes]) for *_, pipe in route]
+        source: Any = None  # the last input, and two views of it
+        values = data = source
+
+        def run(x: Tensor) -> Tensor:
+            nonlocal source, values, data
+            if x is not source or self.waits is not None:
+                if self.waits is not None or x.untyped_storage().nbytes() != size or not x.is_contiguous():
+                    return general(x)
+                source, values = x, x.numpy().reshape(-1)
+                data = values.view(np.uint8).data
+            for pipe, slots in sends:
+                if try_wait(pipe.free):
+                    self._wait(pipe.free, pipe, pipe.count + 1 - _SLOTS)
+                slots[pipe.count % _SLOTS][:] = data
+                pipe.count += 1
+                post(pipe.filled)
+            parts = []
+            for pipe, arrays in receives:
+                if try_wait(pipe.filled):
+                    self._wait(pipe.filled, pipe, pipe.count + 1)
+                parts.append(arrays[pipe.count % _SLOTS])
+            parts.insert(own, values)
+            np.add(parts[0], parts[1], total)
+            for part in parts[2:]:
+                np.add(total, part, total)
+            for pipe, _ in receives:
+                pipe.count += 1
+                post(pipe.free)
+            return out
+
+        return run
 
     def _route(self, members: Sequence[int]) -> _Route:
         """Empty unless all the members are on this machine."""

@@ -144,6 +144,7 @@ def _as_rows(x: Tensor) -> Tensor:
 @rule(*linalg.MATMULS, "MatmulAllReduce", broadcasts=True)
 def _matmul(call: Call, dy: Tensor) -> Gradients:
     (x1, x2), (flip1, flip2) = call.inputs[:2], linalg.transposes(call.attrs)
+    x2 = as_dtype(x2, dy.data_type) if flip1 and x2.data_type in dtypes.BLOCKS else x2
     dx1 = _product(x2, dy, flip2, True) if flip1 else _product(dy, x2, False, not flip2)
     rows, dy_rows = x1, dy
     if len(x2.shape or ()) == 2 and x1.shape and dy.shape and not flip1:

@@ -40,7 +40,12 @@ def widen_matmuls(graph: Graph, slow: Collection[DataType]) -> Graph:
         product = replay.tensor(replay.copy(node, inputs=wide).outputs[0])
         replay.replace(node, [ops.Cast(product, dst_type=node.type.dtype)._value])
 
-    return rewrite(graph, {node for node in graph.nodes if node.op.name in MATMULS and node.type.dtype in slow}, widen)
+    products = (node for node in graph.nodes if node.op.name in MATMULS and not reads_blocks(node))
+    return rewrite(graph, {node for node in products if node.type.dtype in slow}, widen)
+
+
+def reads_blocks(node: Node) -> bool:
+    return node.op.packed is not None and any(value.type.dtype in dtypes.BLOCKS for value in node.operands)
 
 
 def rewrite(graph: Graph, chosen: Collection[Node], change: Callable[[Replay, Node], object]) -> Graph:
@@ -173,6 +178,8 @@ def _is_foldable(node: Node, constant: set[Node]) -> bool:
         return False
     if _is_known(node):
         return True
+    if reads_blocks(node):  # They are to stay packed.
+        return False
     if not all(value.node in constant for value in node.operands) or not all(v.type.is_static for v in node.outputs):
         return False
     limit = max(_ALWAYS_FOLDED_BYTES, _MAX_FOLDED_GROWTH * sum(value.type.nbytes for value in node.operands))

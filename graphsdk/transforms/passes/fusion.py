@@ -13,7 +13,7 @@ from graphsdk import dims, dtypes, ops
 from graphsdk.builder import Replay
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, Node, Value, Weight
-from graphsdk.ir.weights import JoinedWeight
+from graphsdk.ir.derived import Joined
 from graphsdk.ops import fused, linalg
 from graphsdk.ops.attention import causal_mask
 from graphsdk.transforms.passes.basic import rewrite
@@ -71,7 +71,7 @@ def merge_matmuls(graph: Graph) -> Graph:
             inputs = list(replay.inputs(node))
             for index in range(1, len(node.operands)):
                 weights = [member.operands[index].node.attrs["value"] for member in team]
-                inputs[index] = replay.builder.create_const(JoinedWeight(weights, dim if index == 1 else 0))._value
+                inputs[index] = replay.builder.create_const(Joined(weights, dim if index == 1 else 0))._value
             product = replay.tensor(replay.add_like(node, inputs=inputs).outputs[0])
             widths = [member.operands[1].type.sizes[dim] for member in team]
             pieces = ops.SplitV(product, widths, -1, len(team), num_split=len(team))

@@ -34,7 +34,15 @@ def labels_of(node: Node) -> list[Label]:
     values = [*node.operands, *node.outputs]
     if node.op.name not in RULES or any(v.type.shape is None for v in values) or node.type.known is not None:
         return []
-    return list(RULES[node.op.name](node))
+    return [_in_whole_blocks(node, label) for label in RULES[node.op.name](node)]
+
+
+def _in_whole_blocks(node: Node, label: Label) -> Label:
+    ends = [(node.inputs[at], dim) for at, dim in label.inputs.items()]
+    for value, dim in ends + [(node.outputs[at], dim) for at, dim in label.outputs.items()]:
+        if value and value.type.dtype in dtypes.BLOCKS and dim == len(shape(value)) - 1:
+            return label._replace(units=value.type.sizes[dim] // dtypes.BLOCK_SIZE)
+    return label
 
 
 def rule(*op_names: str) -> Callable[[Rule], Rule]:

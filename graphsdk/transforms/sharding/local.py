@@ -94,6 +94,8 @@ def gather(x: TensorHolder, dim: int, size: Dim, spans: Sequence[Span], group: s
     before, count = (slice(None),) * dim, len(spans)
     if all(span == (Fraction(at, count), Fraction(at + 1, count)) for at, span in enumerate(spans)):
         joined = ops.HcomAllGather(x, count, group)
+        if dim and set(x.shape[:dim]) == {1}:  # The blocks already lie as they should.
+            return ops.Reshape(joined, [*x.shape[:dim], dims.product((x.shape[dim], count))], num_axes=dim + 1)
         return ops.ConcatV2(ops.Split(0, joined, count, num_split=count), dim) if dim else joined
     longest, own = max(int(span.of(size)) for span in spans), int(x.shape[dim])
     if own < longest:

@@ -106,7 +106,7 @@ class Planner:
             if self.spans(strand) is None:
                 raise GraphError(
                     f"the hint for {value.node.name!r} cannot be followed: dimension {dim} does not split "
-                    f"over {self.size} ranks without cutting a head or a reshaped block; choose another dimension"
+                    f"over {self.size} ranks without cutting a head or a block; choose another dimension"
                 )
         busy = {node for strand in forced for node, _ in strand.labels if node.op.name != "Const"}
         self.weigh()
@@ -171,7 +171,7 @@ class Planner:
         for node in self.graph.nodes:
             weight, work = None, 0
             if node.op.name in MATMULS and self.labels[node] and (weight := self.weight_operand(node)) is not None:
-                depth = self.labels[node][-1].units
+                depth = shape(node.inputs[1])[self.labels[node][-1].inputs[1]]
                 work = elements(node.outputs[0]) * (int(depth) if dims.is_static(depth) else _NOMINAL_SIZE)
                 widths += (
                     [min(int(n) for n in shape(node.inputs[weight])[-2:])]
