@@ -24,17 +24,28 @@ prompt = tokenizer(story * 8)["input_ids"][:128]
 model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
 
-@torch.no_grad()
-def with_transformers(count):
-    """A bare loop, which is faster than model.generate."""
-    times, tokens, cache = [time.perf_counter()], [], None
+def timed_loop(last_logits, count):
+    """`last_logits` takes the tokens that the model has not seen yet."""
+    times, tokens = [time.perf_counter()], []
     for _ in range(count):
-        output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache, logits_to_keep=1)
-        cache = output.cache
-        tokens.append(int(output.logits[0, -1].argmax()))
+        tokens.append(int(last_logits(tokens[-1:] or prompt).argmax()))
         times.append(time.perf_counter())
     speed = (count - 1) / (times[-1] - times[1])
     return {"token_ids": tokens, "prefill_seconds": times[1] - times[0], "decode_tokens_per_second": speed}
+
+
+@torch.no_grad()
+def with_transformers(count):
+    """A bare loop, which is faster than model.generate."""
+    cache = None
+
+    def last_logits(tokens):
+        nonlocal cache
+        output = model(torch.tensor([tokens]), cache=cache, logits_to_keep=1)
+        cache = output.cache
+        return output.logits[0, -1]
+
+    return timed_loop(last_logits, count)
 
 
 def as_dtensor_rank():
@@ -79,7 +90,7 @@ def graphsdk(*arguments):
     return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
 
 
-def generate(engine, transport):
+def generate(engine, transport, model=MODEL):
     flags = [
         "--nproc",
         "2",
@@ -91,7 +102,7 @@ def generate(engine, transport):
         str(NEW_TOKENS),
         "--json",
     ]
-    return lambda: graphsdk("generate", MODEL, "--prompt", tokenizer.decode(prompt), *flags)
+    return lambda: graphsdk("generate", model, "--prompt", tokenizer.decode(prompt), *flags)
 
 
 def draw(speeds, bound, path):
@@ -108,6 +119,20 @@ def draw(speeds, bound, path):
     figure.savefig(path, dpi=110)
 
 
+def take_turns(contenders, count=ROUNDS):
+    return [{name: function() for name, function in contenders.items()} for _ in range(count)]
+
+
+def report_rounds(rounds, names):
+    def medians(key):
+        return {name: statistics.median(results[name][key] for results in rounds) for name in names}
+
+    speeds = medians("decode_tokens_per_second")
+    report("decode, one token", {name: 1 / speed for name, speed in speeds.items()})
+    report("prefill of 128 tokens", medians("prefill_seconds"))
+    return speeds
+
+
 def main():
     contenders = {
         "graphsdk, onnxruntime, shm": generate("onnxruntime", "shm"),
@@ -117,16 +142,11 @@ def main():
         "DTensor, gloo": with_dtensor,
     }
     expected = with_transformers(NEW_TOKENS)["token_ids"]
-    rounds = [{name: function() for name, function in contenders.items()} for _ in range(ROUNDS)]
+    rounds = take_turns(contenders)
     for name, result in (pair for results in rounds for pair in results.items()):
         assert result["token_ids"] == expected[: len(result["token_ids"])], f"{name} chose other tokens"
 
-    def medians(key):
-        return {name: statistics.median(results[name][key] for results in rounds) for name in contenders}
-
-    speeds = medians("decode_tokens_per_second")
-    report("decode, one token", {name: 1 / speed for name, speed in speeds.items()})
-    report("prefill of 128 tokens", medians("prefill_seconds"))
+    speeds = report_rounds(rounds, contenders)
     weights = torch.ones(sum(parameter.numel() for parameter in model.parameters()))
     bound = 1 / race({"read": weights.sum}, 3, rounds=9)["read"]
     shares = ", ".join(f"{speed / bound:.0%}" for name, speed in speeds.items() if name.startswith("graphsdk"))
@@ -135,4 +155,5 @@ def main():
         draw(speeds, bound, sys.argv[1])
 
 
-as_dtensor_rank() if "RANK_ID" in os.environ else main()
+if __name__ == "__main__":
+    as_dtensor_rank() if "RANK_ID" in os.environ else main()

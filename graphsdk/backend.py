@@ -18,6 +18,11 @@ def has_onnxruntime() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
+def fastest_backend() -> tuple[str, str]:
+    """A transport and an engine, for the commands that run models."""
+    return "shm" if HAS_SHM else "gloo", "onnxruntime" if has_onnxruntime() else "torch"
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     transport: str

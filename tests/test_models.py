@@ -10,15 +10,12 @@ import pytest
 import safetensors.numpy
 import transformers
 from support import GRAPHSDK, bfloat16, in_stock_onnxruntime, run
-from tiny_models import CONFIGS, greedy, reference, tiny_model
+from tiny_models import CONFIGS, DISTIL, SMOL, downloaded, greedy, reference, tiny_model
 
 import graphsdk as gs
 from graphsdk.cli import main
 from graphsdk.ir import weights
 from graphsdk.models.sampling import Sampling
-
-SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-
 
 each_backend = pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")], ids="-".join)
 
@@ -51,12 +48,6 @@ def test_tiny_models_follow_transformers(world, tiny, name, size, backend):
 
 @functools.cache
 def real_reference(name):
-    try:
-        gs.models.build_graph(name, capacity=1)
-    except gs.ModelError as error:
-        if "cannot get" not in str(error):
-            raise
-        return str(error)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The history of the city of Paris begins")["input_ids"]
     return prompt, *greedy(reference(name), prompt, 32)
 
@@ -66,9 +57,7 @@ def real_reference(name):
 @pytest.mark.parametrize("name", [SMOL, DISTIL])
 @each_backend
 def test_real_models_follow_transformers(world, name, size, backend):
-    if isinstance(expected := real_reference(name), str):
-        pytest.skip(expected)
-    prompt, want_tokens, want_logits = expected
+    prompt, want_tokens, want_logits = real_reference(downloaded(name))
     graph = gs.models.build_graph(name, capacity=64)
     tokens, logits = decode(world(size, *backend), graph, prompt, 32)
     assert np.abs(logits - want_logits).max() < 1e-3

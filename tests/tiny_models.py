@@ -1,10 +1,17 @@
 """Models with random weights, saved by transformers, with a tokenizer of one token for each byte."""
 
 import functools
+import json
 
+import pytest
 import tokenizers
 import torch
 import transformers
+
+import graphsdk as gs
+
+SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
 
 LLAMA = {
     "vocab_size": 259,
@@ -55,6 +62,83 @@ def tiny_model(name, root):
         tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
     ).save_pretrained(folder)
     return folder
+
+
+WIDE = LLAMA | {"vocab_size": 420, "hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4}
+WIDE |= {"num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 1}
+BERT = {key: WIDE[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")}
+BERT |= {"intermediate_size": 70, "max_position_embeddings": 40, "initializer_range": 0.1}
+FOR_GGUF = {
+    "llama": lambda: transformers.LlamaConfig(**WIDE, tie_word_embeddings=True),
+    "llama3": lambda: transformers.LlamaConfig(
+        **WIDE, rope_parameters=dict(LLAMA3), head_dim=16, attention_bias=True, mlp_bias=True
+    ),
+    "qwen2": lambda: transformers.Qwen2Config(
+        **WIDE, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    ),
+    "bert": lambda: transformers.BertConfig(**BERT),
+    "cased bert": lambda: transformers.BertConfig(**BERT),
+}
+CORPUS = ["The quick brown fox, in 2026, jumps over 1234 lazy dogs. It's naïve!\n\nSo  it goes; the dogs sleep on."] * 9
+
+
+def trained_tokenizer(name):
+    """Each kind that llama.cpp has for these models, as transformers makes it."""
+    ends = {"eos_token": "<end>", "bos_token": "<start>"}
+    if "bert" in name:
+        return transformers.BertTokenizer(do_lower_case=name == "bert").train_new_from_iterator(CORPUS, 200)
+    if name == "llama":  # SentencePiece's BPE
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        tokenizer.train_from_iterator(CORPUS, tokenizers.trainers.BpeTrainer(vocab_size=90))
+        learned = json.loads(tokenizer.to_str())["model"]
+        tokens = [*ends.values(), "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+        model = tokenizers.models.BPE(
+            dict(map(reversed, enumerate(tokens))),
+            list(map(tuple, learned["merges"])),
+            unk_token="<unk>",
+            byte_fallback=True,
+        )
+        tokenizer, steps, undo = tokenizers.Tokenizer(model), tokenizers.normalizers, tokenizers.decoders
+        tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+        tokenizer.decoder = undo.Sequence(
+            [undo.Replace("▁", " "), undo.ByteFallback(), undo.Fuse(), undo.Strip(" ", 1)]
+        )
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            "<start> $A", special_tokens=[("<start>", 1)]
+        )
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **ends)
+    kind = transformers.Qwen2Tokenizer if name == "qwen2" else transformers.GPT2Tokenizer
+    return kind(unk_token=None, pad_token=None, **ends).train_new_from_iterator(CORPUS, 330)
+
+
+@functools.cache
+def model_for_gguf(name, root):
+    """Wide enough for blocks, and with a vocabulary that llama.cpp takes."""
+    torch.manual_seed(0)
+    kind = (
+        transformers.AutoModelForMaskedLM
+        if name == "cased bert"
+        else transformers.AutoModel
+        if name == "bert"
+        else transformers.AutoModelForCausalLM
+    )
+    model, folder = kind.from_config(FOR_GGUF[name]()), root / f"wide {name}"
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05
+    model.save_pretrained(folder)
+    trained_tokenizer(name).save_pretrained(folder)
+    return folder
+
+
+def downloaded(name):
+    try:
+        gs.models.build_graph(name)
+    except gs.ModelError as error:
+        if "cannot get" not in str(error):
+            raise
+        pytest.skip(str(error))
+    return name
 
 
 def reference(model):

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from graphsdk.backend import ENGINES, TRANSPORTS
+from graphsdk.blocks import STORAGE, short_name, storage_type
 from graphsdk.errors import ConfigError
 from graphsdk.text import format_table
 
 T = TypeVar("T")
+MODEL_HELP = "a Hugging Face name, a folder or a GGUF file"
+TYPES = ", ".join(STORAGE)
 Commands = Any  # what add_subparsers returns, which argparse does not name
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -44,6 +47,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def storage_name(text: str) -> str:
+    try:
+        return short_name(storage_type(text))
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def one_for_each(paths: Sequence[str], read: Callable[[str], T], world_size: int, what: str) -> list[T]:

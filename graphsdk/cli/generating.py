@@ -8,14 +8,26 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from graphsdk.backend import HAS_SHM, Backend, has_onnxruntime
-from graphsdk.cli.common import Commands, add_backends, add_command, add_world, names_world, positive, printable
+from graphsdk.backend import Backend, fastest_backend
+from graphsdk.cli.common import (
+    MODEL_HELP,
+    TYPES,
+    Commands,
+    add_backends,
+    add_command,
+    add_world,
+    names_world,
+    positive,
+    printable,
+    storage_name,
+)
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.launch.job import Job
-from graphsdk.models.catalog import build_from, context_length
-from graphsdk.models.checkpoint import Checkpoint, optional_module
+from graphsdk.models.catalog import build_from, context_length, is_encoder, open_checkpoint
+from graphsdk.models.gguf.conversion import check_is_unquantized
 from graphsdk.models.sampling import Sampling
 from graphsdk.models.text import Vocabulary
+from graphsdk.optional import optional_module
 from graphsdk.text import format_bytes
 from graphsdk.topology import RankTable, choose_table
 from graphsdk.topology.place import Timeouts
@@ -23,7 +35,7 @@ from graphsdk.topology.place import Timeouts
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "generate", generate)
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", required=True)
     parser.add_argument("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
@@ -31,8 +43,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--top-k", metavar="K", type=positive, help="sample among the K likeliest tokens")
     parser.add_argument("--top-p", metavar="P", type=float, help="sample among the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
+    parser.add_argument("--quantize", metavar="TYPE", type=storage_name, help=f"while loading; one of {TYPES}")
     parser.add_argument("--json", action="store_true", help="print text, token_ids and timings as JSON")
-    add_backends(parser, "shm" if HAS_SHM else "gloo", "onnxruntime" if has_onnxruntime() else "torch")
+    add_backends(parser, *fastest_backend())
     add_world(parser)
 
 
@@ -46,7 +59,9 @@ def generate(arguments: argparse.Namespace) -> None:
     sampling = Sampling(temperature, arguments.top_k, arguments.top_p)
     if arguments.seed is not None and not 0 <= arguments.seed < 2**63:
         raise ConfigError(f"the seed must be from 0 to 2**63 - 1; got {arguments.seed}")
-    checkpoint = Checkpoint(arguments.model)
+    checkpoint = open_checkpoint(arguments.model)
+    if is_encoder(checkpoint):
+        raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
     limit, vocabulary = context_length(checkpoint), Vocabulary(checkpoint)
     prompt = vocabulary.encode(arguments.prompt, arguments.chat)
     if not 0 < len(prompt) < limit:
@@ -54,18 +69,27 @@ def generate(arguments: argparse.Namespace) -> None:
             f"the prompt has {len(prompt)} tokens, and {checkpoint.name} takes 1 to {limit - 1} before a new one"
         )
     build_from(checkpoint, 1, True)  # Downloads the weights, and finds what is wrong before any rank starts.
+    if arguments.quantize:
+        check_is_unquantized(checkpoint.name, checkpoint.used)
     count = min(arguments.max_new_tokens, limit - len(prompt))
-    order = {"folder": str(checkpoint.folder.absolute()), "prompt": prompt, "count": count}
-    order |= {"sampling": dataclasses.asdict(sampling), "end_tokens": vocabulary.end_tokens}
+    order = {
+        "model": str(checkpoint.path.absolute()),
+        "type": arguments.quantize or "f32",
+        "prompt": prompt,
+        "count": count,
+    }
+    order |= {"sampling": dataclasses.asdict(sampling), "end_tokens": checkpoint.end_tokens()}
     order["seed"] = secrets.randbits(63) if arguments.seed is None else arguments.seed
 
     tokens: list[int] = []
     shown = ""
     for message in _run(table, arguments, order):
-        tokens += [message["token"]] if "token" in message else []
+        tokens += message.get("tokens", [])
+        if arguments.json and "tokens" in message:
+            continue
         text = vocabulary.continuation(prompt, [token for token in tokens if token not in order["end_tokens"]])  # type: ignore[operator]
         if not arguments.json:  # A character can span tokens, so an unfinished one waits.
-            ready = text.rstrip("\N{REPLACEMENT CHARACTER}") if "token" in message else f"{text}\n"
+            ready = text.rstrip("\N{REPLACEMENT CHARACTER}") if "tokens" in message else f"{text}\n"
             print(printable(ready[len(shown) :]), end="", flush=True)
             shown = max(shown, ready, key=len)
     if arguments.json:
@@ -77,7 +101,7 @@ def generate(arguments: argparse.Namespace) -> None:
 
 
 def _run(table: RankTable, arguments: argparse.Namespace, order: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A message for each token, and then one with the timings."""
+    """Messages with new tokens, and then one with the timings."""
     settings = dataclasses.asdict(Backend.choose(arguments.transport, arguments.engine, None))
     bar = optional_module("tqdm").tqdm(desc="loading weights", unit="B", unit_scale=True, leave=False, disable=None)
     job = Job(
@@ -93,7 +117,7 @@ def _run(table: RankTable, arguments: argparse.Namespace, order: dict[str, Any])
         for rank in job.ranks:
             job.send(rank, order | {"speaks": rank == speaker})
         while "prefill_seconds" not in (message := job.collect([speaker])[speaker]):
-            if "token" in message:
+            if "tokens" in message:
                 bar.close()
                 yield message
             elif bar.disable:  # Standard error is no terminal.

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from graphsdk import log
-from graphsdk.cli import generating, inspecting, rank_table, running, transforming
+from graphsdk.cli import embedding, generating, inspecting, quantizing, rank_table, running, transforming
 from graphsdk.cli.common import printable
 from graphsdk.errors import GraphSDKError
 from graphsdk.version import __version__
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (running, inspecting, transforming, generating, rank_table):
+    for module in (running, inspecting, transforming, generating, embedding, quantizing, rank_table):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

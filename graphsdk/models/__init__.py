@@ -1,5 +1,6 @@
-"""Graphs of language models, from a Hugging Face name or folder. docs/models.md describes them."""
+"""Pretrained models, from a Hugging Face name, a folder or a GGUF file. docs/models.md describes them."""
 
 from graphsdk.models.catalog import build_graph
+from graphsdk.models.embedding import embed
 
-__all__ = ["build_graph"]
+__all__ = ["build_graph", "embed"]

@@ -1,21 +1,31 @@
-"""Which builder serves which architecture."""
+"""Which reader serves which files, and which builder which architecture."""
 
-from graphsdk.errors import ConfigError
-from graphsdk.files import PathLike
+from graphsdk.errors import ConfigError, ModelError
+from graphsdk.files import PathLike, as_path
 from graphsdk.graph import Graph
-from graphsdk.models import gpt2, llama
+from graphsdk.models import bert, gpt2, llama
 from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.folder import FolderCheckpoint
+from graphsdk.models.gguf.checkpoint import GgufCheckpoint
 
-_BUILDERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
+_DECODERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
 _DEFAULT_CAPACITY = 1024
+
+
+def open_checkpoint(model: PathLike) -> Checkpoint:
+    return GgufCheckpoint(model) if as_path(model).expanduser().is_file() else FolderCheckpoint(model)
+
+
+def is_encoder(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") == "bert"
 
 
 def context_length(checkpoint: Checkpoint) -> int:
     """The most tokens that the model takes. This is also where a model that cannot be built is refused."""
     family = checkpoint.config.get("model_type")
-    if not isinstance(family, str) or family not in _BUILDERS:
-        raise checkpoint.unsupported("model_type", family, ", ".join(_BUILDERS))
-    classes = checkpoint.setting("architectures", list, [])
+    if not isinstance(family, str) or family not in (*_DECODERS, "bert"):
+        raise checkpoint.unsupported("model_type", family, f"{', '.join(_DECODERS)}, bert")
+    classes = [] if is_encoder(checkpoint) else checkpoint.setting("architectures", list, [])
     if any(not str(name).endswith(("ForCausalLM", "LMHeadModel", "GPT2Model")) for name in classes):
         raise checkpoint.unsupported("architectures", classes, "only causal language models")
     checkpoint.refuse(quantization_config=None)
@@ -23,19 +33,26 @@ def context_length(checkpoint: Checkpoint) -> int:
 
 
 def build_graph(model: PathLike, *, capacity: int | None = None, last_only: bool = False) -> Graph:
-    """A causal language model in fp32, whose weights are read only when a rank needs them.
+    """A model that computes in fp32, and whose weights are read only when a rank needs them.
 
-    The inputs are `tokens`, int64 [1, length], and `position`, the number of tokens before them. The output is
+    A language model takes `tokens`, int64 [1, length], and `position`, the number of tokens before them. It gives
     `logits`, [1, length, vocabulary], or with `last_only` those of the last token alone. The KV cache holds
     `capacity` tokens, by default 1024 or the model's limit; feeding position 0 starts a new text.
+
+    BERT takes `tokens` and `mask`, both int64 [batch, length], with 0 in the mask for padding. It gives
+    `embeddings`, the normalised means [batch, width], and `hidden`, [batch, length, width].
     """
-    return build_from(Checkpoint(model), capacity, last_only)
+    return build_from(open_checkpoint(model), capacity, last_only)
 
 
-def build_from(checkpoint: Checkpoint, capacity: int | None, last_only: bool) -> Graph:
+def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: bool = False) -> Graph:
     limit = context_length(checkpoint)
+    if is_encoder(checkpoint):
+        if capacity is not None or last_only:
+            raise ModelError(f"{checkpoint.name} is an encoder, which has no KV cache and no logits; embed with it")
+        return bert.build(checkpoint)
     if capacity is not None and not (isinstance(capacity, int) and 0 < capacity <= limit):
         raise ConfigError(
             f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
         )
-    return _BUILDERS[checkpoint.config["model_type"]](checkpoint, capacity or min(limit, _DEFAULT_CAPACITY), last_only)
+    return _DECODERS[checkpoint.config["model_type"]](checkpoint, capacity or min(limit, _DEFAULT_CAPACITY), last_only)

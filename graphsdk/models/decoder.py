@@ -42,7 +42,7 @@ class Decoder:
         self._causal_mask = b.create_const(causal_mask(), name="causal_mask")
 
     def weight(self, name: str, *shape: int) -> Tensor:
-        return self.builder.create_const(self.checkpoint.tensor(name, shape), name=name, data_type=DataType.DT_FLOAT)
+        return self.checkpoint.constant(self.builder, name, *shape)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """From [1, heads, length, size] to [1, length, heads * size], with the past in a cache."""
@@ -69,9 +69,9 @@ class Decoder:
     def finish(self, x: Tensor, embedding: Tensor, is_tied: bool) -> Graph:
         assert embedding.shape
         # Some checkpoints say that they are tied and hold a head all the same; transformers then uses the head.
-        has_head = not is_tied or "lm_head.weight" in self.checkpoint.tensors
+        has_head = not is_tied or self.checkpoint.find("lm_head.weight") is not None
         head = self.weight("lm_head.weight", *map(int, embedding.shape)) if has_head else embedding
-        logits = ops.BatchMatMul(x[:, -1:] if self.last_only else x, head, adj_x2=True)
+        logits = ops.BatchMatMul(x[:, None, -1] if self.last_only else x, head, adj_x2=True)
         self.builder.set_graph_output(logits, 0, name="logits")
         return self.builder.build_and_reset()
 

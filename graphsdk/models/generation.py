@@ -15,18 +15,21 @@ from graphsdk.channel import Channel
 from graphsdk.errors import ConfigError
 from graphsdk.graph import Graph
 from graphsdk.ir import FileWeight
+from graphsdk.ir.derived import origin
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.models.catalog import build_graph
 from graphsdk.models.sampling import Sampling
 from graphsdk.session import Session
+from graphsdk.transforms.quantization import quantize
 from graphsdk.transforms.sharding.entry import shard_for_rank
 from graphsdk.worker import reporting_failures
 
 Tell = Callable[[dict[str, Any]], None]
+_TELLING_SECONDS = 0.1  # Each time the launcher wakes, it takes a core from a rank that the others wait for.
 
 
 def serve(launcher: Channel, settings: dict[str, Any]) -> None:
-    """A rank's entry. One rank on each machine tells the launcher of progress and of each token."""
+    """A rank's entry. One rank on each machine tells the launcher of progress and of the tokens."""
     with reporting_failures(launcher):
         order = launcher.receive()
         with Session(**settings) as session:
@@ -38,19 +41,24 @@ def serve(launcher: Channel, settings: dict[str, Any]) -> None:
 def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, Any]:
     prompt, count, sampling = order["prompt"], order["count"], Sampling(**order["sampling"])
     rng = np.random.default_rng(_common_seed(session, order))
-    model = build_graph(order["folder"], capacity=len(prompt) + count, last_only=True)
-    graph = shard_for_rank(model, session.world_size, session.rank)
+    model = build_graph(order["model"], capacity=len(prompt) + count, last_only=True)
+    graph = shard_for_rank(quantize(model, order["type"]), session.world_size, session.rank)
     with _telling_progress(graph, tell):
         for tokens in (prompt, prompt[:1]):
             session.prepare(graph, {"tokens": [tokens], "position": 0})
     times, position, tokens = [time.perf_counter()], 0, prompt
+    untold, last_told = list[int](), -_TELLING_SECONDS
     for _ in range(count):
         (logits,) = session.run(graph, {"tokens": np.array([tokens]), "position": np.array(position)})
         position, tokens = position + len(tokens), [sampling.choose(logits[0, -1], rng)]
         times.append(time.perf_counter())
-        tell({"token": tokens[0]})
+        untold += tokens
         if tokens[0] in order["end_tokens"]:
             break
+        if times[-1] > last_told + _TELLING_SECONDS:
+            tell({"tokens": untold})
+            untold, last_told = [], times[-1]
+    tell({"tokens": untold})
     speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0
     return {"prefill_seconds": times[1] - times[0], "decode_tokens_per_second": speed}
 
@@ -58,7 +66,7 @@ def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, 
 def _common_seed(session: Session, order: dict[str, Any]) -> int:
     """Rank 0's. Each server has its own command line, so this is also where those are compared."""
     b = GraphBuilder("agree")
-    request = zlib.crc32(repr([order[key] for key in ("prompt", "count", "sampling", "end_tokens")]).encode())
+    request = zlib.crc32(repr([order[key] for key in ("prompt", "count", "sampling", "end_tokens", "type")]).encode())
     own = b.create_const([[request, order["seed"]]])
     (everybody,) = session.run(b.build_and_reset([ops.HcomAllGather(own, session.world_size, WORLD_GROUP)]))
     if (everybody[:, 0] != request).any():
@@ -68,8 +76,9 @@ def _common_seed(session: Session, order: dict[str, Any]) -> int:
 
 @contextlib.contextmanager
 def _telling_progress(graph: Graph, tell: Tell) -> Iterator[None]:
-    weights = [node.attrs["value"] for node in graph.nodes if isinstance(node.attrs.get("value"), FileWeight)]
-    total, start, done = sum(weight.nbytes for weight in weights), FileWeight.bytes_read, threading.Event()
+    sources = [origin(node.attrs["value"]) for node in graph.nodes if node.op.name == "Const"]
+    total = sum(weight.nbytes for weight in sources if isinstance(weight, FileWeight))
+    start, done = FileWeight.bytes_read, threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):

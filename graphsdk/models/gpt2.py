@@ -14,7 +14,7 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
     scale = (width // heads) ** -0.5 if setting("scale_attn_weights", bool, True) else 1.0
     is_scaled_by_layer = setting("scale_attn_by_inverse_layer_idx", bool, False)
     model = Decoder(checkpoint, "gpt2", capacity, last_only)
-    root = "" if "wte.weight" in checkpoint.tensors else "transformer."
+    root = "" if checkpoint.find("wte.weight") else "transformer."
 
     def linear(x: Tensor, name: str, inputs: int, outputs: int) -> Tensor:
         return ops.BatchMatMulV2(

@@ -1,6 +1,7 @@
 """The Llama family: Llama, SmolLM2 and Qwen2."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from graphsdk.dtypes import Array, DataType
 from graphsdk.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Decoder, Tensor, activation, split_heads
+
+ROPE_FACTORS = "rope_freqs.weight"  # GGUF has this tensor in place of llama3's settings.
 
 
 def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
@@ -27,7 +30,8 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
         family == "llama" and setting(key, bool, False) for key in ("attention_bias", "mlp_bias")
     )
     qkv_bias = attention_bias or family == "qwen2"
-    frequencies = _frequencies(checkpoint, size)
+    theta, slowed = rotation(checkpoint, size)
+    frequencies = np.asarray(_plain_frequencies(theta, size) / slowed, np.float32)
     model = Decoder(checkpoint, family, capacity, last_only)
 
     def linear(x: Tensor, name: str, outputs: int, inputs: int, has_bias: bool) -> Tensor:
@@ -56,19 +60,28 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
     return model.finish(norm(x, "model.norm"), embedding, setting("tie_word_embeddings", bool, False))
 
 
-def _frequencies(checkpoint: Checkpoint, size: int) -> Array:
+class Rotation(NamedTuple):
+    theta: float
+    slowed: float | Array  # how many times each frequency is, or all of them
+
+
+def rotation(checkpoint: Checkpoint, size: int) -> Rotation:
     key = "rope_scaling" if checkpoint.config.get("rope_scaling") else "rope_parameters"
     rope = checkpoint.setting(key, dict, {})
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
         raise checkpoint.unsupported(key, rope, "the kinds default, linear and llama3, on whole heads")
     theta = checkpoint.setting("rope_theta", float, checkpoint.setting("rope_theta", float, 10000), rope)
-    frequencies = 1 / theta ** (np.arange(0, size, 2) / size)
-    if kind != "default":
-        kept = np.zeros_like(frequencies)  # 0 where a frequency is slowed in full, 1 where it is left
-        if kind == "llama3":
-            names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-            low, high, trained = (checkpoint.setting(name, float, within=rope) for name in names)
-            kept = np.clip((trained * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
-        frequencies *= kept + (1 - kept) / checkpoint.setting("factor", float, within=rope)
-    return np.asarray(frequencies, np.float32)
+    slowed = 1 if kind == "default" else checkpoint.setting("factor", float, within=rope)
+    if kind == "llama3":
+        names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        low, high, trained = (checkpoint.setting(name, float, within=rope) for name in names)
+        kept = np.clip((trained * _plain_frequencies(theta, size) / (2 * math.pi) - low) / (high - low), 0, 1)
+        slowed = 1 / (kept + (1 - kept) / slowed)
+    elif checkpoint.find(ROPE_FACTORS):
+        slowed = slowed * checkpoint.tensor(ROPE_FACTORS, (size // 2,)).read()
+    return Rotation(theta, slowed)
+
+
+def _plain_frequencies(theta: float, size: int) -> Array:
+    return 1 / theta ** (np.arange(0, size, 2) / size)

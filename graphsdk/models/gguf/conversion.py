@@ -1,0 +1,111 @@
+"""Writing a model as a GGUF file of one type, a tensor at a time."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphsdk import blocks, dtypes
+from graphsdk.dtypes import BLOCK_SIZE, Array, DataType
+from graphsdk.errors import FileError, ModelError, RuleError
+from graphsdk.io.gguf import write_gguf
+from graphsdk.ir import FileWeight, TensorType, Weight
+from graphsdk.ir.derived import origin, row_ranges
+from graphsdk.models.catalog import build_from
+from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.gguf import layout, vocabulary
+from graphsdk.models.gguf.checkpoint import GgufCheckpoint
+from graphsdk.optional import optional_module
+
+
+class Converted(NamedTuple):
+    name: str
+    old: TensorType
+    new: DataType
+    error: float  # the norm of the change, over that of the tensor
+    remark: str
+
+
+def check_is_unquantized(model: str, tensors: Mapping[str, Weight]) -> None:
+    for name, weight in tensors.items():
+        if weight.dtype in dtypes.BLOCKS:
+            raise ModelError(
+                f"{model} is already quantized: {name} is {weight.dtype}. Quantizing twice loses more; "
+                "start from the original model, or from an f32 or f16 file"
+            )
+
+
+class Conversion:
+    """Making it checks the model; `write` does the work."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: DataType, target: Path) -> None:
+        layout.check_family(checkpoint.name, checkpoint.config.get("model_type"))
+        build_from(checkpoint)
+        self._model, self._dtype, self._target = checkpoint.name, dtype, target
+        self._kinds: dict[str, Any] = {}
+        if isinstance(checkpoint, GgufCheckpoint):
+            self._fields, self._kinds, self.tensors = checkpoint.file
+        else:
+            self._fields, self.tensors = layout.fields_and_tensors(checkpoint)
+            self._fields["general.name"] = Path(checkpoint.name).absolute().name.encode(errors="replace").decode()
+        check_is_unquantized(checkpoint.name, self.tensors)
+        sources = {own.stored.path for own in map(origin, self.tensors.values()) if isinstance(own, FileWeight)}
+        self.old_bytes = sum(path.stat().st_size for path in sources)
+        if target.is_dir():
+            raise FileError(f"{target} is a folder; name the file to write, such as {target / 'model.gguf'}")
+        settings = [*checkpoint.path.glob("*.json"), *checkpoint.path.glob("*.jinja")]
+        if target.exists() and any(path.exists() and target.samefile(path) for path in (*sources, *settings)):
+            raise FileError(f"{target} is the input, which is never overwritten; name another file")
+        if not isinstance(checkpoint, GgufCheckpoint):
+            self._fields |= vocabulary.fields_of(checkpoint)
+
+    def _choose(self, name: str) -> tuple[DataType, str]:
+        """A tensor's type, and the reason if a matrix does not get the one asked for."""
+        shape = self.tensors[name].shape
+        if len(shape) != 2 or self._dtype is dtypes.FP32:
+            return dtypes.FP32, ""
+        if name == "token_types.weight":
+            return dtypes.FP32, "stays in floats: llama.cpp takes it no other way"
+        if self._dtype in dtypes.BLOCKS and shape[1] % BLOCK_SIZE:
+            return dtypes.FP32, f"stays in floats: rows of {shape[1]} are not a multiple of {BLOCK_SIZE}"
+        return self._dtype, ""
+
+    def write(self, report: Callable[[Converted], None], advance: Callable[[int], object]) -> None:
+        """`advance` hears of elements as they are done."""
+        gguf, types = (
+            optional_module("gguf"),
+            {n: TensorType(self._choose(n)[0], w.shape) for n, w in self.tensors.items()},
+        )
+        kind = gguf.LlamaFileType[
+            "ALL_F32" if self._dtype is dtypes.FP32 else f"MOSTLY_{blocks.ggml_type(self._dtype).name}"
+        ]
+        fields = self._fields | {
+            "general.file_type": int(kind),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        }
+
+        def contents(name: str) -> Array:
+            weight, (dtype, remark) = self.tensors[name], self._choose(name)
+            try:
+                array, error = _converted(weight, dtype, advance)
+            except RuleError as problem:
+                raise ModelError(f"{self._model}: cannot convert the tensor {name}: {problem}") from None
+            report(Converted(name, weight.type, dtype, error, remark))
+            return array
+
+        write_gguf(self._target, fields, self._kinds, types, contents)
+
+
+def _converted(weight: Weight, dtype: DataType, advance: Callable[[int], object]) -> tuple[Array, float]:
+    result, change, size = np.empty(dtypes.packed_shape(dtype, weight.shape), dtype.numpy), 0.0, 0.0
+    for start, stop in row_ranges(weight):
+        rows = weight.part(0, start, stop).read()
+        result[start:stop] = blocks.encode(rows, dtype)
+        rows = rows.astype(np.float32, copy=False).ravel()
+        kept = blocks.decode(result[start:stop], dtype) if dtype in dtypes.BLOCKS else result[start:stop]
+        change += float(np.square(rows - kept.ravel()).sum(dtype=np.float64))
+        size += float(np.square(rows).sum(dtype=np.float64))
+        advance(rows.size)
+    return result, math.sqrt(change / size) if change else 0.0
