@@ -45,6 +45,8 @@ class Program:
     def __init__(self, graphs: Sequence[Graph], plan: str = "") -> None:
         self.graphs = list(graphs)
         self._plan = plan
+        # From `shard`: its mesh, and for each named variable the dimension that each axis splits.
+        self._placement: tuple[dict[str, int], dict[str, dict[str, Any]]] | None = None
 
     def save(self, directory: PathLike) -> list[Path]:
         """Write `rank<r>.pbtxt` for each rank, all or none. Numbers are padded, so that `*.pbtxt` is in order."""

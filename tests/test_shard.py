@@ -183,3 +183,20 @@ def test_random_graphs(world, size):
         reduced += count(program.graphs[0])["HcomAllReduce"] > 0
         assert_agrees(made.graph, program, made.feeds, world(size).run if seed % 5 == 0 else gs.simulate)
     assert reduced > 30
+
+
+def test_programs_that_share_variables_must_split_them_alike(world, own_name):
+    def graph(function):
+        b = gs.GraphBuilder()
+        return b.build_and_reset([function(b.create_variable(np.arange(16.0).reshape(4, 4), name=own_name("w")))])
+
+    def on_mesh(axis):
+        return gs.shard(graph(lambda w: ops.Assign(w, w * 2)), mesh={"a": 2, "b": 2}, hints={own_name("w"): {axis: 0}})
+
+    world(4).run(doubling := on_mesh("a"))
+    for (got,) in world(4).run(gs.shard(graph(ops.Neg), like=doubling)):
+        assert_close(got, np.arange(16.0).reshape(4, 4) * -2)
+    with pytest.raises(gs.GraphError, match="held as another graph split it .* like="):
+        world(4).run(on_mesh("b"))  # Its parts have the same shapes.
+    with pytest.raises(gs.ConfigError, match="as shard gave it"):
+        gs.shard(graph(ops.Neg), like=gs.Program(doubling.graphs))

@@ -8,6 +8,7 @@ import torch
 from graphsdk.errors import GraphError, RunError
 from graphsdk.graph import Graph
 from graphsdk.ir import Node
+from graphsdk.ir.node import SPLIT_MARK
 from graphsdk.runtime.tensors import TORCH, address_of, to_tensor
 
 
@@ -17,6 +18,7 @@ class Variables:
     def __init__(self) -> None:
         self._named: dict[str, torch.Tensor | None] = {}
         self._unnamed: weakref.WeakKeyDictionary[Graph, dict[str, torch.Tensor | None]] = weakref.WeakKeyDictionary()
+        self._parts: dict[str, str] = {}  # what `shard` said of each named one
         self._last: tuple[Sequence[Node], list[torch.Tensor]] | None = None  # until something is written
         self.addresses: set[int] = set()  # of the tensors that were read last
 
@@ -36,6 +38,12 @@ class Variables:
             if (tensor := home[name]) is None:
                 raise RunError(
                     f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session"
+                )
+            part = node.annotations.get(SPLIT_MARK, "whole")
+            if node.attrs["shared_name"] and (first := self._parts.setdefault(name, part)) != part:
+                raise GraphError(
+                    f"{node.label} is held as another graph split it ({first}), not as this one does ({part}); "
+                    "shard this graph with like= the other Program"
                 )
             if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:
                 held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

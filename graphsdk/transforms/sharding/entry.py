@@ -24,16 +24,49 @@ Hints = Mapping[str, Hint | Mapping[str, Hint]]
 
 
 def shard(
-    graph: Graph, nproc: int | None = None, *, mesh: Mapping[str, int] | None = None, hints: Hints | None = None
+    graph: Graph,
+    nproc: int | None = None,
+    *,
+    mesh: Mapping[str, int] | None = None,
+    hints: Hints | None = None,
+    like: Program | None = None,
 ) -> Program:
     """Split a single-device graph over ranks. Each takes the graph's feeds whole, and gives its outputs whole.
 
     `hints` pins values by name, to "replicated" or to the dimension to split. `mesh` names several axes, as
-    {"dp": 2, "tp": 4} does, with the last on neighbouring ranks; a hint is then a dict by axis.
+    {"dp": 2, "tp": 4} does, with the last on neighbouring ranks; a hint is then a dict by axis. `like` is another
+    Program, whose mesh and whose split of the variables of the same names this one takes, so that they can be shared.
     """
+    if like is not None and isinstance(graph, Graph):
+        mesh, hints = _following(like, graph, mesh, hints)
     prepared, axes, size = plan(graph, nproc, mesh, hints)
     writers = [RankWriter(prepared, axes, rank) for rank in range(size)]
-    return Program([writer.graph for writer in writers], describe(prepared, writers))
+    program, layouts = Program([writer.graph for writer in writers], describe(prepared, writers)), writers[0].layouts
+    program._placement = (
+        _mesh(nproc, mesh),
+        {
+            name: {axis.group: layouts[value].get(at, ["replicated"])[0] for at, axis in enumerate(axes)}
+            for name, value in _named_variables(prepared).items()
+        },
+    )
+    return program
+
+
+def _named_variables(graph: Graph) -> dict[str, Value]:
+    return {node.attrs["shared_name"]: node.outputs[0] for node in graph.nodes if node.attrs.get("shared_name")}
+
+
+def _following(
+    like: Program, graph: Graph, mesh: Mapping[str, int] | None, hints: Hints | None
+) -> tuple[dict[str, int], Hints]:
+    if not isinstance(like, Program) or like._placement is None:
+        raise ConfigError(f"like must be a Program as shard gave it; got {like!r:.60}")
+    sizes, placed = like._placement
+    if mesh not in (None, sizes):
+        raise ConfigError(f"like has the mesh {sizes}, not {mesh}; leave mesh out")
+    shared = _named_variables(remove_dead_nodes(graph))
+    pins: Hints = {value.node.name: placed[name] for name, value in shared.items() if name in placed}
+    return sizes, {**hints, **pins} if isinstance(hints, Mapping) else hints or pins
 
 
 def shard_for_rank(graph: Graph, nproc: int, rank: int) -> Graph:
