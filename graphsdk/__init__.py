@@ -19,9 +19,11 @@ from graphsdk.executor import Executor
 from graphsdk.export import export_onnx
 from graphsdk.graph import Graph, Program
 from graphsdk.io import load, load_safetensors
+from graphsdk.overflow import OverflowReport, OverflowWarning
 from graphsdk.profile import Profile
 from graphsdk.session import Session
 from graphsdk.simulation import simulate
+from graphsdk.transforms.fixed import fixed_point
 from graphsdk.transforms.gradients import grad
 from graphsdk.transforms.quantization import quantize
 from graphsdk.transforms.sharding import shard
@@ -42,6 +44,8 @@ __all__ = [
     "GraphError",
     "GraphSDKError",
     "ModelError",
+    "OverflowReport",
+    "OverflowWarning",
     "Profile",
     "Program",
     "RunError",
@@ -53,6 +57,7 @@ __all__ = [
     "compare",
     "control_dependency_scope",
     "export_onnx",
+    "fixed_point",
     "grad",
     "load",
     "load_safetensors",

@@ -16,6 +16,7 @@ from graphsdk.files import PathLike
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.io import wire
 from graphsdk.launch.job import Job
+from graphsdk.overflow import Listener, Overflow, OverflowReport, check_report
 from graphsdk.profile import Profile, Span, spans_of
 from graphsdk.request import Feeds, Preflight
 from graphsdk.topology import choose_table
@@ -49,7 +50,7 @@ class Executor:
         self.world_size = table.world_size
         self.device_ids = [card.device_id for card in table.cards]  # by rank
         self._preflight = Preflight()
-        self._lock = threading.Lock()
+        self._lock, self._listener = threading.Lock(), Listener()
         self._why_closed: str | None = None
         self._keys = itertools.count()
         self._sent: weakref.WeakKeyDictionary[Graph, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
@@ -81,12 +82,14 @@ class Executor:
         fetch: Sequence[str] = (),
         check_finite: bool = False,
         profile: Profile | None = None,
+        overflows: OverflowReport | None = None,
     ) -> list[list[Array]]:
         """`result[rank][output]`, with the options of `Session.run`. Another server's ranks get empty lists.
 
         Feeds and graphs are checked first, and an error there leaves the Executor open. A failure in a rank
         closes it.
         """
+        check_report(overflows)
         with self._lock:
             if self.closed:
                 raise RunError(f"this Executor is closed, because {self._why_closed}; make a new one")
@@ -112,6 +115,9 @@ class Executor:
                 replies = self._job.collect(self._job.ranks)
         if spans is not None:
             spans += [Span(*fields) for reply in replies.values() for fields in reply["spans"]]
+        self._listener.tell(
+            [Overflow(*fields) for reply in replies.values() for fields in reply["overflows"]], overflows
+        )
         return [replies[rank]["outputs"] if rank in replies else [] for rank in range(self.world_size)]
 
     def _graph_for(self, rank: int, graph: Graph, encoded: dict[Graph, dict[str, Any]]) -> dict[str, Any]:

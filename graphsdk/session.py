@@ -11,6 +11,7 @@ from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.graph import Graph, Graphs, graph_per_rank
+from graphsdk.overflow import Listener, OverflowReport, check_report
 from graphsdk.profile import Profile, spans_of
 from graphsdk.request import Feeds
 from graphsdk.topology.place import Timeouts, find_place
@@ -48,7 +49,7 @@ class Session:
         self._rank: Rank | None = Rank.join(place, timeouts, backend)
         log.set_rank(self.rank if place.table.path else None)
         self._why_closed = "it was closed"
-        self._lock = threading.Lock()
+        self._lock, self._listener = threading.Lock(), Listener()
         self._leave = weakref.finalize(self, _leave, self._rank.transport, os.getpid())
         log.logger.info("joined a world of %d as device %d", self.world_size, self.device_id)
 
@@ -60,21 +61,23 @@ class Session:
         fetch: Sequence[str] = (),
         check_finite: bool = False,
         profile: Profile | None = None,
+        overflows: OverflowReport | None = None,
     ) -> list[Array]:
         """The graph's outputs, and after them the values named in `fetch`.
 
         Of a list of graphs or feeds, this rank takes its own. With `check_finite`, the first node that yields
-        inf or NaN is an error.
+        inf or NaN is an error. A fixed-point graph tells `overflows` where it saturated, or else warns.
         """
+        check_report(overflows)
         return self._run(
-            graph, feeds, request.fetch_names(fetch) if fetch else (), bool(check_finite), spans_of(profile)
+            graph, feeds, overflows, request.fetch_names(fetch) if fetch else (), bool(check_finite), spans_of(profile)
         )
 
     def prepare(self, graph: Graphs, feeds: Feeds = None) -> None:
         """Compile for feeds of these shapes and load the weights now, not in the first run. All ranks must call it."""
-        self._run(graph, feeds, (), False, None, True)
+        self._run(graph, feeds, None, (), False, None, True)
 
-    def _run(self, graph: Graphs, feeds: Feeds, *options: Any) -> list[Array]:
+    def _run(self, graph: Graphs, feeds: Feeds, overflows: OverflowReport | None, *options: Any) -> list[Array]:
         own = graph if isinstance(graph, Graph) else graph_per_rank(graph, self.world_size)[self.rank]
         arrays = request.bind(
             own, feeds if type(feeds) is dict else request.feed_per_rank(feeds, self.world_size)[self.rank]
@@ -83,11 +86,14 @@ class Session:
             if (rank := self._rank) is None:
                 raise RunError(f"this Session is closed, because {self._why_closed}; make a new one")
             try:
-                return rank.run(own, arrays, *options)
+                results = rank.run(own, arrays, *options)
             except BaseException as error:
                 if not rank.is_in_step:
                     self._close(error)
                 raise
+            if rank.overflows:
+                self._listener.tell(rank.overflows, overflows, depth=4)
+        return results
 
     def close(self) -> None:
         self._close(None)

@@ -8,6 +8,7 @@ from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph, Graphs, graph_per_rank
+from graphsdk.overflow import Listener, OverflowReport, check_report
 from graphsdk.profile import Profile, spans_of
 from graphsdk.request import Feeds, Preflight
 from graphsdk.topology import choose_table
@@ -24,12 +25,14 @@ def simulate(
     fetch: Sequence[str] = (),
     check_finite: bool = False,
     profile: Profile | None = None,
+    overflows: OverflowReport | None = None,
 ) -> list[list[Array]]:
     """What `Executor.run` gives, with no processes: `result[rank][output]`. Variables start afresh in each call.
 
     The world's size comes from `nproc`, from `rank_table`, or from the length of a list of graphs or feeds.
     """
     log.configure()
+    check_report(overflows)
     backend = Backend.choose("gloo", engine, disable_passes)
     size = len(feeds) if isinstance(graphs, Graph) and isinstance(feeds, list | tuple) else None
     if nproc is not None or rank_table is not None:
@@ -42,9 +45,12 @@ def simulate(
     from graphsdk.runtime.transport.local import LocalWorld
 
     world, compiler = LocalWorld(len(per_rank)), Compiler(backend)
-    return world.run(
+    ranks = [Rank(transport, compiler) for transport in world.transports]
+    results = world.run(
         [
-            functools.partial(Rank(transport, compiler).run, graph, own, names, check_finite, spans)
-            for transport, graph, own in zip(world.transports, per_rank, arrays, strict=True)
+            functools.partial(rank.run, graph, own, names, check_finite, spans)
+            for rank, graph, own in zip(ranks, per_rank, arrays, strict=True)
         ]
     )
+    Listener().tell([overflow for rank in ranks for overflow in rank.overflows], overflows)
+    return results

@@ -11,6 +11,7 @@ from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.graph import Graph
 from graphsdk.io import wire
 from graphsdk.launch.job import describe_error
+from graphsdk.overflow import OverflowReport
 from graphsdk.profile import Profile, spans_of
 from graphsdk.session import Session
 
@@ -48,6 +49,13 @@ def _answer(launcher: Channel, session: Session, graphs: dict[int, Graph]) -> bo
         graphs[message["key"]] = wire.decode(message["graph"])
     graph, profile = graphs[message["key"]], Profile() if message["profile"] else None
     feed = dict(zip(graph.input_names, message["feed"], strict=True))
-    outputs = session.run(graph, feed, fetch=message["fetch"], check_finite=message["check_finite"], profile=profile)
-    launcher.send({"outputs": outputs, "spans": spans_of(profile) or []})
+    outputs = session.run(
+        graph,
+        feed,
+        fetch=message["fetch"],
+        check_finite=message["check_finite"],
+        profile=profile,
+        overflows=(report := OverflowReport()),
+    )
+    launcher.send({"outputs": outputs, "spans": spans_of(profile) or [], "overflows": list(report)})
     return True

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 import graphsdk as gs
@@ -11,6 +12,10 @@ settings.load_profile("seeded")
 _PREFIXES = ("RANK_", "DEVICE_ID", "HCCL_", "MASTER_", "DUMP_G", "ASCEND_", "GRAPHSDK_", "NPU_COLLECT")
 for name in [name for name in os.environ if name.startswith(_PREFIXES)]:
     del os.environ[name]
+
+# Two tests run at a time, and threads that spin for work would take each other's cores.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

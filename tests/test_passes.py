@@ -128,6 +128,17 @@ def test_random_graphs_keep_their_results(name):
             np.testing.assert_allclose(widened(own), widened(plain), rtol=tolerance, atol=tolerance, err_msg=str(seed))
 
 
+def test_a_sum_of_squares_is_fused_only_where_nothing_else_needs_them():
+    def function(x):
+        kept = x * x
+        return [ops.ReduceSum((x + 1) ** 2, [], noop_with_empty_axes=False), ops.ReduceSum(kept, [0, 1]), kept]
+
+    graph = graph_of(function, [X])
+    assert [node.op.name for node in general_passes(None, ())["FuseSquares"](graph).nodes].count("SumOfSquares") == 1
+    for got, want in zip(gs.simulate(graph, {"x0": X})[0], [((X + 1) ** 2).sum(), (X * X).sum(), X * X], strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
 def test_the_random_graphs_give_the_fusing_passes_work():
     changed = collections.Counter()
     for seed in range(60):
@@ -135,7 +146,7 @@ def test_the_random_graphs_give_the_fusing_passes_work():
         passes = general_passes(None, ())
         del passes["FoldConstants"]
         changed.update(name for name, run in passes.items() if run(graph) is not graph)
-    assert set(changed) == set(passes) - {"WidenMatmuls", "FuseCachedAttention"}
+    assert set(changed) == set(passes) - {"WidenMatmuls", "FuseCachedAttention", "FuseSquares"}
 
 
 def test_results_of_onnxruntime_outlive_later_runs():

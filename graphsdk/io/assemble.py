@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import graphsdk.ops.backward
+import graphsdk.ops.fixed
 import graphsdk.ops.fused  # noqa: F401  (these fill the registry)
 from graphsdk.builder import GraphBuilder
 from graphsdk.builder.attributes import to_annotation

@@ -22,7 +22,7 @@ def GeluGrad(dy: Operand, x: Operand, *, approximate: Literal["none", "tanh"]) -
 
 
 def _sum_to_shape(x: TensorType, shape: TensorType) -> TensorType:
-    rules.check_dtype(dtypes.FLOATS, x=x)
+    rules.check_dtype(dtypes.FLOATS | {dtypes.INT64}, x=x)
     result = x.with_shape(rules.sizes("shape", shape))
     rules.check_broadcasts_to(x.shape, shape=result)
     return result

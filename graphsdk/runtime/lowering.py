@@ -9,11 +9,13 @@ from graphsdk.analysis.agreement import Agreement
 from graphsdk.analysis.trace import branch_events, branches, communicates, depends_on, event_of
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value, Weight
+from graphsdk.ops.fixed import SATURATING
 from graphsdk.request import Recent
 from graphsdk.runtime.compiler import Compiled
 from graphsdk.runtime.handshake import guard
 from graphsdk.runtime.kernels import KERNELS, Kernel
 from graphsdk.runtime.kernels.elementwise import overwriting
+from graphsdk.runtime.kernels.fixed import Tell, saturating_kernel
 from graphsdk.runtime.kernels.hcom import COLLECTIVES, fused_all_reduce
 from graphsdk.runtime.kernels.registry import FIRST_OUTPUT_KERNELS, IN_PLACE_KERNELS
 from graphsdk.runtime.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
@@ -38,6 +40,7 @@ class Lowering:
         in_place: Collection[Node],
         postponed: Collection[Node],
         in_branches: Observer | None,
+        tell_overflow: Tell,
     ) -> None:
         self._transport = transport
         self._compiled = compiled
@@ -45,6 +48,7 @@ class Lowering:
         self._in_place = in_place
         self._postponed = postponed
         self._in_branches = in_branches
+        self._tell_overflow = tell_overflow
         self._scheduled: set[Node] = set()
         self.lasting: set[int] = set()  # addresses of memory that outlives a run, which no result may share
 
@@ -147,6 +151,8 @@ class Lowering:
     def _kernel(self, node: Node, is_guarded: bool) -> Kernel:
         if node.subgraphs:
             return self._if(node)
+        if node.op.name in SATURATING:
+            return saturating_kernel(node, self._tell_overflow)
         if not communicates(node):
             return KERNELS[node.op.name](node)
         transport, members = self._transport, self._members(node.attrs["group"])

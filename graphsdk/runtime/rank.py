@@ -1,5 +1,6 @@
 """One rank: its transport, its variables, and the plans that it has made."""
 
+import functools
 import os
 import weakref
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
 from graphsdk.errors import RunError
 from graphsdk.graph import Graph
-from graphsdk.ir import FileWeight
+from graphsdk.ir import FileWeight, Node
+from graphsdk.overflow import Overflow
 from graphsdk.profile import Span
 from graphsdk.request import Recent
 from graphsdk.runtime import observers
@@ -55,6 +57,7 @@ class Rank:
         self._handshake = Handshake(transport)
         self._variables = Variables()
         self._prepared: weakref.WeakKeyDictionary[Graph, Recent[_Prepared]] = weakref.WeakKeyDictionary()
+        self.overflows: list[Overflow] = []  # of the last run
         self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
 
     @classmethod
@@ -79,6 +82,7 @@ class Rank:
         only_prepare: bool = False,
     ) -> list[Array]:
         """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
+        self.overflows.clear()
         try:
             # torch.inference_mode costs several microseconds more.
             with torch._C._InferenceMode(True), np.errstate(all="ignore"):
@@ -116,7 +120,13 @@ class Rank:
         if agreement is not prepared.agreement and agreement != prepared.agreement:
             graph, in_place = prepared.graph, set(prepared.in_place.values())
             lowering = Lowering(
-                self.transport, prepared.compiled, self._compiler.tensor, in_place, prepared.commit.nodes, in_branches
+                self.transport,
+                prepared.compiled,
+                self._compiler.tensor,
+                in_place,
+                prepared.commit.nodes,
+                in_branches,
+                functools.partial(_note, self.overflows, self.transport.rank),
             )
             inputs, outputs = (
                 [*graph.inputs, *prepared.variables],
@@ -149,6 +159,10 @@ class Rank:
         for variable in reversed(prepared.updates):
             self._variables.write(graph, variable, results.pop())
         return results
+
+
+def _note(overflows: list[Overflow], rank: int, node: Node, count: int, magnitude: float) -> None:
+    overflows.append(Overflow(node.name, rank, str(node.source or ""), count, magnitude))
 
 
 def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler: Compiler) -> None:

@@ -7,17 +7,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphsdk import ops
+from graphsdk import dtypes, ops
 from graphsdk.builder import GraphBuilder, scopes
-from graphsdk.errors import ConfigError, FileError, suggestion
+from graphsdk.errors import ConfigError, FileError, RuleError, suggestion
 from graphsdk.files import PathLike, as_path, write_atomically
 from graphsdk.graph import Graphs
 from graphsdk.io.safetensors import read_header
-from graphsdk.ir import FileWeight, TensorType
+from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights import raw_bytes
 from graphsdk.session import Session
 from graphsdk.training.state import Runner, Split, locate, read_variables, run_each, write_variables
+from graphsdk.transforms.fixed.numbers import to_state
 
 VERSION = 1
 _KEY = "graphsdk.checkpoint"
@@ -83,12 +84,23 @@ def load_checkpoint(
             + ("is it of another model?" if len(missing) == len(spreads) else "to load the rest, pass missing_ok=True")
         )
     spreads = {name: spread for name, spread in spreads.items() if name in weights}
+    values: dict[str, Weight] = dict(weights)
     for name, spread in spreads.items():
-        wanted, stored = TensorType(spread.dtype, spread.shape), weights[name].stored
+        stored = weights[name].stored
+        is_converted = spread.frac_bits and stored.dtype in dtypes.FLOATS
+        wanted = TensorType(
+            stored.dtype if is_converted else dtypes.FP64 if spread.frac_bits else spread.dtype, spread.shape
+        )
         if (held := TensorType(stored.dtype, stored.shape)) != wanted:
             raise FileError(f"{name!r} is {held} in {path}, but {wanted} in the graph; is it of another model?")
-        FileWeight(dataclasses.replace(stored, crc32=checksums.get(name))).read()  # before any rank changes anything
-    write_variables(runner, spreads, weights)
+        # Read here too, so that damage is found before any rank changes anything.
+        array = FileWeight(dataclasses.replace(stored, crc32=checksums.get(name))).read()
+        if spread.frac_bits:
+            try:
+                values[name] = ArrayWeight(to_state(array, spread.frac_bits))
+            except RuleError as error:
+                raise FileError(f"cannot load {name!r} from {path}: {error}") from None
+    write_variables(runner, spreads, values)
     return extra
 
 

@@ -17,6 +17,7 @@ from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP
 from graphsdk.ops.elementwise import as_dtype
 from graphsdk.session import Session
 from graphsdk.training.optimizers import SLOTS
+from graphsdk.transforms.fixed.numbers import parse_state_name
 
 Runner = Session | Executor
 Split = Mapping[str, int | tuple[int, str]]
@@ -33,6 +34,11 @@ class Spread:
     @property
     def dtype(self) -> dtypes.DataType:
         return next(iter(self.parts.values()))[0].type.dtype
+
+    @property
+    def frac_bits(self) -> int | None:
+        """Those of a variable in fixed point."""
+        return parse_state_name(next(iter(self.parts.values()))[0].attrs["shared_name"])[1]
 
     def sources(self) -> list[int]:
         """The ranks to read. Copies are read too, and compared, unless they are known to be equal."""
@@ -54,7 +60,7 @@ def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spr
         for node in (node for node in graph.nodes if node.op.name == "Variable"):
             if not node.attrs["shared_name"]:
                 raise GraphError(f"{node.label} has no name to be found by; pass name= to create_variable")
-            holders.setdefault(node.attrs["shared_name"], {})[rank] = node
+            holders.setdefault(parse_state_name(node.attrs["shared_name"])[0], {})[rank] = node
     if not isinstance(split := split or {}, Mapping):
         raise ConfigError(f"split must be a dict from names to dimensions, such as {{'w': 1}}; got {split!r:.60}")
     for name in split:
@@ -111,8 +117,10 @@ def _dealt(
     return (*sizes[:dim], sum(lengths), *sizes[dim + 1 :]), block
 
 
-def _variable(builder: GraphBuilder, node: Node) -> TensorHolder:
-    return builder._call(REGISTRY["Variable"], (), node.attrs, builder._fresh_name(node.name))[0]
+def _variable(builder: GraphBuilder, node: Node, first: Weight | None = None) -> TensorHolder:
+    attrs = node.attrs if first is None else {**node.attrs, "value": first}
+    with scopes.entered(scopes.Scope(node.annotations)):
+        return builder._call(REGISTRY["Variable"], (), attrs, builder._fresh_name(node.name))[0]
 
 
 def run_each(
@@ -127,8 +135,9 @@ def run_each(
 def read_variables(runner: Runner, graphs: Graphs, *, split: Split | None = None) -> dict[str, Array]:
     """The current value of each of the graphs' variables, whole. With Sessions, all ranks must call it.
 
-    The parts that `gs.shard` made are known. For graphs that were split by hand, `split` gives the dimension of each
-    variable that is, or a dimension and the group whose members hold the parts.
+    Fixed-point values come as doubles. The parts that `gs.shard` made are known. For graphs that were split
+    by hand, `split` gives the dimension of each variable that is, or a dimension and the group whose members hold
+    the parts.
     """
     spreads, ranks = locate(runner, graphs, split), range(runner.world_size)
     wanted = [(name, rank) for rank in ranks for name, spread in spreads.items() if rank in spread.sources()]
@@ -155,6 +164,9 @@ def read_variables(runner: Runner, graphs: Graphs, *, split: Split | None = None
             raise ConfigError(f"the ranks hold different values of {name!r}; {_how_to_split(name)}")
         place[...] = part
         filled.add((name, block))
+    for name, spread in spreads.items():
+        if spread.frac_bits:
+            whole[name] = np.asarray(whole[name] / 2**spread.frac_bits)
     return whole
 
 
@@ -167,7 +179,5 @@ def write_variables(runner: Runner, spreads: Mapping[str, Spread], weights: Mapp
                 weight = weights[name]
                 for dim, bounds in enumerate(block):
                     weight = weight.part(dim, *bounds)
-                builder = builders[rank]
-                variable = builder._call(REGISTRY["Variable"], (), {**node.attrs, "value": weight})[0]
-                ops.Assign(variable, builder.create_const(weight))
+                ops.Assign(_variable(builders[rank], node, weight), builders[rank].create_const(weight))
         run_each(runner, builders, [()] * len(builders))

@@ -20,6 +20,7 @@ from support import (
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.ir import REGISTRY, Effect
+from graphsdk.ops import fixed as fixed_ops
 from graphsdk.transforms.decompose import DECOMPOSITIONS
 from graphsdk.transforms.gradients.rules import FLAT, REFUSED, RULES
 
@@ -161,7 +162,8 @@ def by_autograd(function, arrays):
 
 def test_every_operator_has_a_gradient_that_is_tested_or_says_why_not():
     sources = {name for name, op in REGISTRY.items() if not op.ports} - set(RULES)
-    assert set(REGISTRY) == sources | set(RULES) | set(DECOMPOSITIONS) | FLAT | set(REFUSED)
+    integer_only = {name for name in vars(fixed_ops) if name in REGISTRY}
+    assert set(REGISTRY) == sources | integer_only | set(RULES) | set(DECOMPOSITIONS) | FLAT | set(REFUSED)
     graphs = [graph_of(gradients_of(case.function), case.arrays(0, np.float64)) for case in DIFFERENTIABLE]
     tested = {node.op.name for graph in graphs for node in graph.walk()}
     in_other_files = {"PromptFlashAttention", "IncreFlashAttention", "AttentionWithDropout", "AttentionGrad"}

@@ -9,6 +9,7 @@ from support import assert_close, assert_same_bits, bfloat16, compute, feed_of, 
 import graphsdk as gs
 from graphsdk import DataType, dims, ops
 from graphsdk.ir import REGISTRY, Effect
+from graphsdk.ops import fixed
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -66,6 +67,7 @@ def test_every_compute_operator_has_a_case():
     with_own_tests = {"Variable", "If", "PromptFlashAttention", "IncreFlashAttention"}
     with_own_tests |= {"ApplyAdam", "ApplyAdamW"}
     internal = {"FusedMatMul", "AddLayerNorm", "CachedAttention", "DropoutMask", "ApplyDropout", "AttentionWithDropout"}
+    internal |= {name for name in vars(fixed) if name in REGISTRY}
     internal |= {"SumOfSquares", "GeluGrad", "SumToShape", "StridedSliceGrad", "AttentionGrad"}
     assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | internal
     assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable", "HcomCheckLoss"} | internal

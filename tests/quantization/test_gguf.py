@@ -160,11 +160,11 @@ def llama_cpp(program, *arguments, ending=""):
     if not shutil.which(program):
         pytest.skip(f"{program} is not on PATH; .ci/run installs llama.cpp from conda-forge, with micromamba")
     for _ in range(8):
-        result = run(program, *arguments)
+        result = run("bash", "-c", '"$@" >printed </dev/null', "-", program, *arguments)  # A pipe makes it likelier.
         assert result.returncode == 0, result.stderr[-2000:]
-        if result.stdout.endswith(ending):
+        if (printed := Path("printed").read_text()).endswith(ending):
             break
-    return result.stdout
+    return printed
 
 
 def embeddings_by_llama_cpp(path, *flags, texts=TEXTS):

@@ -5,6 +5,7 @@ from graphsdk.runtime.kernels import (  # noqa: F401  (they fill KERNELS)
     attention_blocks,
     dropout,
     elementwise,
+    fixed,
     indexing,
     linalg,
     loss,

@@ -58,7 +58,8 @@ def _check_loss(node: Node, group: Group) -> Kernel:
     def run(x: Tensor) -> tuple[()]:
         losses = group.all_gather(x)
         # Processors of different kinds may round differently.
-        if not torch.allclose(losses, losses[0], rtol=16 * torch.finfo(x.dtype).eps, atol=0, equal_nan=True):
+        slack = 16 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+        if not torch.allclose(losses, losses[0], rtol=slack, atol=0, equal_nan=True):
             name = node.attrs["group"]
             raise RuleError(
                 f"the gradient is for one loss that the ranks of {name!r} share, but theirs differ: "

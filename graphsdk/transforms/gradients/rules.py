@@ -27,6 +27,7 @@ REFUSED |= dict.fromkeys(("ApplyAdam", "ApplyAdamW"), "use the variables' values
 REFUSED |= dict.fromkeys(
     ("FusedMatMul", "SumOfSquares", "AddLayerNorm", "CachedAttention"), "use the graph from before compilation"
 )
+REFUSED |= dict.fromkeys(("ToFixed", "FromFixed"), "take gradients before fixed_point")
 
 
 def rule(*op_names: str, broadcasts: bool = False) -> Callable[[Rule], Rule]:

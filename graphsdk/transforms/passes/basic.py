@@ -9,6 +9,7 @@ from graphsdk.builder import Replay
 from graphsdk.dtypes import Array, DataType
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, ArrayWeight, Node, Value
+from graphsdk.ops.fixed import SATURATING
 from graphsdk.ops.linalg import MATMULS, transpose_flags
 
 # Computes one node. It is an argument because the kernels lie above this layer.
@@ -174,7 +175,7 @@ def _is_known(node: Node) -> bool:
 
 
 def _is_foldable(node: Node, constant: set[Node]) -> bool:
-    if not node.inputs or node.effect or node.controls or node.subgraphs:
+    if not node.inputs or node.effect or node.controls or node.subgraphs or node.op.name in SATURATING:
         return False
     if _is_known(node):
         return True

@@ -88,7 +88,7 @@ def fuse_activation(graph: Graph) -> Graph:
         if _feeds_only(graph, product, node, *linalg.MATMULS) and product.type.dtype in _UNROUNDED:
             name = fused.activation_of(node)
             user, *_ = graph.users[node.outputs[0]] or [None]
-            if name == "relu" and user and _feeds_only(graph, node.outputs[0], user, "Relu") and _squares(user):
+            if name == "relu" and user and _feeds_only(graph, node.outputs[0], user, "Relu") and squares(user):
                 found[user] = product.node, "squared_relu"
             else:
                 found[node] = product.node, name
@@ -106,7 +106,8 @@ def fuse_activation(graph: Graph) -> Graph:
     return rewrite(graph, found, fuse)
 
 
-def _squares(node: Node) -> bool:
+def squares(node: Node) -> bool:
+    """Whether it is x * x or x ** 2."""
     if node.op.name not in ("Mul", "Pow"):
         return False
     x, other = node.operands
@@ -122,8 +123,8 @@ def fuse_squares(graph: Graph) -> Graph:
         for node in _nodes(graph, "ReduceSum")
         if node.type.shape == ()
         and node.type.dtype in _UNROUNDED
-        and _feeds_only(graph, square := node.operands[0], node, "Mul")
-        and _squares(square.node)
+        and _feeds_only(graph, square := node.operands[0], node, "Mul", "Pow")
+        and squares(square.node)
     }
     op = REGISTRY[fused.SumOfSquares.__name__]
     return rewrite(graph, found, lambda replay, n: replay.copy(n, op=op, inputs=replay.inputs(found[n])[:1], attrs={}))

@@ -7,7 +7,7 @@ from graphsdk import ops
 from graphsdk.builder import Replay, TensorHolder, attr_scope
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP, RankSets
+from graphsdk.ir.node import MOVE_MARK, SPLIT_MARK, WORLD_GROUP, RankSets
 from graphsdk.ops import linalg
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding import local
@@ -118,7 +118,8 @@ class RankWriter:
             for at in surplus if kept == wanted else ():
                 dim, spans = layout[at]
                 self.reasons[self.replay.builder._fresh_name("HcomAllGather")] = f"gathers {value.node.name}: {why}"
-                tensor = local.gather(tensor, dim, shape(value)[dim], spans, self.axes[at].group)
+                with attr_scope({MOVE_MARK: True}):
+                    tensor = local.gather(tensor, dim, shape(value)[dim], spans, self.axes[at].group)
         else:
             tensor = self.cut(tensor, layout, wanted)
         self.forms[value].append((wanted, tensor))
@@ -127,5 +128,6 @@ class RankWriter:
     def cut(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
         for at, (dim, spans) in wanted.items():
             if at not in layout:
-                tensor = local.slice_of(tensor, dim, spans[self.position[at]])
+                with attr_scope({MOVE_MARK: True}):
+                    tensor = local.slice_of(tensor, dim, spans[self.position[at]])
         return tensor

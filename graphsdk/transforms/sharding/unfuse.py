@@ -40,6 +40,8 @@ def unfuse(graph: Graph, constant: set[Node], pinned: set[Value]) -> Graph:
         pieces = [_piece(replay, value, dim, span, _MAX_DISTANCE) for span in spans]
         if len(shape(node.outputs[0])) < len(shape(value)):
             pieces = [ops.Squeeze(pieces[0], axis=[dim])]
+        # In fixed point, a sum takes a Mul's products unrounded, but not a slice of them.
+        pieces = [ops.Identity(piece) if piece._node.op.name in ("Mul", "Pow") else piece for piece in pieces]
         replay.replace(node, [piece._value for piece in pieces])
 
     return rewrite(graph, chosen, take_apart)
