@@ -149,6 +149,13 @@ def test_a_gathered_value_with_a_shared_loss(world):
     assert_parts(world(2).run(graph, [{"x0": x} for x in arrays]), [[np.cos(x)] for x in arrays])
 
 
+def test_a_value_whose_shape_alone_reaches_y_is_not_taken_for_replicated():
+    def build(x):
+        return gs.grad(ops.HcomAllReduce(x * x, "sum", WORLD) / ops.Shape(x)[0] + ops.ZerosLike(x), [x])
+
+    assert_parts(gs.simulate(graph_of(build, [np.ones(2)]), [{"x0": [1, 2]}, {"x0": [3, 4]}]), [[[1, 2]], [[3, 4]]])
+
+
 def test_a_pipeline_of_stages_that_are_tensor_parallel(world):
     x, up, down, bias, target = MLP
     graphs = []

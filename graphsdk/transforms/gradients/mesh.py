@@ -5,20 +5,21 @@ whole gradient. Where it meets values that may differ, each rank sees only a par
 are all-reduced. To take an equal value for differing is harmless, so only three kinds count as equal:
 
 - what a collective makes equal, and inputs and variables that are declared replicated;
-- whatever reaches y without such a collective between, since y itself is shared, which the run checks;
+- the floats that reach y without such a collective between, since y itself is shared, which the run checks;
 - what is computed from those alone. Constants are not among them: ranks may each have a graph of their own.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from graphsdk import ops
+from graphsdk import dtypes, ops
 from graphsdk.analysis.trace import RECEIVE, SEND, communicates
 from graphsdk.analysis.variance import SAME_ON_EVERY_MEMBER
 from graphsdk.builder import TensorHolder
 from graphsdk.errors import GraphError
 from graphsdk.ir import Node, PortKind, Value
 from graphsdk.ir.node import WORLD_GROUP, RankSets
+from graphsdk.transforms.gradients.rules import FLAT
 
 Axes = frozenset[str]
 NONE: Axes = frozenset()
@@ -102,8 +103,10 @@ class Sharing:
                     f"values with HcomAllReduce first, or pass sum_over={node.attrs['group']!r} for the gradient of "
                     "their sum"
                 )
-            for value in node.operands:
-                needed[value.node] = needed.get(value.node, NONE) | (need - own)
+            # That a shape, an index or a comparison is equal says nothing of the values behind it.
+            for value in node.operands if node.op.name not in FLAT else ():
+                if value.type.dtype in dtypes.FLOATS:
+                    needed[value.node] = needed.get(value.node, NONE) | (need - own)
         for node in nodes:
             need, own = needed.get(node, NONE), mesh.of(collective_groups(node))
             proven = self._from_inputs(node) - own
