@@ -196,6 +196,9 @@ def test_programs_that_share_variables_must_split_them_alike(world, own_name):
     world(4).run(doubling := on_mesh("a"))
     for (got,) in world(4).run(gs.shard(graph(ops.Neg), like=doubling)):
         assert_close(got, np.arange(16.0).reshape(4, 4) * -2)
+    b = gs.GraphBuilder()
+    own_rows = world(4).run(b.build_and_reset([b.create_variable(np.zeros((2, 4)), name=own_name("w"))]))
+    assert [rows[0, 0] for (rows,) in own_rows] == [0, 0, 16, 16]
     with pytest.raises(gs.GraphError, match="held as another graph split it .* like="):
         world(4).run(on_mesh("b"))  # Its parts have the same shapes.
     with pytest.raises(gs.ConfigError, match="as shard gave it"):

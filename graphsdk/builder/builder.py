@@ -288,8 +288,10 @@ def variable_of(node: Node) -> Node:
 
 def _after_assignments(inputs: tuple[Value | None, ...], controls: Sequence[Node]) -> tuple[Value | None, ...]:
     """A variable that is read behind a control edge from its Assign gives the new value, as in GE."""
-    assigns = (node for control in controls if control.op.name == "Assign" for node in (*control.controls, control))
-    latest = {variable_of(node): node.outputs[0] for node in assigns if node.op.name == "Assign"}
+    assigns = [node for node in controls if node.op.name == "Assign"]
+    of_optimizers = (node for node in assigns if node.operands[1].node.op.name.startswith("ApplyAdam"))
+    moments = [other for node in of_optimizers for other in node.controls if other.op.name == "Assign"]
+    latest = {variable_of(node): node.outputs[0] for node in moments + assigns}
     return tuple(value and latest.get(value.node, value) for value in inputs)
 
 

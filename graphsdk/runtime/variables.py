@@ -39,18 +39,26 @@ class Variables:
                 raise RunError(
                     f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session"
                 )
-            part = node.annotations.get(SPLIT_MARK, "whole")
-            if node.attrs["shared_name"] and (first := self._parts.setdefault(name, part)) != part:
-                raise GraphError(
-                    f"{node.label} is held as another graph split it ({first}), not as this one does ({part}); "
-                    "shard this graph with like= the other Program"
-                )
+            if node.attrs["shared_name"]:
+                self._check_split(node, tensor)
             if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:
                 held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
                 raise GraphError(f"{node.label} is {node.type}, but another graph made {name!r} {held}; rename one")
             tensors.append(tensor)
         self._last, self.addresses = (nodes, tensors), set(map(address_of, tensors))
         return tensors
+
+    def _check_split(self, node: Node, tensor: torch.Tensor) -> None:
+        """A graph that was not sharded may well be written for the part that this rank holds."""
+        name, own = node.attrs["shared_name"], node.annotations.get(SPLIT_MARK)
+        held = self._parts.get(name)
+        if own != held and ((own and held) or tensor.shape != node.type.shape):
+            raise GraphError(
+                f"{node.label} is held as another graph split it ({held or 'whole'}), not as this one does "
+                f"({own or 'whole'}); shard this graph with like= the other Program, or rename one"
+            )
+        if own:
+            self._parts[name] = own
 
     def write(self, graph: Graph, node: Node, tensor: torch.Tensor | None) -> None:
         """None marks the variable as lost."""
