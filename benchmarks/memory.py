@@ -35,9 +35,10 @@ for title, window in (("causal", {"sparse_mode": 2}), ("window of 4,096", {"spar
         )
 
 
-def weights_held(size, engine):
+def weights_held(size, engine, kind="f32"):
     """The most that any rank grows by when it first runs SmolLM2-135M."""
-    program = gs.shard(gs.models.build_graph("HuggingFaceTB/SmolLM2-135M-Instruct", capacity=16), nproc=size)
+    graph = gs.models.build_graph("HuggingFaceTB/SmolLM2-135M-Instruct", capacity=16)
+    program = gs.shard(gs.quantize(graph, kind), nproc=size)
     with gs.Executor(nproc=size, engine=engine) as executor:
         before = [megabytes("RssAnon", pid) for pid in executor.pids]
         executor.run(program, {"tokens": [[1]], "position": 0})
@@ -47,3 +48,7 @@ def weights_held(size, engine):
 for engine in ("torch", "onnxruntime"):
     one, two = weights_held(1, engine), weights_held(2, engine)
     print(f"SmolLM2-135M on {engine}: {one:.0f} MB on one rank, {two:.0f} MB on the larger of two: {two / one:.2f}")
+    print(
+        "  on one rank:",
+        ", ".join(f"{kind} {weights_held(1, engine, kind):.0f} MB" for kind in ("q8_0", "q5_1", "q4_0")),
+    )

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,12 @@ for name in [name for name in os.environ if name.startswith(_PREFIXES)]:
 # Two tests run at a time, and threads that spin for work would take each other's cores.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Or the collector would walk through torch and transformers again and again while graphs are built."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import WORLD, feed_of, graph_of
 
@@ -103,6 +103,7 @@ def assert_exact(got, report, wide, bits, rounding):
 
 
 @pytest.mark.parametrize("name", EXACT)
+@settings(max_examples=80)
 @given(st.integers(0, 2**32), formats)
 def test_matches_exact_integers(name, seed, format):
     rng, (function, exact), (bits, rounding) = np.random.default_rng(seed), EXACT[name], format

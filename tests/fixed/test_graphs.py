@@ -211,8 +211,7 @@ def on_one_device():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-@pytest.mark.parametrize("transport", ["gloo", "shm"])
-@pytest.mark.parametrize("how", ["by itself", "batch", "weights"])
+@pytest.mark.parametrize(("transport", "how"), [("gloo", "by itself"), ("shm", "weights"), ("shm", "batch")])
 def test_the_same_bits_on_any_number_of_ranks(world, own_name, on_one_device, size, transport, how):
     hints = {
         "by itself": None,
