@@ -1,6 +1,5 @@
 """Where the runs of fixed-point graphs saturated."""
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -27,7 +26,7 @@ class Overflow(NamedTuple):
 
 
 def largest_frac_bits(magnitude: float) -> int | None:
-    return next((bits for bits in range(30, 0, -2) if math.ldexp(magnitude, bits) < 2**31 - 0.5), None)
+    return next((bits for bits in range(30, 0, -2) if magnitude * 2**bits < 2**31 - 0.5), None)
 
 
 class OverflowReport:

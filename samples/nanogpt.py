@@ -205,6 +205,7 @@ def parse_arguments():
 
 def main():
     options = parse_arguments()
+    sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack some of the text's characters.
     text = read_text(options.text)
     characters = "".join(sorted(set(text)))
     shape, number_of = Shape(len(characters)), {character: at for at, character in enumerate(characters)}

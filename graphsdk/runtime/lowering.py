@@ -158,7 +158,7 @@ class Lowering:
         transport, members = self._transport, self._members(node.attrs["group"])
         event, kernel = event_of(node), COLLECTIVES[node.op.name](node, Group(transport, members))
         if not is_guarded:
-            if node.op.name == "HcomAllReduce" and event.reduction == "sum" and node.type.nbytes <= _MAX_KEPT_SUM_BYTES:
+            if self._keeps_result(node):
                 out = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
                 self.lasting.add(address_of(out))
                 kernel = transport.repeated_sum(members, out)
@@ -169,6 +169,13 @@ class Lowering:
             return kernel(*tensors)
 
         return guarded
+
+    def _keeps_result(self, node: Node) -> bool:
+        """An output would have to be copied out of the kept memory again."""
+        is_sum = node.op.name == "HcomAllReduce" and node.attrs["reduction"] == "sum"
+        return (
+            is_sum and node.type.nbytes <= _MAX_KEPT_SUM_BYTES and node.outputs[0] not in self._compiled.graph.outputs
+        )
 
     def _announced(self, node: Node, kernel: Kernel) -> Kernel:
         transport, label = self._transport, node.label

@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from graphsdk.analysis.agreement import Agreement
@@ -84,8 +83,7 @@ class Rank:
         """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
         self.overflows.clear()
         try:
-            # torch.inference_mode costs several microseconds more.
-            with torch._C._InferenceMode(True), np.errstate(all="ignore"):
+            with torch._C._InferenceMode(True):  # torch.inference_mode costs several microseconds more.
                 prepared = self._prepare(graph, arrays, fetch, check_finite)
                 inputs = list(map(to_tensor, arrays))
                 if prepared.variables:

@@ -278,3 +278,23 @@ def test_fed_counts_that_do_not_fit_name_both_sides():
     lists = [[np.ones(4), np.array(c), np.array([0, 2]), np.array([1, 1]), np.array([0, 1])] for c in ([1, 2], [1, 1])]
     with pytest.raises(gs.CheckError, match="rank 0 sends 2 elements to rank 1, which expects 1"):
         gs.simulate(graph_of(lambda *x: ops.HcomAllToAllV(*x, WORLD), lists[0]), list(map(feed_of, lists)))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_a_small_sum_within_a_graph_keeps_its_memory_and_has_gloos_bits(shared_executors, size, engine, capfd):
+    def function(x):
+        total = ops.HcomAllReduce(x * 2, "sum", WORLD)
+        return [total[0], ops.HcomAllReduce(total[:, ::2] * x[:, :2], "sum", WORLD) + 1]
+
+    runs = np.random.default_rng(0).standard_normal((3, size, 2, 4), np.float32)
+    runs[1, :, 0, 0] = 1.6e38
+    graph = graph_of(function, [runs[0, 0]])
+    on_shm, on_gloo = (
+        [shared_executors(size, how, engine).run(graph, [{"x0": x} for x in run]) for run in runs]
+        for how in ("shm", "gloo")
+    )
+    for got, want, run in zip(on_shm, on_gloo, runs, strict=True):
+        assert_same_bits(got[-1], want[0])
+        np.testing.assert_allclose(got[0][0][1:], 2 * run.sum(0, where=run < 1e9)[0, 1:], rtol=1e-5)
+    assert np.isinf(on_shm[1][0][0][0]) and "Warning" not in capfd.readouterr().err

@@ -69,7 +69,7 @@ def _format(node: Node) -> tuple[int, str]:
 @_saturating("ToFixed")
 def to_fixed(node: Node, _: Saturate) -> Kernel:
     def run(x: Tensor) -> Array:
-        values = x.double().numpy() * 2.0 ** node.attrs["frac_bits"]
+        values = (x.double() * 2.0 ** node.attrs["frac_bits"]).numpy()
         require(not np.isnan(values.min(initial=0)), "fixed point has no NaN")
         return np.rint(values)
 

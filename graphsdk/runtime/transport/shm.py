@@ -1,12 +1,14 @@
 """Payloads through shared memory between the ranks of one machine. gloo carries whatever crosses servers."""
 
+import contextvars
 import ctypes
+import functools
 import itertools
 import mmap
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -175,7 +177,7 @@ class ShmTransport(GlooTransport):
     def repeated_sum(self, members: Sequence[int], out: Tensor) -> Callable[[Tensor], Tensor]:
         """Between two layers of a decoder the caches are cold, and each call into torch costs several microseconds.
 
-        So this uses views that are made once, and numpy. The caller keeps numpy from warning of an overflow.
+        So this uses views that are made once, and numpy.
         """
         route, general = self._route(members), super().repeated_sum(members, out)
         if not route or not 0 < out.nbytes <= self._chunk or out.dtype in (torch.float16, torch.bfloat16):
@@ -183,6 +185,8 @@ class ShmTransport(GlooTransport):
         total, size, own = out.numpy().reshape(-1), out.nbytes, members.index(self.rank)
         sends = [(pipe, [slot[:size] for slot in pipe.bytes]) for _, pipe, _ in route]
         receives = [(pipe, [np.frombuffer(slot[:size], total.dtype) for slot in pipe.bytes]) for *_, pipe in route]
+        with np.errstate(all="ignore"):  # An overflow is no news here, and errstate itself is too slow for each call.
+            add = functools.partial(contextvars.copy_context().run, cast(Any, np.add))
         source: Any = None  # the last input, and two views of it
         values = data = source
 
@@ -205,9 +209,9 @@ class ShmTransport(GlooTransport):
                     self._wait(pipe.filled, pipe, pipe.count + 1)
                 parts.append(arrays[pipe.count % _SLOTS])
             parts.insert(own, values)
-            np.add(parts[0], parts[1], total)
+            add(parts[0], parts[1], total)
             for part in parts[2:]:
-                np.add(total, part, total)
+                add(total, part, total)
             for pipe, _ in receives:
                 pipe.count += 1
                 post(pipe.free)
