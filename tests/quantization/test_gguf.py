@@ -212,7 +212,7 @@ def test_a_file_that_llama_cpp_quantized_runs_and_an_unsupported_type_is_named(t
 
 
 def test_embed_takes_arguments_or_the_lines_of_a_file(tiny, capsys):
-    result = run(*GRAPHSDK, "embed", tiny("bert"), *TEXTS, "--nproc", 2, "--json")
+    result = run(*GRAPHSDK, "embed", tiny("bert"), "--nproc", 2, TEXTS[0], "--json", "--", *TEXTS[1:])
     expected = embeddings_by_transformers(tiny("bert"))
     assert lowest_cosine(json.loads(result.stdout)["embeddings"], expected) > 0.99999
     Path("texts").write_text("\r\n".join([TEXTS[0], "", *TEXTS[1:], "dog " * 99, "", ""]), "utf-16")

@@ -186,7 +186,7 @@ class ShmTransport(GlooTransport):
         sends = [(pipe, [slot[:size] for slot in pipe.bytes]) for _, pipe, _ in route]
         receives = [(pipe, [np.frombuffer(slot[:size], total.dtype) for slot in pipe.bytes]) for *_, pipe in route]
         with np.errstate(all="ignore"):  # An overflow is no news here, and errstate itself is too slow for each call.
-            add = functools.partial(contextvars.copy_context().run, cast(Any, np.add))
+            add: Callable[..., Any] = functools.partial(cast(Any, contextvars.copy_context().run), np.add)
         source: Any = None  # the last input, and two views of it
         values = data = source
 
