@@ -1,6 +1,7 @@
 """Reading and writing the ranks' variables as whole tensors. Both are done by running graphs of their own."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -78,9 +79,8 @@ def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spr
             raise ConfigError(f"the ranks disagree on the type of {name!r}; {_how_to_split(name)}")
         shape = next(iter(places.values()))[0]
         found[name] = Spread(shape, {rank: (nodes[rank], block) for rank, (_, block) in places.items()})
-        if sum(np.prod([stop - start for start, stop in block]) for block in {b for _, b in places.values()}) < np.prod(
-            shape
-        ):
+        blocks = {block for _, block in places.values()}
+        if sum(math.prod(stop - start for start, stop in block) for block in blocks) < math.prod(shape):
             raise GraphError(f"these graphs hold only a part of {name!r}; pass the whole Program")
     return found
 
