@@ -8,7 +8,7 @@ import numpy as np
 import graphsdk as gs
 from graphsdk import ops, training
 
-LENGTH, CLASSES, HIDDEN, BATCH, STEPS = 10, 3, 16, 32, 200
+LENGTH, CLASSES, HIDDEN, BATCH, STEPS = 10, 3, 16, 32, 250
 
 
 def waves(count, seed):
