@@ -11,7 +11,7 @@ from graphsdk.errors import ConfigError, RuleError, require
 from graphsdk.optional import optional_module
 
 # What weights can be stored as, under ggml's names.
-STORAGE = {str(dtype): dtype for dtype in dtypes.BLOCKS} | {"f16": dtypes.FP16, "f32": dtypes.FP32}
+STORAGE = dtypes.BLOCKS_BY_NAME | {"f16": dtypes.FP16, "f32": dtypes.FP32}
 _CHUNK = 4096  # blocks; a codec's temporaries then stay in the cache
 
 

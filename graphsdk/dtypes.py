@@ -108,6 +108,7 @@ BLOCKS = {
     DataType.DT_Q5_1: BlockFormat(24, 5, True),
     DataType.DT_Q8_0: BlockFormat(34, 8, False),
 }
+BLOCKS_BY_NAME = {str(dtype): dtype for dtype in BLOCKS}
 
 
 def packed_shape(dtype: DataType, shape: tuple[int, ...]) -> tuple[int, ...]:

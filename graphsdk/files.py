@@ -1,5 +1,6 @@
 """Reading with a size limit, and writing that leaves a whole file or none."""
 
+import codecs
 import contextlib
 import os
 import secrets
@@ -29,6 +30,11 @@ def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
     if too_big or len(data) > limit:
         raise FileError(f"{path} is over {format_bytes(limit)}, the limit for a {what}; is it the right file?")
     return data
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 behind its byte order mark, as Windows saves it."""
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 class Staging:

@@ -1,7 +1,6 @@
 """The embed command."""
 
 import argparse
-import codecs
 import json
 import re
 import sys
@@ -10,7 +9,7 @@ from graphsdk.backend import fastest_backend
 from graphsdk.cli.common import MODEL_HELP, Commands, add_backends, add_command, add_world, names_world
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.executor import Executor
-from graphsdk.files import read_bytes
+from graphsdk.files import decode_text, read_bytes
 from graphsdk.models.embedding import Embedding
 from graphsdk.optional import optional_module
 
@@ -50,7 +49,7 @@ def _lines(path: str) -> list[str]:
     """Blank lines count, so that line n of the output is for line n of the file; those at the end do not."""
     data = sys.stdin.buffer.read() if path == "-" else read_bytes(path, "text file", _MAX_FILE_BYTES)
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from None

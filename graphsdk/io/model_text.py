@@ -1,6 +1,5 @@
 """From the bytes of a pbtxt file to an ONNX model, whoever wrote it."""
 
-import codecs
 import io
 import re
 from typing import Any
@@ -10,7 +9,7 @@ from google.protobuf import text_format
 
 from graphsdk.dump import format
 from graphsdk.errors import FileError, RuleError
-from graphsdk.files import PathLike, read_bytes
+from graphsdk.files import PathLike, decode_text, read_bytes
 
 _SCALAR = re.compile(r'\s*(\w+): (?:"([^"\\]*)"|(-?[1-9]\d{0,18}|0))\s*')
 _OPENING = re.compile(r"\s*(\w+) \{\s*")
@@ -25,7 +24,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     if data.startswith(b"digraph"):
         raise FileError(f"{path} is a picture for Graphviz, which cannot be loaded; save the graph as .pbtxt")
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_text(data)
         try:
             model = _parse_lines(text)
         except _OtherLayout:

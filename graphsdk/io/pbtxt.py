@@ -115,7 +115,7 @@ class _Reader:
         weight = self.stored(proto)
         if (name := properties(proto.metadata_props).get(format.BLOCKS_KEY)) is None:
             return weight
-        dtype = next((dtype for dtype in dtypes.BLOCKS if str(dtype) == name), None)
+        dtype = dtypes.BLOCKS_BY_NAME.get(name)
         if (
             dtype is None
             or weight.dtype is not dtypes.UINT8

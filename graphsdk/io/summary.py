@@ -82,7 +82,7 @@ def _attribute(node: onnx.NodeProto, name: str) -> Any:
 def _described(info: onnx.ValueInfoProto) -> str:
     tensor = info.type.tensor_type
     shape = [getattr(dim, dim.WhichOneof("value") or "", dims.UNKNOWN) for dim in tensor.shape.dim]
-    dtype = next((d for d in dtypes.BLOCKS if str(d) == info.doc_string), dtypes.BY_ONNX.get(tensor.elem_type, "?"))
+    dtype = dtypes.BLOCKS_BY_NAME.get(info.doc_string, dtypes.BY_ONNX.get(tensor.elem_type, "?"))
     return f"{dtype}{dims.show(shape if tensor.HasField('shape') else None)}"
 
 

@@ -15,10 +15,10 @@ from graphsdk.ir.weights import ArrayWeight, Weight
 _STEP_ELEMENTS = 1 << 20
 
 
-def row_ranges(weight: Weight, multiple: int = 1) -> Iterator[tuple[int, int]]:
+def row_ranges(weight: Weight) -> Iterator[tuple[int, int]]:
     """Runs of rows that are small enough to hold in fp32."""
     rows, width = weight.shape[0], max(1, math.prod(weight.shape[1:]))
-    step = max(1, _STEP_ELEMENTS // width // multiple) * multiple
+    step = max(1, _STEP_ELEMENTS // width)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 

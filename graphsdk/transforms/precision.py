@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from graphsdk import dtypes, ops
+from graphsdk import dtypes
 from graphsdk.builder import Replay
 from graphsdk.builder.builder import as_weight
 from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError
 from graphsdk.graph import Graph
 from graphsdk.ir import PortKind, Value, Weight
+from graphsdk.ops.elementwise import as_dtype
 
 
 def in_float64(graph: Graph) -> Graph:
@@ -16,7 +17,7 @@ def in_float64(graph: Graph) -> Graph:
     replay = Replay(graph)
 
     def cast(value: Value, dtype: DataType) -> Value:
-        return value if value.type.dtype is dtype else ops.Cast(replay.tensor(value), dst_type=dtype)._value
+        return as_dtype(replay.tensor(value), dtype)._value
 
     for node in graph.nodes:
         attrs = {name: False if name == "half_to_float" else _widened(value) for name, value in node.attrs.items()}

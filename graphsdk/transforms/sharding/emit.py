@@ -9,6 +9,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
 from graphsdk.ir.node import MOVE_MARK, SPLIT_MARK, WORLD_GROUP, RankSets
 from graphsdk.ops import linalg
+from graphsdk.ops.elementwise import as_dtype
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding import local
 from graphsdk.transforms.sharding.labels import RULES, shape
@@ -72,9 +73,7 @@ class RankWriter:
                     outputs = [ops.HcomAllReduce(outputs[0], label.reduction, self.axes[at].group)]  # type: ignore[arg-type]
                     self.reasons[outputs[0]._node.name] = f"joins the parts of {node.name}"
                 if node.op.name in linalg.MATMULS and len(inputs) > 2 and (bias := inputs[2]):
-                    outputs = [outputs[0] + replay.tensor(bias)]
-                    if outputs[0].data_type is not node.type.dtype:
-                        outputs = [ops.Cast(outputs[0], dst_type=node.type.dtype)]
+                    outputs = [as_dtype(outputs[0] + replay.tensor(bias), node.type.dtype)]
         for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
             self.layouts[value], self.forms[value] = layout, [(layout, tensor)]
             if node.op.name not in ("Variable", "Assign") and (wanted := self.pinned(value, layout)) != layout:

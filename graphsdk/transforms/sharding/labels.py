@@ -248,13 +248,18 @@ def _matmul(node: Node) -> Iterable[Label]:
     yield Label({0: last1 - flip1, 1: last2 - (not flip2)}, {}, shape(node.inputs[1])[last2 - (not flip2)], "sum")
 
 
+def _head_dimensions(layout: str) -> tuple[int, int]:
+    """Where the heads lie in attention's inputs, and in its output."""
+    return 1 if layout.startswith("BNSD") else 2, 1 if layout.endswith("BNSD") else 2
+
+
 @rule(*ATTENTIONS)
 def _attention(node: Node) -> Iterable[Label]:
     ports: dict[str, list[int]] = {}
     for index, port in enumerate(node.op.port_of_each(len(node.inputs))):
         ports.setdefault(port.name, []).extend([index] * (node.inputs[index] is not None))
     layout, heads = node.attrs["input_layout"], node.attrs["num_heads"]
-    inner, outer = (1 if name == "BNSD" else 2 for name in (layout[:4], layout[-4:]))
+    inner, outer = _head_dimensions(layout)
     if all(dims.product(shape(node.inputs[index])) == 1 for index in ports["quant_scale2"]):
         yield Label({0: inner} | dict.fromkeys(ports["pse_shift"], 1), {0: outer}, heads)
         yield Label(
@@ -275,7 +280,7 @@ def _attention(node: Node) -> Iterable[Label]:
 def _training_attention(node: Node) -> Iterable[Label]:
     """Only whole groups of heads: ranks that shared a KV head would each have a part of its gradient."""
     layout, (keep, mask) = node.attrs["input_layout"], node.inputs[3:5]
-    inner, outer = (1 if name == "BNSD" else 2 for name in (layout[:4], layout[-4:]))
+    inner, outer = _head_dimensions(layout)
     is_grad = node.op.name == "AttentionGrad"
     heads = dict.fromkeys(range(3), inner) | ({3: 1} if keep else {}) | ({5: outer} if is_grad else {})
     results = range(len(node.types))
