@@ -9,11 +9,19 @@ from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Tensor, activation
 
 
+def norm_epsilon(checkpoint: Checkpoint) -> float:
+    return float(checkpoint.setting("layer_norm_eps", float, 1e-12))
+
+
+def token_types(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.setting("type_vocab_size", int, 2))
+
+
 def build(checkpoint: Checkpoint) -> Graph:
     checkpoint.refuse(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False, pruned_heads={})
     setting, b = checkpoint.setting, GraphBuilder("bert")
     width, hidden, heads = (setting(key, int) for key in ("hidden_size", "intermediate_size", "num_attention_heads"))
-    epsilon, activate = setting("layer_norm_eps", float, 1e-12), activation(checkpoint, "hidden_act", "gelu")
+    epsilon, activate = norm_epsilon(checkpoint), activation(checkpoint, "hidden_act", "gelu")
     if width % heads:
         raise ModelError(f"{checkpoint.name}: its width of {width} does not divide into {heads} heads")
     root = "" if checkpoint.find("embeddings.word_embeddings.weight") else "bert."
@@ -35,7 +43,7 @@ def build(checkpoint: Checkpoint) -> Graph:
         return ops.LayerNorm(x, gamma, beta, begin_norm_axis=-1, begin_params_axis=-1, epsilon=epsilon).y
 
     x = embedded("word", setting("vocab_size", int), tokens)
-    x += embedded("token_type", setting("type_vocab_size", int, 2), b.create_const(0))
+    x += embedded("token_type", token_types(checkpoint), b.create_const(0))
     x += embedded("position", setting("max_position_embeddings", int), ops.Range(b.create_const(0), "length", 1))
     x, is_padding = norm(x, "embeddings"), ops.Equal(mask, 0)
     hidden_keys = ops.BroadcastTo(is_padding[:, None], ["batch", "length", "length"])

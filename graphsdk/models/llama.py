@@ -25,7 +25,7 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
         setting("num_attention_heads", int),
     )
     kv_heads, size = setting("num_key_value_heads", int, heads), setting("head_dim", int, width // heads)
-    epsilon, activate = setting("rms_norm_eps", float, 1e-6), activation(checkpoint, "hidden_act", "silu")
+    epsilon, activate = norm_epsilon(checkpoint), activation(checkpoint, "hidden_act", "silu")
     attention_bias, mlp_bias = (
         family == "llama" and setting(key, bool, False) for key in ("attention_bias", "mlp_bias")
     )
@@ -63,6 +63,10 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
 class Rotation(NamedTuple):
     theta: float
     slowed: float | Array  # how many times each frequency is, or all of them
+
+
+def norm_epsilon(checkpoint: Checkpoint) -> float:
+    return float(checkpoint.setting("rms_norm_eps", float, 1e-6))
 
 
 def rotation(checkpoint: Checkpoint, size: int) -> Rotation:

@@ -10,7 +10,7 @@ from graphsdk.errors import ModelError
 from graphsdk.io.gguf import ARCHITECTURE, GgufFile
 from graphsdk.ir import ArrayWeight, Weight
 from graphsdk.ir.derived import Interleaved
-from graphsdk.models import llama
+from graphsdk.models import bert, llama
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.optional import optional_module
 
@@ -75,13 +75,13 @@ def fields_and_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str
     }
     own = {key: config[name] for key, name in _SIZES.items()}
     if family == "bert":
-        own["attention.layer_norm_epsilon"] = float(setting("layer_norm_eps", float, 1e-12))
+        own["attention.layer_norm_epsilon"] = bert.norm_epsilon(checkpoint)
         own |= {"attention.causal": False, "pooling_type": _MEAN_POOLING}
     else:
         theta, slowed = llama.rotation(checkpoint, size)
         own |= dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size)
         own |= {"attention.head_count_kv": setting("num_key_value_heads", int, heads), "rope.freq_base": float(theta)}
-        own["attention.layer_norm_rms_epsilon"] = float(setting("rms_norm_eps", float, 1e-6))
+        own["attention.layer_norm_rms_epsilon"] = llama.norm_epsilon(checkpoint)
         own["vocab_size"] = config["vocab_size"]
         if isinstance(slowed, np.ndarray):
             tensors[llama.ROPE_FACTORS] = ArrayWeight(slowed.astype(np.float32))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphsdk.errors import ModelError
+from graphsdk.models import bert
 from graphsdk.models.checkpoint import Checkpoint, parse_tokenizer, tokenizers_module
 
 PREFIX = "tokenizer.ggml."
@@ -151,7 +152,7 @@ def _keys(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> 
         keys |= {f"{end}_token_id": framed.ids[at]} if keys[f"add_{end}_token"] else {}
     if checkpoint.config["model_type"] == "bert":
         keys |= {
-            "token_type_count": checkpoint.setting("type_vocab_size", int, 2),
+            "token_type_count": bert.token_types(checkpoint),
             "seperator_token_id": framed.ids[-1],
         }
     if model["type"] == "WordPiece":
