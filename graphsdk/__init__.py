@@ -1,5 +1,7 @@
 """Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs."""
 
+import os
+
 from graphsdk import models, ops, training
 from graphsdk.analysis import CheckWarning, Finding, check
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
@@ -28,6 +30,11 @@ from graphsdk.transforms.gradients import grad
 from graphsdk.transforms.quantization import quantize
 from graphsdk.transforms.sharding import shard
 from graphsdk.version import __version__
+
+# onnxruntime sends telemetry and keeps a device id unless this is set when it is imported. No module above imports it,
+# and ranks inherit the variable. ORT_DISABLE_TELEMETRY=0 is the user's own choice, and stays.
+if not os.environ.get("ORT_DISABLE_TELEMETRY"):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = [
     "CheckError",
