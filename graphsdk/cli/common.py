@@ -43,6 +43,12 @@ def add_backends(parser: argparse.ArgumentParser, transport: str, engine: str) -
     parser.add_argument("--engine", choices=ENGINES, default=engine, help="default: %(default)s")
 
 
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--revision", metavar="REV", help="a branch, tag or commit of a model on Hugging Face (default: main)"
+    )
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")

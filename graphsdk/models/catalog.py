@@ -12,8 +12,12 @@ _DECODERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
 _DEFAULT_CAPACITY = 1024
 
 
-def open_checkpoint(model: PathLike) -> Checkpoint:
-    return GgufCheckpoint(model) if as_path(model).expanduser().is_file() else FolderCheckpoint(model)
+def open_checkpoint(model: PathLike, *, revision: str | None = None) -> Checkpoint:
+    """`revision` is a branch, a tag or a commit of a model on the hub."""
+    path = as_path(model).expanduser()
+    if revision is not None and path.exists():
+        raise ConfigError(f"{model} is a local path, and only a model on Hugging Face has revisions; leave it out")
+    return GgufCheckpoint(model) if path.is_file() else FolderCheckpoint(model, revision)
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
@@ -50,9 +54,13 @@ def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: b
     if is_encoder(checkpoint):
         if capacity is not None or last_only:
             raise ModelError(f"{checkpoint.name} is an encoder, which has no KV cache and no logits; embed with it")
-        return bert.build(checkpoint)
-    if capacity is not None and not (isinstance(capacity, int) and 0 < capacity <= limit):
-        raise ConfigError(
-            f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
-        )
-    return _DECODERS[checkpoint.config["model_type"]](checkpoint, capacity or min(limit, _DEFAULT_CAPACITY), last_only)
+        graph = bert.build(checkpoint)
+    else:
+        if capacity is not None and not (isinstance(capacity, int) and 0 < capacity <= limit):
+            raise ConfigError(
+                f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
+            )
+        build = _DECODERS[checkpoint.config["model_type"]]
+        graph = build(checkpoint, capacity or min(limit, _DEFAULT_CAPACITY), last_only)
+    checkpoint.check_all_used()
+    return graph

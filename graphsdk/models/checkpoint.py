@@ -1,9 +1,10 @@
 """A pretrained model's settings, tensors and tokenizer, under Hugging Face's names whatever holds them."""
 
 import abc
+import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from graphsdk import dims, dtypes
 from graphsdk.builder import GraphBuilder, TensorHolder
@@ -13,6 +14,32 @@ from graphsdk.ir import Weight
 from graphsdk.optional import optional_module
 
 _REQUIRED: Any = object()
+
+
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseLayer:
+    """A layer that is applied to the pooled vector: activation(x @ weight.T + bias)."""
+
+    name: str
+    weight: Weight  # [outputs, inputs]
+    bias: Weight | None
+    activation: str  # the name of a class in torch.nn, such as Tanh or Identity
+
+
+@dataclasses.dataclass(frozen=True)
+class SentenceSettings:
+    """How a text becomes one vector. The defaults are for a model that does not say."""
+
+    pooling: tuple[Pooling, ...] = ("mean",)  # The results of several modes are concatenated.
+    max_length: int | None = None  # in tokens, special ones included; None stands for all the model's positions
+    normalize: bool = True  # whether the vector is scaled to length 1 in the end
+    lower_case: bool = False  # whether a text is put in lower case before the tokenizer's own steps
+    prompt: str = ""  # put before every text
+    include_prompt: bool = True  # whether the prompt's tokens count in the pooling
+    dense: tuple[DenseLayer, ...] = ()
 
 
 def tokenizers_module() -> Any:
@@ -55,6 +82,24 @@ class Checkpoint(abc.ABC):
 
     @abc.abstractmethod
     def chat_template(self) -> str | None: ...
+
+    def sentence_settings(self) -> SentenceSettings:
+        """What an encoder's files say about making sentence embeddings."""
+        return SentenceSettings()
+
+    def tensor_names(self) -> list[str]:
+        """The stored tensors that a graph must account for, under the names that `find` takes."""
+        return []
+
+    def check_all_used(self) -> None:
+        """Refuse stored tensors that the graph just built has no place for: the model would compute with them."""
+        unused = [name for name in self.tensor_names() if name not in self.used]
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise ModelError(
+                f"{self.name} has the tensor {unused[0]}{others}, which the model that {self._config_place} "
+                "describes does not use; get the checkpoint again, with its own settings"
+            )
 
     def setting(self, key: str, kind: type, default: Any = _REQUIRED, within: dict[str, Any] | None = None) -> Any:
         """A number above 0, a bool or a string."""

@@ -31,8 +31,9 @@ def read_json(path: Path) -> dict[str, Any]:
 class FolderCheckpoint(Checkpoint):
     """Weights are downloaded only when they are first needed, so a model that cannot be built costs nothing."""
 
-    def __init__(self, model: PathLike) -> None:
+    def __init__(self, model: PathLike, revision: str | None = None) -> None:
         super().__init__(model, "config.json")
+        self._revision = revision
         self._is_remote = not self.path.is_dir()
         if self._is_remote:
             if (
@@ -50,7 +51,8 @@ class FolderCheckpoint(Checkpoint):
 
     def _download(self, patterns: list[str]) -> None:
         try:
-            self.path = Path(optional_module("huggingface_hub").snapshot_download(self.name, allow_patterns=patterns))
+            download = optional_module("huggingface_hub").snapshot_download
+            self.path = Path(download(self.name, revision=self._revision, allow_patterns=patterns))
         except ConfigError:
             raise
         except Exception as error:  # The hub raises its HTTP library's errors too, and that library varies.
