@@ -1,11 +1,13 @@
 """The handle that operators take and return."""
 
+import contextvars
+import copy
 import numbers
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from graphsdk import dims
 from graphsdk.dtypes import DataType
-from graphsdk.errors import GraphError
+from graphsdk.errors import GraphError, caller
 from graphsdk.ir import REGISTRY, Node, Value
 
 if TYPE_CHECKING:
@@ -13,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class TensorHolder:
-    """One output of a node in a graph that is being built."""
+    """One output of a node in a graph that is being built.
+
+    `==` and `!=` compare elements, like the other comparisons. Where Python needs a truth value from them, as in
+    `x in tensors` or for a dict's keys, they say whether the two are the same object.
+    """
 
     __slots__ = ("_builder", "_epoch", "_index", "_node")
     __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
@@ -98,6 +104,14 @@ class TensorHolder:
     def __ge__(self, other: Any) -> "TensorHolder":
         return self._apply("GreaterEqual", self, other)
 
+    def __eq__(self, other: Any) -> "TensorHolder":  # type: ignore[override]
+        return _EqualityTest("Equal", self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> "TensorHolder":  # type: ignore[override]
+        return _EqualityTest("NotEqual", self, other) if _is_operand(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
     def __neg__(self) -> "TensorHolder":
         return self._apply("Neg", self)
 
@@ -142,3 +156,49 @@ class TensorHolder:
 
     def __iter__(self) -> NoReturn:
         raise GraphError("a tensor cannot be unpacked or looped over; index it, or use ops.Split")
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, TensorHolder | numbers.Number | list | tuple | range) or hasattr(value, "__array__")
+
+
+class _EqualityTest(TensorHolder):
+    """The result of `==` or `!=`. Its node is added only when it is used as a tensor.
+
+    Python also calls `==` to search a list or a dict. That must leave the graph as it is, and must not fail on tensors
+    whose shapes do not broadcast or whose builders differ.
+    """
+
+    __slots__ = ("_added", "_context", "_left", "_op_name", "_right", "_source")
+
+    def __init__(self, op_name: str, left: TensorHolder, right: Any) -> None:
+        self._builder, self._epoch, self._index = left._builder, left._epoch, 0
+        self._op_name, self._left = op_name, left
+        self._right = right if isinstance(right, TensorHolder) else copy.copy(right)  # The caller may change an array.
+        # The node gets the line and the scopes of the comparison, not those of its first use.
+        self._source = self._builder._source or caller()
+        self._context = contextvars.copy_context()
+        self._added: tuple[Node, int] | None = None  # the node, and its position in the builder
+
+    @property
+    def _node(self) -> Node:  # type: ignore[override]
+        builder = self._builder
+        if self._added is not None:
+            node, position = self._added
+            was_taken_back = builder._nodes[position : position + 1] != [node]  # by a call that was refused
+            if self._epoch is not builder._epoch or not was_taken_back:
+                return node
+        outer_source, builder._source = builder._source, self._source
+        try:
+            node = self._context.run(self._apply, self._op_name, self._left, self._right)._node
+        finally:
+            builder._source = outer_source
+        self._added = node, len(builder._nodes) - 1
+        return node
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        is_same_object = self._left is self._right
+        return is_same_object if self._op_name == "Equal" else not is_same_object
+
+    def __repr__(self) -> str:
+        return f"<TensorHolder {self._op_name}({self._left!r}, {self._right!r:.60})>"
