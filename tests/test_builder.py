@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import WORLD
+from support import WORLD, compute
 
 import graphsdk as gs
 from graphsdk import DataType, dims, ops
@@ -177,3 +177,56 @@ def test_branches_must_match_and_cannot_nest_without_end(b, x):
         for _ in range(9):
             same = branch(lambda y, same=same: ops.If(True, [y], 1, same, branch(ops.Identity)))
     assert gs.simulate(gs.load(same.save("g.pbtxt")), {"input_0": [2.0]})[0][0].tolist() == [2]
+
+
+def test_equality_compares_elements():
+    def build(x, y):
+        return [ops.Select(x == 0, 9.0, x), x != x, x == y, np.float32([0, 1, 5]) == x, 1 != x]  # noqa: SIM300
+
+    results = compute(build, np.float32([0, 1, np.nan]), np.float32([0, 2, np.nan]))
+    np.testing.assert_array_equal(results, [[9, 1, np.nan], [0, 0, 1], [1, 0, 0], [1, 1, 0], [1, 0, 1]])
+
+
+def test_tensors_are_keys_and_members_by_identity_and_searching_adds_no_node(b, x):
+    other_shape, other_builder = b.create_const(np.ones(5)), gs.GraphBuilder().create_input(0)
+    others = [other_shape, other_builder, None, "x", 0, np.ones(7), (x, x)]
+    assert x not in others and x in [*others, x] and [*others, x].index(x) == len(others)
+    assert {x: 1, other_shape: 2}[x] == 1 and len({x, x, other_shape}) == 2
+    assert x == x and x != other_shape and [x, other_shape] == [x, other_shape]
+    assert [node.name for node in b.build_and_reset([x]).nodes] == ["x", "Const_0"]
+    assert x not in others  # also after the graph is built
+
+
+def test_an_equality_has_the_line_and_the_scope_of_its_comparison_and_survives_a_refused_call(b, x):
+    with gs.attr_scope({"level": 1}):
+        is_zero, line = x == 0, inspect.currentframe().f_lineno
+    with pytest.raises(gs.GraphError):
+        ops.Select(is_zero, np.ones(5), x)
+    graph = b.build_and_reset([is_zero, is_zero])
+    (node,) = [node for node in graph.nodes if node.op.name == "Equal"]
+    assert (node.source.line, dict(node.annotations)) == (line, {"level": 1})
+    assert gs.simulate(graph, {"x": np.eye(6)}, fetch=[is_zero.name])[0][2].sum() == 30
+
+
+@pytest.mark.parametrize("key", ["_update", "_gradient_of", "_split", "_moves", "_share", "_chosen_stream"])
+def test_attr_scope_cannot_pass_for_a_mark_of_a_transform(b, key):
+    with gs.attr_scope({key: "dimension 0, 0:1 of 2"}):
+        w = b.create_variable([1.0, 2.0], name="w")
+        twice = ops.HcomAllReduce(ops.HcomAllReduce(w * w, "sum", WORLD), "sum", WORLD)
+    graph = gs.load(b.build_and_reset([twice]).save("g.pbtxt"))
+    assert dict(graph.nodes[0].annotations) == {f"user.{key}": "dimension 0, 0:1 of 2"}
+    assert [finding.code for finding in gs.check(graph, 2)] == ["already-reduced"]
+    with gs.Session() as session:
+        assert gs.training.read_variables(session, graph)["w"].tolist() == [1, 2]
+        assert session.run(gs.fixed_point(graph))[0].tolist() == [1, 4]
+
+
+def test_attr_scope_may_name_an_attribute_of_an_operator_that_only_a_transform_adds(b):
+    x = b.create_input(0, name="x", shape=[2, 4], data_type=DataType.DT_FLOAT16)
+    w = b.create_const(np.ones((4, 4), np.float16))
+    with gs.attr_scope({"value": "mine", "dst_type": "mine", "group": "mine", "keep_dims": "mine"}):
+        y = x @ (w + w)
+        outputs = [y, *gs.grad(y, [x])]
+    program = gs.shard(b.build_and_reset(outputs), nproc=2, hints={"x": 1})
+    loaded = [gs.load(path) for path in program.save("ranks")]
+    assert [result.tolist() for result in gs.simulate(loaded, {"x": np.ones((2, 4))})[0]] == [[[8] * 4] * 2] * 2

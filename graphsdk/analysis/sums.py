@@ -8,7 +8,7 @@ from graphsdk.analysis.trace import SEND, Event, Stream, Trace
 from graphsdk.analysis.variance import Fact, Site, Variance
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.node import BACKWARD_MARK, UPDATE_MARK
+from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
 from graphsdk.ops import linalg
 
 # Their output is a sum of terms wherever their first input is.

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from graphsdk.analysis.trace import branches, communicates
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value, Weight
-from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP
+from graphsdk.ir.marks import SPLIT_MARK
+from graphsdk.ir.node import WORLD_GROUP
 
 SUMS = ("HcomAllReduce", "MatmulAllReduce")
 SAME_ON_EVERY_MEMBER = (*SUMS, "HcomAllGather", "HcomBroadcast", "HcomRankSize")

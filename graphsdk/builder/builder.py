@@ -18,6 +18,7 @@ from graphsdk.errors import GraphError, RuleError, SourceLocation, caller, sugge
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight
 from graphsdk.ir.derived import Dequantized, Interleaved, Quantized, in_memory
+from graphsdk.ir.marks import without_clashes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 
 MAX_GROUP_NAME = 128
@@ -201,10 +202,13 @@ class GraphBuilder:
             if scope.controls:
                 controls = tuple(dict.fromkeys(self._own(tensor)._node for tensor in scope.controls))
                 inputs = _after_assignments(inputs, controls)
-            if scope.annotations and (clash := scope.annotations.keys() & op.attributes.keys()):
-                raise RuleError(f"attr_scope cannot set the operator's own attribute {min(clash)!r}")
+            annotations = scope.annotations
+            if annotations and (clash := annotations.keys() & op.attributes.keys()):
+                if self._source is None:
+                    raise RuleError(f"attr_scope cannot set the operator's own attribute {min(clash)!r}")
+                annotations = without_clashes(annotations, clash)  # A transform chose this operator, not the user.
             name = self._fresh_name(op.name) if name is None else self._unused(name)
-            node = Node(op, name, inputs, converted, controls, scope.annotations, self._source or caller())
+            node = Node(op, name, inputs, converted, controls, annotations, self._source or caller())
             self._append(node)
         except (RuleError, GraphError) as error:
             del self._nodes[start:]  # the constants made for this call

@@ -11,6 +11,7 @@ from graphsdk.dims import Dim
 from graphsdk.errors import SourceLocation
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, OpDef, Port, PortKind, TensorType, Value
+from graphsdk.ir.marks import without_clashes
 
 
 class Replay:
@@ -53,13 +54,14 @@ class Replay:
         annotations: Mapping[str, Any] | None = None,
     ) -> Node:
         """Add a node that is like an old one, but for what is given here. `inputs` are new values."""
+        annotations = node.annotations if annotations is None else annotations
         new = Node(
             op or node.op,
             name or self.builder._fresh_name((op or node.op).name),
             self.inputs(node) if inputs is None else tuple(inputs),
             node.attrs if attrs is None else attrs,
             self._controls(node),
-            node.annotations if annotations is None else annotations,
+            annotations if op is None else without_clashes(annotations, op.attributes),
             node.source,
         )
         return self.builder._append(new)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from graphsdk.builder.attributes import to_annotation, to_text
 from graphsdk.builder.tensor import TensorHolder
 from graphsdk.errors import GraphError, RuleError
+from graphsdk.ir.marks import without_clashes
 from graphsdk.ir.node import NOTHING
 
 
@@ -30,11 +31,13 @@ def entered(scope: Scope = _EMPTY) -> Iterator[None]:
 
 
 def attr_scope(attributes: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Put these attributes on every node made inside. They are kept in dumps and change no result."""
+    """Put these attributes on every node made inside. They are kept in dumps and change no result.
+
+    A name that graphsdk itself uses on a node, such as "_split", is kept with the prefix "user.".
+    """
     if not isinstance(attributes, Mapping):
         raise GraphError(f"attr_scope takes a dict; got {attributes!r:.60}")
-    scope = current.get()
-    annotations = dict(scope.annotations)
+    annotations = {}
     for name, value in attributes.items():
         try:
             if not to_text(name):
@@ -42,7 +45,13 @@ def attr_scope(attributes: Mapping[str, Any]) -> contextlib.AbstractContextManag
             annotations[name] = to_annotation(value)
         except RuleError as error:
             raise GraphError(f"attr_scope: the attribute {name!r} {error}") from None
-    return entered(scope._replace(annotations=annotations))
+    return marked(without_clashes(annotations))
+
+
+def marked(annotations: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """As `attr_scope`, for the transforms' own marks."""
+    scope = current.get()
+    return entered(scope._replace(annotations={**scope.annotations, **annotations}))
 
 
 def control_dependency_scope(tensors: Sequence[TensorHolder]) -> contextlib.AbstractContextManager[None]:

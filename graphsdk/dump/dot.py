@@ -1,7 +1,7 @@
 """A picture of a graph for Graphviz. It cannot be loaded again."""
 
 from graphsdk.ir import Effect, GraphBody, Node
-from graphsdk.ir.node import BACKWARD_MARK, UPDATE_MARK
+from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
 
 _COLOURS = {"forward": "#dbe9f6", "backward": "#fde3c8", "update": "#dcf0d8"}
 _COLLECTIVE = 'shape=hexagon, color="#b2182b", penwidth=2.5'

@@ -12,13 +12,6 @@ from graphsdk.ir.types import MAX_RANK, TensorType
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 WORLD_GROUP = "hccl_world_group"
-# The annotation on a rank's part of a weight. Parts are different values, even where their numbers agree.
-SPLIT_MARK = "_split"
-# What `shard` tells `fixed_point`: that a node only moves a value between layouts; and that a Mul weights a rank's
-# mean by this fraction of the elements.
-MOVE_MARK, SHARE_MARK = "_moves", "_share"
-# The annotations on what `grad` adds, with the name of the forward node, and on an optimiser's nodes.
-BACKWARD_MARK, UPDATE_MARK = "_gradient_of", "_update"
 # One name can stand for several disjoint sets of ranks, as "tp" does on a TP x DP mesh.
 RankSets = tuple[tuple[int, ...], ...]
 

@@ -7,7 +7,8 @@ from graphsdk.builder import specialize
 from graphsdk.errors import RuleError, require
 from graphsdk.graph import Graph
 from graphsdk.ir import TensorType
-from graphsdk.ops.define import Auxiliary, OutputCount, Tensor, check_count, emit_all, operator
+from graphsdk.ops.define import Auxiliary, OutputCount, Tensor, builder_of, check_count, emit_all, operator
+from graphsdk.ops.dropout import with_new_streams
 
 MAX_NESTING = 8
 
@@ -19,8 +20,15 @@ def bind_branch(branch: Graph, given: Sequence[TensorType]) -> Graph:
     for index, (node, operand) in enumerate(zip(branch.inputs, given, strict=False)):
         if operand.dtype is not node.type.dtype or dims.shapes_differ(operand.shape, node.type.shape):
             raise RuleError(f"input {index} is {operand}, but the branch {branch.name!r} declares {node.type}")
-        types.append(node.type if operand.shape is None else operand)
+        types.append(_without_names(node.type) if operand.shape is None else operand)
     return specialize(branch, types)
+
+
+def _without_names(type: TensorType) -> TensorType:
+    """A branch's names for its sizes are its own: the same name can stand for another size outside."""
+    if type.shape is None:
+        return type
+    return type.with_shape(tuple(dims.UNKNOWN if isinstance(dim, str) else dim for dim in type.shape))
 
 
 def _if(cond: TensorType, inputs: list[TensorType], *, then_branch: Graph, else_branch: Graph) -> list[TensorType]:
@@ -56,4 +64,7 @@ def If(
     """
     if isinstance(then_branch, Graph):
         check_count(If, output_num, len(then_branch.outputs), "that of the branches")
+    builder = builder_of([cond, input])
+    if builder is not None and isinstance(then_branch, Graph) and isinstance(else_branch, Graph):
+        then_branch, else_branch = with_new_streams([then_branch, else_branch], builder)
     return emit_all(If, locals())

@@ -94,7 +94,7 @@ def emit_all(function: Callable[..., Any], arguments: Mapping[str, Any]) -> list
     """Add a node, given the `locals()` of its operator's function."""
     op = REGISTRY[function.__name__]
     operands = [arguments[port.name] for port in op.ports]
-    builder = _builder_of(operands) if op.ports else arguments["builder"]
+    builder = builder_of(operands) if op.ports else arguments["builder"]
     if not isinstance(builder, GraphBuilder):
         problem = "no operand is a tensor, so there is no graph to add to; make one with builder.create_const"
         raise _refusal(function, problem if op.ports else "the first argument must be a GraphBuilder")
@@ -110,7 +110,7 @@ def check_count(function: Callable[..., Any], stated: Any, actual: Any, what: st
         raise _refusal(function, f"the number of outputs must equal {what}, which is {actual!r}; got {stated!r}")
 
 
-def _builder_of(operands: Sequence[Any]) -> GraphBuilder | None:
+def builder_of(operands: Sequence[Any]) -> GraphBuilder | None:
     for operand in operands:
         if isinstance(operand, Tensor):
             return operand._builder

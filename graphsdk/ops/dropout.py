@@ -1,15 +1,21 @@
 """Dropout. What is dropped depends only on the seed, the stream and the place in the whole tensor.
 
 So a backward pass, a resumed run and the ranks of `gs.shard` all drop the same elements. Feed a new seed in each
-step, such as the step's number. Each call in a builder gets the next `stream`, unless it names one.
+step, such as the step's number. Each call in a builder gets the next `stream`, unless it names one. The calls in an
+If's branches get theirs from the builder of the If.
 """
 
+import collections
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from graphsdk import dims, dtypes
+from graphsdk.builder import GraphBuilder, Replay, scopes
 from graphsdk.builder.attributes import to_float
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.graph import Graph
+from graphsdk.ir import Node, TensorType
+from graphsdk.ir.marks import CHOSEN_STREAM_MARK
 from graphsdk.ops import attention, rules
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, composite, emit, operator
 from graphsdk.ops.shape import Shape, shape_of
@@ -53,7 +59,36 @@ def ApplyDropout(x: Operand, keep: Auxiliary, *, p: float) -> Tensor:
 def _keep(like: Tensor, shape: Static, seed: Auxiliary, p: float, stream: int | None) -> Tensor:
     builder = like._builder
     seed = seed if isinstance(seed, Tensor) else builder.create_const(seed)
-    return DropoutMask(shape, seed, p=p, stream=next(builder._streams) if stream is None else stream)
+    if stream is None:
+        return DropoutMask(shape, seed, p=p, stream=next(builder._streams))
+    with scopes.marked({CHOSEN_STREAM_MARK: True}):
+        return DropoutMask(shape, seed, p=p, stream=stream)
+
+
+def with_new_streams(branches: Sequence[Graph], builder: GraphBuilder) -> list[Graph]:
+    """An If's branches, with their dropout masks on streams that `builder` has not used.
+
+    A branch comes from a builder of its own, which also counted its streams from 0. Only one of the branches runs, so
+    they can share their new streams.
+    """
+    new_streams: dict[int, int] = collections.defaultdict(lambda: next(builder._streams))
+
+    def renumbered(graph: Graph) -> Graph:
+        if not any(map(_has_automatic_stream, graph.walk())):
+            return graph
+        replay = Replay(graph)
+        for node in graph.nodes:
+            attrs = {**node.attrs, **{name: renumbered(node.attrs[name]) for name in node.subgraphs}}
+            if _has_automatic_stream(node):
+                attrs["stream"] = new_streams[attrs["stream"]]
+            replay.copy(node, attrs=attrs)
+        return replay.finish()
+
+    return [renumbered(branch) for branch in branches]
+
+
+def _has_automatic_stream(node: Node) -> bool:
+    return node.op.name == "DropoutMask" and CHOSEN_STREAM_MARK not in node.annotations
 
 
 @composite

@@ -8,7 +8,7 @@ import torch
 from graphsdk.errors import GraphError, RunError
 from graphsdk.graph import Graph
 from graphsdk.ir import Node
-from graphsdk.ir.node import SPLIT_MARK
+from graphsdk.ir.marks import SPLIT_MARK
 from graphsdk.runtime.tensors import TORCH, address_of, to_tensor
 
 

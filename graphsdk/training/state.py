@@ -14,7 +14,8 @@ from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.executor import Executor
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir import REGISTRY, Node, Weight
-from graphsdk.ir.node import SPLIT_MARK, WORLD_GROUP
+from graphsdk.ir.marks import SPLIT_MARK
+from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.elementwise import as_dtype
 from graphsdk.session import Session
 from graphsdk.training.optimizers import SLOTS

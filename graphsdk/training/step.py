@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphsdk import dtypes, ops
-from graphsdk.builder import attr_scope
+from graphsdk.builder import scopes
 from graphsdk.errors import require
-from graphsdk.ir.node import UPDATE_MARK, WORLD_GROUP
+from graphsdk.ir.marks import UPDATE_MARK
+from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.elementwise import as_dtype, widened
 from graphsdk.training.optimizers import Optimizer, Tensor, Update, check_range
@@ -74,10 +75,10 @@ def minimize(
     differentiation, builder = Differentiation(loss, trained, sum_over), loss._builder
     scale = norm = is_taken = None
     if loss_scale is not None:
-        with attr_scope({UPDATE_MARK: name}):
+        with scopes.marked({UPDATE_MARK: name}):
             scale = builder.create_variable(float(loss_scale.initial), name=f"{name}/loss_scale", replicated=True)
     grads = differentiation.gradients(scale)
-    with attr_scope({UPDATE_MARK: name}):
+    with scopes.marked({UPDATE_MARK: name}):
         if loss_scale is not None and scale is not None:
             grads = [grad / scale for grad in grads]
             norm = _norm(grads, differentiation)

@@ -33,6 +33,34 @@ def test_seeds_streams_and_calls_are_independent():
     assert np.abs(np.corrcoef([mask.ravel() for mask in masks]) - np.eye(len(masks))).max() < 0.03
 
 
+def in_a_branch(function, x):
+    branch = graph_of(function, [ONES])
+    return ops.If(True, [x], 1, branch, branch)[0]
+
+
+def test_dropout_in_a_branch_has_a_mask_of_its_own_unless_it_names_its_stream():
+    def drop(x, **options):
+        return ops.Dropout(x, 3, p=0.25, **options)
+
+    def build(x):
+        nested = in_a_branch(lambda y: drop(y) + 2 * in_a_branch(drop, y), x)
+        return [nested, drop(x), in_a_branch(drop, x), in_a_branch(lambda y: drop(y, stream=0), x), drop(x)]
+
+    nested, *others = compute(build, ONES)
+    assert_close(nested, dropped(3, stream=0) + 2 * dropped(3, stream=1))
+    assert_same_bits(others, [dropped(3, stream=stream) for stream in (2, 3, 0, 4)])
+
+
+def test_the_backward_pass_of_a_branch_drops_the_same():
+    def build(x):
+        y = in_a_branch(lambda inner: ops.Dropout(inner, 1, p=0.5), ops.Dropout(x, 1, p=0.5))
+        return [y, *gs.grad(y, [x])]
+
+    y, dx = compute(build, ONES)
+    assert (y != 0).mean() == pytest.approx(0.25, abs=0.01)
+    assert_same_bits([dx], [y])
+
+
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
 def test_the_backward_pass_drops_the_same(engine):
     y, dx = compute(lambda x: [y := ops.Dropout(x, 1, p=0.5), *gs.grad(y, [x])], ONES, engine=engine)

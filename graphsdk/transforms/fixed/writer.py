@@ -9,7 +9,7 @@ from graphsdk.builder import Replay, TensorHolder
 from graphsdk.builder.call import Call
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.node import MOVE_MARK, SHARE_MARK
+from graphsdk.ir.marks import MOVE_MARK, SHARE_MARK
 from graphsdk.ops import fixed, linalg
 from graphsdk.ops.backward import SumToShape
 from graphsdk.ops.elementwise import as_dtype

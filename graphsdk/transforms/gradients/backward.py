@@ -10,7 +10,8 @@ from graphsdk.builder.call import Call
 from graphsdk.errors import GraphError, RuleError, caller, require
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.node import BACKWARD_MARK, WORLD_GROUP
+from graphsdk.ir.marks import BACKWARD_MARK
+from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.backward import HcomCheckLoss
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.elementwise import as_dtype, widened
@@ -72,6 +73,7 @@ class Differentiation:
         """Those of `scale` times y."""
         builder, start, source = self.builder, len(self.builder._nodes), self.builder._source
         walk = _Walk(builder, self.sharing)
+        builder._source = source or caller()
         try:
             with scopes.entered(scopes.Scope(scopes.current.get().annotations)):
                 if (y := self.y) is not None:
@@ -104,7 +106,7 @@ def _needed_for(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
 
 
 def _marked(node: Node) -> contextlib.AbstractContextManager[None]:
-    return scopes.attr_scope({BACKWARD_MARK: node.name})
+    return scopes.marked({BACKWARD_MARK: node.name})
 
 
 class _Walk:
@@ -234,7 +236,9 @@ def _if(call: Call, *dys: Tensor | None) -> Gradients:
         dxs = _through(builder, 0, pairs, [given[at] for at in wanted])
         return remove_dead_nodes(builder._graph({at: (dx._value, None) for at, dx in enumerate(dxs)}))
 
-    dxs = ops.If(cond, [*inputs, *seeds.values()], len(wanted), *map(backward, branches(call.node).values()))
+    # Not through ops.If, which would give the dropout masks new streams.
+    backward_branches = {name: backward(branch) for name, branch in branches(call.node).items()}
+    dxs = call.again(cond, *inputs, *seeds.values(), **backward_branches)
     found = dict(zip(wanted, dxs, strict=True))
     return [None, *(found.get(at) for at in range(len(inputs)))]
 

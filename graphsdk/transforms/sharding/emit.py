@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder import Replay, TensorHolder, attr_scope
+from graphsdk.builder import Replay, TensorHolder, scopes
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.node import MOVE_MARK, SPLIT_MARK, WORLD_GROUP, RankSets
+from graphsdk.ir.marks import MOVE_MARK, SPLIT_MARK
+from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ops import linalg
 from graphsdk.ops.elementwise import as_dtype
 from graphsdk.transforms.passes.basic import remove_dead_nodes
@@ -96,7 +97,7 @@ class RankWriter:
             attrs["replicated"] = not layout
         mark = {SPLIT_MARK: "; ".join(notes)} if notes else {}
         if not is_first:
-            with attr_scope(mark):
+            with scopes.marked(mark):
                 return self.replay.builder.create_const(weight, name=self.replay.builder._fresh_name(node.name))
         return self.replay.tensor(
             self.replay.copy(node, attrs=attrs, annotations={**node.annotations, **mark}).outputs[0]
@@ -117,7 +118,7 @@ class RankWriter:
             for at in surplus if kept == wanted else ():
                 dim, spans = layout[at]
                 self.reasons[self.replay.builder._fresh_name("HcomAllGather")] = f"gathers {value.node.name}: {why}"
-                with attr_scope({MOVE_MARK: True}):
+                with scopes.marked({MOVE_MARK: True}):
                     tensor = local.gather(tensor, dim, shape(value)[dim], spans, self.axes[at].group)
         else:
             tensor = self.cut(tensor, layout, wanted)
@@ -127,6 +128,6 @@ class RankWriter:
     def cut(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
         for at, (dim, spans) in wanted.items():
             if at not in layout:
-                with attr_scope({MOVE_MARK: True}):
+                with scopes.marked({MOVE_MARK: True}):
                     tensor = local.slice_of(tensor, dim, spans[self.position[at]])
         return tensor

@@ -5,10 +5,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from graphsdk import dims, dtypes, ops
-from graphsdk.builder import Replay, TensorHolder, attr_scope
+from graphsdk.builder import Replay, TensorHolder, scopes
 from graphsdk.dims import Dim
 from graphsdk.ir import REGISTRY, Node, Value
-from graphsdk.ir.node import SHARE_MARK
+from graphsdk.ir.marks import SHARE_MARK
 from graphsdk.ops import linalg
 from graphsdk.transforms.sharding.labels import ATTENTIONS, TRAINING_ATTENTIONS, Label, shape
 
@@ -57,7 +57,7 @@ def localize(replay: Replay, make: Make, node: Node, inputs: list[Value | None],
     outputs = [replay.tensor(value) for value in make(node, op=new_op, inputs=inputs, attrs=attrs).outputs]
     for _, span in partial if op == "ReduceMean" else ():
         share = span.stop - span.start
-        with attr_scope({SHARE_MARK: share.as_integer_ratio()}):
+        with scopes.marked({SHARE_MARK: share.as_integer_ratio()}):
             outputs = [outputs[0] * float(share)]
     return outputs
 
