@@ -4,14 +4,17 @@ import codecs
 import contextlib
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from graphsdk.errors import FileError
 from graphsdk.text import format_bytes
 
 PathLike = str | os.PathLike[str]
+
+_FILE_CLOCK_TICK_NS = 11_000_000  # Linux stamps files from a clock that ticks at least every 10 ms.
 
 
 def as_path(path: PathLike) -> Path:
@@ -30,6 +33,29 @@ def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
     if too_big or len(data) > limit:
         raise FileError(f"{path} is over {format_bytes(limit)}, the limit for a {what}; is it the right file?")
     return data
+
+
+class FileVersion(NamedTuple):
+    """What tells a file from another that later takes its place, without reading it."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: Path | int) -> "FileVersion":
+        """`file` is a path or a descriptor."""
+        status = os.stat(file)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def settled_version(file: Path | int) -> FileVersion:
+    """The file's version, once the clock has moved on so far that any later write gives it another."""
+    version = FileVersion.of(file)
+    age_ns = time.time_ns() - version.modified_ns
+    if 0 <= age_ns < _FILE_CLOCK_TICK_NS:
+        time.sleep((_FILE_CLOCK_TICK_NS - age_ns) / 1e9)
+    return version
 
 
 def decode_text(data: bytes) -> str:

@@ -6,10 +6,12 @@ from typing import Any
 
 from graphsdk import dtypes
 from graphsdk.errors import FileError
-from graphsdk.files import PathLike, as_path
+from graphsdk.files import PathLike, as_path, settled_version
 from graphsdk.ir import FileWeight, StoredTensor, Weight
+from graphsdk.ir.types import MAX_RANK
 
 _MAX_HEADER_BYTES = 100 << 20
+_MAX_ELEMENTS = 2**59
 _DTYPES = {"F16": dtypes.FP16, "BF16": dtypes.BF16, "F32": dtypes.FP32, "F64": dtypes.FP64, "BOOL": dtypes.BOOL}
 _DTYPES |= {f"{str(dtype)[0].upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS}
 
@@ -24,13 +26,15 @@ def read_header(path: PathLike) -> tuple[dict[str, FileWeight], dict[str, Any]]:
     file = as_path(path).absolute()
     try:
         with file.open("rb") as stream:
-            size, length = file.stat().st_size, int.from_bytes(stream.read(8), "little")
+            version = settled_version(stream.fileno())
+            size, length = version.size, int.from_bytes(stream.read(8), "little")
             if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
                 raise ValueError("it has no header")
             header = json.loads(stream.read(length))
         metadata = dict(header.pop("__metadata__", None) or {})
         places = {name: _place(name, entry, 8 + length, size) for name, entry in header.items()}
-        return {name: FileWeight(StoredTensor(file, *place)) for name, place in places.items()}, metadata
+        tensors = {name: FileWeight(StoredTensor(file, *place, version=version)) for name, place in places.items()}
+        return tensors, metadata
     except OSError as error:
         raise FileError(f"cannot read the weight file {path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -48,6 +52,8 @@ def _place(name: str, entry: Any, base: int, file_size: int) -> tuple[int, dtype
         or stop - start != math.prod(shape) * dtype.itemsize
     ):
         raise ValueError(f"the shape and size of {name!r} do not fit")
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= _MAX_ELEMENTS:  # An empty one can claim any size.
+        raise ValueError(f"{name!r} has the impossible shape {list(shape[:MAX_RANK])!r:.80}")
     if base + stop > file_size:
         raise ValueError(f"it is cut short, within {name!r}")
     return base + start, dtype, shape

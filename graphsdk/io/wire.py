@@ -8,6 +8,7 @@ from typing import Any
 from graphsdk.dtypes import DataType
 from graphsdk.dump.format import CONTROL_PORT
 from graphsdk.errors import SourceLocation
+from graphsdk.files import FileVersion
 from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
@@ -54,8 +55,9 @@ def _decode_attribute(value: Any) -> Any:
     match value:
         case {"graph": graph}:
             return decode(graph)
-        case {"file": [path, offset, stored_dtype, shape, crc32], "dtype": dtype, "block": block}:
-            stored = StoredTensor(Path(path), offset, DataType(stored_dtype), tuple(shape), crc32)
+        case {"file": [path, offset, stored_dtype, shape, crc32, version], "dtype": dtype, "block": block}:
+            file_version = None if version is None else FileVersion(*version)
+            stored = StoredTensor(Path(path), offset, DataType(stored_dtype), tuple(shape), crc32, file_version)
             return FileWeight(stored, DataType(dtype), tuple(map(tuple, block)))
         case {"derived": kind, "source": source, "settings": settings}:
             return DERIVED[kind](_decode_attribute(source), *settings)

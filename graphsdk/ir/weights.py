@@ -13,6 +13,7 @@ import numpy as np
 from graphsdk import dtypes
 from graphsdk.dtypes import Array, DataType
 from graphsdk.errors import FileError
+from graphsdk.files import FileVersion, settled_version
 from graphsdk.ir.types import MAX_KNOWN_ELEMENTS, TensorType
 
 _BUFFER_BYTES = 1 << 20
@@ -71,13 +72,25 @@ class ArrayWeight(Weight):
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """Little-endian elements in C order, at an offset in a file."""
+    """Little-endian elements in C order, at an offset in a file.
+
+    The file may be replaced before the tensor is read. A checksum shows that, or else the file's version, which is
+    by default the one that it has now.
+    """
 
     path: Path
     offset: int
     dtype: DataType
     shape: tuple[int, ...]
     crc32: int | None = None
+    version: FileVersion | None = None
+
+    def __post_init__(self) -> None:
+        if self.crc32 is None and self.version is None:
+            try:
+                object.__setattr__(self, "version", settled_version(self.path))
+            except OSError as error:
+                raise FileError(f"cannot read the weight file {self.path}: {error.strerror}") from None
 
 
 class FileWeight(Weight):
@@ -126,8 +139,14 @@ class FileWeight(Weight):
                         chunk = np.frombuffer(data, stored.dtype.numpy).reshape(count, *inner)
                         picked = (slice(low - start, high - start), *(slice(*bounds) for bounds in others))
                         target[low - first : high - first] = chunk[picked]
+                has_changed = stored.version not in (None, FileVersion.of(file.fileno()))
         except OSError as error:
             raise FileError(f"cannot read the weight file {stored.path}: {error.strerror}") from None
+        if has_changed:
+            raise FileError(
+                f"the weight file {stored.path} has changed since it was opened, so the graph's weights are no "
+                "longer in it; open the file again and build the graph anew, or save to another name than you load"
+            )
         if not is_whole or stored.crc32 not in (None, crc32):
             raise FileError(
                 f"the weight file {stored.path} is damaged: the bytes at offset {stored.offset} are not the ones "
