@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from graphsdk.transforms.fixed.numbers import to_state
 
 VERSION = 1
 _KEY = "graphsdk.checkpoint"
+_DETAILS_CHECKSUM = "metadata_crc32"  # Older files of version 1 lack it.
 
 
 def save_checkpoint(
@@ -41,14 +42,15 @@ def save_checkpoint(
     target = as_path(path)
     try:
         own = json.loads(json.dumps(dict(extra or {})))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"extra must be a dict that JSON can hold: {error}") from None
     arrays, failure = read_variables(runner, graphs, split=split), None
     if "__metadata__" in arrays:
         raise ConfigError("safetensors keeps the name '__metadata__' for itself; rename that variable")
     if (runner.rank if isinstance(runner, Session) else runner.ranks[0]) == 0:
         checksums = {name: zlib.crc32(raw_bytes(array)) for name, array in arrays.items()}
-        metadata = json.dumps({"version": VERSION, "crc32": checksums, "extra": own})
+        details = {"version": VERSION, "crc32": checksums, "extra": own}
+        metadata = json.dumps(details | {_DETAILS_CHECKSUM: _checksum_of(details)})
         try:
             write_atomically(target, safetensors.numpy.save(arrays, {_KEY: metadata}))
         except FileError as error:
@@ -75,6 +77,7 @@ def load_checkpoint(
     """
     spreads, (weights, metadata) = locate(runner, graphs, split), read_header(path)
     checksums, extra = _details(path, metadata)
+    _check_names(path, weights.keys(), checksums.keys())
     if (missing := [name for name in spreads if name not in weights]) and (
         not missing_ok or len(missing) == len(spreads)
     ):
@@ -104,13 +107,36 @@ def load_checkpoint(
     return extra
 
 
+def _checksum_of(details: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(details, sort_keys=True).encode())
+
+
 def _details(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
-    if _KEY not in metadata:  # plain weights, from another tool
-        return {}, {}
+    """The tensors' checksums, and the user's `extra`."""
+    if _KEY not in metadata:
+        if any(_DETAILS_CHECKSUM in str(text) for text in metadata.values()):
+            raise _damaged(path, f"its metadata is not under the key {_KEY}")
+        return {}, {}  # plain weights, from another tool
     try:
-        details = json.loads(metadata[_KEY])
+        details = dict(json.loads(metadata[_KEY]))
         if details["version"] > VERSION:
             raise FileError(f"{path} is a checkpoint of version {details['version']}; upgrade graphsdk to load it")
-        return dict(details["crc32"]), dict(details["extra"])
-    except (ValueError, TypeError, KeyError) as error:
-        raise FileError(f"the checkpoint {path} is damaged: its metadata cannot be read ({error!r})") from None
+        checksum = _checksum_of({key: details[key] for key in ("version", "crc32", "extra")})
+        checksums, extra = dict(details["crc32"]), dict(details["extra"])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise _damaged(path, f"its metadata cannot be read ({error!r:.100})") from None
+    if unknown := details.keys() - {"version", "crc32", "extra", _DETAILS_CHECKSUM}:
+        raise _damaged(path, f"its metadata has the unknown entry {min(map(str, unknown))!r:.60}")
+    if details.get(_DETAILS_CHECKSUM, checksum) != checksum:
+        raise _damaged(path, "its metadata, which holds `extra`, is not what was saved")
+    return checksums, extra
+
+
+def _check_names(path: PathLike, present: Set[str], saved: Set[str]) -> None:
+    """Somebody may have dropped tensors or added some. One that only has another name would be skipped unnoticed."""
+    if present - saved and saved - present:
+        raise _damaged(path, f"it was saved with {min(saved - present)!r}, and holds {min(present - saved)!r} instead")
+
+
+def _damaged(path: PathLike, problem: str) -> FileError:
+    return FileError(f"the checkpoint {path} is damaged: {problem}; copy it again, or load an earlier one")

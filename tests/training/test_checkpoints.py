@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -120,12 +121,18 @@ def newer(path):
     )
 
 
+def with_details(text):
+    return lambda path: safetensors.numpy.save_file({"a": np.ones(2)}, path, {"graphsdk.checkpoint": text})
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-3]), "cut short"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x01"), "is damaged"),
         (lambda path: path.write_text("text"), "not a whole safetensors file"),
+        (with_details("[" * 100_000), "metadata cannot be read"),
+        (with_details('{"version": 1, "crc32": {}, "extra": 7}'), "metadata cannot be read"),
         (Path.unlink, "No such file"),
         (newer, "version 2; upgrade graphsdk"),
         (
@@ -143,6 +150,22 @@ def test_a_bad_file_is_named_and_changes_nothing(spoil, message):
         with pytest.raises(gs.FileError, match=message):
             training.load_checkpoint(session, graph, "c.safetensors")
         assert not np.any(session.run(graph))
+
+
+def test_no_flipped_bit_of_a_checkpoint_changes_what_is_loaded():
+    arrays, extra = {"a": np.float32([1, 2]), "b": np.float32([3, 4])}, {"step": 120000}
+    graph = zeros_like(arrays)
+    with gs.Session() as session:
+        path = training.save_checkpoint(session, holding(**arrays), "c.safetensors", extra=extra)
+        saved = path.read_bytes()
+        for position in range(len(saved)):
+            flipped = bytearray(saved)
+            flipped[position] ^= 1 << position % 4
+            path.write_bytes(flipped)
+            os.utime(path, (0, 0))  # A file that was written just now is opened only after a tick of the clock.
+            with contextlib.suppress(gs.FileError):
+                assert training.load_checkpoint(session, graph, path, missing_ok=True) == extra
+                assert_same_bits(session.run(graph), arrays.values())
 
 
 def test_weights_from_another_tool_load_beside_fresh_state():
