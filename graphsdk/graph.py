@@ -49,11 +49,20 @@ class Program:
         self._placement: tuple[dict[str, int], dict[str, dict[str, Any]]] | None = None
 
     def save(self, directory: PathLike) -> list[Path]:
-        """Write `rank<r>.pbtxt` for each rank, all or none. Numbers are padded, so that `*.pbtxt` is in order."""
+        """Write `rank<r>.pbtxt` for each rank, all or none, and remove those of an earlier Program's other ranks.
+
+        Numbers are padded, so that `*.pbtxt` is in order.
+        """
         digits = len(str(len(self.graphs) - 1))
-        return dump.save_all(
-            {f"rank{rank:0{digits}}.pbtxt": graph for rank, graph in enumerate(self.graphs)}, directory
-        )
+        by_file_name = {f"rank{rank:0{digits}}.pbtxt": graph for rank, graph in enumerate(self.graphs)}
+        return dump.save_all(by_file_name, directory, replaces=r"rank[0-9]+\.pbtxt")
+
+    def _transformed(self, graphs: Sequence[Graph], change: str) -> "Program":
+        """A Program that is split as this one is, with the graphs that a transform made of this one's."""
+        plan = self._plan and f"{self._plan}\nThen it was {change}; the types and sizes above are from before that."
+        program = Program(graphs, plan)
+        program._placement = self._placement
+        return program
 
     def __str__(self) -> str:
         return self._plan or repr(self)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from op_cases import CASES
 from random_graphs import RandomGraph, transformer
-from support import WORLD, assert_close, feed_of, graph_of, widened
+from support import WORLD, assert_close, assert_same_bits, bfloat16, feed_of, graph_of, widened
 
 import graphsdk as gs
 from graphsdk import ops
@@ -117,6 +117,7 @@ def test_the_plan_tells_splits_bytes_memory_and_what_is_gathered():
         ({"nproc": 3, "mesh": {"dp": 2}}, "has 2 ranks, but nproc is 3"),
         ({"mesh": {"dp": 2, "tp": 2}, "hints": {"tokens": 0}}, "must name its axis"),
         ({"mesh": {"dp": 2, "tp": 2}, "hints": {"tokens": {"dp": 0, "tp": 0}}}, "two axes"),
+        ({"mesh": {WORLD: 2, "dp": 2}}, "has all 4; give the axis another name"),
     ],
 )
 def test_refusals(arguments, message):
@@ -152,11 +153,7 @@ def test_every_operator_with_every_dimension_of_every_input_split(case):
     graph, expected = graph_of(case.function, arrays), case.reference(*map(widened, arrays))
     for name, array in feed_of(arrays).items():
         for dim in (dim for dim, size in enumerate(array.shape) if size > 1):
-            try:
-                program = gs.shard(graph, nproc=3, hints={name: dim})
-            except gs.GraphError as error:
-                assert case.name.startswith("Reshape") and "reshaped block" in str(error)
-                continue
+            program = gs.shard(graph, nproc=3, hints={name: dim})
             for results in gs.simulate(program, feed_of(arrays)):
                 for got, want in zip(
                     results, expected if isinstance(expected, tuple | list) else [expected], strict=True
@@ -203,3 +200,73 @@ def test_programs_that_share_variables_must_split_them_alike(world, own_name):
         world(4).run(on_mesh("b"))  # Its parts have the same shapes.
     with pytest.raises(gs.ConfigError, match="as shard gave it"):
         gs.shard(graph(ops.Neg), like=gs.Program(doubling.graphs))
+
+
+def test_an_axis_that_is_the_whole_world_may_have_its_name():
+    graph, feeds = transformer()
+    assert_agrees(graph, gs.shard(graph, mesh={WORLD: 2, "dp": 1}), feeds)
+
+
+SPLIT_SUMS = {
+    "ReduceSum": (lambda x: ops.ReduceSum(x, [0]), 1),
+    "ReduceMean": (lambda x: ops.ReduceMean(x, [0]), 1 / 4),
+    "UnsortedSegmentSum": (lambda x: ops.UnsortedSegmentSum(x, [0, 0, 0, 0], 1)[0], 1),
+    "MatMul": (lambda x: ops.MatMul(x[None], np.ones((4, 1), np.float16), np.zeros(1, np.float16))[0, 0], 1),
+}
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("name", SPLIT_SUMS)
+def test_the_parts_of_a_half_precision_sum_neither_overflow_nor_round(name, engine):
+    function, factor = SPLIT_SUMS[name]
+    overflowing, cancelling = np.float16([60000, 60000, -60000, -59008]), np.array([256, 1, -256, 1], bfloat16)
+    for x, total in [(overflowing, 992), (cancelling, 2)][: 1 if name == "MatMul" else 2]:
+        program = gs.shard(graph_of(function, [x]), nproc=2, hints={"x0": 0})
+        for results in gs.simulate(program, {"x0": x}, engine=engine):
+            assert_same_bits(results, [np.array(total * factor, x.dtype)])
+
+
+@pytest.mark.parametrize("name", SPLIT_SUMS)
+def test_a_split_half_precision_sum_has_the_same_bits_in_fixed_point(name):
+    x = np.float16([0.3, -1.7, 2.1, 0.011])
+    graph = graph_of(lambda x: SPLIT_SUMS[name][0](x * x * 0.37), [x])
+    split = gs.fixed_point(gs.shard(graph, nproc=2, hints={"x0": 0}), 8)
+    assert_same_bits(gs.simulate(split, {"x0": x})[0], gs.simulate(gs.fixed_point(graph, 8), {"x0": x})[0])
+
+
+UP, DOWN = np.arange(32.0).reshape(4, 8), np.arange(16.0).reshape(8, 2)
+
+
+@pytest.mark.parametrize("size", ["k", -1])
+@pytest.mark.parametrize("hints", [None, {"x0": 0}])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, one: (x @ UP * ops.Sigmoid(one)[None]) @ DOWN,
+        lambda x, one: (x @ UP * one[:, None]) @ DOWN,
+        lambda x, one: (x @ UP * ops.BroadcastTo(one, [8])) @ DOWN,
+        lambda x, one: x[:, None] @ (one[:, None, None] * UP),
+        lambda x, one: ops.Scatter(x, ops.Cast(one, dst_type=gs.DataType.DT_INT64), x[:, :2] * 3, axis=1),
+    ],
+    ids=["columns", "rows", "BroadcastTo", "batch of a product", "Scatter's one index"],
+)
+def test_a_size_that_may_only_broadcast_is_not_cut(function, hints, size):
+    arrays = [np.arange(8.0).reshape(2, 4), np.array([2.0])]
+    graph = graph_of(function, arrays, lambda index, _: [["n", 4], [size]][index])
+    assert_agrees(graph, gs.shard(graph, nproc=2, hints=hints), feed_of(arrays))
+
+
+def test_saving_fewer_ranks_over_more_leaves_no_stale_rank():
+    graph = graph_of(lambda x: x @ np.ones((8, 32)), [np.ones((2, 8))])
+    gs.shard(graph, nproc=11).save("ranks")
+    graph.save("ranks/rank_whole.pbtxt")
+    gs.shard(graph, nproc=2).save("ranks")
+    assert sorted(path.name for path in Path("ranks").iterdir()) == ["rank0.pbtxt", "rank1.pbtxt", "rank_whole.pbtxt"]
+
+
+def test_a_transformed_program_keeps_its_plan():
+    graph = graph_of(lambda x: x @ np.ones((32, 64)), [np.ones((2, 32))])
+    program = gs.shard(graph, mesh={"tp": 2})
+    for changed in (gs.fixed_point(program),):
+        assert str(changed).startswith(f"{program}\nThen it was ")
+        assert dict(gs.shard(graph, like=changed).graphs[0].groups) == {"tp": ((0, 1),)}

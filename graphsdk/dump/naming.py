@@ -32,8 +32,11 @@ def save(graph: GraphBody, path: PathLike) -> Path:
     return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
 
 
-def save_all(graphs: Mapping[str, GraphBody], directory: PathLike) -> list[Path]:
-    """Save several graphs under these file names. None appears unless all could be written."""
+def save_all(graphs: Mapping[str, GraphBody], directory: PathLike, replaces: str) -> list[Path]:
+    """Save several graphs under these file names. None appears unless all could be written.
+
+    The folder's other files whose names match the pattern `replaces` are then removed.
+    """
     folder = as_path(directory)
     with (
         staging(folder, f"the graphs into {folder}"),
@@ -43,6 +46,9 @@ def save_all(graphs: Mapping[str, GraphBody], directory: PathLike) -> list[Path]
             save(graph, Path(draft, name))
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name in graphs):  # weights first
             path.replace(folder / path.name)
+        for path in folder.iterdir():
+            if re.fullmatch(replaces, path.name) and path.name not in graphs and not path.is_dir():
+                path.unlink(missing_ok=True)
     return [folder / name for name in graphs]
 
 

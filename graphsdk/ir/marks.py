@@ -5,7 +5,7 @@ from typing import Any
 
 # On a rank's part of a weight. Parts are different values, even where their numbers agree.
 SPLIT_MARK = "_split"
-# From `shard` to `fixed_point`: this node only moves a value from one layout to another.
+# From `shard` to `fixed_point`: this node only moves a value to another layout or a wider float type.
 MOVE_MARK = "_moves"
 # From `shard` to `fixed_point`: this Mul weights a rank's mean by its fraction of the elements.
 SHARE_MARK = "_share"

@@ -54,9 +54,9 @@ def fixed_point(
     graphs = graph_per_rank(graph, None)
     done = {own: _converted(own, format) for own in dict.fromkeys(graphs)}
     results = [done[own] for own in graphs]
-    return cast(
-        G, results[0] if isinstance(graph, Graph) else Program(results) if isinstance(graph, Program) else results
-    )
+    if isinstance(graph, Program):
+        return cast(G, graph._transformed(results, "converted to fixed point"))
+    return cast(G, results[0] if isinstance(graph, Graph) else results)
 
 
 def _converted(graph: Graph, format: Format, is_branch: bool = False) -> Graph:

@@ -66,6 +66,8 @@ class Writer:
             return self.widened(value)
         if MOVE_MARK not in node.annotations:
             return fixed.WideMul(*self.factors(node))
+        if node.op.name == "Cast":
+            return self.terms(node.operands[0])
         if value not in self.summed:
             inputs = [self.terms(x) if is_float(x) else self.plain(x) for x in node.operands]
             results = Call(self.builder, node, ()).again(*inputs)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk import ops
+from graphsdk import dtypes, ops
 from graphsdk.builder import Replay, TensorHolder, scopes
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
@@ -13,10 +13,11 @@ from graphsdk.ops import linalg
 from graphsdk.ops.elementwise import as_dtype
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 from graphsdk.transforms.sharding import local
-from graphsdk.transforms.sharding.labels import RULES, shape
-from graphsdk.transforms.sharding.planner import AxisPlan, Placement
+from graphsdk.transforms.sharding.labels import RULES, Label, shape
+from graphsdk.transforms.sharding.planner import AxisPlan, Placement, Spans
 
 Layout = Mapping[int, Placement]  # by axis; along the others the value is whole
+Cut = tuple[int, Label, Spans]  # the axis, what is cut along it, and who has which part
 
 
 class Axis(NamedTuple):
@@ -59,28 +60,39 @@ class RankWriter:
         elif node.op.name == "Shape" and self.layouts[node.operands[0]] and None not in (node.type.known or [None]):
             outputs = [ops.Cast(replay.tensor(replay.sizes(shape(node.inputs[0]))), dst_type=node.type.dtype)]
         else:
-            why = f"{node.op.name} {'needs it whole' if node.op.name in RULES else 'has no rule for splitting'}"
-            inputs = [
-                value
-                and self.fetch(value, {at: (c.inputs[i], spans) for at, c, spans in cuts if i in c.inputs}, why)._value
-                for i, value in enumerate(node.inputs)
-            ]
-            own = [(label, spans[self.position[at]]) for at, label, spans in cuts]
-            outputs = local.localize(replay, replay.copy, node, list(inputs), own)
-            if partial := [cut for cut in cuts if cut[1].reduction]:
-                for at, label, spans in partial:
-                    if label.reduction == "sum" and spans.index(spans[self.position[at]]) != self.position[at]:
-                        outputs = [ops.ZerosLike(outputs[0])]  # An earlier rank has the same part.
-                    outputs = [ops.HcomAllReduce(outputs[0], label.reduction, self.axes[at].group)]  # type: ignore[arg-type]
-                    self.reasons[outputs[0]._node.name] = f"joins the parts of {node.name}"
-                if node.op.name in linalg.MATMULS and len(inputs) > 2 and (bias := inputs[2]):
-                    outputs = [as_dtype(outputs[0] + replay.tensor(bias), node.type.dtype)]
+            outputs = self.compute(node, cuts)
         for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
             self.layouts[value], self.forms[value] = layout, [(layout, tensor)]
             if node.op.name not in ("Variable", "Assign") and (wanted := self.pinned(value, layout)) != layout:
                 self.forms[value].insert(0, (wanted, self.fetch(value, wanted, "a hint asks for it")))
                 self.layouts[value] = wanted
         replay.replace(node, [tensor._value for tensor in outputs])
+
+    def compute(self, node: Node, cuts: Sequence[Cut]) -> list[TensorHolder]:
+        """This rank's part of the node's outputs."""
+        why = f"{node.op.name} {'needs it whole' if node.op.name in RULES else 'has no rule for splitting'}"
+        inputs: list[Value | None] = []
+        for index, value in enumerate(node.inputs):
+            layout = {at: (label.inputs[index], spans) for at, label, spans in cuts if index in label.inputs}
+            inputs.append(None if value is None else self.fetch(value, layout, why)._value)
+        own_cuts = [(label, spans[self.position[at]]) for at, label, spans in cuts]
+        reductions = [cut for cut in cuts if cut[1].reduction]
+        if not reductions:
+            return local.localize(self.replay, self.replay.copy, node, inputs, own_cuts)
+
+        bias = inputs[2] if node.op.name in linalg.MATMULS and linalg.bias_of(node) else None
+        if inputs[0] is not None and _needs_fp32_parts(node):
+            with scopes.marked({MOVE_MARK: True}):
+                inputs[0] = as_dtype(self.replay.tensor(inputs[0]), dtypes.FP32)._value
+        (result,) = local.localize(self.replay, self.replay.copy, node, inputs, own_cuts)
+        for at, label, spans in reductions:
+            if label.reduction == "sum" and spans.index(spans[self.position[at]]) != self.position[at]:
+                result = ops.ZerosLike(result)  # An earlier rank has the same part.
+            result = ops.HcomAllReduce(result, label.reduction, self.axes[at].group)  # type: ignore[arg-type]
+            self.reasons[result._node.name] = f"joins the parts of {node.name}"
+        if bias is not None:
+            result = result + self.replay.tensor(bias)
+        return [as_dtype(result, node.type.dtype)]
 
     def pinned(self, value: Value, layout: Layout) -> Layout:
         pins = {at: axis.plan.pins[value] for at, axis in enumerate(self.axes) if value in axis.plan.pins}
@@ -131,3 +143,14 @@ class RankWriter:
                 with scopes.marked({MOVE_MARK: True}):
                     tensor = local.slice_of(tensor, dim, spans[self.position[at]])
         return tensor
+
+
+def _needs_fp32_parts(node: Node) -> bool:
+    """Whether the ranks' parts of a sum stay in fp32 until they are joined, as the terms do on one device.
+
+    In fp16 a part can overflow where the whole does not. bf16 has the range of fp32, so its products, which make up
+    most of a model's traffic, are sent as they are.
+    """
+    if node.op.name in linalg.MATMULS:
+        return node.type.dtype is dtypes.FP16
+    return node.type.dtype in dtypes.HALVES and node.op.name in ("ReduceSum", "ReduceMean", "UnsortedSegmentSum")

@@ -111,8 +111,14 @@ def _mesh(nproc: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
         return {WORLD_GROUP: checked_nproc(nproc)}
     if not isinstance(mesh, Mapping) or not mesh or not all(isinstance(n, int) and n > 0 for n in mesh.values()):
         raise ConfigError(f"mesh must map names to sizes, as {{'dp': 2, 'tp': 4}} does; got {mesh!r:.60}")
-    if nproc not in (None, total := checked_nproc(math.prod(mesh.values()))):
+    total = checked_nproc(math.prod(mesh.values()))
+    if nproc not in (None, total):
         raise ConfigError(f"the mesh {dict(mesh)} has {total} ranks, but nproc is {nproc}")
+    if mesh.get(WORLD_GROUP, total) not in (1, total):
+        raise ConfigError(
+            f"the mesh's axis {WORLD_GROUP!r} has {mesh[WORLD_GROUP]} ranks, but the group of that name has all "
+            f"{total}; give the axis another name, such as 'tp'"
+        )
     return dict(mesh)
 
 

@@ -75,6 +75,14 @@ def _along(node: Node, kept: Iterable[int], inputs: Iterable[int]) -> Iterator[L
         )
 
 
+def _unless_broadcast(node: Node, labels: Iterable[Label]) -> Iterator[Label]:
+    """The labels whose inputs all have the output's size. Any other size is a name that a feed may make 1."""
+    for label in labels:
+        size = shape(node.outputs[0])[label.outputs[0]]
+        if all(shape(node.inputs[index])[dim] == size for index, dim in label.inputs.items()):
+            yield label
+
+
 def _except(node: Node, *axes: int) -> list[int]:
     rank = len(shape(node.outputs[0]))
     return [dim for dim in range(rank) if dim not in [axis % rank for axis in axes]]
@@ -84,22 +92,20 @@ def _static(node: Node, index: int) -> tuple[int, ...] | None:
     return node.operands[index].type.ints
 
 
-@rule(
-    *(name for name in vars(elementwise) if name in REGISTRY),
-    "Assign",
-    "Const",
-    "Variable",
-    "GeluGrad",
-    "ApplyDropout",
-    *ADAMS,
-)
+@rule("Assign", "Const", "Variable", "GeluGrad", "ApplyDropout", *ADAMS)
 def _elementwise(node: Node) -> Iterable[Label]:
     return _along(node, _except(node), [index for index, value in enumerate(node.inputs) if value])
 
 
+@rule(*(name for name in vars(elementwise) if name in REGISTRY))
+def _broadcasting(node: Node) -> Iterable[Label]:
+    return _unless_broadcast(node, _elementwise(node))
+
+
 @rule("SoftmaxV2", "RotaryMul")
 def _rowwise(node: Node) -> Iterable[Label]:
-    return _along(node, _except(node, *node.attrs.get("axes", [-1])), range(len(node.inputs)))
+    kept = _except(node, *node.attrs.get("axes", [-1]))
+    return _unless_broadcast(node, _along(node, kept, range(len(node.inputs))))
 
 
 @rule("RmsNorm", "AddRmsNorm", "LayerNorm")
@@ -132,7 +138,10 @@ def _joins(node: Node) -> Iterable[Label]:
 def _scatter(node: Node) -> Iterable[Label]:
     for label in _along(node, _except(node, node.attrs["axis"]), [0, 2]):
         has_own_indices = label.outputs[0] == 0 and shape(node.inputs[1]) not in ((), (1,))
-        yield label._replace(inputs={**label.inputs, 1: 0}) if has_own_indices else label
+        if has_own_indices:
+            yield from _unless_broadcast(node, [label._replace(inputs={**label.inputs, 1: 0})])
+        else:
+            yield label
 
 
 @rule("GatherElements", "ScatterElements")
@@ -144,8 +153,9 @@ def _by_elements(node: Node) -> Iterable[Label]:
 
 @rule("BroadcastTo", "Fill")
 def _spread(node: Node) -> Iterable[Label]:
-    is_spelled = dims.UNKNOWN not in shape(node.outputs[0])
-    return _along(node, _except(node), [0] * (node.op.name == "BroadcastTo")) if is_spelled else ()
+    if dims.UNKNOWN in shape(node.outputs[0]):
+        return ()
+    return _unless_broadcast(node, _along(node, _except(node), [0] if node.op.name == "BroadcastTo" else []))
 
 
 @rule("Transpose")
@@ -242,7 +252,7 @@ def _reduce(node: Node) -> Iterable[Label]:
 def _matmul(node: Node) -> Iterable[Label]:
     result, (flip1, flip2) = shape(node.outputs[0]), linalg.transposes(node.attrs)
     rank, last1, last2 = len(result), len(shape(node.inputs[0])) - 1, len(shape(node.inputs[1])) - 1
-    yield from _along(node, range(rank - 2), [0, 1])
+    yield from _unless_broadcast(node, _along(node, range(rank - 2), [0, 1]))
     yield Label({0: last1 - (not flip1)}, {0: rank - 2}, result[-2])
     yield Label({1: last2 - flip2} | ({2: 0} if linalg.bias_of(node) else {}), {0: rank - 1}, result[-1])
     yield Label({0: last1 - flip1, 1: last2 - (not flip2)}, {}, shape(node.inputs[1])[last2 - (not flip2)], "sum")
@@ -287,4 +297,6 @@ def _training_attention(node: Node) -> Iterable[Label]:
     kv_heads = node.attrs["num_key_value_heads"] or node.attrs["num_heads"]
     yield Label(heads, dict.fromkeys(results, inner if is_grad else outer), kv_heads)
     own_mask = [4] if len(shape(mask)) > 2 and shape(mask)[0] != 1 else []
-    yield Label(dict.fromkeys([*heads, *own_mask], 0), dict.fromkeys(results, 0), shape(node.inputs[0])[0])
+    batch = shape(node.inputs[0])[0]
+    if not own_mask or shape(mask)[0] == batch:
+        yield Label(dict.fromkeys([*heads, *own_mask], 0), dict.fromkeys(results, 0), batch)
