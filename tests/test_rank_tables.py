@@ -1,4 +1,6 @@
+import html
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -6,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, ROOT
 
+from graphsdk import ConfigError
 from graphsdk.cli import main
 from graphsdk.topology import inspect_table
+from graphsdk.topology.place import find_place
 
 TABLES = DATA / "rank_tables"
 EXPECTED = json.loads((TABLES / "expected.json").read_text())["tables"]
@@ -48,47 +52,150 @@ def test_all_faults_are_listed_at_once_with_path_value_and_remedy():
 
 
 @pytest.mark.parametrize(
-    ("name", "path", "value", "kind", "words"),
+    ("name", "version", "chips"),
     [
-        ("two-servers.json", "server_count", None, "warnings", "server_count is missing"),
-        ("two-servers.json", "status", None, "warnings", "status is missing"),
-        ("two-servers.json", "status", "Completed ", "warnings", 'write "completed"'),
-        ("two-servers.json", "version", 1.0, "warnings", '"1.0"'),
-        ("two-servers.json", "version", None, "warnings", '"1.0"'),
-        ("two-servers.json", "server_list.1.device.0.device_ip", "127.1.0.1", "warnings", "has the same"),
-        ("two-servers.json", "server_list.1.device.0.device_ip", "::1", "warnings", "mixes IPv4 and IPv6"),
-        ("two-servers.json", "server_list.0.host_ip", "reserve", "warnings", "not an IP address"),
-        ("two-servers.json", "server_list.0.device.0.device_port", "0", "warnings", "1 to 65535"),
-        ("two-servers.json", "server_count", "3", "errors", "lists 2 servers"),
-        ("two-servers.json", "version", "1.1", "errors", "graphsdk reads"),
-        ("two-servers.json", "server_list.1.server_id", "box_a", "errors", "give each server its own"),
-        ("two-servers.json", "server_list.1.device", [], "errors", "at least one card"),
-        ("two-servers.json", "server_list.0.device.0.rank_id", "-1", "errors", "whole number"),
-        ("two-servers.json", "server_list.0.device.0.rank_id", True, "errors", "whole number"),
-        ("two-servers.json", "server_list.0.device.0.device_id", None, "errors", "device_id is missing"),
-        ("two-servers.json", "prefill_device_list", [], "errors", "vllm-ascend"),
-        ("two-servers.json", "server_group_list", [], "errors", "ClusterD"),
-        ("a5.json", "peer_list", [], "errors", "topology file"),
-        ("a5.json", "rank_list.0.rank_id", "0", "warnings", "wants a number"),
-        ("a5.json", "rank_count", 3, "errors", "lists 2 ranks"),
-        ("super-pod.json", "super_pod_list.0.server_list.1.server_id", "box_c", "errors", "no such server"),
-        ("super-pod.json", "server_list.1.device.0.super_device_id", "0", "warnings", "has the same"),
-        ("legacy-cloud.json", "group_list.0.device_count", "8", "errors", "lists 2 cards"),
+        ("two-servers.json", "1.0", ["910", "300I Duo", "A2", "A3"]),
+        ("three-faults.json", "1.0", ["910", "300I Duo", "A2", "A3"]),
+        ("super-pod.json", "1.2", ["A3"]),
+        ("a5.json", "2.0", ["A5"]),
+        ("legacy-cloud.json", "legacy cloud", ["910"]),
+        ("legacy-lab.json", "legacy lab", ["910"]),
     ],
 )
-def test_edits(name, path, value, kind, words):
-    report = edited(name, path, value)
-    assert words in "\n".join(getattr(report, kind))
-    assert (report.table is None) == (kind == "errors")
+def test_the_version_and_its_chips_are_printed(capsys, name, version, chips):
+    report = check(capsys, TABLES / name)[1]
+    assert (report["version"], report["chips"]) == (version, chips)
+    main(["rank-table", "check", str(TABLES / name)])
+    assert f"version {version}; chips that take it: {', '.join(chips)}\n" in capsys.readouterr().out
 
 
-def test_legacy_lab_tables_give_each_instance_its_rank():
-    instances = [{"rank_id": r, "server_id": "box", "devices": [{"device_id": d}]} for r, d in ("14", "06")]
-    group = {"group_name": "", "instance_count": "2", "device_num": "2", "server_num": "1", "instance_list": instances}
-    table = {"status": "completed", "deploy_mode": "lab", "group_count": "1", "group_list": [group]}
-    Path("t.json").write_text(json.dumps(table))
+def test_a_table_for_another_generation_of_chips(capsys):
+    status, report = check(capsys, TABLES / "two-servers.json", "--strict", "--chip", "A5")
+    assert (status, report["warnings"]) == (1, ["the chip A5 takes no table of version 1.0; use one of version 2.0"])
+    assert check(capsys, TABLES / "a5.json", "--strict", "--chip", "A5")[0] == 0
+
+
+def cloud_table(pods):
+    """`pods` maps each pod's name to its server and its cards."""
+    addresses = (f"127.1.0.{number}" for number in range(1, 255))
+    instances = [
+        {
+            "pod_name": name,
+            "server_id": server,
+            "devices": [{"device_id": str(device), "device_ip": next(addresses)} for device in devices],
+        }
+        for name, (server, devices) in pods.items()
+    ]
+    groups = [
+        {"group_name": "", "instance_count": "1", "device_count": str(len(pod["devices"])), "instance_list": [pod]}
+        for pod in instances
+    ]
+    Path("t.json").write_text(json.dumps({"status": "completed", "group_count": str(len(pods)), "group_list": groups}))
+    return inspect_table("t.json")
+
+
+def test_cloud_ranks_go_by_server_id_as_text_and_then_by_device():
+    report = cloud_table({"job-0": ("127.0.0.9", [5, 1]), "job-1": ("127.0.0.10", [7]), "job-2": ("127.0.0.10", [2])})
+    assert report.table.cards == (("127.0.0.10", 2), ("127.0.0.10", 7), ("127.0.0.9", 1), ("127.0.0.9", 5))
+    assert report.warnings == []
+    (note,) = report.notes
+    assert 'rank 0 is in pod "job-2"' in note and "ModelArts" in note and 'puts it in "job-0"' in note
+
+
+@pytest.mark.parametrize("names", [("job-10", "job-9"), ("first", "second")])
+def test_modelarts_is_not_named_where_it_has_the_same_order_or_none(names):
+    assert cloud_table({names[0]: ("b", [0]), names[1]: ("a", [0])}).notes == []
+
+
+def escaped_once(text):
+    return json.dumps(text)[1:-1]
+
+
+@pytest.mark.parametrize(
+    "paste",
+    [
+        escaped_once,
+        json.dumps,
+        lambda text: escaped_once(json.dumps(json.loads(text))),
+        lambda text: escaped_once(escaped_once(text.replace("\n", "\r\n").replace("  ", "\t"))),
+        lambda text: text.replace('"', '\\"'),
+        lambda text: "hccl.json: '" + escaped_once(text) + "'",
+        lambda text: '"' + text.replace('"', '""') + '"',
+        html.escape,
+    ],
+)
+def test_escaped_quotes_are_named_and_the_remedy_works(paste):
+    text = paste((TABLES / "two-servers.json").read_text())
+    Path("t.json").write_text(text)
+    (error,) = inspect_table("t.json").errors
+    assert "escaped quotes" in error and "keep only the table, from its { to its }" in error
+
+    text = text[text.index("{") : text.rindex("}") + 1].replace(re.search(r'replace each (\S+) with "', error)[1], '"')
+    for escape in re.findall(r"remove each (\\+\w)", error):
+        text = text.replace(escape, "")
+    Path("t.json").write_text(text)
     report = inspect_table("t.json")
-    assert ([card.device_id for card in report.table.cards], report.warnings) == ([6, 4], [])
+    assert (report.table.digest, report.warnings) == (inspect_table(TABLES / "two-servers.json").table.digest, [])
+
+
+def test_a_table_inside_another_document_is_named():
+    Path("t.json").write_text(json.dumps({"data": {"hccl.json": (TABLES / "a5.json").read_text()}}))
+    assert "escaped quotes" in inspect_table("t.json").errors[0]
+
+
+# In quadratic time, each case of the next two tests would outlast the time-out many times over.
+@pytest.mark.parametrize("piece", ['\\"', "\\", '"\\', ", ", "/*", '""', "\\n"])
+def test_long_runs_of_punctuation_are_refused_in_linear_time(piece):
+    Path("t.json").write_text('{"' + piece * 300_000)
+    assert "not JSON" in inspect_table("t.json").errors[0]
+
+
+@pytest.mark.slow
+def test_the_largest_world_is_checked_in_linear_time(capsys):
+    hosts = ",".join(f"127.1.{at // 256}.{at % 256}" for at in range(65536))
+    assert main(["rank-table", "new", "--devices", "0", "--hosts", hosts]) == 0
+    text = capsys.readouterr().out
+    Path("t.json").write_text(text)
+    assert main(["rank-table", "check", "t.json", "--strict"]) == 0
+    assert "is valid: world size 65536" in capsys.readouterr().out
+
+    Path("t.json").write_text(escaped_once(text))
+    assert "escaped quotes" in inspect_table("t.json").errors[0]
+    Path("t.json").write_text(re.sub(r'"rank_id": "\d+"', '"rank_id": "0"', text))
+    assert len(inspect_table("t.json").errors) == 65535
+
+
+def test_the_command_that_a_broken_file_suggests_works(capsys):
+    Path("t.json").write_text("{")
+    assert main(re.search(r"`graphsdk (.*)`", inspect_table("t.json").errors[0])[1].split()) == 0
+    Path("t.json").write_text(capsys.readouterr().out)
+    assert check(capsys, "t.json", "--strict")[0] == 0
+
+
+def test_json_that_only_python_takes_and_a_wrong_suffix_are_warnings():
+    Path("t.txt").write_text((TABLES / "a5.json").read_text().replace("{", '{"load": NaN,', 1))
+    constant, suffix = inspect_table("t.txt").warnings
+    assert "NaN, which strict JSON does not allow" in constant and "end in .json" in suffix
+
+
+def test_the_remedies_for_a_rank_that_is_started_by_hand_work(monkeypatch):
+    options = {"ge.exec.rankTableFile": TABLES / "two-servers.json", "ge.exec.rankId": 2}
+    with pytest.raises(ConfigError, match="pass local=True.* set GRAPHSDK_SERVER_ID to 'box_b', or set MASTER_ADDR"):
+        find_place(options, local=False)
+    assert find_place(options, local=True).neighbours == [0, 1, 2, 3]
+    for variable, value in (("GRAPHSDK_SERVER_ID", "box_b"), ("MASTER_ADDR", "127.0.0.2")):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, value)
+            assert find_place(options, local=False).neighbours == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"ge.exec.rankId": 2}, "has ranks 0 to 1"), ({"ge.exec.rankId": 1, "ge.exec.deviceId": 1}, "set it to 7")],
+)
+def test_a_process_must_match_its_entry(options, words):
+    with pytest.raises(ConfigError, match=words):
+        find_place({"ge.exec.rankTableFile": TABLES / "label-only.json"} | options, local=False)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +237,10 @@ def test_files_that_are_no_table(text, words):
     assert words in inspect_table("t.json").errors[0]
 
 
-@given(st.sampled_from(["super-pod.json", "a5.json", "legacy-cloud.json"]), st.randoms(use_true_random=False))
+@given(
+    st.sampled_from(["super-pod.json", "a5.json", "legacy-cloud.json", "legacy-lab.json"]),
+    st.randoms(use_true_random=False),
+)
 def test_any_value_anywhere_gives_a_table_or_an_error(name, random):
     place, path = json.loads((TABLES / name).read_text()), []
     while isinstance(place, dict | list) and (not path or random.random() < 0.9):

@@ -6,7 +6,8 @@ import json
 import re
 
 from graphsdk.cli.common import Commands, add_command, printable
-from graphsdk.topology import RankTable, inspect_table
+from graphsdk.topology import CHIPS, RankTable, inspect_table
+from graphsdk.topology.dialects import TableReport
 from graphsdk.topology.table import MAX_RANKS, Card
 
 
@@ -17,6 +18,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(actions, "check", check)
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--strict", action="store_true", help="also fail on what works here but HCCL would refuse")
+    parser.add_argument("--chip", choices=CHIPS, help="check for this chip (default: any that takes the version)")
     parser.add_argument("--json", action="store_true")
 
     parser = add_command(actions, "new", new)
@@ -48,29 +50,44 @@ def _hosts(text: str) -> list[str]:
 
 def check(arguments: argparse.Namespace) -> int:
     """list everything that is wrong with a table"""
-    report = inspect_table(arguments.file)
-    table, fails = report.table, bool(report.errors or (arguments.strict and report.warnings))
+    report = inspect_table(arguments.file, arguments.chip)
     if arguments.json:
-        facts = {
-            "world_size": table.world_size if table else None,
-            "servers": len(table.servers) if table else None,
-            "devices": [card.device_id for card in table.cards] if table else None,
-        }
-        print(json.dumps(facts | {"errors": report.errors, "warnings": report.warnings}, indent=2))
-        return int(fails)
-    for kind, notes in (("error", report.errors), ("warning", report.warnings)):
-        for note in notes:
-            print(printable(f"{kind}: {note}"))
-    for server in table.servers if table else ():
-        assert table is not None
-        cards = ", ".join(f"rank {rank} on device {table.cards[rank].device_id}" for rank in table.ranks_on(server))
-        print(printable(f"server {server}: {cards}"))
+        _print_json(report)
+    else:
+        _print_text(report, arguments.file)
+    return int(bool(report.errors or (arguments.strict and report.warnings)))
+
+
+def _print_json(report: TableReport) -> None:
+    table = report.table
+    facts = {
+        "world_size": table.world_size if table else None,
+        "servers": len(table.servers) if table else None,
+        "devices": [card.device_id for card in table.cards] if table else None,
+        "errors": report.errors,
+        "warnings": report.warnings,
+        "notes": report.notes,
+        "version": report.version,
+        "chips": report.chips,
+    }
+    print(json.dumps(facts, indent=2))
+
+
+def _print_text(report: TableReport, file: str) -> None:
+    for kind, messages in (("error", report.errors), ("warning", report.warnings), ("note", report.notes)):
+        for message in messages:
+            print(printable(f"{kind}: {message}"))
+    if (table := report.table) is not None:
+        for server in table.servers:
+            cards = ", ".join(f"rank {rank} on device {table.cards[rank].device_id}" for rank in table.ranks_on(server))
+            print(printable(f"server {server}: {cards}"))
+    if report.version is not None:
+        print(f"version {report.version}; chips that take it: {', '.join(report.chips) or 'none'}")
     if table is None:
-        print(f"{arguments.file} cannot be used")
+        print(printable(f"{file} cannot be used"))
     else:
         verdict = "works here, but HCCL would refuse it" if report.warnings else "is valid"
-        print(f"{arguments.file} {verdict}: world size {table.world_size}")
-    return int(fails)
+        print(printable(f"{file} {verdict}: world size {table.world_size}"))
 
 
 def new(arguments: argparse.Namespace) -> None:

@@ -1,20 +1,39 @@
-"""HCCL's rank table dialects: 1.0, 1.2, 2.0, legacy cloud and legacy lab."""
+"""Reading a rank table: which of HCCL's dialects it is in, and what is wrong with it."""
 
-import collections
 import dataclasses
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from graphsdk import log
-from graphsdk.errors import ConfigError, FileError, name_ranks
+from graphsdk.errors import ConfigError, FileError
 from graphsdk.files import PathLike, read_bytes
 from graphsdk.topology import document
-from graphsdk.topology.document import Field, Problems
-from graphsdk.topology.table import Card, RankTable
+from graphsdk.topology.fields import Field, Problems
+from graphsdk.topology.legacy import CloudReader, LabReader
+from graphsdk.topology.rank_list import RankListReader
+from graphsdk.topology.reader import Reader
+from graphsdk.topology.server_list import ServerListReader
+from graphsdk.topology.table import RankTable
 
 MAX_TABLE_BYTES = 32 << 20
 _SHOWN_ERRORS = 30
+
+
+class _Dialect(NamedTuple):
+    list_key: str
+    reader: type[Reader]
+    chips: tuple[str, ...]
+
+
+_DIALECTS = {
+    "1.0": _Dialect("server_list", ServerListReader, ("910", "300I Duo", "A2", "A3")),
+    "1.2": _Dialect("server_list", ServerListReader, ("A3",)),
+    "2.0": _Dialect("rank_list", RankListReader, ("A5",)),
+    "legacy cloud": _Dialect("group_list", CloudReader, ("910",)),
+    "legacy lab": _Dialect("group_list", LabReader, ("910",)),
+}
+_NUMBERED_VERSIONS = ("1.0", "1.2", "2.0")
 
 _OTHER_KINDS = {
     "server_group_list": "a ClusterD global table",
@@ -26,37 +45,42 @@ _OTHER_KINDS = {
 
 @dataclasses.dataclass
 class TableReport(Problems):
-    table: RankTable | None = None
+    table: RankTable | None = None  # None if there are errors
+    version: str | None = None
+    chips: list[str] = dataclasses.field(default_factory=list)  # those whose own rules the table keeps
 
 
-def inspect_table(path: PathLike) -> TableReport:
-    """Everything that is wrong with a table, and the table itself if nothing is an error."""
+def inspect_table(path: PathLike, chip: str | None = None) -> TableReport:
+    """Everything that is wrong with a table. With `chip`, the rules that only this chip has count too."""
     report = TableReport()
     try:
         root = document.parse(read_bytes(path, "rank table", MAX_TABLE_BYTES), report)
     except FileError as error:
         report.errors.append(str(error))
         return report
-    if root is not None:
-        reader = _Reader(root)
-        reader.read()
-        report.errors, report.warnings = (list(dict.fromkeys(notes)) for notes in (report.errors, report.warnings))
-        if not report.errors:
-            report.table = reader.table(Path(path).absolute())
-            if Path(path).is_file() and Path(path).suffix != ".json":
-                report.warnings.append("GE wants the file's name to end in .json; rename it")
+    if root is not None and _is_finished_table(root):
+        report.version = _find_version(root)
+        if report.version is not None:
+            _read(root, report.version, chip, Path(path), report)
+    # A field that is read twice has its fault recorded twice.
+    report.errors = list(dict.fromkeys(report.errors))
+    report.warnings = list(dict.fromkeys(report.warnings))
     return report
 
 
 def read_table(path: PathLike) -> RankTable:
     report = inspect_table(path)
     if report.table is None:
-        shown = report.errors[:_SHOWN_ERRORS] + ["..."] * (len(report.errors) > _SHOWN_ERRORS)
+        shown = report.errors[:_SHOWN_ERRORS]
+        if len(report.errors) > _SHOWN_ERRORS:
+            shown.append("...")
         if len(shown) == 1 and str(path) in shown[0]:
             raise ConfigError(shown[0])
         raise ConfigError("\n  ".join([f"the rank table {path} cannot be used:", *shown]))
     for warning in report.warnings:
         log.logger.warning("%s: %s", path, warning)
+    for note in report.notes:
+        log.logger.info("%s: %s", path, note)
     return report.table
 
 
@@ -73,187 +97,80 @@ def choose_table(path: PathLike | None, nproc: int | None) -> RankTable:
     return read_table(path)
 
 
-class _Entry(NamedTuple):
-    rank: int | None
-    rank_field: Field
-    server: str | None
-    device: int | None
+def _is_finished_table(root: Field) -> bool:
+    """Whether this is a table for HCCL that its writer is done with. If not, that is recorded as an error."""
+    for key, kind in _OTHER_KINDS.items():
+        if root[key]:
+            root.error(f"this is {kind}, which HCCL does not read; use the job's HCCL rank table")
+            return False
+    status = root["status"]
+    if status.value == "initializing":
+        status.error('the scheduler is still writing the table; try again when it says "completed"')
+        return False
+    if status and str(status.value).strip().lower() != "completed":
+        status.error(status.set_to("completed"))
+        return False
+    if not any(root[dialect.list_key] for dialect in _DIALECTS.values()):
+        root["server_list"].error("a rank table has one (or a rank_list or group_list); is it the right file?")
+        return False
+    return True
 
 
-class _Reader:
-    def __init__(self, root: Field) -> None:
-        self.root = root
-        self.entries: list[_Entry] = []
-        self.host_ips: dict[str, str] = {}
-        self.seen: dict[object, str] = {}
-        self.families: dict[str, int] = {}
+def _find_version(root: Field) -> str | None:
+    """The key in _DIALECTS of the table's dialect, or None after an error."""
+    field, fitting = root["version"], _version_by_contents(root)
+    if not field and fitting not in _NUMBERED_VERSIONS:
+        root.optional("version")
+        root.optional("deploy_mode")
+        return fitting
 
-    def table(self, path: Path) -> RankTable:
-        ordered = sorted(self.entries, key=lambda entry: entry.rank or 0)
-        return RankTable(tuple(Card(e.server or "", e.device or 0) for e in ordered), self.host_ips, path)
+    version = fitting
+    if field:
+        version = str(float(field.value)) if field.value in (1, 2) else str(field.value)
+    remedy = field.set_to(fitting) if fitting in _NUMBERED_VERSIONS else "leave the field out"
+    if version == "1.1":
+        field.error('that version mixes CPU and NPU ranks; graphsdk reads "1.0", "1.2", "2.0" and the legacy tables')
+        return None
+    if version not in _NUMBERED_VERSIONS:
+        field.error(f'graphsdk reads "1.0", "1.2", "2.0" and the legacy tables, which have no version; {remedy}')
+        return None
+    list_key = _DIALECTS[version].list_key
+    if not root[list_key]:
+        field.error(f"that version has a {list_key}, but this table has a {_DIALECTS[fitting].list_key}; {remedy}")
+        return None
 
-    def read(self) -> None:
-        root, status, version = self.root, self.root["status"], self.root["version"]
-        if kind := next((kind for key, kind in _OTHER_KINDS.items() if root[key]), None):
-            return root.error(f"this is {kind}, which HCCL does not read; use the job's HCCL rank table")
-        if status.value != "completed" and str(status.value).strip().lower() == "completed":
-            status.warn('write "completed"')
-        elif status and status.value != "completed":
-            later = (
-                "the scheduler is still writing the table; try again when it says"
-                if status.value == "initializing"
-                else "write"
-            )
-            return status.error(f'{later} "completed"')
-        if not any(root[key] for key in ("server_list", "rank_list", "group_list")):
-            return root["server_list"].error(
-                "a rank table has one (or a rank_list or group_list); is it the right file?"
-            )
-        name = str(float(version.value)) if version.value in (1, 2) else str(version.value)
-        if not version and root["group_list"]:
-            self.legacy()
-        elif version and name not in ("1.0", "1.2", "2.0"):
-            return version.error('graphsdk reads "1.0", "1.2", "2.0" and the legacy tables, which have no version')
-        else:
-            name = name if version else "2.0" if root["rank_list"] else "1.0"
-            if version.value != name:
-                version.warn(f'write "version": "{name}"')
-            self.rank_list() if name == "2.0" else self.server_list()
-        if not status and name != "2.0":
-            status.warn('add "status": "completed"')
-        return self.check_ranks()
+    if not field:
+        field.warn(f"HCCL takes a table without it for a legacy one; {remedy}")
+    elif version == "1.0" and root["super_pod_list"].value:
+        field.warn(f"only version 1.2 has a super_pod_list; {field.set_to('1.2')}")
+    elif field.value != version:
+        field.warn(f"HCCL wants a string here; {field.set_to(version)}")
+    return version
 
-    def server_list(self) -> None:
-        servers = self.root["server_list"].items("server")
-        self.check_count(self.root["server_count"], len(servers), "servers")
-        cards = {}
-        for server in servers:
-            name = self.server_id(server["server_id"])
-            if first := self.repeats(("server", name), server["server_id"]) if name else None:
-                server["server_id"].error(f"{first} has the same; give each server its own")
-            if (addresses := self.addresses(server["host_ip"], "host_ip")) and name:
-                self.host_ips[name] = addresses[0]
-            cards[name] = server["device"].items("card")
-            for card in cards[name]:
-                self.card(card, name, card["rank_id"].number(), card["rank_id"])
-                if len(servers) > 1 and not (
-                    card["device_ip"].value or server["host_ip"] or self.root["super_pod_list"]
-                ):
-                    card["device_ip"].warn("with several servers HCCL needs it, or the server's host_ip")
-        if self.root["super_pod_list"].value:
-            self.super_pods(cards)
 
-    def super_pods(self, cards: dict[str | None, list[Field]]) -> None:
-        pods = self.root["super_pod_list"]
-        for pod in pods.items("super pod"):
-            pod["super_pod_id"].label()
-            for member in pod["server_list"].items("server"):
-                name = member["server_id"].label()
-                if name not in cards:
-                    member["server_id"].error("server_list has no such server; add it there, or remove it here")
-                elif first := self.repeats(("pod of", name), member["server_id"]):
-                    member["server_id"].error(f"{first} has the same; a server is in one super pod")
-                else:
-                    for field in (card["super_device_id"] for card in cards[name]):
-                        if not field:
-                            field.warn("HCCL needs it on each card of a super pod")
-                        elif first := self.repeats((pod.path, field.number()), field):
-                            field.warn(f"{first} has the same; number the cards of a super pod apart")
-        for name in cards:
-            if ("pod of", name) not in self.seen:
-                pods.warn(f"no super pod lists the server {name!r}; add it to one")
+def _version_by_contents(root: Field) -> str:
+    if root["group_list"]:
+        return "legacy lab" if root["deploy_mode"] else "legacy cloud"
+    if root["rank_list"]:
+        return "2.0"
+    return "1.2" if root["super_pod_list"].value else "1.0"
 
-    def rank_list(self) -> None:
-        ranks = self.root["rank_list"].items("rank")
-        self.check_count(self.root["rank_count"], len(ranks), "ranks", quoted=False)
-        for rank in ranks:
-            levels = rank["level_list"].items("level")
-            lowest = [level for level in levels if level["net_layer"].number(quoted=False) == 0]
-            if levels and not lowest:
-                rank["level_list"].error("give it a level with net_layer 0, which tells the rank's server")
-            if rank["local_id"]:
-                rank["local_id"].number(quoted=False)
-            else:
-                rank["local_id"].warn("HCCL needs it; give the card's number in its server")
-            for level in levels:
-                for address in level["rank_addr_list"].items("address") if level["rank_addr_list"].value else ():
-                    if address["addr_type"].value in ("IPV4", "IPV6"):
-                        address["addr"].addresses()
-            server = lowest[0]["net_instance_id"].label() if lowest else None
-            self.card(rank, server, rank["rank_id"].number(quoted=False), rank["rank_id"], quoted=False)
 
-    def legacy(self) -> None:
-        is_lab = bool(self.root["deploy_mode"])
-        groups = self.root["group_list"].items("group")
-        self.check_count(self.root["group_count"], len(groups), "groups")
-        for group in groups:
-            instances = group["instance_list"].items("instance")
-            start = len(self.entries)
-            for instance in instances:
-                server, cards = self.server_id(instance["server_id"]), instance["devices"].items("card")
-                if is_lab and len(cards) > 1:
-                    instance["devices"].error("with deploy_mode, an instance is one rank; give each card its own")
-                pod = instance["pod_name"]
-                if pod and (first := self.repeats(("pod", pod.label()), pod)):
-                    pod.warn(f"{first} has the same; give each instance its own")
-                for card in cards[:1] if is_lab else cards:
-                    self.card(card, server, instance["rank_id"].number() if is_lab else None, instance["rank_id"])
-            self.check_count(group["instance_count"], len(instances), "instances")
-            self.check_count(group["device_num" if is_lab else "device_count"], len(self.entries) - start, "cards")
-            if is_lab:
-                self.check_count(group["server_num"], len({e.server for e in self.entries[start:]}), "servers")
-        if not is_lab:  # HCCL numbers the ranks server by server, in rising device_id.
-            order = {server: at for at, server in enumerate(dict.fromkeys(e.server for e in self.entries))}
-            self.entries.sort(key=lambda entry: (order[entry.server], entry.device or 0))
-            self.entries = [entry._replace(rank=rank) for rank, entry in enumerate(self.entries)]
+def _read(root: Field, version: str, chip: str | None, path: Path, report: TableReport) -> None:
+    dialect = _DIALECTS[version]
+    status = root.optional("status") if version == "2.0" else root["status"]
+    if status.value != "completed" and (status or version != "2.0"):
+        status.warn(status.set_to("completed"))
+    if chip is not None and chip not in dialect.chips:
+        versions = " or ".join(name for name, other in _DIALECTS.items() if chip in other.chips)
+        report.warnings.append(f"the chip {chip} takes no table of version {version}; use one of version {versions}")
 
-    def server_id(self, field: Field) -> str | None:
-        name = field.label()
-        if name and len(name) > 64:
-            field.warn("HCCL takes at most 64 characters; shorten it")
-        return name
-
-    def card(self, card: Field, server: str | None, rank: int | None, rank_field: Field, quoted: bool = True) -> None:
-        device = card["device_id"].number(quoted)
-        if device is not None and server and (first := self.repeats((server, device), card["device_id"])):
-            card["device_id"].error(
-                f"device {device} stands twice in server {server!r}, also at {first}; list each card once"
-            )
-        for address in self.addresses(card["device_ip"], "device_ip"):
-            if first := self.repeats(address, card["device_ip"]):
-                card["device_ip"].warn(f"{first} has the same; give each card its own address")
-        card["backup_device_ip"].addresses()
-        for port in (card[key] for key in ("device_port", "host_port", "backup_device_port")):
-            if port.value not in (None, "") and (number := port.number(quoted)) is not None and not 0 < number < 65536:
-                port.warn("a port is from 1 to 65535")
-        self.entries.append(_Entry(rank, rank_field, server, device))
-
-    def addresses(self, field: Field, kind: str) -> list[str]:
-        addresses = field.addresses()
-        if addresses and self.families.setdefault(kind, addresses[0].version) != addresses[0].version:
-            field.warn("the table mixes IPv4 and IPv6; use one of them")
-        return list(map(str, addresses))
-
-    def repeats(self, key: object, field: Field) -> str | None:
-        """The path at which this key stood before, if it did."""
-        first = self.seen.setdefault(key, field.path)
-        return None if first == field.path else first
-
-    def check_count(self, field: Field, actual: int, what: str, quoted: bool = True) -> None:
-        if not field:
-            field.warn(f"HCCL's manual demands it; give the number of {what}, {actual}")
-        elif field.number(quoted) not in (None, actual) and actual:
-            field.error(f"the table lists {actual} {what}; mend the count, or the list")
-
-    def check_ranks(self) -> None:
-        size = len(self.entries)
-        counts = collections.Counter(entry.rank for entry in self.entries)
-        missing = [rank for rank in range(size) if rank not in counts]
-        remedy = f"number the {size} ranks 0 to {size - 1}, each once" + (
-            f" (missing: {name_ranks(missing)})" if missing else ""
-        )
-        for rank, field, *_ in self.entries:
-            if rank is not None and rank >= size:
-                field.error(f"rank {rank} is out of range; {remedy}")
-            elif rank is not None and counts[rank] > 1 and (first := self.repeats(("rank", rank), field)):
-                field.error(f"rank {rank} stands twice, also at {first}; {remedy}")
+    reader = dialect.reader(root, [chip] if chip in dialect.chips else dialect.chips)
+    reader.read()
+    reader.check_rank_ids()
+    if not report.errors:
+        reader.check_layout()
+        report.table = RankTable(reader.cards_by_rank(), reader.host_ips, path.absolute())
+    report.chips = reader.chips_that_take_it()
+    if path.is_file() and path.suffix != ".json":
+        report.warnings.append("GE wants the file's name to end in .json; rename it")

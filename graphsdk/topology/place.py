@@ -112,6 +112,12 @@ def find_place(options: Mapping[str, Any] | None, local: bool) -> Place:
         )
     local = local or os.environ.get(LOCAL) == "1"
     server = os.environ.get(SERVER_ID) or (card.server_id if os.environ.get("MASTER_ADDR") else None)
+    if len(table.servers) > 1 and not local and server is None:
+        raise ConfigError(
+            f"{table} has {len(table.servers)} servers. To run every rank on this machine, pass local=True. To join "
+            f"the other servers, set {SERVER_ID} to {card.server_id!r}, or set MASTER_ADDR. `graphsdk launch` has "
+            "--local and --server-id for these"
+        )
     if rank not in table.ranks_to_start(local, None if local else server):
         raise ConfigError(f"{SERVER_ID} is {server!r}, but {table} puts rank {rank} on {card.server_id!r}")
     return Place(table, rank, local or len(table.servers) == 1)

@@ -1,6 +1,7 @@
 """A rank table, whatever dialect it came in."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -35,17 +36,24 @@ class RankTable:
     def world_size(self) -> int:
         return len(self.cards)
 
-    @property
-    def servers(self) -> list[str]:
-        return list(dict.fromkeys(card.server_id for card in self.cards))
+    @functools.cached_property
+    def _ranks_by_server(self) -> dict[str, list[int]]:
+        ranks: dict[str, list[int]] = {}
+        for rank, card in enumerate(self.cards):
+            ranks.setdefault(card.server_id, []).append(rank)
+        return ranks
 
     @property
+    def servers(self) -> list[str]:
+        return list(self._ranks_by_server)
+
+    @functools.cached_property
     def digest(self) -> str:
         """Equal for tables that say the same, however they are laid out."""
         return hashlib.sha256(json.dumps([self.cards, sorted(self.host_ips.items())]).encode()).hexdigest()
 
     def ranks_on(self, server_id: str) -> list[int]:
-        return [rank for rank, card in enumerate(self.cards) if card.server_id == server_id]
+        return list(self._ranks_by_server.get(server_id, ()))
 
     def ranks_to_start(self, local: bool, server_id: str | None) -> list[int]:
         """The ranks that belong on this machine."""
