@@ -12,6 +12,8 @@ from support import GRAPHSDK, WORLD, finish, graph_of, started, write_script, wr
 
 from graphsdk import ops
 
+pytestmark = pytest.mark.slow
+
 HOSTS = ["198.18.0.1", "198.18.0.2"]  # They exist only inside the namespaces.
 SECOND_LINK = ["198.18.1.1", "198.18.1.2"]
 SUM = """
@@ -46,28 +48,23 @@ def spaces():
         yield names
 
 
+def inside(space):
+    """The start of a command that runs in a namespace. A file `<space>.hosts` is /etc/hosts for that command alone."""
+    command = ["ip", "netns", "exec", space]
+    if Path(hosts := f"{space}.hosts").exists():
+        command += ["sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "sh"]
+    return command
+
+
 @contextlib.contextmanager
 def on_both(spaces, servers, command, tables=("table.json",) * 2, variables=({}, {})):
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                started(
-                    "ip",
-                    "netns",
-                    "exec",
-                    space,
-                    *GRAPHSDK,
-                    command[0],
-                    "--rank-table",
-                    table,
-                    "--server-id",
-                    server,
-                    *command[1:],
-                    **own,
-                )
-            )
-            for space, server, table, own in zip(spaces, servers, tables, variables, strict=True)
-        ]
+        launchers = []
+        for space, server, table, own in zip(spaces, servers, tables, variables, strict=True):
+            world = ["--rank-table", table, "--server-id", server]
+            launcher = started(*inside(space), *GRAPHSDK, command[0], *world, *command[1:], **own)
+            launchers.append(stack.enter_context(launcher))
+        yield launchers
 
 
 def sent_on(space, link):
@@ -91,6 +88,49 @@ def test_four_ranks_on_two_servers(spaces, servers, variables, link):
         for result in map(finish, launchers):
             assert (result.returncode, result.stdout) == (0, "1111\n" * 2), result.stderr
     assert [name for name in ("main0", "fast0") if sent_on(spaces[1], name) > 10**6] == [link]
+
+
+def resolve_as_debian_does(spaces):
+    """node0 is the first server, which alone takes that name for 127.0.1.1."""
+    for space, address in zip(spaces, ("127.0.1.1", HOSTS[0]), strict=True):
+        Path(f"{space}.hosts").write_text(f"127.0.0.1 localhost\n{address} node0\n")
+
+
+@pytest.mark.parametrize(
+    ("where", "variables"),
+    [
+        ((0, 1), [{"MASTER_ADDR": "node0"}] * 2),
+        ((0, 1), [{"MASTER_ADDR": "node0", "HCCL_IF_IP": address} for address in SECOND_LINK]),
+        ((0, 1), [{"MASTER_ADDR": "0.0.0.0"}, {"MASTER_ADDR": HOSTS[0]}]),
+        ((0, 0), [{"MASTER_ADDR": "node0"}] * 2),
+        ((0, 0), [{"MASTER_ADDR": "127.0.0.2"}] * 2),
+    ],
+    ids=["host name", "host name and HCCL_IF_IP", "wildcard", "host name on one machine", "loopback on one machine"],
+)
+def test_a_master_addr_that_is_loopback_on_its_own_server(spaces, where, variables):
+    resolve_as_debian_does(spaces)
+    write_table({"box_a": [0, 1], "box_b": [0, 1]})
+    machines = [spaces[at] for at in where]
+    with on_both(machines, ["box_a", "box_b"], ["launch", write_script(SUM)], variables=variables) as launchers:
+        for result in map(finish, launchers):
+            assert (result.returncode, result.stdout) == (0, "1111\n" * 2), result.stderr
+
+
+def test_ranks_that_wait_on_loopback_for_another_machine_say_so(spaces):
+    write_table({"box_a": [0], "box_b": [0]})
+    variables = [{"MASTER_ADDR": "localhost", "HCCL_CONNECT_TIMEOUT": 1}] * 2
+    with on_both(spaces, ["box_a", "box_b"], ["launch", write_script(SUM)], variables=variables) as launchers:
+        for result in map(finish, launchers):
+            assert result.returncode == 1 and "On this server localhost is loopback" in result.stderr
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_loopback_is_not_advertised_to_another_machine(spaces, rank):
+    write_table({server: [0] for server in HOSTS})
+    variables = [{"HCCL_SOCKET_IFNAME": "lo"} if at == rank else {} for at in range(2)]
+    with on_both(spaces, HOSTS, ["launch", write_script(SUM)], variables=variables) as launchers:
+        result = finish(launchers[rank])
+        assert result.returncode == 1 and f"puts rank {rank} on loopback" in result.stderr
 
 
 def test_run_writes_each_servers_own_results_and_meets_at_a_server_id(spaces):

@@ -19,6 +19,7 @@ DEFAULT_PORT = 29600
 # A name in Linux's abstract namespace vanishes with its process, however that ends.
 _HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 _SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
+_LOOPBACK_LABELS = {"localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"}
 
 Address = str | tuple[str, int]  # a Unix socket, or a host and port
 
@@ -30,7 +31,7 @@ def meeting_point(place: Place) -> Address:
         key = os.fsencode(f"{os.getuid()} {path} {os.environ.get(JOB_ID, '')}")
         return _unix(hashlib.sha256(key).hexdigest()[:20])
     server = place.table.cards[0].server_id
-    host = os.environ.get("MASTER_ADDR") or place.table.host_ips.get(server) or (server if _is_ip(server) else "")
+    host = _master_addr() or place.table.host_ips.get(server) or (server if _is_ip(server) else "")
     if not host:
         raise ConfigError(
             f"the servers have no place to meet: rank 0's server {server!r} has no host_ip in {place.table}, and its "
@@ -40,6 +41,15 @@ def meeting_point(place: Place) -> Address:
     if not (port.isdecimal() and 0 < int(port) < 65536):
         raise ConfigError(f"MASTER_PORT is {port!r}; give a port from 1 to 65535")
     return host, int(port)
+
+
+def _master_addr() -> str:
+    host = os.environ.get("MASTER_ADDR", "").strip()
+    try:
+        host.encode("idna")  # as the resolver does, whose refusal is no OSError
+    except UnicodeError:
+        raise ConfigError(f"MASTER_ADDR is {host!r}; give the address or the host name of rank 0's server") from None
+    return host
 
 
 def _unix(name: str) -> str:
@@ -56,15 +66,51 @@ def _is_ip(text: str) -> bool:
     return False
 
 
+def is_loopback(address: str) -> bool:
+    return _is_ip(address) and ipaddress.ip_address(address).is_loopback
+
+
+def is_wildcard(address: str) -> bool:
+    return _is_ip(address) and ipaddress.ip_address(address).is_unspecified
+
+
+def is_on_this_machine(address: str) -> bool:
+    try:
+        listen((address, 0)).close()
+    except OSError:
+        return False
+    return True
+
+
+def listening_address(host: str) -> str:
+    """The IP address to listen on, so as to be reached as `host`.
+
+    Debian and Ubuntu resolve a machine's own name to 127.0.1.1, while other machines resolve it to a real address.
+    Which one cannot be known here, so the answer for such a name is the wildcard: all of this machine's addresses.
+    """
+    if _is_ip(host):
+        return host
+    resolved = [str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    if not is_loopback(resolved[0]) or _means_loopback(host):
+        return resolved[0]
+    return "::" if all(":" in address for address in resolved) else "0.0.0.0"
+
+
+def _means_loopback(host: str) -> bool:
+    """Whether a host that resolves to loopback here does so on every machine, as localhost and 127.1 do."""
+    labels = host.lower().rstrip(".").split(".")
+    return not _LOOPBACK_LABELS.isdisjoint(labels) or all(label.isdecimal() for label in labels)
+
+
 def chosen_host() -> str | None:
     """This server's address by HCCL_IF_IP or HCCL_SOCKET_IFNAME, if either is set."""
     if address := os.environ.get("HCCL_IF_IP", "").strip():
         if not _is_ip(address):
             raise ConfigError(f"HCCL_IF_IP is {address!r}; give one IP address of this server")
-        try:
-            listen((address, 0)).close()
-        except OSError:
-            raise ConfigError(f"HCCL_IF_IP is {address}, which no interface of this server has") from None
+        if not is_on_this_machine(address):
+            raise ConfigError(
+                f"HCCL_IF_IP is {address}, which no interface of this server has; give an interface's address"
+            )
         return address
     if not (pattern := os.environ.get("HCCL_SOCKET_IFNAME", "").strip()):
         return None
@@ -91,7 +137,7 @@ def _address_of(interface: str) -> str | None:
 
 def listen(address: Address) -> socket.socket:
     if isinstance(address, tuple):
-        family, *_, bound = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        family, *_, bound = socket.getaddrinfo(listening_address(address[0]), address[1], type=socket.SOCK_STREAM)[0]
         return socket.create_server(bound, family=family, backlog=socket.SOMAXCONN)
     listener = socket.socket(socket.AF_UNIX)
     try:

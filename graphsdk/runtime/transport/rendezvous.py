@@ -9,6 +9,7 @@ from typing import Any
 
 from graphsdk.channel import Channel, ChannelClosed
 from graphsdk.errors import ConfigError, PeerError, RunError, name_ranks
+from graphsdk.log import logger
 from graphsdk.runtime.transport import addresses
 from graphsdk.topology.place import JOB_ID, Place
 
@@ -48,7 +49,8 @@ class _Meeting:
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.point = addresses.meeting_point(place)
-        self.host = None if place.one_machine else addresses.chosen_host()
+        self.chosen_host = None if place.one_machine else addresses.chosen_host()
+        self.host = self.chosen_host
         self.channels: dict[int, Channel] = {}
         self.listener: socket.socket | None = None
 
@@ -62,8 +64,29 @@ class _Meeting:
         return RunError(
             f"{name_ranks(ranks)} did not join {self.place.table} on {addresses.show(self.point)} within "
             f"{self.timeout:g} s{detail}; rank {self.place.rank} was waiting. Start every rank with the same table, "
-            "or raise HCCL_CONNECT_TIMEOUT"
+            f"or raise HCCL_CONNECT_TIMEOUT (or timeout=, which beats it){self.loopback_hint()}"
         )
+
+    def loopback_hint(self) -> str:
+        """A sentence to end a time-out's message with, if other machines could not reach the meeting point."""
+        if isinstance(self.point, str):
+            return ""
+        with contextlib.suppress(OSError):
+            address = addresses.listening_address(self.point[0])
+            if addresses.is_loopback(address) or (addresses.is_wildcard(address) and 0 not in self.place.neighbours):
+                return (
+                    f". On this server {self.point[0]} is loopback, so if the servers are different machines, "
+                    "set MASTER_ADDR to the real address of rank 0's server"
+                )
+        return ""
+
+    def refuse_loopback_for(self, peer: str) -> None:
+        """Raise if this rank was told to use loopback, where `peer` cannot call it from another machine."""
+        if self.chosen_host and addresses.is_loopback(self.chosen_host) and not addresses.is_on_this_machine(peer):
+            raise ConfigError(
+                f"HCCL_IF_IP or HCCL_SOCKET_IFNAME puts rank {self.place.rank} on loopback ({self.chosen_host}), which "
+                f"the server at {peer} cannot reach; name another interface, or leave both unset"
+            )
 
     def open(self, connection: socket.socket) -> Channel:
         connection.settimeout(_REPLY_SECONDS)
@@ -95,7 +118,10 @@ class _Meeting:
                 "Set MASTER_ADDR to an address of this server"
             ) from None
         if not self.place.one_machine:
-            self.host = self.host or self.listener.getsockname()[0]
+            listening_on = self.listener.getsockname()[0]
+            self.host = self.host or listening_on
+            if addresses.is_wildcard(listening_on):
+                logger.info("rank 0 waits for %s on all of this server's addresses", addresses.show(self.point))
         directory: dict[int, Any] = {}
         try:
             while self.missing():
@@ -107,8 +133,12 @@ class _Meeting:
                 if self.listener in ready and (caller := self.accept()):
                     self.admit(*caller)
                     directory[caller[1]["rank"]] = caller[1].get("address")
-                for channel in self.channels.values() if ready else ():
-                    channel.try_send({"missing": self.missing()})
+                if ready:
+                    news = {"missing": self.missing()}
+                    for channel in self.channels.values():
+                        channel.try_send(news)
+            if not self.place.one_machine:
+                self.settle_addresses(directory)
         except (RunError, ConfigError) as error:
             for channel in self.channels.values():
                 channel.try_send({"failed": str(error)})
@@ -118,6 +148,18 @@ class _Meeting:
         self.listener = None
         for channel in self.channels.values():
             channel.try_send({"directory": directory})
+
+    def settle_addresses(self, directory: dict[int, Any]) -> None:
+        """Give the ranks that listen on the wildcard the address at which other servers have reached this one."""
+        for host, _ in directory.values():
+            self.refuse_loopback_for(host)
+        dialled = [channel.socket.getsockname()[0] for _, channel in sorted(self.channels.items())]
+        outward = next((address for address in dialled if not addresses.is_loopback(address)), dialled[0])
+        if self.host is None or addresses.is_wildcard(self.host):
+            self.host = outward
+        for rank, (host, port) in directory.items():
+            if addresses.is_wildcard(host):
+                directory[rank] = (outward, port)
 
     def dismiss(self, rank: int) -> None:
         """A waiting rank has given up, or has died and may be started again."""
@@ -171,10 +213,13 @@ class _Meeting:
         raise error
 
     def greet(self) -> None:
-        channel = self.channels[0] = self.open(addresses.connect(self.point, self.seconds_left() or 1, self.host))
-        if not self.place.one_machine:  # The interface that reaches rank 0 is the best guess at one that reaches all.
-            self.host = channel.socket.getsockname()[0]
-        self.listener = self.listener or addresses.listen(addresses.private_address(self.host))
+        if isinstance(self.point, tuple) and self.chosen_host:
+            self.refuse_loopback_for(addresses.listening_address(self.point[0]))
+        connection = addresses.connect(self.point, self.seconds_left() or 1, self.chosen_host)
+        channel = self.channels[0] = self.open(connection)
+        if self.listener is None:
+            self.host = self.host_to_listen_on(connection)
+            self.listener = addresses.listen(addresses.private_address(self.host))
         table, address = self.place.table, addresses.address_of(self.listener)
         channel.send(
             {
@@ -186,7 +231,21 @@ class _Meeting:
             }
         )
 
+    def host_to_listen_on(self, connection: socket.socket) -> str | None:
+        """The interface that reaches rank 0 is the best guess at one that reaches all."""
+        if isinstance(self.point, str):
+            return None
+        host: str = connection.getsockname()[0]
+        if self.chosen_host is None and addresses.is_loopback(host):
+            # Beside a rank 0 that listens on the wildcard, loopback says nothing. Rank 0 will tell the address.
+            rank_0_listens_on = addresses.listening_address(self.point[0])
+            if addresses.is_wildcard(rank_0_listens_on):
+                return rank_0_listens_on
+        return host
+
     def connect_pairs(self, directory: dict[str, Any]) -> None:
+        if not self.place.one_machine:
+            self.host = directory[str(self.place.rank)][0]
         self.deadline = max(self.deadline, time.monotonic() + _REPLY_SECONDS)
         for rank in range(1, self.place.rank):
             try:
