@@ -1,5 +1,6 @@
 """Block formats, through the codecs of the gguf package. A packed array is bytes, with each row's blocks in a row."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,10 +56,34 @@ def encode(array: Array, dtype: DataType) -> Array:
 
 def decode(packed: Array, dtype: DataType) -> Array:
     """The values of a packed array, in fp32."""
-    dequantize, kind, nbytes = optional_module("gguf").dequantize, ggml_type(dtype), dtypes.BLOCKS[dtype].nbytes
+    return decode_ggml(packed, ggml_type(dtype).name)
+
+
+def block_layout(type_name: str) -> tuple[int, int]:
+    """The number of elements and the number of bytes in a block of a ggml type, such as Q6_K."""
+    gguf = optional_module("gguf")
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    return block_size, block_bytes
+
+
+def decode_ggml(packed: Array, type_name: str) -> Array:
+    """The values, in fp32, of an array that is packed in any ggml type for which the gguf package has a decoder."""
+    gguf = optional_module("gguf")
+    kind = gguf.GGMLQuantizationType[type_name]
+    block_size, block_bytes = block_layout(type_name)
     with np.errstate(all="ignore"):
-        values = _by_chunks(lambda x: dequantize(x, kind), packed.reshape(-1, nbytes), BLOCK_SIZE, np.float32)
-    return values.reshape(*packed.shape[:-1], packed.shape[-1] // nbytes * BLOCK_SIZE)
+        values = _by_chunks(lambda x: gguf.dequantize(x, kind), packed.reshape(-1, block_bytes), block_size, np.float32)
+    return values.reshape(*packed.shape[:-1], packed.shape[-1] // block_bytes * block_size)
+
+
+@functools.cache
+def can_decode(type_name: str) -> bool:
+    _, block_bytes = block_layout(type_name)
+    try:
+        decode_ggml(np.zeros(block_bytes, np.uint8), type_name)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _headers(blocks: Array, dtype: DataType) -> Array:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphsdk import dims
 from graphsdk.blocks import short_name, storage_type
-from graphsdk.cli.common import MODEL_HELP, TYPES, Commands, add_command, printable, storage_name
+from graphsdk.cli.common import MODEL_HELP, TYPES, Commands, add_command, add_revision, printable, storage_name
 from graphsdk.models.catalog import open_checkpoint
 from graphsdk.models.gguf.conversion import Conversion, Converted
 from graphsdk.optional import optional_module
@@ -20,12 +20,14 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP} in f32 or f16")
     parser.add_argument("out", metavar="OUT.gguf", type=Path)
     parser.add_argument("type", metavar="TYPE", type=storage_name, help=f"one of {TYPES}")
+    add_revision(parser)
 
 
 def quantize(arguments: argparse.Namespace) -> None:
     """write a BERT or Llama-family model as a GGUF file, with its matrices in a block format"""
     start = time.monotonic()
-    conversion = Conversion(open_checkpoint(arguments.model), storage_type(arguments.type), arguments.out)
+    checkpoint = open_checkpoint(arguments.model, revision=arguments.revision)
+    conversion = Conversion(checkpoint, storage_type(arguments.type), arguments.out)
     shapes = [weight.shape for weight in conversion.tensors.values()]
     widths = max(map(len, conversion.tensors)), max(len(dims.show(shape)) for shape in shapes)
     bar = optional_module("tqdm").tqdm(

@@ -82,6 +82,32 @@ class Dequantized(Derived):
         return ArrayWeight(self.read()).part(dim, start, stop) if cuts_a_block else super().part(dim, start, stop)
 
 
+class Decoded(Derived):
+    """The fp32 values of bytes in a ggml type that is no DataType, such as Q6_K.
+
+    The source holds whole blocks. Of each row's values, those from `first` up to `last` are kept, so that a cut
+    inside a block needs only the blocks that it touches.
+    """
+
+    def __init__(self, source: Weight, type_name: str, first: int, last: int) -> None:
+        super().__init__(source, (type_name, first, last), dtypes.FP32, (*source.shape[:-1], last - first))
+        self.type_name, self._first, self._last = type_name, first, last
+
+    def read(self) -> Array:
+        values = blocks.decode_ggml(self.source.read(), self.type_name)
+        return np.ascontiguousarray(values[..., self._first : self._last])
+
+    def part(self, dim: int, start: int, stop: int) -> Weight:
+        if dim != len(self.shape) - 1:
+            return super().part(dim, start, stop)
+        block_size, block_bytes = blocks.block_layout(self.type_name)
+        first, last = self._first + start, self._first + stop
+        first_block, last_block = first // block_size, math.ceil(last / block_size)
+        source = self.source.part(dim, first_block * block_bytes, last_block * block_bytes)
+        dropped = first_block * block_size
+        return Decoded(source, self.type_name, first - dropped, last - dropped)
+
+
 class Transposed(Derived):
     def __init__(self, source: Weight) -> None:
         super().__init__(source, (), source.dtype, source.shape[::-1])
@@ -111,7 +137,9 @@ class Interleaved(Derived):
         return in_memory(super().part(0, first, stop + -stop % size)).part(0, start - first, stop - first)
 
 
-DERIVED: dict[str, Any] = {kind.__name__: kind for kind in (Packed, Quantized, Dequantized, Transposed, Interleaved)}
+DERIVED: dict[str, Any] = {
+    kind.__name__: kind for kind in (Packed, Quantized, Dequantized, Decoded, Transposed, Interleaved)
+}
 
 
 def origin(weight: Weight) -> Weight:

@@ -15,6 +15,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from quantization import llama_cpp
 from support import DATA, GRAPHSDK, run, write_script
 from tiny_models import MINI, SMOL, downloaded, greedy, model_for_gguf, reference, tiny_model
 
@@ -76,12 +77,14 @@ def lowest_cosine(got, want):
 
 
 @pytest.mark.parametrize(("size", "engine"), [(1, "torch"), (2, "torch"), (1, "onnxruntime"), (2, "onnxruntime")])
+@pytest.mark.slow
 def test_minilm_in_fp32(world, size, engine):
     got = gs.models.embed(downloaded(MINI), TEXTS, world(size, engine=engine))
     assert lowest_cosine(got, embeddings_by_transformers(MINI)) >= 0.99999
 
 
 @pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.slow
 def test_minilm_quantized(world, converted, kind):
     path = converted(downloaded(MINI), kind)
     for size, engine in ((1, "onnxruntime"), (2, "onnxruntime"), (2, "torch")):
@@ -124,12 +127,6 @@ def test_the_report_and_the_types_in_the_file(tiny, capsys):
     )
 
 
-def test_a_tokenizer_that_the_keys_cannot_describe_is_kept_whole(tiny, capsys):
-    assert main(["quantize", str(tiny("cased bert")), "m.gguf", "f32"]) == 0
-    assert "other tools may cut some texts differently" in capsys.readouterr().err
-    assert lowest_cosine(gs.models.embed("m.gguf", TEXTS), embeddings_by_transformers(tiny("cased bert"))) > 0.99999
-
-
 @pytest.mark.parametrize("name", ["bert", "llama3"])
 def test_an_f32_file_quantizes_to_what_the_model_does(tiny, converted, name):
     assert main(["quantize", str(converted(tiny(name), "f32")), "again.gguf", "q8_0"]) == 0
@@ -147,6 +144,7 @@ def generated(model, *flags, prompt=TEXTS[0]):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_generate_quantizes_while_loading_as_quantize_does(tiny, converted):
     prompt = transformers.PreTrainedTokenizerFast.from_pretrained(tiny("llama")).encode(TEXTS[0])
     want, _ = greedy(with_rounded_weights(reference(tiny("llama")), "q4_0"), prompt, 12)
@@ -155,29 +153,11 @@ def test_generate_quantizes_while_loading_as_quantize_does(tiny, converted):
     assert generated(converted(tiny("llama"), "q4_0"), "--engine", "torch")["token_ids"] == want
 
 
-def llama_cpp(program, *arguments, ending=""):
-    """On a busy machine it can exit before its logging thread has printed everything; then it runs again."""
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not on PATH; .ci/run installs llama.cpp from conda-forge, with micromamba")
-    for _ in range(8):
-        result = run("bash", "-c", '"$@" >printed </dev/null', "-", program, *arguments)  # A pipe makes it likelier.
-        assert result.returncode == 0, result.stderr[-2000:]
-        if (printed := Path("printed").read_text()).endswith(ending):
-            break
-    return printed
-
-
-def embeddings_by_llama_cpp(path, *flags, texts=TEXTS):
-    output = llama_cpp(
-        "llama-embedding", "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *flags, ending="]]\n"
-    )
-    return np.array(json.loads(output))
-
-
 @pytest.mark.parametrize("kind", [*TYPES, "f16", "f32"])
+@pytest.mark.slow
 def test_llama_cpp_embeds_alike(converted, kind):
     path = converted(downloaded(MINI), kind)
-    assert lowest_cosine(embeddings_by_llama_cpp(path), gs.models.embed(path, TEXTS)) > 0.999
+    assert lowest_cosine(llama_cpp.embeddings(path, TEXTS), gs.models.embed(path, TEXTS)) > 0.999
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -187,30 +167,28 @@ def test_llama_cpp_reads_each_decoders_settings_and_vocabulary_alike(tiny, conve
         want = torch.nn.functional.normalize(
             reference(tiny(name)).model(torch.tensor([prompt])).last_hidden_state[:, -1]
         )
-    got = embeddings_by_llama_cpp(converted(tiny(name), "f32"), "--pooling", "last", texts=TEXTS[2:])
+    got = llama_cpp.embeddings(converted(tiny(name), "f32"), TEXTS[2:], "--pooling", "last")
     assert lowest_cosine(got, want.numpy()) > 0.9999
 
 
+@pytest.mark.slow
 def test_llama_cpp_continues_a_text_alike(converted):
     path, prompt = converted(downloaded(SMOL), "q8_0"), "Count: 1, 2, 3, 4,"
-    flags = ["-n", 12, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 64]
-    theirs = llama_cpp("llama-completion", "-m", path, "-p", prompt, *flags, ending="\n\n")
+    theirs = llama_cpp.continued(path, prompt, 12).removeprefix(prompt)
     assert theirs.strip() == generated(path, "--nproc", 2, prompt=prompt)["text"].strip() == "5, 6, 7, 8,"
     assert "Paris" in generated(path, "--chat", prompt="What is the capital of France?")["text"]
 
 
-def test_a_file_that_llama_cpp_quantized_runs_and_an_unsupported_type_is_named(tiny, converted):
-    for kind in ("q8_0", "iq4_nl"):
-        llama_cpp("llama-quantize", "--pure", converted(tiny("llama"), "f32"), f"{kind}.gguf", kind)
+def test_llama_cpp_quantizes_alike(tiny, converted):
+    llama_cpp.run("llama-quantize", "--pure", converted(tiny("llama"), "f32"), "q8_0.gguf", "q8_0")
     feeds = {"tokens": [[1, 300, 301]], "position": 0}
     theirs, ours = (
         gs.simulate(gs.models.build_graph(p), feeds)[0][0] for p in ("q8_0.gguf", converted(tiny("llama"), "q8_0"))
     )
     np.testing.assert_allclose(theirs, ours, atol=1e-3)
-    with pytest.raises(gs.FileError, match=r"the tensor \S+ has the unsupported type IQ4_NL"):
-        gs.models.build_graph("iq4_nl.gguf")
 
 
+@pytest.mark.slow
 def test_embed_takes_arguments_or_the_lines_of_a_file(tiny, capsys):
     result = run(*GRAPHSDK, "embed", tiny("bert"), "--nproc", 2, TEXTS[0], "--json", "--", *TEXTS[1:])
     expected = embeddings_by_transformers(tiny("bert"))
@@ -251,6 +229,7 @@ def test_a_file_that_is_cut_anywhere_or_foreign_is_named(tiny, converted, capsys
         assert "in.gguf is not a GGUF file" in refusal(capsys, "embed", "in.gguf", "text")
 
 
+@pytest.mark.filterwarnings("ignore:.*does not know")
 def test_damage_to_a_header_is_an_error_or_harmless(tiny, converted):
     whole, rng = converted(tiny("llama3"), "q8_0").read_bytes(), np.random.default_rng(0)
     end = gguf.GGUFReader(converted(tiny("llama3"), "q8_0")).data_offset

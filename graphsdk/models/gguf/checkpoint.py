@@ -1,36 +1,118 @@
-"""A GGUF file as a checkpoint."""
+"""A GGUF file as a checkpoint. Each of its keys and tensors is followed, known to be harmless, or named."""
 
+import warnings
 from typing import Any
 
+import numpy as np
+
+from graphsdk import dtypes
+from graphsdk.errors import ModelError
 from graphsdk.files import PathLike
 from graphsdk.io.gguf import read_gguf
-from graphsdk.ir import Weight
-from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.models.gguf import layout, vocabulary
-from graphsdk.models.gguf.vocabulary import PREFIX
+from graphsdk.ir import ArrayWeight, Weight
+from graphsdk.models import llama
+from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
+from graphsdk.models.gguf import architecture, extensions, keys, layout, sentences, vocabulary
+from graphsdk.models.gguf.end_tokens import end_tokens_of
+
+# These describe where a file came from and how it was made, or recommend settings for sampling.
+_HARMLESS_PREFIXES = ("general.", "quantize.")
+_CLASSIFIER_PREFIX = "cls."
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, model: PathLike) -> None:
         super().__init__(model, "its metadata")
         self.file = read_gguf(self.path)
-        self.config = layout.config_of(self.name, self.file)
+        self.config, unknown_keys = architecture.read_config(self.name, self.file)
+        self._is_bert = self.config["model_type"] == "bert"
+        self._vocabulary = vocabulary.read_vocabulary(self.name, self.file.fields)
+        self._extensions = extensions.read_extensions(self.name, self.file.fields)
+        self._sentence_settings = SentenceSettings()
+        if self._is_bert:
+            self._sentence_settings = sentences.read_settings(self.name, self.file.fields)
+        self._check_token_count()
+        self._check_rope_factors()
+        self._warn_of_unknown_keys(unknown_keys)
+
+    def _check_token_count(self) -> None:
+        count, rows = len(self._vocabulary.get("tokens", ())), self.config["vocab_size"]
+        if layout.EMBEDDING in self.file.tensors and count > rows:
+            raise ModelError(
+                f"{self.name}: {vocabulary.PREFIX}tokens has {count} tokens, but the model's vocab_size is {rows}; "
+                "get the file again"
+            )
+
+    def _check_rope_factors(self) -> None:
+        factors = self.file.tensors.get(llama.ROPE_FACTORS)
+        if factors is None or factors.shape != (layout.head_size(self.config) // 2,):
+            return  # A wrong shape is reported when the graph asks for the tensor.
+        values = factors.read()
+        if factors.dtype in dtypes.BLOCKS or not (np.isfinite(values) & (values > 0)).all():
+            raise ModelError(f"{self.name}: {llama.ROPE_FACTORS} must hold floats above 0; get the file again")
+
+    def _warn_of_unknown_keys(self, unknown_architecture_keys: list[str]) -> None:
+        accounted_for = (*_HARMLESS_PREFIXES, f"{self.config['model_type']}.", extensions.PREFIX)
+        others = [key for key in self.file.fields if not key.startswith(accounted_for)]
+        unknown = unknown_architecture_keys + [key for key in others if not vocabulary.is_known_key(key)]
+        if unknown:
+            warnings.warn(
+                f"{self.name} has keys that graphsdk does not know and does not follow, so its results may be wrong: "
+                f"{keys.name_some(unknown)}",
+                stacklevel=2,
+            )
 
     def find(self, name: str) -> Weight | None:
-        if (own := layout.tensor_name(self.config, name)) not in self.file.tensors:
+        stored_name = layout.tensor_name(self.config, name)
+        if stored_name is None or stored_name not in self.file.tensors:
             return None
-        return layout.reordered(self.config, own, self.file.tensors[own], to_file=False)
+        return layout.reordered(self.config, stored_name, self.file.tensors[stored_name], to_file=False)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """Errors name a tensor as the file does."""
+        stored_name = layout.tensor_name(self.config, name) or name
+        stored = self.file.tensors.get(stored_name)
+        if stored is None and not self._is_bert and layout.LINEAR_BIAS.fullmatch(stored_name):
+            # llama.cpp takes each bias as optional. The view takes no memory, even if the shape proves absurd.
+            return ArrayWeight(np.broadcast_to(np.float32(0), shape))
+        if stored is None:
+            raise ModelError(f"{self.name} lacks the tensor {stored_name}; get the file again")
+        if stored.shape != shape:
+            raise ModelError(
+                f"{self.name}: the tensor {stored_name} has the shape {list(stored.shape)}, "
+                f"but its metadata calls for {list(shape)}; get the file again"
+            )
+        return super().tensor(name, shape)
+
+    def check_all_used(self) -> None:
+        used = {layout.tensor_name(self.config, name) for name in self.used}
+        unused = [name for name in self.file.tensors if name not in used]
+        if self._is_bert and unused and all(name.startswith(_CLASSIFIER_PREFIX) for name in unused):
+            warnings.warn(
+                f"{self.name} has a classifier, which its embeddings do not use: {keys.name_some(unused)}", stacklevel=2
+            )
+        elif unused:
+            raise ModelError(
+                f"{self.name} has tensors that graphsdk's {self.config['model_type']} model has no place for, "
+                f"and it would give wrong results without them: {keys.name_some(unused)}"
+            )
+
+    def sentence_settings(self) -> SentenceSettings:
+        return self._sentence_settings
 
     def tokenizer(self) -> Any:
         return vocabulary.tokenizer_of(self.name, self.file.fields)
 
     def end_tokens(self) -> list[int]:
-        return [token for key in vocabulary.END_KEYS if isinstance(token := self.file.fields.get(PREFIX + key), int)]
+        """Those of the folder that the file was made from, and then the others at which llama.cpp stops."""
+        listed = self._extensions.get(extensions.END_TOKENS, [])
+        return list(dict.fromkeys([*listed, *end_tokens_of(self._vocabulary)]))
 
     def special_tokens(self) -> dict[str, Any]:
-        tokens = self.file.fields.get(f"{PREFIX}tokens", ())
-        numbers = {own: self.file.fields.get(f"{PREFIX}{key}_token_id") for own, key in vocabulary.SPECIAL_KEYS.items()}
-        return {f"{own}_token": tokens[at] for own, at in numbers.items() if isinstance(at, int) and at < len(tokens)}
+        if "tokens" not in self._vocabulary:
+            return {}
+        ids = {name: self._vocabulary[key] for name, key in vocabulary.SPECIAL_KEYS.items() if key in self._vocabulary}
+        return {name: self._vocabulary["tokens"][token] for name, token in ids.items()}
 
     def chat_template(self) -> str | None:
-        return template if isinstance(template := self.file.fields.get(vocabulary.CHAT_TEMPLATE), str) else None
+        return self.file.fields.get(vocabulary.CHAT_TEMPLATE)

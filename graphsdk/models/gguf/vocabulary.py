@@ -1,180 +1,267 @@
-"""Between a Hugging Face tokenizer and llama.cpp's vocabulary keys."""
+"""Reading llama.cpp's vocabulary keys, and making a Hugging Face tokenizer of them."""
 
-import base64
-import json
+import enum
 import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.models import bert
-from graphsdk.models.checkpoint import Checkpoint, parse_tokenizer, tokenizers_module
+from graphsdk.models.checkpoint import parse_tokenizer, tokenizers_module
+from graphsdk.models.gguf import keys
+from graphsdk.models.gguf.end_tokens import END_TEXTS
+from graphsdk.models.gguf.splitters import SPLITTERS, Splitter
 
 PREFIX = "tokenizer.ggml."
 WHOLE_TOKENIZER = "tokenizer.huggingface.json"
 CHAT_TEMPLATE = "tokenizer.chat_template"
-END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 SPECIAL_KEYS = {
-    "bos": "bos",
-    "eos": "eos",
-    "unk": "unknown",
-    "sep": "seperator",
-    "pad": "padding",
-    "mask": "mask",
-}  # sic
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# How byte-level BPE cuts a text into words, under llama.cpp's names. Those with no pattern have GPT-2's.
-_SPLITS = {"gpt-2": None, "smollm": None, "llama-bpe": _WORDS % r"\p{N}{1,3}", "qwen2": _WORDS % r"\p{N}"}
-_PROBE = "Hello, World! It's 1234567 o'CLOCK\n\n"
-_PROBE += "  na\xefve cafe\u0301 \u4f60\u597d \U0001f999\t(x_1+=2.50)\r\n unsplittable  "
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "sep_token": "seperator_token_id",  # sic
+    "pad_token": "padding_token_id",
+    "mask_token": "mask_token_id",
+}
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# The values of tokenizer.ggml.model
+WORDPIECE, SENTENCEPIECE, BYTE_LEVEL, UNIGRAM = "bert", "llama", "gpt2", "t5"
 
 
-def tokenizer_of(name: str, fields: Mapping[str, Any]) -> Any:
-    if isinstance(whole := fields.get(WHOLE_TOKENIZER), str):
-        return parse_tokenizer(whole.encode(), f"{WHOLE_TOKENIZER} in {name}")
-    keys = {key.removeprefix(PREFIX): value for key, value in fields.items() if key.startswith(PREFIX)}
-    kind = keys.get("model"), keys.get("pre") if keys.get("model") == "gpt2" else None
-    if kind not in [("bert", None), ("llama", None), *(("gpt2", split) for split in _SPLITS)]:
-        raise ModelError(
-            f"{name} has a vocabulary of the kind {'/'.join(str(part) for part in kind if part) or 'none'}, which "
-            "graphsdk cannot rebuild; make the file from the original model, with graphsdk quantize"
-        )
+class TokenType(enum.IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_OTHER_IDS = ("eot", "eom", "cls", "fim_pad", "fim_rep", "fim_sep")
+_ID_KEYS = (*SPECIAL_KEYS.values(), *(f"{name}_token_id" for name in _OTHER_IDS))
+_INFILL_IDS = ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")
+_RULES = {
+    "model": keys.TEXT,
+    "pre": keys.TEXT,
+    "tokens": keys.list_of("strings", keys.TEXT),
+    "merges": keys.list_of("strings", keys.TEXT),
+    "scores": keys.list_of("numbers", keys.NUMBER),
+    "token_type": keys.list_of("token types, from 0 to 6", keys.whole_number(0, max(TokenType))),
+    "token_type_count": keys.SIZE,
+    "suppress_tokens": keys.list_of("token ids", keys.TOKEN_ID),
+    "precompiled_charsmap": keys.list_of("bytes", keys.whole_number(-128, 255)),
+    "add_bos_token": keys.FLAG,
+    "add_eos_token": keys.FLAG,
+    "add_space_prefix": keys.FLAG,
+    "remove_extra_whitespaces": keys.FLAG,
+    "normalizer.lowercase": keys.FLAG,
+    "normalizer.strip_accents": keys.FLAG,
+    "normalizer.nfc": keys.FLAG,
+    "metaspace.prepend_scheme": keys.one_of("always", "first", "never"),
+    "add_sep_token": keys.HARMLESS,  # for pairs of texts
+    "clean_spaces": keys.HARMLESS,  # llama.cpp does not apply it to generated text either.
+    **dict.fromkeys(_ID_KEYS, keys.TOKEN_ID),
+    **{f"{name}_token_id": keys.HARMLESS for name in _INFILL_IDS},
+}
+# What llama.cpp assumes where a file is silent.
+_DEFAULT_IDS = {
+    SENTENCEPIECE: {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    WORDPIECE: {"unknown_token_id": 100, "bos_token_id": 101, "seperator_token_id": 102},
+}
+
+
+def is_known_key(key: str) -> bool:
+    if key.startswith(PREFIX):
+        return key.removeprefix(PREFIX) in _RULES
+    return key == WHOLE_TOKENIZER or key.startswith(CHAT_TEMPLATE)  # Templates with a name are for tools and the like.
+
+
+def read_vocabulary(model: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked keys without their prefix, and with llama.cpp's default ids."""
+    keys.checked_section(model, fields, "", {WHOLE_TOKENIZER: keys.TEXT, CHAT_TEMPLATE: keys.TEXT})
+    vocabulary = keys.checked_section(model, fields, PREFIX, _RULES)
+    if "tokens" not in vocabulary:
+        return vocabulary
+    count = len(vocabulary["tokens"])
+    for key in ("token_type", "scores"):
+        if key in vocabulary and len(vocabulary[key]) < count:
+            raise ModelError(f"{model}: {PREFIX}{key} has {len(vocabulary[key])} items, for {count} tokens")
+    for key in _ID_KEYS:
+        if key in vocabulary and vocabulary[key] >= count:
+            if key != "padding_token_id":  # Some converters write -1, as an unsigned number, for no padding.
+                raise ModelError(f"{model}: {PREFIX}{key} is {vocabulary[key]}, but there are only {count} tokens")
+            del vocabulary[key]
+    if "cls_token_id" in vocabulary:
+        vocabulary.setdefault("bos_token_id", vocabulary["cls_token_id"])
+    defaults = _DEFAULT_IDS.get(vocabulary.get("model", ""), {})
+    return {key: token for key, token in defaults.items() if token < count} | vocabulary
+
+
+def tokenizer_of(model: str, fields: Mapping[str, Any]) -> Any:
+    vocabulary = read_vocabulary(model, fields)
+    if vocabulary.get("suppress_tokens"):
+        raise keys.not_implemented(model, f"{PREFIX}suppress_tokens", vocabulary["suppress_tokens"], "no such setting")
+    if WHOLE_TOKENIZER in fields:
+        return parse_tokenizer(fields[WHOLE_TOKENIZER].encode(), f"{WHOLE_TOKENIZER} in {model}")
+    _check_kind(model, vocabulary)
+    _warn_of_unused_settings(model, vocabulary)
     library = tokenizers_module()
     try:
-        return _rebuilt(library, keys)
+        return _rebuilt(library, vocabulary)
+    except KeyError as error:
+        raise keys.missing_key(model, PREFIX + error.args[0]) from None
     except Exception as error:  # tokenizers raises plain Exception
-        raise ModelError(f"the vocabulary in {name} is damaged: {error!r:.200}") from None
+        raise ModelError(f"the vocabulary in {model} is damaged: {error!s:.200}") from None
 
 
-def _rebuilt(library: Any, keys: Mapping[str, Any]) -> Any:
-    tokens, kinds, is_bert = keys["tokens"], keys.get("token_type", ()), keys["model"] == "bert"
-    if is_bert:
-        tokens = [t if _is_bracketed(t) else t[1:] if t.startswith(_SPACE) else f"##{t}" for t in tokens]
-    numbers = {token: at for at, token in enumerate(tokens)}
-    steps, splitters = library.normalizers, library.pre_tokenizers
-    if is_bert:
-        tokenizer = library.Tokenizer(library.models.WordPiece(numbers, unk_token=tokens[keys["unknown_token_id"]]))
-        tokenizer.normalizer, tokenizer.pre_tokenizer = steps.BertNormalizer(), splitters.BertPreTokenizer()
-        tokenizer.decoder = library.decoders.WordPiece()
-    elif keys["model"] == "llama":
-        merges = _merges_by_score(numbers, keys["scores"])
-        tokenizer = library.Tokenizer(library.models.BPE(numbers, merges, byte_fallback=True, fuse_unk=True))
-        has_prefix, decoders = keys.get("add_space_prefix", True), library.decoders
-        tokenizer.normalizer = steps.Sequence([steps.Prepend(_SPACE)] * has_prefix + [steps.Replace(" ", _SPACE)])
-        undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1)] * has_prefix)
-    else:
-        merges, pattern = [tuple(merge.split(" ")) for merge in keys.get("merges", ())], _SPLITS[keys["pre"]]
-        tokenizer = library.Tokenizer(library.models.BPE(numbers, merges, ignore_merges=keys["pre"] == "llama-bpe"))
-        first = [splitters.Split(library.Regex(pattern), "isolated")] if pattern else []
-        first += [splitters.Digits(individual_digits=True)] * (keys["pre"] == "smollm")
-        tokenizer.pre_tokenizer = splitters.Sequence([*first, splitters.ByteLevel(False, use_regex=not pattern)])
-        tokenizer.decoder = library.decoders.ByteLevel()
-        if keys["pre"] == "qwen2":
-            tokenizer.normalizer = steps.NFC()
-    for token, kind in zip(tokens, kinds, strict=False):
-        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
-            tokenizer.add_tokens([library.AddedToken(token, special=kind != _USER_DEFINED, normalized=False)])
-    ends = {}
-    if is_bert or keys.get("add_bos_token", keys["model"] == "llama" or keys["pre"] == "llama-bpe"):
-        ends["first"] = keys.get("bos_token_id", keys.get("cls_token_id"))
-    if is_bert or keys.get("add_eos_token"):
-        ends["last"] = keys["seperator_token_id" if is_bert else "eos_token_id"]
-    template = " ".join(part for part in ("first", "$A", "last") if part == "$A" or part in ends)
-    tokenizer.post_processor = library.processors.TemplateProcessing(template, special_tokens=list(ends.items()))
-    return tokenizer
-
-
-def _is_bracketed(token: str) -> bool:
-    return token.startswith("[") and token.endswith("]")
-
-
-def _merges_by_score(numbers: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair whose result scores best."""
-    pairs = ((token[:cut], token[cut:]) for token in numbers for cut in range(1, len(token)))
-    return sorted(
-        (pair for pair in pairs if all(part in numbers for part in pair)), key=lambda p: -scores[numbers[p[0] + p[1]]]
+def _check_kind(model: str, vocabulary: Mapping[str, Any]) -> None:
+    kind = vocabulary.get("model")
+    if kind in (WORDPIECE, SENTENCEPIECE) or (kind == BYTE_LEVEL and vocabulary.get("pre") in SPLITTERS):
+        return
+    key = "pre" if kind == BYTE_LEVEL else "model"
+    found = f"{PREFIX}{key} = {vocabulary[key]!r:.60}" if key in vocabulary else f"no {PREFIX}{key}"
+    raise ModelError(
+        f"{model} has {found}, so graphsdk cannot rebuild its tokenizer; "
+        "make the file from the original model, with graphsdk quantize"
     )
 
 
-def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """llama.cpp's keys; and the whole tokenizer too, if those do not give it back."""
-    tokenizer = checkpoint.tokenizer()
-    whole = tokenizer.to_str()
-    keys = _keys(checkpoint, tokenizer, json.loads(whole))
-    extras = {CHAT_TEMPLATE: checkpoint.chat_template()}
-    candidates = [keys | {"pre": split} for split in (_SPLITS if keys["model"] == "gpt2" else ["default"])]
-    named = [{PREFIX + key: value for key, value in own.items()} | extras for own in candidates]
-    probes = [_PROBE, *(f"a {token} b{token}c" for token in list(checkpoint.special_tokens().values())[:8] if token)]
-
-    def behaviour(some: Any) -> list[Any]:
-        encodings = list(map(some.encode, probes))
-        return [(own.ids, own.word_ids if keys["model"] == "gpt2" else (), some.decode(own.ids)) for own in encodings]
-
-    for fields in named if keys["model"] != "t5" else ():
-        rebuilt = tokenizer_of(checkpoint.name, fields)
-        if behaviour(rebuilt) == behaviour(tokenizer) and tokenizer.get_vocab().items() <= rebuilt.get_vocab().items():
-            return fields
-    if keys["model"] != "t5":
-        warnings.warn(
-            f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may cut some "
-            "texts differently. The file holds the whole tokenizer too, which graphsdk uses",
-            stacklevel=2,
-        )
-    return named[0] | {WHOLE_TOKENIZER: whole}
+def _warn_of_unused_settings(model: str, vocabulary: Mapping[str, Any]) -> None:
+    """Converters copy these from the original tokenizer, but llama.cpp applies them only to other kinds."""
+    unused = ["remove_extra_whitespaces", "precompiled_charsmap"]
+    if vocabulary["model"] != SENTENCEPIECE:
+        unused += ["add_space_prefix", "metaspace.prepend_scheme"]
+    for key in unused:
+        if vocabulary.get(key) and vocabulary[key] != "never":
+            warnings.warn(
+                f"{model} sets {PREFIX}{key}, which graphsdk does not apply to a vocabulary of the kind "
+                f"{vocabulary['model']}; the original model may cut some texts differently",
+                stacklevel=3,
+            )
 
 
-def _keys(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> dict[str, Any]:
-    model, numbers, count = parsed["model"], tokenizer.get_vocab(), checkpoint.config["vocab_size"]
-    if max(numbers.values(), default=count) >= count:
-        raise ModelError(f"the tokenizer of {checkpoint.name} does not fit its {count} tokens; get the model again")
-    tokens, kinds = [f"[PAD{at}]" for at in range(count)], [_UNUSED] * count
-    for token, at in numbers.items():
-        is_byte = model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
-        tokens[at], kinds[at] = token, _BYTE if is_byte else _NORMAL
-    for added in parsed["added_tokens"]:
-        kinds[added["id"]] = _CONTROL if added["special"] else _USER_DEFINED
-    keys: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
-    texts = checkpoint.special_tokens() | ({"unk_token": model["unk_token"]} if model.get("unk_token") else {})
-    keys |= {
-        f"{key}_token_id": numbers[text]
-        for own, key in SPECIAL_KEYS.items()
-        if (text := texts.get(f"{own}_token")) in numbers
-    }
-    keys |= dict(zip(END_KEYS, (end for end in checkpoint.end_tokens() if 0 <= end < count), strict=False))
-    framed = tokenizer.encode("a")
-    for end, at in (("bos", 0), ("eos", -1)):
-        keys[f"add_{end}_token"] = bool(framed.ids and framed.sequence_ids[at] is None)
-        keys |= {f"{end}_token_id": framed.ids[at]} if keys[f"add_{end}_token"] else {}
-    if checkpoint.config["model_type"] == "bert":
-        keys |= {
-            "token_type_count": bert.token_types(checkpoint),
-            "seperator_token_id": framed.ids[-1],
-        }
-    if model["type"] == "WordPiece":
-        marked = [t if _is_bracketed(t) else t[2:] if t.startswith("##") else _SPACE + t for t in tokens]
-        return keys | {"model": "bert", "tokens": marked}
-    if model["type"] == "Unigram":
-        scores = [float(score) for _, score in model["vocab"]]
-        charsmap = re.search(r'"precompiled_charsmap": "([^"]+)"', json.dumps(parsed["normalizer"]))
-        keys |= {
-            "precompiled_charsmap": charsmap and base64.b64decode(charsmap[1]),
-            "unknown_token_id": model["unk_id"],
-        }
-        keys |= {"add_space_prefix": True, "remove_extra_whitespaces": True}
-        return keys | {"model": "t5", "scores": scores + [-1e4] * (count - len(scores))}
-    if model["type"] != "BPE":
-        raise ModelError(f"{checkpoint.name} has a tokenizer of the kind {model['type']}, which GGUF cannot hold")
-    if not model.get("byte_fallback"):
-        return keys | {"model": "gpt2", "merges": list(map(" ".join, model["merges"]))}
-    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
-    scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
-    return keys | {
-        "model": "llama",
-        "scores": scores,
-        "add_space_prefix": tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith(_SPACE),
-    }
+def _rebuilt(library: Any, vocabulary: Mapping[str, Any]) -> Any:
+    kind, tokens = vocabulary["model"], vocabulary["tokens"]
+    types = vocabulary.get("token_type", [TokenType.NORMAL] * len(tokens))[: len(tokens)]
+    if kind == WORDPIECE:
+        tokens = list(map(_as_wordpiece, tokens, types))
+    # The fillers that pad a vocabulary to the size of the embedding have no text.
+    ids = {token: at for at, token in enumerate(tokens) if not _is_filler(token, types[at])}
+    if kind == WORDPIECE:
+        tokenizer = _wordpiece(library, vocabulary, ids, tokens[vocabulary["unknown_token_id"]])
+        first, last = vocabulary["bos_token_id"], vocabulary["seperator_token_id"]
+    else:
+        if kind == SENTENCEPIECE:
+            tokenizer = _sentencepiece(library, vocabulary, ids)
+            adds_bos = True
+        else:
+            splitter = SPLITTERS[vocabulary["pre"]]
+            tokenizer = _byte_level(library, vocabulary, ids, splitter)
+            adds_bos = splitter.adds_bos
+        first = vocabulary["bos_token_id"] if vocabulary.get("add_bos_token", adds_bos) else None
+        last = vocabulary["eos_token_id"] if vocabulary.get("add_eos_token", False) else None
+    tokenizer.add_tokens(
+        [
+            library.AddedToken(token, special=token_type != TokenType.USER_DEFINED, normalized=False)
+            for token, token_type in zip(tokens, types, strict=True)
+            if _is_matched_whole(token, token_type)
+        ]
+    )
+    tokenizer.post_processor = _framing(library, first, last)
+    return tokenizer
+
+
+def is_bracketed(token: str) -> bool:
+    return token.startswith("[") and token.endswith("]")
+
+
+def _as_wordpiece(token: str, token_type: int) -> str:
+    """llama.cpp marks the pieces that start a word, and WordPiece those that do not."""
+    if token.startswith(SPACE):
+        return token.removeprefix(SPACE)
+    return token if is_bracketed(token) or token_type in _MATCHED_WHOLE else f"##{token}"
+
+
+def _is_filler(token: str, token_type: int) -> bool:
+    return token_type == TokenType.UNUSED and re.fullmatch(r"\[PAD\d+\]", token) is not None
+
+
+def _is_matched_whole(token: str, token_type: int) -> bool:
+    """Some files mark their end tokens as normal by mistake. Only </s> can be normal text: in Qwen2 it is HTML."""
+    return token_type in _MATCHED_WHOLE or (token in END_TEXTS and token != "</s>")
+
+
+def _framing(library: Any, first: int | None, last: int | None) -> Any:
+    """The post-processor that puts these tokens around a text."""
+    before = [] if first is None else [("first", first)]
+    after = [] if last is None else [("last", last)]
+    template = [*(name for name, _ in before), "$A", *(name for name, _ in after)]
+    return library.processors.TemplateProcessing(template, special_tokens=before + after)
+
+
+def _wordpiece(library: Any, vocabulary: Mapping[str, Any], ids: dict[str, int], unknown: str) -> Any:
+    tokenizer = library.Tokenizer(library.models.WordPiece(ids, unk_token=unknown))
+    lowercase = vocabulary.get("normalizer.lowercase", True)
+    strip_accents = vocabulary.get("normalizer.strip_accents", lowercase)
+    steps = [library.normalizers.NFC()] if vocabulary.get("normalizer.nfc") else []
+    steps.append(library.normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents))
+    tokenizer.normalizer = library.normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = library.pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = library.decoders.WordPiece()
+    return tokenizer
+
+
+def _sentencepiece(library: Any, vocabulary: Mapping[str, Any], ids: dict[str, int]) -> Any:
+    merges = _merges_by_score(ids, vocabulary["scores"])
+    unknown = vocabulary["tokens"][vocabulary["unknown_token_id"]]
+    tokenizer = library.Tokenizer(library.models.BPE(ids, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
+    scheme = vocabulary.get("metaspace.prepend_scheme")
+    has_prefix = vocabulary.get("add_space_prefix", True) and scheme != "never"
+
+    steps = _normalizers(library, vocabulary, uses_nfc=False)
+    if has_prefix and scheme:
+        tokenizer.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    elif has_prefix:
+        steps.append(library.normalizers.Prepend(SPACE))
+    tokenizer.normalizer = library.normalizers.Sequence([*steps, library.normalizers.Replace(" ", SPACE)])
+
+    decoders = [library.decoders.Replace(SPACE, " "), library.decoders.ByteFallback(), library.decoders.Fuse()]
+    if has_prefix:
+        decoders.append(library.decoders.Strip(" ", 1))
+    tokenizer.decoder = library.decoders.Sequence(decoders)
+    return tokenizer
+
+
+def _merges_by_score(ids: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair whose result scores best."""
+    lengths = sorted({len(token) for token in ids if token})
+    pairs = ((token[:cut], token[cut:]) for token in ids for cut in lengths if cut < len(token))
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids]
+    return sorted(merges, key=lambda pair: -scores[ids[pair[0] + pair[1]]])
+
+
+def _byte_level(library: Any, vocabulary: Mapping[str, Any], ids: dict[str, int], splitter: Splitter) -> Any:
+    merges = [tuple(merge.split(" ")) for merge in vocabulary.get("merges", ())]
+    tokenizer = library.Tokenizer(library.models.BPE(ids, merges, ignore_merges=splitter.ignores_merges))
+    tokenizer.normalizer = library.normalizers.Sequence(_normalizers(library, vocabulary, uses_nfc=splitter.uses_nfc))
+    steps = []
+    if splitter.pattern:
+        steps.append(library.pre_tokenizers.Split(library.Regex(splitter.pattern), "isolated"))
+    if splitter.isolates_digits:
+        steps.append(library.pre_tokenizers.Digits(individual_digits=True))
+    steps.append(library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitter.pattern))
+    tokenizer.pre_tokenizer = library.pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    return tokenizer
+
+
+def _normalizers(library: Any, vocabulary: Mapping[str, Any], *, uses_nfc: bool) -> list[Any]:
+    steps = []
+    if vocabulary.get("normalizer.nfc", uses_nfc):
+        steps.append(library.normalizers.NFC())
+    if vocabulary.get("normalizer.strip_accents"):
+        steps += [library.normalizers.NFD(), library.normalizers.StripAccents()]
+    if vocabulary.get("normalizer.lowercase"):
+        steps.append(library.normalizers.Lowercase())
+    return steps

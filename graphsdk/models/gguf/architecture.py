@@ -1,0 +1,189 @@
+"""The keys that describe a model's architecture, such as llama.block_count, to and from Hugging Face's settings."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from graphsdk.errors import ModelError
+from graphsdk.io.gguf import ARCHITECTURE, GgufFile
+from graphsdk.models import bert, llama
+from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.gguf import keys, layout
+from graphsdk.optional import optional_module
+
+# llama.cpp knows each architecture's activation; a file cannot name another.
+_ACTIVATIONS = {"llama": ("silu", "swish"), "qwen2": ("silu", "swish"), "bert": ("gelu",)}
+_SIZES = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "attention.head_count": "num_attention_heads",
+}
+_BERT_EPSILON, _LLAMA_EPSILON = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
+_MAX_HEAD_SIZE = 1 << 16
+
+# The keys that are followed, or that change nothing.
+_RULES = dict.fromkeys(_SIZES, keys.SIZE) | {
+    "attention.head_count_kv": keys.SIZE,
+    "attention.key_length": keys.whole_number(1, _MAX_HEAD_SIZE),
+    "attention.sliding_window": keys.whole_number(0, 2**32 - 1),
+    "attention.scale": keys.NOT_NEGATIVE,
+    _BERT_EPSILON: keys.POSITIVE,
+    _LLAMA_EPSILON: keys.POSITIVE,
+    "vocab_size": keys.SIZE,
+    "pooling_type": keys.whole_number(0, 2**32 - 1),  # A decoder's logits do not depend on it.
+    "rope.freq_base": keys.POSITIVE,
+    "rope.scaling.type": keys.TEXT,
+    "rope.scaling.factor": keys.NOT_NEGATIVE,
+    "rope.scale_linear": keys.NOT_NEGATIVE,
+    "rope.scaling.original_context_length": keys.HARMLESS,  # Only the kinds of scaling that are refused use it.
+    "rope.scaling.finetuned": keys.HARMLESS,
+    "classifier.output_labels": keys.HARMLESS,
+}
+# Features that graphsdk lacks, each with the values that turn it off.
+_TURNED_OFF: dict[str, tuple[Any, ...]] = {
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "nextn_predict_layers": (0,),
+    "use_parallel_residual": (False,),
+    "tensor_data_layout": ("Meta AI original pth", "reference"),
+    "embedding_scale": (1, 0),
+    "residual_scale": (1, 0),
+    "logit_scale": (1, 0),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "rope.scaling.attn_factor": (1,),
+}
+
+
+def check_family(model: str, family: Any) -> None:
+    if not isinstance(family, str) or family not in _ACTIVATIONS:
+        raise ModelError(
+            f"{model} has the architecture {family!r:.40}; in GGUF, graphsdk has {', '.join(_ACTIVATIONS)}"
+        )
+
+
+def read_config(model: str, file: GgufFile) -> tuple[dict[str, Any], list[str]]:
+    """The settings as config.json would have them, and the keys of the architecture that nobody knows."""
+    if file.fields.get("general.type", "model") != "model":
+        raise keys.not_implemented(model, "general.type", file.fields["general.type"], "only whole models")
+    family = file.fields.get(ARCHITECTURE)
+    check_family(model, family)
+    prefix = f"{family}."
+    epsilon = _BERT_EPSILON if family == "bert" else _LLAMA_EPSILON
+    section = keys.checked_section(model, file.fields, prefix, _RULES, required=(*_SIZES, epsilon))
+
+    config = {"model_type": family} | {name: section[key] for key, name in _SIZES.items()}
+    config["vocab_size"] = section.get("vocab_size") or _rows(file, layout.EMBEDDING)
+    if family == "bert":
+        config |= {"layer_norm_eps": section[epsilon], "type_vocab_size": _rows(file, layout.TOKEN_TYPES)}
+    else:
+        config |= _decoder_config(model, prefix, section, file)
+    if not 1 <= layout.head_size(config) <= _MAX_HEAD_SIZE:
+        raise ModelError(
+            f"{model}: {prefix}embedding_length = {section['embedding_length']} does not fit "
+            f"{prefix}attention.head_count = {section['attention.head_count']}; get the file again"
+        )
+    _check_attention(model, prefix, section, config)
+    return config, _unknown_keys(model, prefix, section, config)
+
+
+def _rows(file: GgufFile, tensor: str) -> int:
+    """A missing tensor is reported when the graph asks for it."""
+    return file.tensors[tensor].shape[0] if tensor in file.tensors else 1
+
+
+def _decoder_config(model: str, prefix: str, section: Mapping[str, Any], file: GgufFile) -> dict[str, Any]:
+    config = {"rms_norm_eps": section[_LLAMA_EPSILON], "tie_word_embeddings": layout.HEAD not in file.tensors}
+    optional = {
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "rope.freq_base": "rope_theta",
+    }
+    config |= {name: section[key] for key, name in optional.items() if key in section}
+
+    scaling = section.get("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear"):
+        raise keys.not_implemented(model, f"{prefix}rope.scaling.type", scaling, "none and linear")
+    factor = section.get("rope.scaling.factor", section.get("rope.scale_linear"))
+    if scaling == "linear" and factor:
+        config["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+
+    if prefix == "llama.":
+        biased = {bias["group"] for name in file.tensors if (bias := layout.LINEAR_BIAS.fullmatch(name))}
+        config |= {"attention_bias": "attn" in biased, "mlp_bias": "ffn" in biased}
+    return config
+
+
+def _check_attention(model: str, prefix: str, section: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    window = section.get("attention.sliding_window", 0)
+    if 0 < window < section["context_length"]:
+        raise keys.not_implemented(model, f"{prefix}attention.sliding_window", window, "only full attention")
+    scale, usual_scale = section.get("attention.scale"), layout.head_size(config) ** -0.5
+    if scale and not math.isclose(scale, usual_scale, rel_tol=1e-6):
+        raise keys.not_implemented(model, f"{prefix}attention.scale", scale, f"only {usual_scale:.6g}")
+
+
+def _unknown_keys(model: str, prefix: str, section: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """Refuse the keys that ask for what graphsdk lacks, and return those whose meaning it cannot know."""
+    head_size, is_bert = layout.head_size(config), config["model_type"] == "bert"
+    supported = _TURNED_OFF | {
+        "attention.causal": (not is_bert,),
+        "attention.key_length": (head_size,),
+        "attention.value_length": (head_size,),
+        "rope.dimension_count": (head_size,),
+        "embedding_length_out": (config["hidden_size"],),
+    }
+    if is_bert:
+        supported["attention.head_count_kv"] = (config["num_attention_heads"],)
+    unknown = []
+    for key, value in section.items():
+        if key in supported:
+            if value not in supported[key]:
+                raise keys.not_implemented(model, prefix + key, value, f"only {supported[key][0]!r}")
+        elif key not in _RULES:
+            if key in _keys_of_the_format():
+                raise keys.not_implemented(model, prefix + key, value, "no such setting")
+            unknown.append(prefix + key)
+    return unknown
+
+
+@functools.cache
+def _keys_of_the_format() -> frozenset[str]:
+    """Every key that GGUF defines for some architecture. All of them are about how a model computes."""
+    groups = [group for group in vars(optional_module("gguf").Keys).values() if isinstance(group, type)]
+    templates = [value for group in groups for value in vars(group).values() if isinstance(value, str)]
+    return frozenset(key.removeprefix("{arch}.") for key in templates if key.startswith("{arch}."))
+
+
+def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys for a checkpoint whose graph has been built, so that its settings are checked."""
+    config = checkpoint.config
+    family = config["model_type"]
+    activation = config.get("hidden_act") or _ACTIVATIONS[family][0]
+    if activation not in _ACTIVATIONS[family]:
+        raise checkpoint.unsupported("hidden_act", activation, f"in GGUF only {_ACTIVATIONS[family][0]}")
+    section = {key: config[name] for key, name in _SIZES.items()}
+    if family == "bert":
+        section |= {_BERT_EPSILON: bert.norm_epsilon(checkpoint), "attention.causal": False}
+    else:
+        head_size = layout.head_size(config)
+        rotation = llama.rotation(checkpoint, head_size)
+        section |= {
+            "attention.key_length": head_size,
+            "attention.value_length": head_size,
+            "rope.dimension_count": head_size,
+            "attention.head_count_kv": checkpoint.setting("num_key_value_heads", int, config["num_attention_heads"]),
+            "rope.freq_base": float(rotation.theta),
+            _LLAMA_EPSILON: llama.norm_epsilon(checkpoint),
+            "vocab_size": config["vocab_size"],
+        }
+        if isinstance(rotation.slowed, int | float) and rotation.slowed != 1:
+            section |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rotation.slowed)}
+    return {ARCHITECTURE: family} | {f"{family}.{key}": value for key, value in section.items()}

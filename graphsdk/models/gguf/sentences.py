@@ -1,0 +1,53 @@
+"""How a BERT model's file says that a text becomes one vector."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from graphsdk.errors import ModelError
+from graphsdk.models.checkpoint import Checkpoint, Pooling, SentenceSettings
+from graphsdk.models.gguf import extensions, keys
+
+_POOLING_KEY = "bert.pooling_type"
+_NO_POOLING, _MEAN_POOLING = 0, 1
+_POOLINGS: dict[int, Pooling] = {_MEAN_POOLING: "mean", 2: "cls", 3: "lasttoken"}
+
+
+def read_settings(model: str, fields: Mapping[str, Any]) -> SentenceSettings:
+    """For fields that have been checked."""
+    pooling_type = fields.get(_POOLING_KEY, _MEAN_POOLING)
+    if pooling_type == _NO_POOLING:
+        warnings.warn(
+            f"{model} has {_POOLING_KEY} = 0, for no pooling; its embeddings are the means of its tokens", stacklevel=2
+        )
+        pooling_type = _MEAN_POOLING
+    if pooling_type not in _POOLINGS:
+        supported = "1 (mean), 2 (CLS) and 3 (last token), and runs no rerankers, which have 4 (rank)"
+        raise keys.not_implemented(model, _POOLING_KEY, pooling_type, supported)
+    others = {name: fields[_key(name)] for name in extensions.SENTENCE_RULES if _key(name) in fields}
+    return SentenceSettings(pooling=(_POOLINGS[pooling_type],), **others)
+
+
+def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys for a checkpoint's sentence settings. What they cannot hold is refused."""
+    settings = checkpoint.sentence_settings()
+    if settings.dense:
+        raise ModelError(
+            f"{checkpoint.name} has the Dense module {settings.dense[0].name}, which a BERT model in GGUF cannot hold; "
+            "embed with the model as it is"
+        )
+    pooling_types: dict[tuple[Pooling, ...], int] = {(mode,): number for number, mode in _POOLINGS.items()}
+    if settings.pooling not in pooling_types:
+        raise ModelError(
+            f"{checkpoint.name} has the pooling {' and '.join(settings.pooling)}, and GGUF can hold only one of "
+            f"{', '.join(_POOLINGS.values())}; embed with the model as it is"
+        )
+    fields = {_POOLING_KEY: pooling_types[settings.pooling]}
+    for name in extensions.SENTENCE_RULES:
+        if getattr(settings, name) != getattr(SentenceSettings(), name):
+            fields[_key(name)] = getattr(settings, name)
+    return fields
+
+
+def _key(setting: str) -> str:
+    return extensions.PREFIX + extensions.SENTENCE_PREFIX + setting

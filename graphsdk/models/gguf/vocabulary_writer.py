@@ -1,0 +1,223 @@
+"""Describing a Hugging Face tokenizer in llama.cpp's vocabulary keys."""
+
+import base64
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from graphsdk.errors import ModelError
+from graphsdk.models import bert
+from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.gguf import extensions
+from graphsdk.models.gguf.end_tokens import END_KEYS, end_tokens_of
+from graphsdk.models.gguf.splitters import MAIN_NAMES
+from graphsdk.models.gguf.vocabulary import (
+    BYTE_LEVEL,
+    CHAT_TEMPLATE,
+    PREFIX,
+    SENTENCEPIECE,
+    SPACE,
+    SPECIAL_KEYS,
+    UNIGRAM,
+    WHOLE_TOKENIZER,
+    WORDPIECE,
+    TokenType,
+    is_bracketed,
+    tokenizer_of,
+)
+
+# Texts on which tokenizers tend to differ.
+_PROBES = [
+    "Hello, World! It's 1234567 o'CLOCK\n\n",
+    "  na\xefve cafe\u0301 \xc9COLE \u4f60\u597d \U0001f999\t(x_1+=2.50)\r\n unsplittable  ",
+    " camelCase a/b;\n/c \ufb01ne \uff21\xb2 no\xa0break soft\xadhyphen bell\x07",
+    "a" * 99 + " " + "a" * 101,
+]
+_SAMPLED_TOKENS = 2000
+
+
+def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """llama.cpp's keys; and the whole tokenizer too, if those do not give it back."""
+    tokenizer = checkpoint.tokenizer()
+    whole = tokenizer.to_str()
+    parsed = json.loads(whole)
+    vocabulary = _tokens(checkpoint, tokenizer, parsed)
+    vocabulary |= _special_ids(checkpoint, tokenizer, parsed)
+    vocabulary |= _model_keys(checkpoint, tokenizer, parsed, vocabulary)
+    vocabulary |= _normalizer_keys(parsed)
+    others: dict[str, Any] = {CHAT_TEMPLATE: checkpoint.chat_template()}
+    if checkpoint.config["model_type"] != "bert":
+        ends = [token for token in checkpoint.end_tokens() if 0 <= token < len(vocabulary["tokens"])]
+        vocabulary |= _end_keys(checkpoint.name, vocabulary, ends)
+        others[extensions.PREFIX + extensions.END_TOKENS] = ends
+
+    names = MAIN_NAMES if vocabulary["model"] == BYTE_LEVEL else ["default"]
+    candidates = [{PREFIX + key: value for key, value in (vocabulary | {"pre": name}).items()} for name in names]
+    if vocabulary["model"] == UNIGRAM:  # graphsdk never rebuilds this kind.
+        return candidates[0] | others | {WHOLE_TOKENIZER: whole}
+    differences = []
+    for fields in candidates:
+        differences.append(_count_differences(checkpoint.name, tokenizer, parsed, fields))
+        if differences[-1] == 0:
+            return fields | others
+    warnings.warn(
+        f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may cut some "
+        "texts differently. The file holds the whole tokenizer too, which graphsdk uses",
+        stacklevel=2,
+    )
+    closest = candidates[differences.index(min(differences))]
+    return closest | others | {WHOLE_TOKENIZER: whole}
+
+
+def _count_differences(model: str, tokenizer: Any, parsed: Mapping[str, Any], fields: Mapping[str, Any]) -> float:
+    """In how many ways the tokenizer that `fields` describe is seen to differ from `tokenizer`."""
+    try:
+        rebuilt = tokenizer_of(model, fields)
+    except ModelError:
+        return float("inf")
+    added = {token.content for one in (tokenizer, rebuilt) for token in one.get_added_tokens_decoder().values()}
+    size = tokenizer.get_vocab_size()
+    sampled_words = " ".join(tokenizer.decode([token]) for token in range(0, size, 1 + size // _SAMPLED_TOKENS))
+    probes = [*_PROBES, sampled_words, *(f"{token}a {token} b{token}c {token.swapcase()}" for token in sorted(added))]
+    compares_words = parsed["model"]["type"] == "BPE" and not parsed["model"].get("byte_fallback")
+
+    def behaviour(one: Any, text: str) -> tuple[Any, ...]:
+        encoding = one.encode(text)
+        return encoding.ids, encoding.word_ids if compares_words else None, one.decode(encoding.ids)
+
+    count = sum(behaviour(rebuilt, text) != behaviour(tokenizer, text) for text in probes)
+    if not tokenizer.get_vocab().items() <= rebuilt.get_vocab().items():
+        count += 1
+    if compares_words and rebuilt.model.ignore_merges != tokenizer.model.ignore_merges:  # Few words would show it.
+        count += 1
+    return count
+
+
+def _tokens(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> dict[str, Any]:
+    ids, count = tokenizer.get_vocab(), checkpoint.config["vocab_size"]
+    if max(ids.values(), default=count) >= count:
+        raise ModelError(f"the tokenizer of {checkpoint.name} does not fit its {count} tokens; get the model again")
+    tokens = [f"[PAD{at}]" for at in range(count)]
+    types = [TokenType.UNUSED] * count
+    for token, at in ids.items():
+        is_byte = parsed["model"].get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+        tokens[at] = token
+        types[at] = TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in parsed["added_tokens"]:
+        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    return {"tokens": tokens, "token_type": list(map(int, types))}
+
+
+def _special_ids(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """The tokenizer's own special tokens, which are what a chat template means by bos_token and eos_token."""
+    texts = dict(checkpoint.special_tokens())
+    if parsed["model"].get("unk_token"):
+        texts["unk_token"] = parsed["model"]["unk_token"]
+    ids: dict[str, Any] = {}
+    for name, key in SPECIAL_KEYS.items():
+        if isinstance(texts.get(name), str) and (token := tokenizer.token_to_id(texts[name])) is not None:
+            ids[key] = token
+    framed = tokenizer.encode("a")
+    for end, at in (("bos", 0), ("eos", -1)):
+        is_added = bool(framed.ids) and framed.sequence_ids[at] is None
+        ids[f"add_{end}_token"] = is_added
+        if is_added:
+            ids[f"{end}_token_id"] = framed.ids[at]
+    if checkpoint.config["model_type"] == "bert":
+        ids["token_type_count"] = bert.token_types(checkpoint)
+        if ids["add_eos_token"]:
+            ids["seperator_token_id"] = ids["eos_token_id"]
+    return ids
+
+
+def _end_keys(model: str, vocabulary: Mapping[str, Any], ends: list[int]) -> dict[str, int]:
+    """Give the end keys that are still free to those end tokens at which llama.cpp would not stop otherwise."""
+    end_keys = {}
+    if ends and "eos_token_id" not in vocabulary:
+        end_keys["eos_token_id"] = ends[0]
+    known = end_tokens_of({**vocabulary, **end_keys})
+    unknown = [token for token in dict.fromkeys(ends) if token not in known]
+    free_keys = END_KEYS[1:]
+    if len(unknown) > len(free_keys):
+        warnings.warn(
+            f"llama.cpp's keys cannot hold all the end tokens of {model}, so other tools will not stop at the tokens "
+            f"{unknown[len(free_keys) :]}. graphsdk does",
+            stacklevel=3,
+        )
+    return end_keys | dict(zip(free_keys, unknown, strict=False))
+
+
+def _model_keys(
+    checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any], vocabulary: Mapping[str, Any]
+) -> dict[str, Any]:
+    model, tokens = parsed["model"], vocabulary["tokens"]
+    if model["type"] == "WordPiece":
+        return {"model": WORDPIECE, "tokens": list(map(_mark_word_start, tokens, vocabulary["token_type"]))}
+    if model["type"] == "Unigram":
+        return _unigram_keys(parsed, len(tokens))
+    if model["type"] != "BPE":
+        raise ModelError(f"{checkpoint.name} has a tokenizer of the kind {model['type']}, which GGUF cannot hold")
+    if not model.get("byte_fallback"):
+        return {"model": BYTE_LEVEL, "merges": list(map(" ".join, model["merges"]))}
+    ranks: dict[str, int] = {}
+    for rank, (left, right) in enumerate(model["merges"]):
+        ranks.setdefault(left + right, rank)
+    sentencepiece = {
+        "model": SENTENCEPIECE,
+        "scores": [-float(ranks.get(token, len(model["merges"]))) for token in tokens],
+        "add_space_prefix": "".join(tokenizer.encode("a", add_special_tokens=False).tokens).startswith(SPACE),
+    }
+    for step in _steps(parsed["pre_tokenizer"]):
+        if step["type"] == "Metaspace":
+            sentencepiece["metaspace.prepend_scheme"] = step["prepend_scheme"]
+    return sentencepiece
+
+
+def _mark_word_start(token: str, token_type: int) -> str:
+    if is_bracketed(token) or token_type == TokenType.CONTROL:
+        return token
+    return token.removeprefix("##") if token.startswith("##") else SPACE + token
+
+
+def _unigram_keys(parsed: Mapping[str, Any], count: int) -> dict[str, Any]:
+    scores = [float(score) for _, score in parsed["model"]["vocab"]]
+    unigram = {
+        "model": UNIGRAM,
+        "scores": scores + [-1e4] * (count - len(scores)),
+        "unknown_token_id": parsed["model"]["unk_id"],
+        "add_space_prefix": True,
+        "remove_extra_whitespaces": True,
+    }
+    for step in _steps(parsed["normalizer"]):
+        if step.get("precompiled_charsmap"):
+            unigram["precompiled_charsmap"] = base64.b64decode(step["precompiled_charsmap"])
+    return unigram
+
+
+def _normalizer_keys(parsed: Mapping[str, Any]) -> dict[str, bool]:
+    flags = {}
+    if parsed["model"]["type"] == "WordPiece":  # llama.cpp takes this kind for uncased unless it is told.
+        flags = {"lowercase": False, "strip_accents": False}
+    for step in _steps(parsed["normalizer"]):
+        if step["type"] == "BertNormalizer":
+            flags["lowercase"] = step["lowercase"]
+            flags["strip_accents"] = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
+        elif step["type"] == "Lowercase":
+            flags["lowercase"] = True
+        elif step["type"] == "StripAccents":
+            flags["strip_accents"] = True
+        elif step["type"] == "NFC":
+            flags["nfc"] = True
+    return {f"normalizer.{name}": value for name, value in flags.items()}
+
+
+def _steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """The steps of a normalizer or a pre-tokenizer in tokenizer.json, with sequences flattened."""
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    members = stage.get("normalizers") or stage.get("pretokenizers") or []
+    return [step for member in members for step in _steps(member)]
