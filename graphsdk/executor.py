@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -51,6 +52,7 @@ class Executor:
         self.device_ids = [card.device_id for card in table.cards]  # by rank
         self._preflight = Preflight()
         self._lock, self._listener = threading.Lock(), Listener()
+        self._pid = os.getpid()
         self._why_closed: str | None = None
         self._keys = itertools.count()
         self._sent: weakref.WeakKeyDictionary[Graph, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
@@ -90,6 +92,11 @@ class Executor:
         closes it.
         """
         check_report(overflows)
+        if os.getpid() != self._pid:  # before the lock, which a thread that the fork left behind may hold
+            raise RunError(
+                "this Executor belongs to the process that made it, and this one was forked from that; "
+                "make a new Executor here"
+            )
         with self._lock:
             if self.closed:
                 raise RunError(f"this Executor is closed, because {self._why_closed}; make a new one")
@@ -149,6 +156,8 @@ class Executor:
         if self.closed:
             return
         self._why_closed = "it was closed"
+        if os.getpid() != self._pid:  # The ranks are the parent's.
+            return
         try:
             if len(self.ranks) < self.world_size:  # Other servers may still be reading what these ranks sent.
                 with contextlib.suppress(GraphSDKError):

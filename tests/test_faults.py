@@ -237,3 +237,30 @@ def test_a_full_disk_leaves_no_result_at_all(transport):
         "graphsdk: error: cannot write the results into out: File too large\n",
     )
     assert os.listdir("out") == []
+
+
+FORKING = """
+    def in_a_child(runner):
+        if not (child := os.fork()):
+            try:
+                runner.run(all_reduce_graph(), {"x": 100.0})
+            except gs.RunError as error:
+                print(error, flush=True)
+            runner.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    with %s as runner:
+        in_a_child(runner)
+        print("sum", np.ravel(runner.run(all_reduce_graph(), {"x": 1.0}))[0])
+"""
+
+
+def test_a_forked_child_can_neither_use_nor_close_its_parents_executor():
+    result = run(sys.executable, write_script(FORKING % "gs.Executor(nproc=2)"))
+    assert "forked from that; make a new Executor here\nsum 2.0" in result.stdout, result.stderr
+
+
+def test_a_forked_child_can_neither_use_nor_close_its_parents_session():
+    for result in by_hand(write_script(FORKING % "gs.Session(timeout=30)"), range(2)):
+        assert "forked from that; run graphs only there\nsum 2.0" in result.stdout, result.stderr
