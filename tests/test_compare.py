@@ -91,3 +91,18 @@ def test_programs_pass_and_ranks_that_would_hang_are_reported():
     assert gs.compare(graph, gs.shard(graph, nproc=2), feeds).ok
     report = gs.compare(reference(0), split(lambda y, b, r: total(y) if r else y, 0), FEEDS)
     assert not report.ok and "missing-collective" in str(report)
+
+
+def test_quantized_graphs_are_compared_too():
+    rng = np.random.default_rng(0)
+    up, down = rng.standard_normal((32, 64), np.float32), rng.standard_normal((64, 32), np.float32)
+
+    def quantized(factor):
+        b = gs.GraphBuilder()
+        y = ops.Relu(b.create_input(0, name="x", shape=[2, 32]) @ up) @ down
+        return gs.quantize(b.build_and_reset([(y * factor).named("scaled")]), "q8_0")
+
+    feeds = {"x": rng.standard_normal((2, 32))}
+    assert gs.compare(quantized(1.0), gs.shard(quantized(1.0), nproc=2), feeds).ok
+    report = gs.compare(quantized(1.0), quantized(2.0), feeds, nproc=2)
+    assert (report.ok, report.node) == (False, "scaled") and "exactly 2 times" in str(report)

@@ -3,16 +3,17 @@
 import dataclasses
 import difflib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from graphsdk.analysis import CheckWarning
 from graphsdk.comparison.matching import SUMMED, WHOLE, Form, Target, forms, matches, resemblance, rms
-from graphsdk.dtypes import Array
+from graphsdk.dtypes import BLOCKS, Array
 from graphsdk.errors import CheckError, ConfigError, GraphError, name_ranks
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir import Node, Value
+from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
 from graphsdk.request import Feed, Feeds, bind, feed_per_rank
 from graphsdk.simulation import simulate
 from graphsdk.topology.table import checked_nproc
@@ -71,7 +72,10 @@ class _Runs:
         self._feeds = [dict(zip(graph.input_names, bind(graph, feed), strict=True)) for graph, feed in pairs]
 
     def values(self, is_exact: bool, everything: bool) -> list[Values]:
-        wanted = {g: [v for node in g.nodes for v in node.outputs] if everything else g.outputs for g in self.graphs}
+        wanted = {
+            g: _comparable(v for node in g.nodes for v in node.outputs) if everything else g.outputs
+            for g in self.graphs
+        }
         probes = {
             g: Graph(g.name, g.nodes, own, list(map(str, range(len(own)))), g.groups) for g, own in wanted.items()
         }
@@ -148,6 +152,8 @@ class _Search:
         ]
 
     def match(self, value: Value) -> tuple[Form, Target] | None:
+        if value.type.dtype in BLOCKS:
+            return None
         if value not in self.found:
             self.found[value] = next(
                 (pair for pair in self.pairs(self.arrays(value)) if matches(*pair, self.slack)), None
@@ -160,12 +166,18 @@ class _Search:
             arrays
         )
         anchor, output = self.graphs[wrong[0]], outputs[wrong[0]]
+        found = next((pair for pair in self.pairs(arrays) if matches(*pair, self.slack)), None)
+        if found and found[0].kind == SUMMED:
+            seen = f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing"
+            if {BACKWARD_MARK, UPDATE_MARK} & output.node.annotations.keys():
+                seen += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
+            return output.node, seen
         self.align(anchor)
         suspects, pending = set(), [output]
         while pending:  # Whatever leads only to values that are right is not to blame.
             if (value := pending.pop()) not in suspects and not self.match(value):
                 suspects.add(value)
-                pending += value.node.operands
+                pending += _comparable(value.node.operands)
         fed = set(anchor.inputs)
         for node in anchor.nodes:
             if any(value.node in fed for value in node.operands):
@@ -176,11 +188,6 @@ class _Search:
                 )
                 if (seen := self.resemblance(value, is_central)) or is_central:
                     return node, seen or self.nearest(value, self.pairs(self.arrays(value)))
-        if (found := self.match(output)) and found[0].kind == SUMMED:
-            return (
-                output.node,
-                f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing",
-            )
         return output.node, self.nearest(output, [(form, target) for form in forms(arrays, ())])
 
     def resemblance(self, value: Value, is_central: bool) -> str | None:
@@ -219,6 +226,11 @@ class _Search:
             f"{form.kind}, it is nearest to the reference's {target.value.node.label}, "
             f"with an rms error of {error:.1e} where rounding explains {target.noise:.1e}"
         )
+
+
+def _comparable(values: Iterable[Value]) -> list[Value]:
+    """A run cannot give a weight in a block format."""
+    return [value for value in values if value.type.dtype not in BLOCKS]
 
 
 def _origin(value: Value) -> Node:
