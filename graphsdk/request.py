@@ -11,6 +11,7 @@ import numpy as np
 from graphsdk import dims, dtypes
 from graphsdk.analysis.check import check_ranks
 from graphsdk.analysis.findings import CheckWarning, raise_errors
+from graphsdk.analysis.replicas import check_feeds
 from graphsdk.builder import specialize
 from graphsdk.builder.constants import is_python_value, view_as_array
 from graphsdk.dtypes import Array
@@ -146,15 +147,17 @@ class Preflight:
                     raise FeedError(f"rank {rank}: {error}") from None
             arrays.append(bound[key])
         calls = [(graph, tuple(array.shape for array in own)) for graph, own in zip(graphs, arrays, strict=True)]
-        self._passed.get(
-            (tuple((weakref.ref(g), shapes) for g, shapes in calls), fetch), lambda: _check(calls, fetch, self._warn)
-        )
+        combination = (tuple((weakref.ref(graph), shapes) for graph, shapes in calls), fetch)
+        self._passed.get(combination, lambda: _check(calls, arrays, fetch, self._warn))
         return arrays
 
 
-def _check(calls: Sequence[tuple[Graph, Shapes]], fetch: Sequence[str], warn: bool) -> None:
+def _check(
+    calls: Sequence[tuple[Graph, Shapes]], arrays: Sequence[Sequence[Array]], fetch: Sequence[str], warn: bool
+) -> None:
     specialized = {call: with_shapes(with_fetches(call[0], fetch), call[1]) for call in dict.fromkeys(calls)}
     findings = check_ranks([specialized[call] for call in calls])
     raise_errors(findings)
+    findings += check_feeds([graph for graph, _ in calls], arrays)
     for finding in findings if warn else ():
         warnings.warn(str(finding), CheckWarning, stacklevel=6)

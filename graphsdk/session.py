@@ -2,11 +2,13 @@
 
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from graphsdk import log, request
+from graphsdk.analysis import CheckWarning
 from graphsdk.backend import Backend
 from graphsdk.dtypes import Array
 from graphsdk.errors import GraphSDKError, RunError
@@ -48,9 +50,9 @@ class Session:
 
         self._rank: Rank | None = Rank.join(place, timeouts, backend)
         log.set_rank(self.rank if place.table.path else None)
-        self._why_closed = "it was closed"
+        self._why_closed, self._pid = "it was closed", os.getpid()
         self._lock, self._listener = threading.Lock(), Listener()
-        self._leave = weakref.finalize(self, _leave, self._rank.transport, os.getpid())
+        self._leave = weakref.finalize(self, _leave, self._rank.transport, self._pid)
         log.logger.info("joined a world of %d as device %d", self.world_size, self.device_id)
 
     def run(
@@ -82,6 +84,11 @@ class Session:
         arrays = request.bind(
             own, feeds if type(feeds) is dict else request.feed_per_rank(feeds, self.world_size)[self.rank]
         )
+        if self.world_size > 1 and os.getpid() != self._pid:
+            raise RunError(
+                f"this Session is rank {self.rank} in the process that made it, and this one was forked from that; "
+                "run graphs only there"
+            )
         with self._lock:
             if (rank := self._rank) is None:
                 raise RunError(f"this Session is closed, because {self._why_closed}; make a new one")
@@ -91,6 +98,8 @@ class Session:
                 if not rank.is_in_step:
                     self._close(error)
                 raise
+            while rank.warnings:
+                warnings.warn(str(rank.warnings.pop(0)), CheckWarning, stacklevel=3)
             if rank.overflows:
                 self._listener.tell(rank.overflows, overflows, depth=4)
         return results
@@ -108,7 +117,7 @@ class Session:
             news = str(error) if isinstance(error, GraphSDKError) else f"{type(error).__name__}: {error}"
             news = news if isinstance(error, RunError) else f"rank {self.rank} failed: {news}"
         self._leave.detach()
-        rank.transport.close(news)
+        _leave(rank.transport, self._pid, news)
         log.set_rank(None)
 
     def __enter__(self) -> Self:
@@ -118,6 +127,6 @@ class Session:
         self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
 
-def _leave(transport: "Transport", pid: int) -> None:
+def _leave(transport: "Transport", pid: int, failure: str | None = None) -> None:
     if os.getpid() == pid:  # A child that the user forked does not speak for the rank.
-        transport.close()
+        transport.close(failure)

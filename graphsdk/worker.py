@@ -3,9 +3,11 @@
 import contextlib
 import os
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from graphsdk.analysis import CheckWarning
 from graphsdk.channel import Channel, ChannelClosed
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.graph import Graph
@@ -18,6 +20,7 @@ from graphsdk.session import Session
 
 def serve(launcher: Channel, settings: dict[str, Any]) -> None:
     graphs: dict[int, Graph] = {}
+    warnings.simplefilter("ignore", CheckWarning)  # The launcher has checked the graphs, and has warned.
     with reporting_failures(launcher), Session(**settings) as session:
         launcher.send({"ready": True})
         while _answer(launcher, session, graphs):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphsdk.analysis.findings import Finding
 from graphsdk.analysis.play import play
+from graphsdk.analysis.replicas import check_gradients
 from graphsdk.analysis.sums import check_values
 from graphsdk.analysis.trace import trace_of
 from graphsdk.errors import ConfigError
@@ -23,5 +24,5 @@ def check_ranks(graphs: Sequence[Graph]) -> list[Finding]:
     if not any(trace.events for trace in by_graph.values()):
         return []
     traces = {rank: by_graph[graph] for rank, graph in enumerate(graphs)}
-    found = play(traces, len(graphs)) or check_values(graphs, traces)
+    found = play(traces, len(graphs)) or check_values(graphs, traces) + check_gradients(graphs)
     return sorted(found, key=lambda item: item.severity != "error")

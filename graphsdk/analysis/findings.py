@@ -28,10 +28,25 @@ REMEDIES = {
     "divergent-condition": (
         "all-reduce the condition first, or create the inputs that it depends on with replicated=True"
     ),
+    "tied-mismatch": (
+        "name the groups whose ranks hold the variable, as in replicated=['dp', 'ends'], and take its gradient on all "
+        "of them; a variable of one stage alone needs a name of its own"
+    ),
+    "unsummed-gradient": (
+        "pass replicated= to create_variable, with True or the groups that share it; if the copies are meant to "
+        "differ, give them different names"
+    ),
     "counted-n-times": "add it after the all-reduce, or on one rank only, or divide it by the group's size",
     "already-reduced": "remove one of the all-reduces",
 }
-_WARNINGS = {"counted-n-times", "already-reduced"}
+# These are about values, so only a run finds them.
+_REMEDIES_IN_A_RUN = {
+    "replicas-differ": (
+        "give it one first value on all ranks, as from one seed; if each rank has a part, leave replicated= out"
+    ),
+    "feeds-differ": "feed all ranks the same value, or leave replicated= out; a Program from shard takes whole feeds",
+}
+_WARNINGS = {"counted-n-times", "already-reduced", "feeds-differ", "unsummed-gradient"}
 
 
 class CheckWarning(UserWarning):
@@ -57,7 +72,8 @@ def finding(code: str, message: str, places: Mapping[int, str], others: Iterable
     if len(lines) > 12:
         lines[11:] = [f"and {len(lines) - 11} more"]
     severity: Severity = "warning" if code in _WARNINGS else "error"
-    return Finding(severity, code, sorted({*places, *others}), message, lines, REMEDIES[code])
+    remedy = REMEDIES.get(code) or _REMEDIES_IN_A_RUN[code]
+    return Finding(severity, code, sorted({*places, *others}), message, lines, remedy)
 
 
 def ranks_by_value(values: Mapping[int, str]) -> dict[str, list[int]]:

@@ -37,6 +37,35 @@ def check_groups(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
     return [finding(code, message, places) for (code, message), places in faults.items()]
 
 
+def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
+    """Groups whose members do not sum the gradients of the same variables. Their shapes alone may well match."""
+    distinct = {id(trace): trace for trace in traces.values()}
+    ties = {key: [event for event in trace.events if event.tied] for key, trace in distinct.items()}
+    tied_groups = {
+        (event.group, trace.members(event.group, rank, world_size) or ()): None
+        for rank, trace in traces.items()
+        for event in ties[id(trace)]
+    }
+    found = []
+    for group, members in tied_groups:
+        events = {
+            rank: [event for event in ties[id(traces[rank])] if event.group == group]
+            for rank in members
+            if rank in traces
+        }
+        if len({tuple(event.tied for event in own) for own in events.values()}) > 1:
+            message = f"the ranks of {group!r} do not declare the same variables replicated, so no sum can join them"
+            found.append(finding("tied-mismatch", message, {rank: _tied_names(own) for rank, own in events.items()}))
+    return found
+
+
+def _tied_names(events: Sequence[Event]) -> str:
+    if not events:
+        return "has none"
+    names = [repr(event.tied) for event in events[:4]] + (["..."] if len(events) > 4 else [])
+    return f"has {', '.join(names)}, from {events[0].label} on"
+
+
 def _other_views(
     traces: Mapping[int, Trace], group: str, members: Sequence[int], world_size: int
 ) -> Iterator[tuple[int, object]]:

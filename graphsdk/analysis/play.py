@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from graphsdk import dims
 from graphsdk.analysis.findings import Finding, finding, ranks_by_value
-from graphsdk.analysis.groups import check_groups
+from graphsdk.analysis.groups import check_groups, check_ties
 from graphsdk.analysis.trace import RECEIVE, SEND, Event, Trace
 from graphsdk.errors import name_ranks
 
 
 def play(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
     """The errors among these ranks. Ranks that are left out are taken to do their part."""
-    return check_groups(traces, world_size) or _Game(traces, world_size).run()
+    return check_groups(traces, world_size) or check_ties(traces, world_size) or _Game(traces, world_size).run()
 
 
 def mismatches(events: Mapping[int, Event]) -> list[Finding]:

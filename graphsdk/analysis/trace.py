@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from graphsdk import dims
 from graphsdk.graph import Graph
 from graphsdk.ir import Effect, Node
+from graphsdk.ir.marks import TIED_MARK
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ops.control import bind_branch
 
@@ -33,6 +34,7 @@ class Event(NamedTuple):
     send_counts: tuple[int, ...] | None
     recv_counts: tuple[int, ...] | None
     is_static: bool  # All of the above is known before the run.
+    tied: str | None = None  # the variable whose gradient it sums over the stages of a pipeline
     branch: str = ""  # The way through If nodes that leads here.
     batch: str = ""  # All-reduces with the same text here can share a message.
     joins: bool = False  # It can travel with the event before it, as far as this rank is concerned.
@@ -119,6 +121,7 @@ def event_of(node: Node) -> Event:
         counts[0],
         counts[1],
         is_static,
+        node.annotations.get(TIED_MARK),
     )
 
 

@@ -15,8 +15,14 @@ BACKWARD_MARK = "_gradient_of"
 UPDATE_MARK = "_update"
 # On a dropout mask whose stream the user chose, which must therefore not be numbered anew.
 CHOSEN_STREAM_MARK = "_chosen_stream"
+# On a variable that `grad` differentiated across ranks, with the groups whose ranks get the same gradient.
+SHARED_GRADIENT_MARK = "_gradient_shared_in"
+# On the all-reduce that sums a gradient over the stages of a pipeline, with the name of its variable.
+TIED_MARK = "_tied"
+# On an optimiser's state in the graphs that read and write a checkpoint, with the identity of that optimiser.
+OWNER_MARK = "_state_of"
 
-_MARKS = frozenset({SPLIT_MARK, MOVE_MARK, SHARE_MARK, BACKWARD_MARK, UPDATE_MARK, CHOSEN_STREAM_MARK})
+_MARKS = frozenset(value for name, value in dict(globals()).items() if name.endswith("_MARK"))
 _USER_PREFIX = "user."
 
 

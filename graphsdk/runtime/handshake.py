@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from graphsdk.analysis.agreement import Agreement, agree
 from graphsdk.analysis.findings import finding, raise_errors
@@ -17,11 +17,12 @@ from graphsdk.runtime.transport.base import NOTE_BYTES, Lane, Transport
 class Offer:
     """One rank's communication for one set of feed shapes."""
 
-    def __init__(self, trace: Trace, rank: int, world_size: int) -> None:
+    def __init__(self, trace: Trace, rank: int, world_size: int, variable_names: Sequence[str]) -> None:
+        """With other `variable_names`, the same communication is a new offer, and those variables are compared."""
         raise_errors(check_groups({rank: trace}, world_size))
         self.trace = trace
         self.text = trace.to_json().encode()
-        self.digest = hashlib.sha256(self.text).digest().ljust(NOTE_BYTES)
+        self.digest = hashlib.sha256(self.text + json.dumps(variable_names).encode()).digest().ljust(NOTE_BYTES)
         streams = {trace.stream(event, rank, world_size) for event in trace.events}
         self.peers = sorted({peer for stream in streams for peer in stream.ranks} - {rank})
         self.heads = dict.fromkeys(self.peers, self.digest)
@@ -35,18 +36,23 @@ class Handshake:
         self._agreements: Recent[Agreement] = Recent(256)
         self._last: tuple[bytes, Mapping[int, bytes], Agreement] = (b"", {}, Agreement())
 
-    def __call__(self, offer: Offer) -> Agreement:
-        """One small exchange, and a second one the first time that two plans meet."""
+    def __call__(self, offer: Offer, on_first_meeting: Callable[[Sequence[int]], None]) -> Agreement:
+        """One small exchange, and a second one the first time that two plans meet.
+
+        Then `on_first_meeting` is called with the peers for which that is so. They call theirs at the same time.
+        """
         if not offer.trace.events:
             return Agreement()
         transport = self._transport
         transport.position = offer.trace.events[0].label
         digests = transport.swap_heads(offer.heads, Lane.PLAN)
         if self._last[:2] != (offer.digest, digests):
-            self._last = (offer.digest, digests, self._compare(offer, digests))
+            self._last = (offer.digest, digests, self._compare(offer, digests, on_first_meeting))
         return self._last[2]
 
-    def _compare(self, offer: Offer, digests: Mapping[int, bytes]) -> Agreement:
+    def _compare(
+        self, offer: Offer, digests: Mapping[int, bytes], on_first_meeting: Callable[[Sequence[int]], None]
+    ) -> Agreement:
         transport = self._transport
         new = [peer for peer in offer.peers if (offer.digest, digests[peer]) not in self._heard[peer]]
         asked = [peer for peer in new if digests[peer] != offer.digest]
@@ -56,9 +62,12 @@ class Handshake:
             if (key := (offer.digest, digests[peer])) not in self._heard[peer]:
                 trace = Trace.from_json(texts[peer].decode()) if peer in texts else offer.trace
             traces[peer] = self._heard[peer].get(key, lambda: trace)  # noqa: B023  (called at once)
-        return self._agreements.get(
+        agreement = self._agreements.get(
             (offer.digest, *digests.values()), lambda: self._agree(dict(sorted(traces.items())))
         )
+        if new:
+            on_first_meeting(new)
+        return agreement
 
     def _agree(self, traces: dict[int, Trace]) -> Agreement:
         raise_errors(play(traces, self._transport.world_size))

@@ -3,11 +3,13 @@
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from graphsdk.analysis.agreement import Agreement
+from graphsdk.analysis.findings import Finding
+from graphsdk.analysis.replicas import replicas_of
 from graphsdk.backend import Backend
 from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
@@ -21,8 +23,10 @@ from graphsdk.runtime import observers
 from graphsdk.runtime.commit import Commit
 from graphsdk.runtime.compiler import Compiled, Compiler, Recipe
 from graphsdk.runtime.handshake import Handshake, Offer
+from graphsdk.runtime.interrupts import deferred_signals
 from graphsdk.runtime.lowering import Lowering
 from graphsdk.runtime.plan import NodeError, Observer, Plan, is_resolved
+from graphsdk.runtime.replicas import ReplicaCheck
 from graphsdk.runtime.tensors import address_of, return_free_memory, to_array, to_tensor
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.gloo import GlooTransport
@@ -35,9 +39,12 @@ from graphsdk.transforms.passes.buffers import state_updated_in_place
 class _Prepared:
     """A compiled graph as one rank runs it."""
 
-    def __init__(self, compiled: Compiled, transport: Transport) -> None:
+    def __init__(self, written: Graph, compiled: Compiled, transport: Transport) -> None:
         self.compiled, self.graph = compiled, compiled.graph
-        self.offer = Offer(compiled.trace, transport.rank, transport.world_size)
+        replicas = replicas_of(written, transport.rank) if compiled.trace.events else {}
+        self.replicas = {node.name: replica for node, replica in replicas.items()}
+        names = [replica.name for replica in replicas.values()]
+        self.offer = Offer(compiled.trace, transport.rank, transport.world_size, names)
         self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
         self.in_place = {var: node for var, node in state_updated_in_place(self.graph).items() if is_resolved(node)}
         self.commit = Commit(self.graph, self.variables)
@@ -55,8 +62,10 @@ class Rank:
         self._compiler = compiler
         self._handshake = Handshake(transport)
         self._variables = Variables()
+        self._replica_check = ReplicaCheck(transport)
         self._prepared: weakref.WeakKeyDictionary[Graph, Recent[_Prepared]] = weakref.WeakKeyDictionary()
         self.overflows: list[Overflow] = []  # of the last run
+        self.warnings: list[Finding] = []  # about replicated variables; whoever shows them empties the list
         self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
 
     @classmethod
@@ -90,7 +99,7 @@ class Rank:
                     inputs += self._variables.read(graph, prepared.variables)
                 observer: Observer | None = observers.check_finite if check_finite else None
                 self.is_in_step = not prepared.offer.peers
-                self._agree(prepared, observer, spans)
+                self._agree(prepared, inputs, observer, spans)
                 if check_finite:
                     _check_sources(prepared, inputs, self._compiler)
                 if spans is not None:
@@ -106,15 +115,22 @@ class Rank:
         recent = self._prepared.get(graph) or self._prepared.setdefault(graph, Recent())
         return recent.get(
             (fetch, as_written, shapes),
-            lambda: _Prepared(self._compiler.compile(graph, Recipe(fetch, as_written), shapes), self.transport),
+            lambda: _Prepared(graph, self._compiler.compile(graph, Recipe(fetch, as_written), shapes), self.transport),
         )
 
-    def _agree(self, prepared: _Prepared, in_branches: Observer | None, spans: list[Span] | None) -> None:
+    def _agree(
+        self, prepared: _Prepared, tensors: list[torch.Tensor], in_branches: Observer | None, spans: list[Span] | None
+    ) -> None:
+        def compare_replicas(peers: Sequence[int]) -> None:
+            variables = zip(prepared.variables, tensors[len(prepared.graph.inputs) :], strict=True)
+            held = {prepared.replicas[node.name]: own for node, own in variables if node.name in prepared.replicas}
+            self.warnings += self._replica_check.compare(peers, held)
+
         if spans is None or not prepared.offer.peers:
-            agreement = self._handshake(prepared.offer)
+            agreement = self._handshake(prepared.offer, compare_replicas)
         else:
             with observers.timed(self.transport, spans, "compare plans"):
-                agreement = self._handshake(prepared.offer)
+                agreement = self._handshake(prepared.offer, compare_replicas)
         if agreement is not prepared.agreement and agreement != prepared.agreement:
             graph, in_place = prepared.graph, set(prepared.in_place.values())
             lowering = Lowering(
@@ -139,24 +155,58 @@ class Rank:
     def _execute(
         self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
     ) -> list[torch.Tensor]:
-        at_risk, commit = list(prepared.in_place), prepared.commit
+        """Ctrl-C waits while variables are half updated, but never while this rank may be waiting for another."""
+        if prepared.in_place and not prepared.offer.peers:
+            with deferred_signals():
+                return self._store(graph, prepared, inputs, self._compute(graph, prepared, inputs, observer), observer)
+        results = self._compute(graph, prepared, inputs, observer)
+        if not prepared.commit.nodes and not prepared.updates:
+            return results
+        with deferred_signals():
+            results = self._store(graph, prepared, inputs, results, observer)
+            self.is_in_step = True  # A Ctrl-C that has waited till now leaves the Session open.
+        return results
+
+    def _compute(
+        self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
+    ) -> list[torch.Tensor]:
+        """The graph's outputs, then the variables' new values, then what the optimiser's steps need."""
+        taken = set(map(address_of, inputs[: len(graph.inputs)]))
+        taken.update(self._variables.addresses if prepared.variables else ())
         try:
-            taken = set(map(address_of, inputs[: len(graph.inputs)]))
-            taken.update(self._variables.addresses if prepared.variables else ())
-            results = _detached(prepared.plan.run(inputs, observer), taken, prepared.lasting)
-            if commit.nodes:
-                given = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
-                del results[-len(commit.needs) :]
+            return _detached(prepared.plan.run(inputs, observer), taken, prepared.lasting)
+        except BaseException:
+            self._mark_as_lost(graph, prepared.in_place)
+            raise
+
+    def _store(
+        self,
+        graph: Graph,
+        prepared: _Prepared,
+        inputs: list[torch.Tensor],
+        results: list[torch.Tensor],
+        observer: Observer | None,
+    ) -> list[torch.Tensor]:
+        """Update the variables from the results of `_compute`, and return the graph's outputs."""
+        commit = prepared.commit
+        if commit.nodes:
+            at_risk = list(prepared.in_place)
+            given = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
+            del results[-len(commit.needs) :]
+            try:
                 commit.check(given)
                 at_risk += commit.overwritten
                 commit.plan.run(given, observer)
-        except BaseException:
-            for variable in at_risk:
-                self._variables.write(graph, variable, None)
-            raise
+            except BaseException:
+                self._mark_as_lost(graph, at_risk)
+                raise
         for variable in reversed(prepared.updates):
             self._variables.write(graph, variable, results.pop())
         return results
+
+    def _mark_as_lost(self, graph: Graph, variables: Iterable[Node]) -> None:
+        for variable in variables:
+            self._variables.write(graph, variable, None)
 
 
 def _note(overflows: list[Overflow], rank: int, node: Node, count: int, magnitude: float) -> None:

@@ -32,10 +32,12 @@ def save_checkpoint(
     *,
     extra: Mapping[str, Any] | None = None,
     split: Split | None = None,
+    check_replicas: bool = True,
 ) -> Path:
     """Write the graphs' variables, the optimiser's too. An older file is replaced only once the new one is whole.
 
-    `extra` is JSON of your own, such as the step. With Sessions all ranks must call it, and rank 0 writes.
+    `extra` is JSON of your own, such as the step. `split` and `check_replicas` are those of `read_variables`. With
+    Sessions all ranks must call it, and rank 0 writes.
     """
     import safetensors.numpy
 
@@ -44,7 +46,7 @@ def save_checkpoint(
         own = json.loads(json.dumps(dict(extra or {})))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"extra must be a dict that JSON can hold: {error}") from None
-    arrays, failure = read_variables(runner, graphs, split=split), None
+    arrays, failure = read_variables(runner, graphs, split=split, check_replicas=check_replicas), None
     if "__metadata__" in arrays:
         raise ConfigError("safetensors keeps the name '__metadata__' for itself; rename that variable")
     if (runner.rank if isinstance(runner, Session) else runner.ranks[0]) == 0:

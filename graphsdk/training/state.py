@@ -1,20 +1,22 @@
 """Reading and writing the ranks' variables as whole tensors. Both are done by running graphs of their own."""
 
+import collections
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from graphsdk import dtypes, ops
+from graphsdk.analysis.optimizers import state_owners
 from graphsdk.builder import GraphBuilder, TensorHolder, scopes
 from graphsdk.dtypes import Array
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.executor import Executor
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir import REGISTRY, Node, Weight
-from graphsdk.ir.marks import SPLIT_MARK
+from graphsdk.ir.marks import OWNER_MARK, SPLIT_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.elementwise import as_dtype
 from graphsdk.session import Session
@@ -32,6 +34,7 @@ class Spread:
 
     shape: tuple[int, ...]
     parts: dict[int, tuple[Node, Block]]  # by rank
+    owners: dict[int, str | None]  # by rank, the optimiser whose state it is
 
     @property
     def dtype(self) -> dtypes.DataType:
@@ -42,16 +45,17 @@ class Spread:
         """Those of a variable in fixed point."""
         return parse_state_name(next(iter(self.parts.values()))[0].attrs["shared_name"])[1]
 
-    def sources(self) -> list[int]:
-        """The ranks to read. Copies are read too, and compared, unless they are known to be equal."""
-        first_with: dict[Block, int] = {}
+    def copies(self) -> Iterator[tuple[int, int]]:
+        """Each rank that holds a part, and how many earlier ranks hold the same part."""
+        seen: collections.Counter[Block] = collections.Counter()
         for rank, (_, block) in self.parts.items():
-            first_with.setdefault(block, rank)
-        return [
-            rank
-            for rank, (node, block) in self.parts.items()
-            if first_with[block] == rank or not (node.attrs["replicated"] or SPLIT_MARK in node.annotations)
-        ]
+            yield rank, seen[block]
+            seen[block] += 1
+
+    def is_declared_equal(self, rank: int) -> bool:
+        """Whether this rank's graph says that its part is the same as on other ranks."""
+        node = self.parts[rank][0]
+        return bool(node.attrs["replicated"] or node.attrs["replicated_in"]) or SPLIT_MARK in node.annotations
 
 
 def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spread]:
@@ -68,6 +72,7 @@ def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spr
     for name in split:
         if name not in holders:
             raise ConfigError(f"split names {name!r}, but there is no such variable{suggestion(name, holders)}")
+    owners = {graph: state_owners(graph) for graph in set(per_rank)}
     found = {}
     for name, nodes in holders.items():
         owner, _, slot = name.rpartition("/")
@@ -79,7 +84,11 @@ def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spr
         if len({(shape, nodes[rank].type.dtype) for rank, (shape, _) in places.items()}) > 1:
             raise ConfigError(f"the ranks disagree on the type of {name!r}; {_how_to_split(name)}")
         shape = next(iter(places.values()))[0]
-        found[name] = Spread(shape, {rank: (nodes[rank], block) for rank, (_, block) in places.items()})
+        found[name] = Spread(
+            shape,
+            parts={rank: (nodes[rank], block) for rank, (_, block) in places.items()},
+            owners={rank: owners[per_rank[rank]].get(node.name) for rank, node in nodes.items()},
+        )
         blocks = {block for _, block in places.values()}
         if sum(math.prod(stop - start for start, stop in block) for block in blocks) < math.prod(shape):
             raise GraphError(f"these graphs hold only a part of {name!r}; pass the whole Program")
@@ -118,9 +127,12 @@ def _dealt(
     return (*sizes[:dim], sum(lengths), *sizes[dim + 1 :]), block
 
 
-def _variable(builder: GraphBuilder, node: Node, first: Weight | None = None) -> TensorHolder:
-    attrs = node.attrs if first is None else {**node.attrs, "value": first}
-    with scopes.entered(scopes.Scope(node.annotations)):
+def _variable(builder: GraphBuilder, spread: Spread, rank: int, first: Weight | None = None) -> TensorHolder:
+    """A node that stands for this rank's part. It promises nothing about other ranks."""
+    node = spread.parts[rank][0]
+    attrs = {"value": node.attrs["value"] if first is None else first, "shared_name": node.attrs["shared_name"]}
+    marks = {SPLIT_MARK: node.annotations.get(SPLIT_MARK), OWNER_MARK: spread.owners[rank]}
+    with scopes.marked({mark: value for mark, value in marks.items() if value is not None}):
         return builder._call(REGISTRY["Variable"], (), attrs, builder._fresh_name(node.name))[0]
 
 
@@ -133,42 +145,77 @@ def run_each(
     return [own[:-1] for own in results if own]
 
 
-def read_variables(runner: Runner, graphs: Graphs, *, split: Split | None = None) -> dict[str, Array]:
+def read_variables(
+    runner: Runner, graphs: Graphs, *, split: Split | None = None, check_replicas: bool = True
+) -> dict[str, Array]:
     """The current value of each of the graphs' variables, whole. With Sessions, all ranks must call it.
 
     Fixed-point values come as doubles. The parts that `gs.shard` made are known. For graphs that were split
     by hand, `split` gives the dimension of each variable that is, or a dimension and the group whose members hold
-    the parts.
+    the parts. Ranks that hold the same part must have the same bits; with `check_replicas=False`, that of the lowest
+    rank is taken and the others are not read.
     """
-    spreads, ranks = locate(runner, graphs, split), range(runner.world_size)
-    wanted = [(name, rank) for rank in ranks for name, spread in spreads.items() if rank in spread.sources()]
-    are_all_here = runner.world_size == 1 or (isinstance(runner, Executor) and len(runner.ranks) == runner.world_size)
-    with scopes.entered():
-        builders, outputs = [GraphBuilder("read_variables") for _ in ranks], [list[TensorHolder]() for _ in ranks]
-        for name, holder in wanted:
-            node = spreads[name].parts[holder][0]
-            if are_all_here:
-                outputs[holder].append(_variable(builders[holder], node))
-                continue
-            sent = dtypes.UINT8 if node.type.dtype is dtypes.BOOL else node.type.dtype
-            for rank, builder in enumerate(builders):
-                own = _variable(builder, node) if rank == holder else ops.Fill(node.type.sizes, builder.create_const(0))
-                outputs[rank] += ops.HcomBroadcast([as_dtype(own, sent)], 1, holder, WORLD_GROUP)
-        results = run_each(runner, builders, outputs)
-    parts = [part for own in results for part in own] if are_all_here else results[0]
+    spreads = locate(runner, graphs, split)
+    # One copy of the model is read at a time, so that memory does not grow with the number of replicas.
+    rounds: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
+    for name, spread in spreads.items():
+        for rank, earlier_copies in spread.copies():
+            if check_replicas or not earlier_copies:
+                rounds[earlier_copies].append((name, rank))
     whole = {name: np.empty(spread.shape, spread.dtype.numpy) for name, spread in spreads.items()}
-    filled: set[tuple[str, Block]] = set()
-    for (name, rank), part in zip(wanted, parts, strict=True):
-        block = spreads[name].parts[rank][1]
-        place = whole[name][tuple(slice(*bounds) for bounds in block)] if block else whole[name]
-        if (name, block) in filled and place.tobytes() != part.tobytes():
-            raise ConfigError(f"the ranks hold different values of {name!r}; {_how_to_split(name)}")
-        place[...] = part
-        filled.add((name, block))
+    for earlier_copies, wanted in sorted(rounds.items()):
+        for (name, rank), part in _read_parts(runner, spreads, wanted).items():
+            block = spreads[name].parts[rank][1]
+            place = whole[name][tuple(slice(*bounds) for bounds in block)] if block else whole[name]
+            if not earlier_copies:
+                place[...] = part
+            elif place.tobytes() != part.tobytes():
+                raise _copies_differ(name, spreads[name], rank)
     for name, spread in spreads.items():
         if spread.frac_bits:
             whole[name] = np.asarray(whole[name] / 2**spread.frac_bits)
     return whole
+
+
+def _read_parts(
+    runner: Runner, spreads: Mapping[str, Spread], wanted: Sequence[tuple[str, int]]
+) -> dict[tuple[str, int], Array]:
+    """The parts that these ranks hold of these variables."""
+    wanted = sorted(wanted, key=lambda pair: pair[1])
+    are_all_here = runner.world_size == 1 or (isinstance(runner, Executor) and len(runner.ranks) == runner.world_size)
+    with scopes.entered():
+        builders = [GraphBuilder("read_variables") for _ in range(runner.world_size)]
+        outputs: list[list[TensorHolder]] = [[] for _ in builders]
+        for name, holder in wanted:
+            spread = spreads[name]
+            if are_all_here:
+                outputs[holder].append(_variable(builders[holder], spread, holder))
+                continue
+            sent = dtypes.UINT8 if spread.dtype is dtypes.BOOL else spread.dtype
+            for rank, builder in enumerate(builders):
+                if rank == holder:
+                    own = _variable(builder, spread, holder)
+                else:
+                    own = ops.Fill(spread.parts[holder][0].type.sizes, builder.create_const(0))
+                outputs[rank] += ops.HcomBroadcast([as_dtype(own, sent)], 1, holder, WORLD_GROUP)
+        results = run_each(runner, builders, outputs)
+    parts = [part for own in results for part in own] if are_all_here else results[0]
+    return dict(zip(wanted, parts, strict=True))
+
+
+def _copies_differ(name: str, spread: Spread, rank: int) -> ConfigError:
+    block = spread.parts[rank][1]
+    first = next(other for other, (_, own) in spread.parts.items() if own == block)
+    problem = f"the ranks hold different values of {name!r}, as {first} and {rank} do"
+    if not spread.is_declared_equal(rank):
+        return ConfigError(
+            f"{problem}; {_how_to_split(name)}. If it is one weight that they share, create it with replicated=True, "
+            "so that its gradient is summed"
+        )
+    return ConfigError(
+        f"{problem}, though it is declared replicated. If other groups hold other parts, say so with split=. If not, "
+        f"its first values or its updates differ; to take those of rank {first} anyway, pass check_replicas=False"
+    )
 
 
 def write_variables(runner: Runner, spreads: Mapping[str, Spread], weights: Mapping[str, Weight]) -> None:
@@ -176,9 +223,9 @@ def write_variables(runner: Runner, spreads: Mapping[str, Spread], weights: Mapp
     with scopes.entered():
         builders = [GraphBuilder("write_variables") for _ in range(runner.world_size)]
         for name, spread in spreads.items():
-            for rank, (node, block) in spread.parts.items():
+            for rank, (_, block) in spread.parts.items():
                 weight = weights[name]
                 for dim, bounds in enumerate(block):
                     weight = weight.part(dim, *bounds)
-                ops.Assign(_variable(builders[rank], node, weight), builders[rank].create_const(weight))
+                ops.Assign(_variable(builders[rank], spread, rank, weight), builders[rank].create_const(weight))
         run_each(runner, builders, [()] * len(builders))

@@ -14,7 +14,7 @@ from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.elementwise import as_dtype, widened
 from graphsdk.training.optimizers import Optimizer, Tensor, Update, check_range
 from graphsdk.transforms.gradients.backward import Differentiation, Groups
-from graphsdk.transforms.gradients.mesh import NONE, Axes
+from graphsdk.transforms.gradients.mesh import Axes
 from graphsdk.transforms.gradients.rules import sum_all
 
 _SCALE_LIMITS = (2.0**-24, 2.0**64)  # From 0 or inf it could never recover.
@@ -61,8 +61,9 @@ def minimize(
 ) -> Step:
     """Make each run of the graph a step that lowers the sum of the loss's elements.
 
-    `variables` are by default the float variables that the loss depends on and that nothing assigns. Gradients are
-    clipped by value first, then by their joint norm. `sum_over` is that of `grad`.
+    `variables` are by default the float variables that the loss depends on and that nothing assigns. One that no
+    gradient reaches, as behind StopGradient, does not decay either. Gradients are clipped by value first, then by their
+    joint norm. `sum_over` is that of `grad`.
     """
     require(isinstance(optimizer, Optimizer), f"optimizer must be an SGD, Adam or AdamW; got {optimizer!r:.60}")
     require(loss_scale is None or isinstance(loss_scale, LossScale), "loss_scale must be a training.LossScale")
@@ -73,6 +74,7 @@ def minimize(
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
     spared = {loss._builder._own(x)._node for x in no_decay}
     differentiation, builder = Differentiation(loss, trained, sum_over), loss._builder
+    decays = [x._node not in spared and differentiation.has_gradient(x) for x in trained]
     scale = norm = is_taken = None
     if loss_scale is not None:
         with scopes.marked({UPDATE_MARK: name}):
@@ -92,7 +94,7 @@ def minimize(
             grads = [as_dtype(grad * factor, grad.data_type) for grad in grads]
         update = Update(trained, is_taken, name)
         grads = [update.unless_skipped(grad, 0) for grad in grads]
-        optimizer.apply(update, trained, grads, [x._node not in spared for x in trained])
+        optimizer.apply(update, trained, grads, decays)
         return Step(grads, norm, None if is_taken is None else ops.LogicalNot(is_taken), scale)
 
 
@@ -119,9 +121,7 @@ def _norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Tensor:
     """That of the single-device program's gradients, in which a replicated variable counts once."""
     mesh, squares = differentiation.mesh, dict[Axes, list[Tensor]]()
     for x, grad in zip(differentiation.xs, grads, strict=True):
-        squares.setdefault(differentiation.sharing.of_value.get(x._value, NONE), []).append(
-            sum_all(widened(grad) * grad)
-        )
+        squares.setdefault(differentiation.shared_axes(x), []).append(sum_all(widened(grad) * grad))
     first, *rest = (mesh.share(sum(own[1:], own[0]), axes) for axes, own in squares.items())
     if differentiation.exchanges:  # The stages of a pipeline each have some of the variables.
         return ops.Sqrt(ops.HcomAllReduce(sum(rest, first), "sum", WORLD_GROUP))

@@ -1,6 +1,7 @@
 """`grad`: the walk back through a builder's nodes."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterable, Sequence
 
 from graphsdk import dims, dtypes, ops
@@ -10,7 +11,7 @@ from graphsdk.builder.call import Call
 from graphsdk.errors import GraphError, RuleError, caller, require
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.marks import BACKWARD_MARK
+from graphsdk.ir.marks import BACKWARD_MARK, SHARED_GRADIENT_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.backward import HcomCheckLoss
 from graphsdk.ops.define import explaining_misuse
@@ -30,6 +31,7 @@ from graphsdk.transforms.gradients.rules import (
     sum_all,
     total,
 )
+from graphsdk.transforms.gradients.ties import Ties
 from graphsdk.transforms.passes.basic import remove_dead_nodes
 
 Groups = str | Sequence[str]
@@ -50,7 +52,7 @@ class Differentiation:
     def __init__(self, y: Tensor, xs: Sequence[Tensor], sum_over: Groups) -> None:
         require(isinstance(y, Tensor), f"y must be a tensor; got {y!r:.60}")
         require(isinstance(xs, list | tuple), f"xs must be a list of tensors, such as [x]; got {xs!r:.60}")
-        self.builder, self.xs = y._builder, list(xs)
+        self.builder, self.xs, self._end = y._builder, list(xs), y._node
         self.y = None if y._builder._own(y)._node.op.name == SEND else y
         for tensor in map(self.builder._own, [*xs] if self.y is None else [y, *xs]):
             require(
@@ -60,29 +62,32 @@ class Differentiation:
         # Every exchange of floats takes part, so that both its sides agree without knowing each other's graphs.
         self.exchanges = [node for node in self.builder._nodes if _is_exchange(node)]
         self.nodes = _needed_for(self.builder._nodes, [y._node, *self.exchanges, *(x._node for x in xs)])
-        summed = self.builder._known_groups(sum_over)
-        used = [group for node in self.nodes for group in collective_groups(node)] + list(summed)
-        used += [group for x in xs for group in x._node.attrs.get("replicated_in") or ()]
-        if not used and not self.exchanges and any(x._node.attrs.get("replicated") for x in xs):
+        summed_groups = self.builder._known_groups(sum_over)
+        in_collectives = [group for node in self.nodes for group in collective_groups(node)]
+        declared = [group for x in xs for group in x._node.attrs.get("replicated_in") or ()]
+        used = [*in_collectives, *summed_groups, *declared]
+        if not used and any(x._node.attrs.get("replicated") for x in xs):
             used = [WORLD_GROUP]
-        self.mesh = Mesh(used, self.builder._groups)
-        self.summed = self.mesh.of(summed)
-        self.sharing = Sharing(self.mesh, self.nodes, self.y._value if self.y is not None else None, self.summed)
+        whole_mesh = Mesh(used, self.builder._groups)
+        self.summed = whole_mesh.of(summed_groups)
+        # In a pipeline, an axis that this stage has no collective on may lead to another stage. See ties.py.
+        self.tied = whole_mesh.axes - whole_mesh.of(in_collectives) if self.exchanges else NONE
+        self.mesh = whole_mesh.without(self.tied)
+        self.sharing = Sharing(self.mesh, self.nodes, None if self.y is None else self.y._value, self.summed)
+        declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else (), None, NONE)
+        self._tied_axes = {x._value: declared_sharing.of_value.get(x._value, NONE) & self.tied for x in xs}
+
+    def shared_axes(self, x: Tensor) -> Axes:
+        """The axes along which the ranks get the same gradient for one of xs."""
+        return self.sharing.of_value.get(x._value, NONE) | self._tied_axes[x._value]
 
     def gradients(self, scale: Tensor | None = None) -> list[Tensor]:
         """Those of `scale` times y."""
         builder, start, source = self.builder, len(self.builder._nodes), self.builder._source
-        walk = _Walk(builder, self.sharing)
         builder._source = source or caller()
         try:
             with scopes.entered(scopes.Scope(scopes.current.get().annotations)):
-                if (y := self.y) is not None:
-                    with _marked(y._node):
-                        for group in self.mesh.groups(self.sharing.assumed) if self.sharing.assumed else ():
-                            HcomCheckLoss(sum_all(widened(y)), group)
-                        seed = filled_like(y, 1) if scale is None else as_dtype(filled_like(y, 1) * scale, y.data_type)
-                    walk.add(y._value, self.mesh.axes - self.summed, seed)
-                results = walk.run(self.nodes, self.xs)
+                results = self._backward_pass(scale)
         except BaseException:
             del builder._nodes[start:]
             raise
@@ -90,7 +95,53 @@ class Differentiation:
             builder._source = source
         added = builder._nodes[start:]
         builder._nodes[start:] = _needed_for(added, [*(dx._node for dx in results), *(n for n in added if n.effect)])
+        if self.mesh.axes or self.exchanges:
+            self._tell_the_checker()
         return results
+
+    def _backward_pass(self, scale: Tensor | None) -> list[Tensor]:
+        walk, y = _Walk(self.builder, self.sharing), self.y
+        with _marked(self._end):
+            ties = Ties(self.builder, self.tied, y, self.summed)
+            if y is not None:
+                for group in self.mesh.groups(self.sharing.assumed) if self.sharing.assumed else ():
+                    HcomCheckLoss(sum_all(widened(y)), group)
+                seed = filled_like(y, 1) if scale is None else as_dtype(filled_like(y, 1) * scale, y.data_type)
+                walk.add(y._value, self.mesh.axes - self.summed, ties.share_of(seed))
+        dxs = walk.run(self.nodes, self.xs)
+        with _marked(self._end):
+            return ties.join(self.xs, dxs, [self._tied_axes[x._value] for x in self.xs])
+
+    def _tell_the_checker(self) -> None:
+        """Only the checker sees all ranks, and so whether more of them hold a variable than share its gradient."""
+        for x in self.xs:
+            if x._node.op.name == "Variable":
+                x._node.annotations = {**x._node.annotations, SHARED_GRADIENT_MARK: tuple(sorted(self.shared_axes(x)))}
+
+    def has_gradient(self, x: Tensor) -> bool:
+        """Whether any gradient can arrive at one of xs. Where none can, torch would give None."""
+        return x._value in self._reached or bool(self._tied_axes[x._value])
+
+    @functools.cached_property
+    def _reached(self) -> set[Value]:
+        return _reached_by_gradients(self.nodes, [] if self.y is None else [self.y._value])
+
+
+def _reached_by_gradients(nodes: Sequence[Node], ys: Iterable[Value]) -> set[Value]:
+    reached = set(ys)
+    for node in reversed(nodes):
+        outputs = [value for value in node.outputs if value in reached]
+        # The gradient through Round is zero, but it is a gradient.
+        is_blocked = node.op.name in FLAT and node.op.name != "Round"
+        if is_blocked or not (outputs or node.op.name == SEND):
+            continue
+        operands = [] if node.subgraphs else node.operands
+        for branch in node.subgraphs.values():
+            inner = _reached_by_gradients(branch.nodes, [branch.outputs[value.index] for value in outputs])
+            passed = zip(node.operands[1:], branch.inputs, strict=False)
+            operands += [value for value, data in passed if data.outputs[0] in inner]
+        reached.update(value for value in operands if value.type.dtype in dtypes.FLOATS)
+    return reached
 
 
 def _is_exchange(node: Node) -> bool:

@@ -9,6 +9,7 @@ are all-reduced. To take an equal value for differing is harmless, so only three
 - what is computed from those alone. Constants are not among them: ranks may each have a graph of their own.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -50,10 +51,15 @@ class Mesh:
                         f"{', '.join(repr(other) for other in names if other != name)} do not; "
                         "declare a group for each axis of the grid"
                     )
-        self.axes = self.of(names)
+        self.axes = NONE.union(*self.axes_of.values())
 
     def of(self, groups: Iterable[str]) -> Axes:
-        return NONE.union(*(self.axes_of.get(group, NONE) for group in groups))
+        return self.axes & NONE.union(*(self.axes_of.get(group, NONE) for group in groups))
+
+    def without(self, axes: Axes) -> "Mesh":
+        smaller = copy.copy(self)
+        smaller.axes = self.axes - axes
+        return smaller
 
     def groups(self, axes: Axes) -> list[str]:
         """As few groups as span these axes."""
