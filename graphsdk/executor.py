@@ -16,10 +16,12 @@ from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.io import wire
+from graphsdk.ir import Effect
 from graphsdk.launch.job import Job
 from graphsdk.overflow import Listener, Overflow, OverflowReport, check_report
 from graphsdk.profile import Profile, Span, spans_of
 from graphsdk.request import Feeds, Preflight
+from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.topology import choose_table
 from graphsdk.topology.place import Timeouts
 
@@ -114,7 +116,10 @@ class Executor:
                 "profile": spans is not None,
             }
             encoded: dict[Graph, dict[str, Any]] = {}
-            with self._closing_on_failure():
+            # An interrupt inside a run ends the ranks, so one that changes variables gets the time to finish.
+            has_state = any(Effect.STATE in graph.effect for graph in per_rank)
+            signals = DeferredSignals(RUN_GRACE_SECONDS) if has_state else contextlib.nullcontext()
+            with signals, self._closing_on_failure():
                 for rank in self._job.ranks:
                     self._job.send(
                         rank, common | self._graph_for(rank, per_rank[rank], encoded) | {"feed": arrays[rank]}

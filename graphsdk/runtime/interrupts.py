@@ -1,46 +1,63 @@
 """Putting off Ctrl-C while variables are being overwritten."""
 
-import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 # Ctrl-C, and the signals with which schedulers and timers end a training loop. Their handlers often raise too.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
+# How long a signal waits for a run that may be slow or stalled.
+RUN_GRACE_SECONDS = 10.0
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[None]:
-    """Python's handlers of signals that arrive inside the block run after it.
+class DeferredSignals:
+    """Python's handlers of the signals that arrive inside this `with` block run after it.
+
+    With `grace_seconds`, a signal waits no longer than that, and a second one does not wait at all.
 
     A signal mask would not do: another thread can take the signal, and the handler then still runs in this one.
     """
-    if threading.current_thread() is not threading.main_thread():  # Handlers run only there.
-        yield
-        return
-    handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
-    pending: list[tuple[int, FrameType | None]] = []
-    is_deferring = True
 
-    def defer(number: int, frame: FrameType | None) -> None:
-        if is_deferring:
-            pending.append((number, frame))
-        else:  # Another handler raised before this one could be put back.
-            handlers[number](number, frame)
+    def __init__(self, grace_seconds: float | None = None) -> None:
+        self._grace_seconds = grace_seconds
+        self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
+        self._pending: dict[int, FrameType | None] = {}
+        self._timer: threading.Timer | None = None
+        self._is_deferring = False
 
-    try:
-        for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)):
-                handlers[number] = handler
-                signal.signal(number, defer)
-        yield
-    finally:
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():  # Handlers run only there.
+            return
+        self._is_deferring = True
         try:
-            for replaced, original in reversed(handlers.items()):  # Ctrl-C last, so that it cannot cut this short.
-                signal.signal(replaced, original)
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._defer)
+        except BaseException:  # A handler that was still in place has raised.
+            self.__exit__()
+            raise
+
+    def _defer(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_deferring or self._timer is not None:
+            self._pending.pop(number, None)
+            self._handlers[number](number, frame)
+            return
+        self._pending[number] = frame
+        if self._grace_seconds is not None:
+            self._timer = threading.Timer(self._grace_seconds, signal.pthread_kill, [threading.get_ident(), number])
+            self._timer.daemon = True
+            self._timer.start()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for number, handler in reversed(self._handlers.items()):  # Ctrl-C last, so that it cannot cut this short.
+                signal.signal(number, handler)
         finally:
-            is_deferring = False
-        for arrived, frame in pending:
-            handlers[arrived](arrived, frame)
+            self._is_deferring = False
+            if self._timer is not None:
+                self._timer.cancel()
+        for number, frame in self._pending.items():
+            self._handlers[number](number, frame)

@@ -23,7 +23,7 @@ from graphsdk.runtime import observers
 from graphsdk.runtime.commit import Commit
 from graphsdk.runtime.compiler import Compiled, Compiler, Recipe
 from graphsdk.runtime.handshake import Handshake, Offer
-from graphsdk.runtime.interrupts import deferred_signals
+from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.runtime.lowering import Lowering
 from graphsdk.runtime.plan import NodeError, Observer, Plan, is_resolved
 from graphsdk.runtime.replicas import ReplicaCheck
@@ -157,12 +157,12 @@ class Rank:
     ) -> list[torch.Tensor]:
         """Ctrl-C waits while variables are half updated, but never while this rank may be waiting for another."""
         if prepared.in_place and not prepared.offer.peers:
-            with deferred_signals():
+            with DeferredSignals(RUN_GRACE_SECONDS):
                 return self._store(graph, prepared, inputs, self._compute(graph, prepared, inputs, observer), observer)
         results = self._compute(graph, prepared, inputs, observer)
         if not prepared.commit.nodes and not prepared.updates:
             return results
-        with deferred_signals():
+        with DeferredSignals():
             results = self._store(graph, prepared, inputs, results, observer)
             self.is_in_step = True  # A Ctrl-C that has waited till now leaves the Session open.
         return results

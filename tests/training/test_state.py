@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support import assert_close, assert_same_bits, graph_of
 
 import graphsdk as gs
 from graphsdk import ops, training
+from graphsdk.runtime.interrupts import DeferredSignals
 
 
 def model(*names, optimizer=training.AdamW(0.1), **options):  # noqa: B008
@@ -152,3 +154,38 @@ def test_an_interrupt_at_any_point_leaves_a_whole_number_of_steps(build, number)
                 assert state(interrupted) == state(steady)
             at_call += 1
         assert at_call > 20 and signal.getsignal(number) is signal.default_int_handler
+
+
+def test_an_executor_finishes_the_step_that_ctrl_c_arrives_in(world, own_name):
+    executor, name = world(2), own_name("w")
+    graph = model(name, optimizer=training.SGD(0.25))
+
+    def interrupt_the_wait(frame, event, argument):
+        if frame.f_code.co_name == "collect":
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.settrace(interrupt_the_wait)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            executor.run(graph)
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, previous)
+    assert training.read_variables(executor, graph)[name] == 0.5
+
+
+@pytest.mark.parametrize(("grace_seconds", "signals"), [(0.05, 1), (100, 2)])
+def test_a_stalled_run_can_still_be_interrupted(grace_seconds, signals):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    steps = []
+    try:
+        with pytest.raises(KeyboardInterrupt), DeferredSignals(grace_seconds):
+            for _ in range(signals):
+                signal.raise_signal(signal.SIGINT)
+                steps.append("deferred")
+            time.sleep(60)
+            steps.append("stalled")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert steps == ["deferred"]
