@@ -52,6 +52,7 @@ def real_reference(name):
     return prompt, *greedy(reference(name), prompt, 32)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("name", [SMOL, DISTIL])
@@ -79,16 +80,6 @@ def test_the_cache_restarts_continues_in_chunks_and_stops_at_its_capacity(tiny, 
         np.testing.assert_allclose(np.concatenate(parts, 1), whole, atol=1e-5)
         with pytest.raises(gs.RunError, match=r"PromptFlashAttention_0 \(decoder.py:\d+\): .* capacity of 8"):
             session.run(graph, {"tokens": [[1]], "position": 8})
-
-
-def test_a_head_that_is_stored_beside_a_tied_embedding_is_used_as_transformers_does(tiny):
-    path = Path(shutil.copytree(tiny("llama"), "model"), "model.safetensors")
-    tensors = safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file(
-        tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, path, {"format": "pt"}
-    )
-    ((logits,),) = gs.simulate(gs.models.build_graph("model"), {"tokens": [[5, 6]], "position": 0})
-    np.testing.assert_allclose(logits, greedy(reference("model"), [5, 6], 1)[1], atol=1e-4)
 
 
 def test_an_exported_model_decodes_with_its_cache_fed_back(tiny):

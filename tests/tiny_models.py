@@ -131,6 +131,12 @@ def model_for_gguf(name, root):
     return folder
 
 
+def edit_json(path, /, *absent, **changes):
+    """Remove and set keys of a JSON file, which need not exist yet."""
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in absent} | changes))
+
+
 def downloaded(name):
     try:
         gs.models.build_graph(name)

@@ -6,7 +6,7 @@ import re
 import sys
 
 from graphsdk.backend import fastest_backend
-from graphsdk.cli.common import MODEL_HELP, Commands, add_backends, add_command, add_world, names_world
+from graphsdk.cli.common import MODEL_HELP, Commands, add_backends, add_command, add_revision, add_world, names_world
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.executor import Executor
 from graphsdk.files import decode_text, read_bytes
@@ -22,16 +22,17 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("texts", metavar="TEXT", nargs="*")
     parser.add_argument("--file", metavar="FILE", help="take a text from each line of this file; - is standard input")
     parser.add_argument("--json", action="store_true", help="print JSON, with the key embeddings")
+    add_revision(parser)
     add_backends(parser, *fastest_backend())
     add_world(parser)
     parser.set_defaults(refuse=parser.error)
 
 
 def embed(arguments: argparse.Namespace) -> None:
-    """print a normalised sentence embedding for each text, from a BERT model split over the ranks (by default one)"""
+    """print a sentence embedding for each text, from a BERT model split over the ranks (by default one)"""
     if bool(arguments.texts) == (arguments.file is not None):
         arguments.refuse("give either texts or --file")
-    job = Embedding(arguments.model, arguments.texts or _lines(arguments.file))
+    job = Embedding(arguments.model, arguments.texts or _lines(arguments.file), arguments.revision)
     world = {"rank_table": arguments.rank_table, "nproc": arguments.nproc if names_world(arguments) else 1}
     options = {key: getattr(arguments, key) for key in ("local", "server_id", "transport", "engine")}
     bar = optional_module("tqdm").tqdm(total=len(job.results), unit="text", leave=False, disable=None)

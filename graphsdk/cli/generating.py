@@ -15,6 +15,7 @@ from graphsdk.cli.common import (
     Commands,
     add_backends,
     add_command,
+    add_revision,
     add_world,
     names_world,
     positive,
@@ -23,7 +24,7 @@ from graphsdk.cli.common import (
 )
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.launch.job import Job
-from graphsdk.models.catalog import build_from, context_length, is_encoder, open_checkpoint
+from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
 from graphsdk.models.gguf.conversion import check_is_unquantized
 from graphsdk.models.sampling import Sampling
 from graphsdk.models.text import Vocabulary
@@ -45,6 +46,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--quantize", metavar="TYPE", type=storage_name, help=f"while loading; one of {TYPES}")
     parser.add_argument("--json", action="store_true", help="print text, token_ids and timings as JSON")
+    add_revision(parser)
     add_backends(parser, *fastest_backend())
     add_world(parser)
 
@@ -59,7 +61,7 @@ def generate(arguments: argparse.Namespace) -> None:
     sampling = Sampling(temperature, arguments.top_k, arguments.top_p)
     if arguments.seed is not None and not 0 <= arguments.seed < 2**63:
         raise ConfigError(f"the seed must be from 0 to 2**63 - 1; got {arguments.seed}")
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = open_checkpoint(arguments.model, revision=arguments.revision)
     if is_encoder(checkpoint):
         raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
     limit, vocabulary = context_length(checkpoint), Vocabulary(checkpoint)
@@ -68,18 +70,23 @@ def generate(arguments: argparse.Namespace) -> None:
         raise ModelError(
             f"the prompt has {len(prompt)} tokens, and {checkpoint.name} takes 1 to {limit - 1} before a new one"
         )
+    count = min(arguments.max_new_tokens, limit - len(prompt))
+    check_capacity(checkpoint, len(prompt) + count)
+    rules, end_tokens = checkpoint.token_rules(), checkpoint.end_tokens()
     build_from(checkpoint, 1, True)  # Downloads the weights, and finds what is wrong before any rank starts.
     if arguments.quantize:
         check_is_unquantized(checkpoint.name, checkpoint.used)
-    count = min(arguments.max_new_tokens, limit - len(prompt))
     order = {
         "model": str(checkpoint.path.absolute()),
+        "commit": checkpoint.commit,
         "type": arguments.quantize or "f32",
         "prompt": prompt,
         "count": count,
+        "sampling": dataclasses.asdict(sampling),
+        "rules": dataclasses.asdict(rules),
+        "end_tokens": end_tokens,
+        "seed": secrets.randbits(63) if arguments.seed is None else arguments.seed,
     }
-    order |= {"sampling": dataclasses.asdict(sampling), "end_tokens": checkpoint.end_tokens()}
-    order["seed"] = secrets.randbits(63) if arguments.seed is None else arguments.seed
 
     tokens: list[int] = []
     shown = ""
@@ -87,7 +94,7 @@ def generate(arguments: argparse.Namespace) -> None:
         tokens += message.get("tokens", [])
         if arguments.json and "tokens" in message:
             continue
-        text = vocabulary.continuation(prompt, [token for token in tokens if token not in order["end_tokens"]])  # type: ignore[operator]
+        text = vocabulary.continuation(prompt, [token for token in tokens if token not in end_tokens])
         if not arguments.json:  # A character can span tokens, so an unfinished one waits.
             ready = text.rstrip("\N{REPLACEMENT CHARACTER}") if "tokens" in message else f"{text}\n"
             print(printable(ready[len(shown) :]), end="", flush=True)

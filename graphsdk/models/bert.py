@@ -1,12 +1,12 @@
-"""BERT, with mean pooling."""
+"""BERT."""
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
 from graphsdk.dtypes import DataType
-from graphsdk.errors import ModelError
 from graphsdk.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.models.decoder import Tensor, activation
+from graphsdk.models.decoder import Tensor, activation, head_size
+from graphsdk.models.pooling import sentence_embeddings
 
 
 def norm_epsilon(checkpoint: Checkpoint) -> float:
@@ -22,8 +22,7 @@ def build(checkpoint: Checkpoint) -> Graph:
     setting, b = checkpoint.setting, GraphBuilder("bert")
     width, hidden, heads = (setting(key, int) for key in ("hidden_size", "intermediate_size", "num_attention_heads"))
     epsilon, activate = norm_epsilon(checkpoint), activation(checkpoint, "hidden_act", "gelu")
-    if width % heads:
-        raise ModelError(f"{checkpoint.name}: its width of {width} does not divide into {heads} heads")
+    size = head_size(checkpoint, "hidden_size", "num_attention_heads")
     root = "" if checkpoint.find("embeddings.word_embeddings.weight") else "bert."
     tokens, mask = (
         b.create_input(at, name=name, data_type=DataType.DT_INT64, shape=["batch", "length"])
@@ -51,13 +50,11 @@ def build(checkpoint: Checkpoint) -> Graph:
         layer = f"encoder.layer.{index}"
         q, k, v = (linear(x, f"{layer}.attention.self.{name}", width, width) for name in ("query", "key", "value"))
         h = ops.PromptFlashAttention(
-            q, k, v, atten_mask=hidden_keys, num_heads=heads, scale_value=(width // heads) ** -0.5, sparse_mode=1
+            q, k, v, atten_mask=hidden_keys, num_heads=heads, scale_value=size**-0.5, sparse_mode=1
         )
         x = norm(x + linear(h, f"{layer}.attention.output.dense", width, width), f"{layer}.attention.output")
         h = activate(linear(x, f"{layer}.intermediate.dense", hidden, width))
         x = norm(x + linear(h, f"{layer}.output.dense", width, hidden), f"{layer}.output")
-    total = ops.ReduceSum(ops.MaskedFill(x, is_padding[..., None], 0), [1])  # It has the direction of the mean.
-    length = ops.Sqrt(ops.ReduceSum(total * total, [1], keep_dims=True))
-    b.set_graph_output(total / ops.Maximum(length, 1e-12), 0, name="embeddings")
+    b.set_graph_output(sentence_embeddings(checkpoint, b, x, is_padding), 0, name="embeddings")
     b.set_graph_output(x, 1, name="hidden")
     return b.build_and_reset()

@@ -5,7 +5,7 @@ from graphsdk.files import PathLike, as_path
 from graphsdk.graph import Graph
 from graphsdk.models import bert, gpt2, llama
 from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.models.folder import FolderCheckpoint
+from graphsdk.models.folder.checkpoint import FolderCheckpoint
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
 
 _DECODERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
@@ -16,7 +16,7 @@ def open_checkpoint(model: PathLike, *, revision: str | None = None) -> Checkpoi
     """`revision` is a branch, a tag or a commit of a model on the hub."""
     path = as_path(model).expanduser()
     if revision is not None and path.exists():
-        raise ConfigError(f"{model} is a local path, and only a model on Hugging Face has revisions; leave it out")
+        raise ConfigError(f"{model} is a local path, which has no revisions; give a Hugging Face name, or no revision")
     return GgufCheckpoint(model) if path.is_file() else FolderCheckpoint(model, revision)
 
 
@@ -32,11 +32,34 @@ def context_length(checkpoint: Checkpoint) -> int:
     classes = [] if is_encoder(checkpoint) else checkpoint.setting("architectures", list, [])
     if any(not str(name).endswith(("ForCausalLM", "LMHeadModel", "GPT2Model")) for name in classes):
         raise checkpoint.unsupported("architectures", classes, "only causal language models")
-    checkpoint.refuse(quantization_config=None)
+    checkpoint.refuse(
+        attention_chunk_size=None,
+        is_causal=not is_encoder(checkpoint),
+        is_encoder_decoder=False,
+        kv_sharing_modes=None,
+        per_layer_config=None,
+        quantization_config=None,
+    )
     return int(checkpoint.setting("n_positions" if family == "gpt2" else "max_position_embeddings", int))
 
 
-def build_graph(model: PathLike, *, capacity: int | None = None, last_only: bool = False) -> Graph:
+def check_capacity(checkpoint: Checkpoint, capacity: int) -> None:
+    """Refuse a KV cache that a language model cannot fill, or not with the right results."""
+    limit = context_length(checkpoint)
+    if not (isinstance(capacity, int) and 0 < capacity <= limit):
+        raise ConfigError(
+            f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
+        )
+    # A qwen2 model has a window only with use_sliding_window, which is refused.
+    window = None if checkpoint.config["model_type"] == "qwen2" else checkpoint.setting("sliding_window", int, None)
+    if window is not None and window < capacity:
+        supported = f"only full attention, which is the same for up to {window} tokens, but {capacity} were asked for"
+        raise checkpoint.unsupported("sliding_window", window, supported)
+
+
+def build_graph(
+    model: PathLike, *, capacity: int | None = None, last_only: bool = False, revision: str | None = None
+) -> Graph:
     """A model that computes in fp32, and whose weights are read only when a rank needs them.
 
     A language model takes `tokens`, int64 [1, length], and `position`, the number of tokens before them. It gives
@@ -44,9 +67,11 @@ def build_graph(model: PathLike, *, capacity: int | None = None, last_only: bool
     `capacity` tokens, by default 1024 or the model's limit; feeding position 0 starts a new text.
 
     BERT takes `tokens` and `mask`, both int64 [batch, length], with 0 in the mask for padding. It gives
-    `embeddings`, the normalised means [batch, width], and `hidden`, [batch, length, width].
+    `embeddings`, [batch, outputs], pooled as the model's files say, and `hidden`, [batch, length, width].
+
+    `revision` pins a model on Hugging Face to a branch, a tag or a commit.
     """
-    return build_from(open_checkpoint(model), capacity, last_only)
+    return build_from(open_checkpoint(model, revision=revision), capacity, last_only)
 
 
 def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: bool = False) -> Graph:
@@ -56,11 +81,9 @@ def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: b
             raise ModelError(f"{checkpoint.name} is an encoder, which has no KV cache and no logits; embed with it")
         graph = bert.build(checkpoint)
     else:
-        if capacity is not None and not (isinstance(capacity, int) and 0 < capacity <= limit):
-            raise ConfigError(
-                f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
-            )
-        build = _DECODERS[checkpoint.config["model_type"]]
-        graph = build(checkpoint, capacity or min(limit, _DEFAULT_CAPACITY), last_only)
+        if capacity is None:
+            capacity = min(limit, _DEFAULT_CAPACITY)
+        check_capacity(checkpoint, capacity)
+        graph = _DECODERS[checkpoint.config["model_type"]](checkpoint, capacity, last_only)
     checkpoint.check_all_used()
     return graph

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +10,9 @@ from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.files import PathLike
 from graphsdk.ir import Weight
+from graphsdk.models.sampling import TokenRules
+from graphsdk.models.settings import REQUIRED, Settings, name_some
 from graphsdk.optional import optional_module
-
-_REQUIRED: Any = object()
-
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -40,6 +38,8 @@ class SentenceSettings:
     prompt: str = ""  # put before every text
     include_prompt: bool = True  # whether the prompt's tokens count in the pooling
     dense: tuple[DenseLayer, ...] = ()
+    truncate_left: bool = False  # whether a text that is too long loses its start, and not its end
+    truncate_dim: int | None = None  # how many of the vector's first dimensions are kept, after all other steps
 
 
 def tokenizers_module() -> Any:
@@ -63,9 +63,18 @@ def parse_tokenizer(data: bytes, origin: object) -> Any:
 class Checkpoint(abc.ABC):
     def __init__(self, model: PathLike, config_place: str) -> None:
         self.name, self.path = str(model), Path(model).expanduser()
-        self.config: dict[str, Any] = {}
+        self.commit: str | None = None  # of a model from the hub
+        self.settings = Settings({}, self.name, config_place)
         self.used: dict[str, Weight] = {}  # the tensors that a graph has asked for, in order
-        self._config_place = config_place
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings, unchecked, under the keys of config.json."""
+        return self.settings.values
+
+    @config.setter
+    def config(self, values: dict[str, Any]) -> None:
+        self.settings = Settings(values, self.name, self.settings.place)
 
     @abc.abstractmethod
     def find(self, name: str) -> Weight | None: ...
@@ -83,6 +92,10 @@ class Checkpoint(abc.ABC):
     @abc.abstractmethod
     def chat_template(self) -> str | None: ...
 
+    def token_rules(self) -> TokenRules:
+        """What a language model's files say about choosing tokens."""
+        return TokenRules()
+
     def sentence_settings(self) -> SentenceSettings:
         """What an encoder's files say about making sentence embeddings."""
         return SentenceSettings()
@@ -91,40 +104,25 @@ class Checkpoint(abc.ABC):
         """The stored tensors that a graph must account for, under the names that `find` takes."""
         return []
 
+    def unused_tensors(self) -> list[str]:
+        return [name for name in self.tensor_names() if name not in self.used]
+
     def check_all_used(self) -> None:
         """Refuse stored tensors that the graph just built has no place for: the model would compute with them."""
-        unused = [name for name in self.tensor_names() if name not in self.used]
-        if unused:
-            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        if unused := self.unused_tensors():
             raise ModelError(
-                f"{self.name} has the tensor {unused[0]}{others}, which the model that {self._config_place} "
+                f"{self.name} has the tensor {name_some(unused, 1)}, which the model that {self.settings.place} "
                 "describes does not use; get the checkpoint again, with its own settings"
             )
 
-    def setting(self, key: str, kind: type, default: Any = _REQUIRED, within: dict[str, Any] | None = None) -> Any:
-        """A number above 0, a bool or a string."""
-        value = (self.config if within is None else within).get(key)
-        if value is None and default is not _REQUIRED:
-            return default
-        if type(value) not in ((int, float) if kind is float else (kind,)) or (kind in (int, float) and not value > 0):  # type: ignore[operator]
-            wanted = {int: "a whole number above 0", float: "a number above 0", bool: "true or false"}.get(
-                kind, "a string"
-            )
-            raise ModelError(
-                f"{self.name}: {key} in {self._config_place} must be {wanted}; it is {json.dumps(value)[:60]}"
-            )
-        return value
+    def setting(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        return self.settings.get(key, kind, default)
 
     def unsupported(self, key: str, value: Any, supported: str) -> ModelError:
-        return ModelError(
-            f"{self.name}: {key} = {value!r:.80} in {self._config_place} is not implemented; graphsdk has {supported}"
-        )
+        return self.settings.unsupported(key, value, supported)
 
     def refuse(self, **usual: Any) -> None:
-        """Settings that would change the numbers, and are implemented only with these values."""
-        for key, value in usual.items():
-            if (self.config.get(key) or value) != value:
-                raise self.unsupported(key, self.config[key], f"only {json.dumps(value)}")
+        self.settings.refuse(**usual)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         if (weight := self.find(name)) is None:
@@ -132,12 +130,15 @@ class Checkpoint(abc.ABC):
         if weight.shape != shape or dtypes.unpacked(weight.dtype) not in dtypes.FLOATS:
             raise ModelError(
                 f"{self.name}: the tensor {name} is {weight.type}, "
-                f"but {self._config_place} calls for {dims.show(shape)}"
+                f"but {self.settings.place} calls for {dims.show(shape)}"
             )
         return self.used.setdefault(name, weight)
 
     def constant(self, builder: GraphBuilder, name: str, *shape: int) -> TensorHolder:
-        """In fp32, unless it is a matrix in a block format."""
-        weight = self.tensor(name, shape)
-        is_packed = weight.dtype in dtypes.BLOCKS and len(shape) == 2
-        return builder.create_const(weight, name=name, data_type=None if is_packed else dtypes.FP32)
+        return float_constant(builder, name, self.tensor(name, shape))
+
+
+def float_constant(builder: GraphBuilder, name: str, weight: Weight) -> TensorHolder:
+    """In fp32, unless it is a matrix in a block format."""
+    is_packed = weight.dtype in dtypes.BLOCKS and len(weight.shape) == 2
+    return builder.create_const(weight, name=name, data_type=None if is_packed else dtypes.FP32)

@@ -9,6 +9,7 @@ from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.dtypes import DataType
 from graphsdk.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.settings import Settings
 from graphsdk.ops.attention import causal_mask
 
 Tensor = TensorHolder
@@ -27,6 +28,18 @@ def activation(checkpoint: Checkpoint, key: str, default: str) -> Callable[[Tens
     if (name := checkpoint.setting(key, str, default)) not in _ACTIVATIONS:
         raise checkpoint.unsupported(key, name, ", ".join(_ACTIVATIONS))
     return _ACTIVATIONS[name]
+
+
+def is_tied(config: Settings) -> bool:
+    """Whether the head that gives the logits shares its matrix with the embedding."""
+    return bool(config.get("tie_word_embeddings", bool, config.raw("model_type") in ("gpt2", "bert")))
+
+
+def head_size(checkpoint: Checkpoint, width_key: str, heads_key: str) -> int:
+    width, heads = checkpoint.setting(width_key, int), checkpoint.setting(heads_key, int)
+    if width % heads:
+        raise checkpoint.settings.invalid(heads_key, f"a divisor of {width_key}, which is {width}")
+    return int(width // heads)
 
 
 class Decoder:
@@ -66,10 +79,10 @@ class Decoder:
         )
         return ops.Reshape(attended, [1, -1, heads * size])
 
-    def finish(self, x: Tensor, embedding: Tensor, is_tied: bool) -> Graph:
+    def finish(self, x: Tensor, embedding: Tensor) -> Graph:
         assert embedding.shape
         # Some checkpoints say that they are tied and hold a head all the same; transformers then uses the head.
-        has_head = not is_tied or self.checkpoint.find("lm_head.weight") is not None
+        has_head = not is_tied(self.checkpoint.settings) or self.checkpoint.find("lm_head.weight") is not None
         head = self.weight("lm_head.weight", *map(int, embedding.shape)) if has_head else embedding
         logits = ops.BatchMatMul(x[:, None, -1] if self.last_only else x, head, adj_x2=True)
         self.builder.set_graph_output(logits, 0, name="logits")

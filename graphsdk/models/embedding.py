@@ -11,7 +11,7 @@ from graphsdk.executor import Executor
 from graphsdk.files import PathLike
 from graphsdk.graph import Graph
 from graphsdk.models.catalog import build_from, context_length, is_encoder, open_checkpoint
-from graphsdk.models.text import check_unicode
+from graphsdk.models.text import SentenceTokenizer, check_unicode
 from graphsdk.session import Session
 from graphsdk.transforms.sharding import shard
 
@@ -19,15 +19,18 @@ _BATCH_TOKENS = 2048  # with padding
 _LENGTH_STEP = 8  # Each new shape is compiled, so lengths are rounded up to this.
 
 
-def embed(model: PathLike, texts: Sequence[str], runner: Session | Executor | None = None) -> Array:
-    """A mean-pooled embedding of length 1 for each text, from a BERT model: [texts, width].
+def embed(
+    model: PathLike, texts: Sequence[str], runner: Session | Executor | None = None, *, revision: str | None = None
+) -> Array:
+    """An embedding for each text, from a BERT model: [texts, outputs].
 
-    It is split over the ranks of `runner`, by default a new Session. A text that is longer than the model takes
-    is cut, with a warning.
+    A sentence-transformers model is run as its files say; any other gives the mean of its hidden states, scaled to
+    length 1. It is split over the ranks of `runner`, by default a new Session. A text that is longer than the model
+    takes is cut, with a warning. `revision` pins a model on Hugging Face to a branch, a tag or a commit.
     """
     if not isinstance(runner, Session | Executor | None):
         raise ConfigError(f"runner must be a Session or an Executor; got {runner!r:.60}")
-    job = Embedding(model, texts)
+    job = Embedding(model, texts, revision)
     for _ in job.run(runner):
         pass
     return job.results
@@ -36,28 +39,28 @@ def embed(model: PathLike, texts: Sequence[str], runner: Session | Executor | No
 class Embedding:
     """Making it finds what is wrong with the model or the texts, before any rank is needed."""
 
-    def __init__(self, model: PathLike, texts: Sequence[str]) -> None:
+    def __init__(self, model: PathLike, texts: Sequence[str], revision: str | None = None) -> None:
         if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
             raise ConfigError(f"texts must be a list of strings; got {texts!r:.60}")
         for number, text in enumerate(texts, 1):
             check_unicode(text, f"text {number}")
-        checkpoint = open_checkpoint(model)
-        self._limit = context_length(checkpoint)
+        checkpoint = open_checkpoint(model, revision=revision)
+        context_length(checkpoint)  # Refuses an unknown architecture.
         if not is_encoder(checkpoint):
             raise ModelError(f"{model} is a {checkpoint.config['model_type']} model; embeddings need a bert model")
-        whole, tokenizer = build_from(checkpoint), checkpoint.tokenizer()
+        whole, tokenizer = build_from(checkpoint), SentenceTokenizer(checkpoint)
         self._graph = Graph(whole.name, whole.nodes, whole.outputs[:1], whole.output_names[:1], whole.groups)
-        tokenizer.enable_truncation(self._limit)
-        self._tokens, cut = list[list[int]](), []
-        for number, encoding in enumerate(map(tokenizer.encode, texts), 1):
-            self._tokens.append(encoding.ids)
-            cut += [number] * bool(encoding.overflowing)
-        if cut:
-            others = f" and {len(cut) - 1} more" * (len(cut) > 1)
+        self._limit = tokenizer.max_length
+        encoded = [tokenizer.encode(text) for text in texts]
+        self._tokens = [tokens for tokens, _ in encoded]
+        if cut := [number for number, (_, was_cut) in enumerate(encoded, 1) if was_cut]:
+            others = f" and {len(cut) - 1} more" if len(cut) > 1 else ""
             warnings.warn(
                 f"text {cut[0]}{others}: cut to {self._limit} tokens, the most that {model} takes", stacklevel=3
             )
-        self.results = np.empty((len(texts), checkpoint.config["hidden_size"]), np.float32)
+        shape = self._graph.outputs[0].type.shape
+        assert shape
+        self.results = np.empty((len(texts), int(shape[1])), np.float32)
 
     def run(self, runner: Session | Executor | None) -> Iterator[int]:
         """Fill `results`, and give the number of texts in each batch as it is done."""

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,13 +19,14 @@ from graphsdk.ir import FileWeight
 from graphsdk.ir.derived import origin
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.models.catalog import build_graph
-from graphsdk.models.sampling import Sampling
+from graphsdk.models.sampling import Sampling, TokenRules
 from graphsdk.session import Session
 from graphsdk.transforms.quantization import quantize
 from graphsdk.transforms.sharding.entry import shard_for_rank
 from graphsdk.worker import reporting_failures
 
 Tell = Callable[[dict[str, Any]], None]
+_NO_COMMIT = -1  # The model is not from the hub.
 _TELLING_SECONDS = 0.1  # Each time the launcher wakes, it takes a core from a rank that the others wait for.
 
 
@@ -41,7 +43,9 @@ def serve(launcher: Channel, settings: dict[str, Any]) -> None:
 def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, Any]:
     prompt, count, sampling = order["prompt"], order["count"], Sampling(**order["sampling"])
     rng = np.random.default_rng(_common_seed(session, order))
-    model = build_graph(order["model"], capacity=len(prompt) + count, last_only=True)
+    rules, history = TokenRules(**order["rules"]), list(prompt)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown them.
+        model = build_graph(order["model"], capacity=len(prompt) + count, last_only=True)
     graph = shard_for_rank(quantize(model, order["type"]), session.world_size, session.rank)
     with _telling_progress(graph, tell):
         for tokens in (prompt, prompt[:1]):
@@ -50,7 +54,9 @@ def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, 
     untold, last_told = list[int](), -_TELLING_SECONDS
     for _ in range(count):
         (logits,) = session.run(graph, {"tokens": np.array([tokens]), "position": np.array(position)})
-        position, tokens = position + len(tokens), [sampling.choose(logits[0, -1], rng)]
+        allowed = rules.apply(logits[0, -1], history, len(prompt), order["end_tokens"])
+        position, tokens = position + len(tokens), [sampling.choose(allowed, rng)]
+        history += tokens
         times.append(time.perf_counter())
         untold += tokens
         if tokens[0] in order["end_tokens"]:
@@ -66,11 +72,15 @@ def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, 
 def _common_seed(session: Session, order: dict[str, Any]) -> int:
     """Rank 0's. Each server has its own command line, so this is also where those are compared."""
     b = GraphBuilder("agree")
-    request = zlib.crc32(repr([order[key] for key in ("prompt", "count", "sampling", "end_tokens", "type")]).encode())
-    own = b.create_const([[request, order["seed"]]])
+    compared = [order[key] for key in ("prompt", "count", "sampling", "rules", "end_tokens", "type")]
+    request = zlib.crc32(repr(compared).encode())
+    commit = zlib.crc32(order["commit"].encode()) if order["commit"] else _NO_COMMIT
+    own = b.create_const([[request, order["seed"], commit]])
     (everybody,) = session.run(b.build_and_reset([ops.HcomAllGather(own, session.world_size, WORLD_GROUP)]))
     if (everybody[:, 0] != request).any():
         raise ConfigError("the servers were given different prompts or options; run the same command on each")
+    if len(set(everybody[:, 2].tolist()) - {_NO_COMMIT}) > 1:
+        raise ConfigError("the servers got different commits of the model; give each the same --revision")
     return int(everybody[0, 1])
 
 

@@ -3,7 +3,7 @@
 from graphsdk import ops
 from graphsdk.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.models.decoder import Decoder, Tensor, activation, split_heads
+from graphsdk.models.decoder import Decoder, Tensor, activation, head_size, split_heads
 
 
 def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
@@ -11,10 +11,11 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
     setting = checkpoint.setting
     width, heads, epsilon = setting("n_embd", int), setting("n_head", int), setting("layer_norm_epsilon", float, 1e-5)
     hidden, activate = setting("n_inner", int, 4 * width), activation(checkpoint, "activation_function", "gelu_new")
-    scale = (width // heads) ** -0.5 if setting("scale_attn_weights", bool, True) else 1.0
+    size = head_size(checkpoint, "n_embd", "n_head")
+    scale = size**-0.5 if setting("scale_attn_weights", bool, True) else 1.0
     is_scaled_by_layer = setting("scale_attn_by_inverse_layer_idx", bool, False)
-    model = Decoder(checkpoint, "gpt2", capacity, last_only)
     root = "" if checkpoint.find("wte.weight") else "transformer."
+    model = Decoder(checkpoint, "gpt2", capacity, last_only)
 
     def linear(x: Tensor, name: str, inputs: int, outputs: int) -> Tensor:
         return ops.BatchMatMulV2(
@@ -36,4 +37,4 @@ def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
         x = x + linear(h, f"{layer}.attn.c_proj", width, width)
         h = activate(linear(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc", width, hidden))
         x = x + linear(h, f"{layer}.mlp.c_proj", hidden, width)
-    return model.finish(norm(x, f"{root}ln_f"), embedding, setting("tie_word_embeddings", bool, True))
+    return model.finish(norm(x, f"{root}ln_f"), embedding)

@@ -1,0 +1,73 @@
+"""What is particular to config.json: its other spellings, its defaults, and the keys that change no number."""
+
+from graphsdk.errors import ModelError
+from graphsdk.models.folder.files import ModelFiles
+from graphsdk.models.folder.generation import GENERATION_KEYS
+from graphsdk.models.settings import Settings
+
+# transformers' values for absent keys. The builders state the other defaults, and tensors must confirm the sizes.
+_DEFAULTS = {
+    "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
+    "qwen2": {"max_position_embeddings": 32768},
+    "gpt2": {"n_positions": 1024, "eos_token_id": 50256},
+    "bert": {"max_position_embeddings": 512},
+}
+# Where both spellings are given, transformers takes the first.
+_GPT2_SPELLINGS = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+_PROVENANCE = """
+    _commit_hash _name_or_path architectures is_llama_config model_name name_or_path transformers_version
+    unsloth_fixed unsloth_version
+"""
+_TRAINING = """
+    attention_dropout attention_probs_dropout_prob attn_pdrop classifier_dropout embd_pdrop gradient_checkpointing
+    hidden_dropout hidden_dropout_prob initializer_range pretraining_tp resid_pdrop
+"""
+_OTHER_HEADS = """
+    _num_labels finetuning_task id2label label2id num_labels pooler_fc_size pooler_num_attention_heads
+    pooler_num_fc_layers pooler_size_per_head pooler_type problem_type sbert_ce_default_activation_function
+    sentence_transformers summary_activation summary_first_dropout summary_proj_to_labels summary_type
+    summary_use_proj
+"""
+# How transformers and other programs would run the model. graphsdk always computes in fp32.
+_EXECUTION = """
+    _attn_implementation _attn_implementation_autoset attn_implementation chunk_size_feed_forward dtype output_past
+    prefix reorder_and_upcast_attn return_dict task_specific_params tf_legacy_loss torch_dtype torchscript
+    transformers.js_config use_bfloat16
+"""
+_READ_ELSEWHERE = "sep_token_id tie_word_embeddings tokenizer_class transformers_weights"
+_HARMLESS = {*f"{_PROVENANCE} {_TRAINING} {_OTHER_HEADS} {_EXECUTION} {_READ_ELSEWHERE}".split(), *GENERATION_KEYS}
+_HARMLESS_IN_FAMILY = {
+    "llama": {"max_sequence_length", "original_max_position_embeddings"},
+    # The window counts only with use_sliding_window. The biases are fixed, and M-RoPE differs only for images.
+    "qwen2": {"attention_bias", "max_window_layers", "mlp_bias", "sliding_window", "use_mrope"},
+    "gpt2": {"n_ctx", "n_special", "predict_special_tokens"},
+    "bert": {"directionality"},
+}
+
+
+def read_config(files: ModelFiles) -> Settings:
+    if files.has("adapter_config.json"):
+        raise ModelError(
+            f"{files.model} has an adapter ({files.place('adapter_config.json')}), which graphsdk cannot apply; "
+            "merge it with PEFT's merge_and_unload, and save the result in a new folder"
+        )
+    config = files.settings("config.json", required=True)
+    config.refuse(configuration_files=None)
+    family = config.raw("model_type")
+    if family == "gpt2":
+        for common_key, own_key in _GPT2_SPELLINGS.items():
+            if size := config.get(common_key, int, None):
+                config.values[own_key] = size
+    for key, value in _DEFAULTS.get(str(family), {}).items():
+        config.values.setdefault(key, value)
+    return config
+
+
+def harmless_keys(family: str) -> set[str]:
+    return _HARMLESS | _HARMLESS_IN_FAMILY[family]

@@ -1,0 +1,124 @@
+"""A model's files by name, whether they lie in a folder or are still on the hub."""
+
+import dataclasses
+import glob
+import json
+import os
+import re
+import warnings
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from graphsdk.errors import ConfigError, FileError, ModelError
+from graphsdk.files import PathLike, decode_text, read_bytes
+from graphsdk.models.folder import hub
+from graphsdk.models.settings import Settings
+from graphsdk.optional import optional_module
+
+_MAX_TEXT_BYTES = 64 << 20
+_ESSENTIAL_FILES = ("*config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors.index.json")
+_SMALL_FILES = (
+    *_ESSENTIAL_FILES,
+    "added_tokens.json",
+    "additional_chat_templates/default.jinja",
+    "chat_template.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "special_tokens_map.json",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    """One directory of a model. From the hub, its small files are there at once, and others after `fetch`."""
+
+    model: str  # as the user named it
+    root: Path
+    commit: str | None = None  # on the hub; all files come from it, even if the branch moves meanwhile
+    directory: PurePosixPath = dataclasses.field(default_factory=PurePosixPath)  # within the root
+
+    def path(self, name: str) -> Path:
+        return self.root / self.directory / name
+
+    def place(self, name: str) -> str:
+        """A file's name within the model."""
+        return str(self.directory / name)
+
+    def has(self, name: str) -> bool:
+        """A broken link counts, so that reading it fails and what it should say is not passed over."""
+        return os.path.lexists(self.path(name))
+
+    def fetch(self, *names: str) -> None:
+        """Download those of these files that the hub has, unless all are here."""
+        if not all(map(self.has, names)):
+            self._download([glob.escape(self.place(name)) for name in names])
+
+    def subdirectory(self, name: str) -> "ModelFiles":
+        """Its files whose names end in config.json are there already."""
+        return dataclasses.replace(self, directory=self.directory / name)
+
+    def fetch_small_files(self) -> None:
+        self._download([f"{glob.escape(str(self.directory))}/{pattern}" for pattern in _SMALL_FILES])
+
+    def _download(self, patterns: list[str]) -> None:
+        if self.commit is not None:
+            # The library complains if nothing matches, so files that are here already go with them.
+            hub.download(self.model, self.commit, [*patterns, "*config.json"])
+
+    def text(self, name: str) -> str:
+        try:
+            return decode_text(read_bytes(self.path(name), "model file", _MAX_TEXT_BYTES))
+        except UnicodeDecodeError:
+            raise FileError(f"{self.path(name)} is not UTF-8; save it as UTF-8, or get it again") from None
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self.text(name))
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{self.path(name)} is not JSON: {error}") from None
+
+    def settings(self, name: str, *, required: bool = False) -> Settings:
+        """The object in a JSON file. It is empty if the file is absent."""
+        values = self.json(name) if required or self.has(name) else {}
+        if not isinstance(values, dict):
+            raise FileError(f"{self.path(name)} must hold a JSON object")
+        return Settings(values, self.model, self.place(name))
+
+
+def is_within_folder(name: object) -> bool:
+    """Whether a path that a model's file gives stays within the model's folder."""
+    if not isinstance(name, str) or not name.isprintable() or "\\" in name:
+        return False
+    return not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
+
+
+def open_files(model: PathLike, revision: str | None) -> ModelFiles:
+    name, path = str(model), Path(model).expanduser()
+    if path.is_dir():
+        return ModelFiles(name, path)
+    if path.exists() or path.suffix == ".gguf" or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise ModelError(
+            f"{name!r} is neither a model's folder, a GGUF file nor a Hugging Face name such as openai-community/gpt2"
+        )
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise ConfigError(f"the revision must be the name of a branch, a tag or a commit; got {revision!r:.60}")
+    with optional_module("huggingface_hub.utils").disable_progress_bars():
+        snapshot = _download_small_files(name, revision)
+    return ModelFiles(name, snapshot, commit=snapshot.name)
+
+
+def _download_small_files(name: str, revision: str | None) -> Path:
+    try:
+        return hub.download(name, revision, _SMALL_FILES)
+    except ModelError as error:
+        # A cache that another program filled may lack some of the files, and must stay usable without a network.
+        try:
+            snapshot = hub.download(name, revision, _ESSENTIAL_FILES, from_cache=True)
+        except ModelError:
+            raise error from None
+    warnings.warn(
+        f"{name}: the cache lacks some of its settings files, and the download failed. The results may differ "
+        "without them; run once with a network",
+        stacklevel=2,
+    )
+    return snapshot

@@ -1,0 +1,191 @@
+"""A folder's tokenizer and chat template, put together from its files as transformers does."""
+
+import functools
+import warnings
+from typing import Any
+
+from graphsdk.errors import ModelError
+from graphsdk.files import read_bytes
+from graphsdk.models.checkpoint import parse_tokenizer, tokenizers_module
+from graphsdk.models.folder.added_tokens import AddedTokens, read_added_tokens
+from graphsdk.models.folder.files import ModelFiles
+from graphsdk.models.folder.tokenizer_classes import BERT, LLAMA, REBUILT_CLASSES, TokenizerClass
+from graphsdk.models.settings import Settings
+
+_MAX_TOKENIZER_BYTES = 256 << 20
+_WHOLE_FILE = "tokenizer.json"
+_PLAIN_CLASSES = ("PreTrainedTokenizer", "PythonBackend", "TokenizersBackend")  # They take tokenizer.json as it is.
+_CLASS_OF_FAMILY = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}
+
+_PROVENANCE = """
+    _commit_hash _from_auto backend files_loaded from_slow full_tokenizer_file init_inputs is_local local_files_only
+    merges_file name_or_path processor_class revision special_tokens_map_file tokenizer_file trust_remote_code use_fast
+    vocab_file vocab_size
+"""
+_BATCHING = """
+    max_len max_length model_input_names model_max_length pad_to_multiple_of pad_token_type_id padding padding_side
+    stride truncation truncation_side truncation_strategy
+"""
+# A class that does not read one of these ignores it in transformers too.
+_OF_OTHER_CLASSES = """
+    add_prefix_space do_basic_tokenize do_lower_case errors legacy never_split sp_model_kwargs
+    spaces_between_special_tokens strip_accents tokenize_chinese_chars trim_offsets use_default_system_prompt
+"""
+_CHAT = "chat_control_tokens chat_template response_schema response_template sanitize_control_tokens"
+_HARMLESS = set(f"{_PROVENANCE} {_BATCHING} {_OF_OTHER_CLASSES} {_CHAT}".split())
+
+
+class FolderTokenizer:
+    def __init__(self, files: ModelFiles, config: Settings) -> None:
+        self._files = files
+        self._config = config
+        self._settings = files.settings("tokenizer_config.json")
+
+    def build(self) -> Any:
+        """A new Tokenizer of the tokenizers library."""
+        self._settings.refuse(fast_tokenizer_files=None, fix_mistral_regex=False)
+        has_whole_file = self._whole_file is not None
+        if self._whole_file is not None:
+            tokenizer = parse_tokenizer(self._whole_file, self._files.path(_WHOLE_FILE))
+        else:
+            tokenizer = self._from_vocabulary_files()
+        rebuilt = self._class if self._class and self._fits(self._class, tokenizer) else None
+        if rebuilt:
+            rebuilt.set_steps(tokenizer, self._settings)
+        elif self._class_name not in _PLAIN_CLASSES:
+            warnings.warn(
+                f"{self._files.model}: graphsdk cannot rebuild its tokenizer_class {self._class_name:.60} and takes "
+                f"{_WHOLE_FILE} as it is, so transformers may cut some texts differently",
+                stacklevel=2,
+            )
+        self._tokens.add_to(tokenizer, self._config.get("vocab_size", int, None), self._files.model)
+        ends = {end: self._settings.get(f"add_{end}_token", bool, None) for end in ("bos", "eos")}
+        if rebuilt is BERT:
+            tokenizer.model.unk_token = self._required_token(tokenizer, "unk_token")[0]
+            self._set_template(tokenizer, first="cls_token", last="sep_token")
+        elif has_whole_file:
+            self._warn_of_other_ends(tokenizer, ends)
+        else:
+            first, last = (f"{end}_token" if is_added else None for end, is_added in ends.items())
+            self._set_template(tokenizer, first=first, last=last)
+        tokenizer.encode_special_tokens = self._settings.get("split_special_tokens", bool, False)
+        self._warn_of_unread_keys(tokenizer)
+        return tokenizer
+
+    def special_tokens(self) -> dict[str, str]:
+        return {key: token.content for key, token in self._tokens.named.items()}
+
+    def truncates_left(self) -> bool:
+        """Whether a text that is too long loses its start, and not its end."""
+        side = self._settings.get("truncation_side", str, "right")
+        if side not in ("left", "right"):
+            raise self._settings.invalid("truncation_side", "left or right")
+        return bool(side == "left")
+
+    def chat_template(self) -> str | None:
+        self._settings.refuse(sanitize_control_tokens=False)
+        for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
+            if self._files.has(name):
+                return self._files.text(name)
+        settings = self._settings
+        if settings.raw("chat_template") is None:
+            settings = self._files.settings("chat_template.json")
+        template = settings.raw("chat_template")
+        if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+            template = {str(entry.get("name")): entry.get("template") for entry in template}
+        if isinstance(template, dict):
+            template = template.get("default")
+        if not isinstance(template, str | None):
+            raise settings.invalid("chat_template", "a string, or a list of named templates")
+        return template
+
+    @functools.cached_property
+    def _whole_file(self) -> bytes | None:
+        if not self._files.has(_WHOLE_FILE):
+            return None
+        return read_bytes(self._files.path(_WHOLE_FILE), "tokenizer", _MAX_TOKENIZER_BYTES)
+
+    @property
+    def _is_byte_level(self) -> bool:
+        return self._whole_file is not None and b'"ByteLevel"' in self._whole_file
+
+    @functools.cached_property
+    def _class_name(self) -> str:
+        family = self._config.get("model_type", str, None)
+        declared = self._settings.get("tokenizer_class", str, None) or self._config.get("tokenizer_class", str, None)
+        if declared is None or family == "qwen2":  # transformers does not trust what a qwen2 model declares.
+            return _CLASS_OF_FAMILY.get(family, _PLAIN_CLASSES[0])
+        name = str(declared).removesuffix("Fast")
+        if REBUILT_CLASSES.get(name) is LLAMA and self._is_byte_level:  # a common mistake, which transformers mends
+            return _PLAIN_CLASSES[0]
+        return name
+
+    @property
+    def _class(self) -> TokenizerClass | None:
+        return REBUILT_CLASSES.get(self._class_name)
+
+    @functools.cached_property
+    def _tokens(self) -> AddedTokens:
+        return read_added_tokens(self._files, self._settings, self._class.special_tokens if self._class else {})
+
+    def _fits(self, kind: TokenizerClass, tokenizer: Any) -> bool:
+        """A class's steps would garble a vocabulary of another kind."""
+        if self._whole_file is None:
+            return True
+        return type(tokenizer.model).__name__ == kind.model and self._is_byte_level == kind.is_byte_level
+
+    def _from_vocabulary_files(self) -> Any:
+        """Older folders have these in place of tokenizer.json."""
+        library = tokenizers_module()
+        names = ["vocab.txt"] if self._class is BERT else ["vocab.json", "merges.txt"]
+        is_readable = self._class not in (None, LLAMA)
+        if is_readable:
+            self._files.fetch(*names)
+        if not is_readable or not all(map(self._files.has, names)):
+            raise ModelError(
+                f"{self._files.model} has no {self._files.place(_WHOLE_FILE)}; "
+                "load its tokenizer in transformers, and write it into the folder with save_pretrained"
+            )
+        model = library.models.WordPiece if self._class is BERT else library.models.BPE
+        try:
+            return library.Tokenizer(model.from_file(*(str(self._files.path(name)) for name in names)))
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ModelError(f"{self._files.model}: cannot read {' and '.join(names)}: {error}") from None
+
+    def _required_token(self, tokenizer: Any, key: str) -> tuple[str, int]:
+        text = self.special_tokens().get(key)
+        number = None if text is None else tokenizer.token_to_id(text)
+        if text is None or number is None:
+            raise self._settings.invalid(key, "a token of the vocabulary")
+        return text, number
+
+    def _set_template(self, tokenizer: Any, *, first: str | None, last: str | None) -> None:
+        """Put the special tokens with these keys around every text."""
+        tokens = []
+        for key in filter(None, (first, last)):
+            text, number = self._required_token(tokenizer, key)
+            tokens.append({"id": key, "ids": [number], "tokens": [text]})
+        template = list(filter(None, (first, "$A", last)))
+        tokenizer.post_processor = tokenizers_module().processors.TemplateProcessing(template, special_tokens=tokens)
+
+    def _warn_of_other_ends(self, tokenizer: Any, ends: dict[str, bool | None]) -> None:
+        """The template in tokenizer.json overrides add_bos_token and add_eos_token."""
+        framing = tokenizer.encode("").ids
+        for end, is_added in ends.items():
+            text = self.special_tokens().get(f"{end}_token")
+            is_shared = self.special_tokens().get("bos_token") == self.special_tokens().get("eos_token")
+            if is_added is None or text is None or (is_shared and not is_added and any(ends.values())):
+                continue
+            if is_added != (tokenizer.token_to_id(text) in framing):
+                warnings.warn(
+                    f"{self._files.model}: add_{end}_token in {self._settings.place} disagrees with {_WHOLE_FILE}; "
+                    f"like transformers, graphsdk follows {_WHOLE_FILE}",
+                    stacklevel=2,
+                )
+
+    def _warn_of_unread_keys(self, tokenizer: Any) -> None:
+        # transformers removes spaces before punctuation only in text that it decodes, and never for BPE.
+        key = "clean_up_tokenization_spaces"
+        is_decoded = self._config.raw("model_type") != "bert"
+        would_clean_up = self._settings.values.get(key) and is_decoded and type(tokenizer.model).__name__ != "BPE"
+        self._settings.warn_of_unread(_HARMLESS if would_clean_up else {*_HARMLESS, key})
