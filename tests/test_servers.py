@@ -139,11 +139,14 @@ def test_run_writes_each_servers_own_results_and_meets_at_a_server_id(spaces):
     graph_of(lambda x: ops.HcomAllGather(x, 2, WORLD), [np.ones(1)]).save("g.pbtxt")
     for rank in range(2):
         np.savez(f"{rank}.npz", x0=[rank + 1.0])
+    os.mkdir("out")
+    Path("out/rank2.npz").write_text("from a larger world")
     with on_both(spaces, HOSTS, ["run", "g.pbtxt", "--input", "0.npz", "1.npz", "--out", "out"]) as launchers:
         assert [finish(launcher).stdout.split(":")[0] for launcher in launchers] == [
             f"wrote out/rank{r}.npz" for r in (0, 1)
         ]
     assert [np.load(f"out/rank{rank}.npz")["output_0"].tolist() for rank in range(2)] == [[1, 2]] * 2
+    assert sorted(os.listdir("out")) == ["rank0.npz", "rank1.npz"]
 
 
 def test_a_peer_with_another_table_is_refused(spaces):

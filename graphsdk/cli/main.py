@@ -1,8 +1,6 @@
 """Parsing the command line, and turning errors into one message and an exit status."""
 
 import argparse
-import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,11 +8,39 @@ from collections.abc import Sequence
 from graphsdk import log
 from graphsdk.cli import embedding, generating, inspecting, quantizing, rank_table, running, transforming
 from graphsdk.cli.common import printable
+from graphsdk.cli.streams import ReaderLeft, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
 from graphsdk.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with standard_streams():
+        try:
+            return _run(argv)
+        except KeyboardInterrupt:
+            print_error("graphsdk: interrupted")
+            return 130
+        except (ReaderLeft, BrokenPipeError):
+            pass
+        except (GraphSDKError, OSError, MemoryError) as error:
+            print_error(f"graphsdk: error: {printable(error) or 'out of memory'}")
+        return 1
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        arguments = _parse(argv)
+    finally:
+        sys.stdout.flush()  # --help and --version end in SystemExit.
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print_error(printable(message))
+        log.configure()
+        status: int = arguments.command(arguments) or 0
+    sys.stdout.flush()
+    return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="graphsdk",
         description="Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs.",
@@ -30,20 +56,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.texts += flags + literal  # argparse ends a list at the first flag.
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(printable(message), file=sys.stderr)
-            log.configure()
-            status: int = arguments.command(arguments) or 0
-        sys.stdout.flush()
-        return status
-    except KeyboardInterrupt:
-        print("graphsdk: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (GraphSDKError, OSError, MemoryError) as error:
-        print(f"graphsdk: error: {printable(error) or 'out of memory'}", file=sys.stderr)
-    return 1
+    return arguments

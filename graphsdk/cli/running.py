@@ -6,7 +6,7 @@ import runpy
 from pathlib import Path
 
 from graphsdk import request
-from graphsdk.cli.arrays import read_feed, write_results
+from graphsdk.cli.arrays import read_feed, remove_stale_results, write_results
 from graphsdk.cli.common import Commands, add_backends, add_command, add_world, one_for_each, printable
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.executor import Executor
@@ -30,7 +30,13 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--input", metavar="FILE.npz", nargs="+", action="extend", help="likewise; arrays by input name"
     )
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="gets rank<r>.npz for each rank")
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        required=True,
+        help="gets rank<r>.npz for each rank, and loses those of higher ranks",
+    )
     add_backends(parser, "gloo", "torch")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="how long a rank waits for the others")
     parser.add_argument("--fetch", metavar="NAME", action="append", default=[], help="also write this node's value")
@@ -78,9 +84,11 @@ def run(arguments: argparse.Namespace) -> None:
     }
     with Executor(table.path, **options) as executor:
         results = executor.run(graphs, feeds, fetch=fetch, check_finite=arguments.check_finite, profile=profile)
+    named = {r: dict(zip([*graphs[r].output_names, *fetch], results[r], strict=True)) for r in executor.ranks}
+    paths = write_results(arguments.out, named)  # first, so that no failure to print or to profile loses them
+    remove_stale_results(arguments.out, table.world_size, arguments.input or [])
     if profile is not None:
         print(printable(profile))
-        print(f"wrote {profile.save(arguments.profile)}; open it in Perfetto")
-    named = {r: dict(zip([*graphs[r].output_names, *fetch], results[r], strict=True)) for r in executor.ranks}
-    for path, arrays in zip(write_results(arguments.out, named), named.values(), strict=True):
+        print(printable(f"wrote {profile.save(arguments.profile)}; open it in Perfetto"))
+    for path, arrays in zip(paths, named.values(), strict=True):
         print(printable(f"wrote {path}: {', '.join(f'{name} {a.dtype}{list(a.shape)}' for name, a in arrays.items())}"))
