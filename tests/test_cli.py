@@ -53,6 +53,20 @@ def test_run_writes_each_ranks_results_and_a_profile(capsys):
     assert json.loads(Path("trace.json").read_text())["traceEvents"]
 
 
+def test_run_removes_the_results_of_ranks_that_no_longer_exist():
+    others = ["rank02.npz", "rank2.npz.bak", "rank2.pbtxt", "xrank2.npz"]
+    os.makedirs("out/rank5.npz")
+    for name in ["rank1.npz", "rank2.npz", "rank10.npz", *others]:
+        Path("out", name).write_text("earlier")
+    np.savez("out/rank3.npz", x=np.ones((1, 2)))
+    command = ["run", save(), "--nproc", "2", "--input", "out/rank3.npz", "--out", "out"]
+    assert main([*command, "--fetch", "absent"]) == 1
+    assert Path("out/rank2.npz").exists()
+    assert main([*command, "--profile", "g.pbtxt/trace.json"]) == 1  # The results do not depend on the profile.
+    assert set(os.listdir("out")) == {"rank0.npz", "rank1.npz", "rank3.npz", "rank5.npz", *others}
+    assert np.load("out/rank1.npz")["file"].tolist() == [[4, 4, 4]]
+
+
 def test_check_prints_findings_and_fails_on_errors(capsys):
     assert main(["check", save(), "--nproc", "8"]) == 0
     assert "errors: 0" in words(capsys)
@@ -103,6 +117,7 @@ def test_names_cannot_steer_the_terminal(capsys):
         ("sample --rank-table absent.json", "absent.json: No such file"),
         ("info x.npz", "not a whole ONNX pbtxt"),
         ("view .", "Is a directory"),
+        ("view g.pbtxt --port 70000", "choose another --port"),
     ],
 )
 def test_bad_input_gives_one_message_and_no_output(capsys, command, message):
@@ -134,14 +149,30 @@ def viewer():
 
 def test_view_serves_the_graph_and_not_its_folder(viewer):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert b"<c>" not in opener.open(viewer, timeout=10).read()
-    with pytest.raises(urllib.error.HTTPError, match="404"):
-        opener.open(f"{viewer}/data/secret.txt", timeout=10)
+    page = opener.open(viewer, timeout=10).read()
+    assert b"<c>" not in page
+    assert b'name="date"' not in page  # With it, netron refuses to draw once it is 180 days old.
+    assert opener.open(viewer, timeout=10).headers["Content-Security-Policy"].startswith("default-src 'self'")
+    for path in ("data/secret.txt", "secret.txt", "../onnx/version.py", "server.py"):
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            opener.open(f"{viewer}/{path}", timeout=10)
 
 
-def test_netron_draws_the_graph(viewer):
+@pytest.mark.slow
+def test_netron_draws_the_graph_and_asks_no_other_server(viewer):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     with netron_page(chromium, viewer) as page:
         assert page.locator(".graph-node", has_text="HcomAllReduce").count() == 1
         assert page.locator(".edge-label", has_text="batch\N{MULTIPLICATION SIGN}50000").count() == 1
+
+        # The first visit again, watched. A request that the browser lets out reaches this route, which stops it.
+        outside = []
+        page.route(
+            lambda url: not url.startswith(viewer), lambda route: (outside.append(route.request.url), route.abort())
+        )
+        page.context.clear_cookies()
+        page.reload()
+        page.get_by_role("button", name="Accept").click()
+        page.locator(".graph-node").first.wait_for()
+        assert outside == []

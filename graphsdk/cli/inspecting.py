@@ -1,12 +1,11 @@
 """The commands that only read graphs: check, info and view."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
-import logging
-import os
-import re
 import signal
+import threading
 import webbrowser
 from pathlib import Path
 
@@ -66,21 +65,17 @@ def info(arguments: argparse.Namespace) -> None:
 
 def view(arguments: argparse.Namespace) -> None:
     """show a graph in netron, served on 127.0.0.1 until Ctrl-C"""
-    import netron
-
+    from graphsdk.cli.viewer import Viewer  # imports http.server
     from graphsdk.io.model_text import read_model  # imports onnx
 
-    model = read_model(arguments.graph)
-    # netron serves the whole folder of the path that it is given, and pastes the name into its page.
-    name = re.sub(r"[^\w-]", "_", Path(arguments.graph).stem, flags=re.ASCII)
-    logging.getLogger("netron").setLevel(logging.WARNING)
+    model = read_model(arguments.graph).SerializeToString()
     try:
-        data = bytearray(model.SerializeToString())
-        host, port = netron.serve(f"{os.devnull}/{name}.onnx", data, ("127.0.0.1", arguments.port))
+        viewer = Viewer(model, Path(arguments.graph).stem, arguments.port)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"cannot serve on port {arguments.port}: {error}; choose another --port") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"Serving {arguments.graph} at http://{host}:{port} until Ctrl-C", flush=True)
-    if not arguments.no_browser:
-        webbrowser.open(f"http://{host}:{port}")
-    netron.wait()
+    with viewer, contextlib.suppress(KeyboardInterrupt):
+        print(printable(f"Serving {arguments.graph} at {viewer.url} until Ctrl-C"), flush=True)
+        if not arguments.no_browser:  # A browser in the terminal returns only when it is closed.
+            threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
+        viewer.serve_forever()
