@@ -12,7 +12,7 @@ from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Weight
-from graphsdk.ir.marks import BACKWARD_MARK, SHARED_GRADIENT_MARK
+from graphsdk.ir.marks import BACKWARD_MARK, SHARED_GRADIENT_MARK, UPDATE_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights import raw_bytes
 
@@ -38,8 +38,9 @@ class Replica(NamedTuple):
     label: str
     declared_set: int | None  # the ranks that `replicated=` says have the same value
     gradient_set: int | None  # the ranks that get the same gradient, if `grad` worked across ranks
+    stage: int | None  # in a pipeline, the ranks that this one's forward pass has collectives with
+    readers: str  # the operators that read it in the forward pass
     is_trained: bool
-    is_in_pipeline: bool
     is_norm_weight: bool
 
 
@@ -49,7 +50,7 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
     if not variables:
         return {}
     trained = set(map(variable_of, weight_updates(graph)))
-    is_in_pipeline = any(node.op.name in (SEND, RECEIVE) and BACKWARD_MARK in node.annotations for node in graph.nodes)
+    stage = _stage_of(graph, rank)
     replicas = {}
     for node in variables:
         declared_set = _declared_set(graph, node, rank) if _is_relied_on(graph, node) else None
@@ -60,11 +61,30 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
                 label=node.label,
                 declared_set=declared_set,
                 gradient_set=None if gradient_groups is None else _lowest_rank(graph, gradient_groups, rank),
+                stage=stage,
+                readers=_forward_readers(graph, node),
                 is_trained=node in trained,
-                is_in_pipeline=is_in_pipeline,
                 is_norm_weight=_is_norm_weight(graph, node),
             )
     return replicas
+
+
+def _is_forward(node: Node) -> bool:
+    return BACKWARD_MARK not in node.annotations and UPDATE_MARK not in node.annotations
+
+
+def _stage_of(graph: Graph, rank: int) -> int | None:
+    communicating = [node for node in graph.nodes if communicates(node) and not node.subgraphs]
+    exchanges = {node for node in communicating if node.op.name in (SEND, RECEIVE)}
+    if all(map(_is_forward, exchanges)):
+        return None
+    groups = {node.attrs["group"] for node in communicating if node not in exchanges and _is_forward(node)}
+    return _lowest_rank(graph, sorted(groups), rank)
+
+
+def _forward_readers(graph: Graph, variable: Node) -> str:
+    readers = filter(None, graph.users[variable.outputs[0]])
+    return " ".join(sorted({reader.op.name for reader in readers if _is_forward(reader)}))
 
 
 def _declared_set(graph: Graph, node: Node, rank: int) -> int | None:
@@ -115,6 +135,18 @@ def _have_different_gradients(copies: Mapping[int, Replica]) -> bool:
     return len({copy.gradient_set for copy in copies.values()} - {None}) > 1
 
 
+def _look_like_one_weight(copies: Mapping[int, Replica]) -> bool:
+    """Whether equal copies that get different gradients are meant to be one weight.
+
+    Stages that read theirs in the same way are taken for separate layers, which one function made from one seed.
+    """
+    if not _have_different_gradients(copies):
+        return False
+    if any(copy.stage is None for copy in copies.values()) or len({copy.readers for copy in copies.values()}) > 1:
+        return True
+    return any(map(_have_different_gradients, _grouped(copies, lambda rank: copies[rank].stage)))
+
+
 def _report(code: str, problem: str, copies: Mapping[int, Replica]) -> Finding:
     name = next(iter(copies.values())).name
     return finding(code, f"{name!r} {problem}", {rank: copy.label for rank, copy in copies.items()})
@@ -132,7 +164,7 @@ def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int]
     if not _have_different_gradients(copies):
         return
     for declared in filter(_have_different_gradients, _grouped(copies, lambda rank: copies[rank].declared_set)):
-        is_certain = all(copy.is_trained and copy.is_in_pipeline for copy in declared.values())
+        is_certain = all(copy.is_trained and copy.stage is not None for copy in declared.values())
         problem = "is declared replicated, but its gradient is not summed over all the ranks that hold it"
         yield _report("tied-mismatch" if is_certain else "unsummed-gradient", problem, declared)
         return
@@ -144,7 +176,7 @@ def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int]
         contents = contents_on(rank)
         return None if contents.is_uniform and not copies[rank].is_norm_weight else contents.checksum
 
-    for equal in filter(_have_different_gradients, _grouped(copies, distinctive_checksum)):
+    for equal in filter(_look_like_one_weight, _grouped(copies, distinctive_checksum)):
         problem = (
             "has the same value on these ranks but is not declared replicated, so each rank trains it with a "
             "partial sum of its gradient, and the copies drift apart"
