@@ -179,6 +179,15 @@ def test_llama_cpp_continues_a_text_alike(converted):
     assert "Paris" in generated(path, "--chat", prompt="What is the capital of France?")["text"]
 
 
+@pytest.mark.slow
+def test_a_real_model_that_llama_cpp_quantized_and_split_continues_alike(converted):
+    llama_cpp.run("llama-quantize", converted(downloaded(SMOL), "f16"), "whole.gguf", "Q4_K_M")
+    llama_cpp.run("llama-gguf-split", "--split-max-tensors", 200, "whole.gguf", "m")
+    path, prompt = "m-00001-of-00002.gguf", "Count: 1, 2, 3, 4,"
+    theirs = llama_cpp.continued(path, prompt, 12).removeprefix(prompt)
+    assert theirs.strip() == generated(path, "--nproc", 2, prompt=prompt)["text"].strip() == "5, 6, 7, 8,"
+
+
 def test_llama_cpp_quantizes_alike(tiny, converted):
     llama_cpp.run("llama-quantize", "--pure", converted(tiny("llama"), "f32"), "q8_0.gguf", "q8_0")
     feeds = {"tokens": [[1, 300, 301]], "position": 0}
@@ -244,6 +253,7 @@ def test_damage_to_a_header_is_an_error_or_harmless(tiny, converted):
     assert refused > 100
 
 
+@pytest.mark.slow
 def test_nan_is_named_and_an_older_output_survives(tiny, capsys):
     shutil.copytree(tiny("llama"), "model")
     tensors = safetensors.numpy.load_file("model/model.safetensors")

@@ -13,6 +13,8 @@ from support import DATA
 
 import graphsdk as gs
 from graphsdk.cli import main
+from graphsdk.models.catalog import open_checkpoint
+from graphsdk.models.sampling import TokenRules
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BERT = DATA / "gguf_1" / "bert.gguf"
@@ -69,14 +71,13 @@ def test_harmless_keys_pass_in_silence():
 
 @pytest.mark.parametrize("key", ["llama.attention.novelty", "tokenizer.ggml.novelty", "block_count", "vendor.rotated"])
 def test_an_unknown_key_is_named(key):
-    with pytest.warns(UserWarning, match=f"does not know and does not follow.*: {key}$"):
+    with pytest.warns(UserWarning, match=f"does not know and does not follow: {key}. If"):
         gs.models.build_graph(write_llama(keys={key: 2}))
 
 
 NOT_IMPLEMENTED = [
     ("general.type", "adapter"),
     ("llama.attention.causal", False),
-    ("llama.attention.sliding_window", 8),
     ("llama.attention.scale", 0.5),
     ("llama.attention.value_length", 8),
     ("llama.attention.max_alibi_bias", 8.0),
@@ -90,7 +91,6 @@ NOT_IMPLEMENTED = [
     ("llama.rope.scaling.type", "yarn"),
     ("llama.rope.scaling.type", "longrope"),
     ("llama.rope.scaling.attn_factor", 1.5),
-    ("tokenizer.ggml.suppress_tokens", [5]),
     ("tokenizer.ggml.pre", "deepseek-v3"),
     ("tokenizer.ggml.pre", None),
     ("tokenizer.ggml.model", "rwkv"),
@@ -115,6 +115,8 @@ ABSURD = [
     ("llama.rope.scaling.factor", -2.0),
     ("llama.rope.scaling.factor", [[1.0], [2.0]]),
     ("split.count", "2"),
+    ("general.sampling.penalty_repeat", -1.0),
+    ("graphsdk.generation.banned_sequences", ["1 x"]),
     ("general.alignment", 0),
     ("tokenizer.chat_template", 5),
     ("tokenizer.ggml.tokens", [1, 2]),
@@ -159,6 +161,26 @@ def test_a_key_that_cannot_be_followed_is_refused_by_name(capsys, key, value):
 )
 def test_keys_that_contradict_the_rest_are_refused(capsys, key, value, message):
     assert re.search(message, error_of_generate(capsys, write_llama(keys={key: value})))
+
+
+def test_a_sliding_window_is_refused_where_it_would_hide_tokens():
+    path = write_llama(keys={"llama.attention.sliding_window": 8})
+    gs.models.build_graph(path, capacity=8)
+    with pytest.raises(gs.ModelError, match="sliding_window = 8"):
+        gs.models.build_graph(path, capacity=9)
+    with pytest.raises(gs.ModelError, match="qwen2.attention.sliding_window = 8"):
+        gs.models.build_graph(write_llama(keys={"qwen2.attention.sliding_window": 8}, family="qwen2"))
+
+
+def test_a_penalty_and_suppressed_tokens_are_followed():
+    def rules(window):
+        keys = {"general.sampling.penalty_repeat": 1.5, "general.sampling.penalty_last_n": window}
+        return open_checkpoint(write_llama(keys=keys | {"tokenizer.ggml.suppress_tokens": [5, 7]})).token_rules()
+
+    assert rules(None) == rules(-1) == rules(256) == TokenRules(repetition_penalty=1.5, banned_sequences=[[5], [7]])
+    assert rules(0).repetition_penalty == 1
+    with pytest.raises(gs.ModelError, match="general.sampling.penalty_last_n = 64"):
+        rules(64)
 
 
 @pytest.mark.parametrize(

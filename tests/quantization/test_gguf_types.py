@@ -110,6 +110,7 @@ def test_decoded_weights_can_be_packed_again_but_not_written_again(capsys):
 def test_generate_says_that_it_quantizes_again():
     path = quantized_by_llama_cpp("Q4_K_M")
     flags = ["--prompt", PROMPT, "--max-new-tokens", 1, "--json", "--nproc", 2, "--quantize", "q8_0"]
-    result = run(*GRAPHSDK, "generate", path, *flags)
+    result = run(*GRAPHSDK, "generate", path, *flags, "--engine", "torch")
     assert "Its matrices in q4_k, q6_k are converted again" in result.stderr
-    assert json.loads(result.stdout)["token_ids"] == [llama_cpp.last_logits(path, PROMPT).argmax()]
+    rounded_twice = gs.quantize(gs.models.build_graph(decoded_by_llama_cpp(path)), "q8_0")
+    assert json.loads(result.stdout)["token_ids"] == [gs.simulate(rounded_twice, feeds(path))[0][0][0, -1].argmax()]

@@ -118,12 +118,14 @@ def _decoder_config(model: str, prefix: str, section: Mapping[str, Any], file: G
     if prefix == "llama.":
         biased = {bias["group"] for name in file.tensors if (bias := layout.LINEAR_BIAS.fullmatch(name))}
         config |= {"attention_bias": "attn" in biased, "mlp_bias": "ffn" in biased}
+        if 0 < section.get("attention.sliding_window", 0) < section["context_length"]:
+            config["sliding_window"] = section["attention.sliding_window"]  # Longer texts are refused.
     return config
 
 
 def _check_attention(model: str, prefix: str, section: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     window = section.get("attention.sliding_window", 0)
-    if 0 < window < section["context_length"]:
+    if 0 < window < section["context_length"] and "sliding_window" not in config:
         raise keys.not_implemented(model, f"{prefix}attention.sliding_window", window, "only full attention")
     scale, usual_scale = section.get("attention.scale"), layout.head_size(config) ** -0.5
     if scale and not math.isclose(scale, usual_scale, rel_tol=1e-6):
@@ -184,6 +186,8 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
             _LLAMA_EPSILON: llama.norm_epsilon(checkpoint),
             "vocab_size": config["vocab_size"],
         }
+        if family == "llama":
+            section["attention.sliding_window"] = checkpoint.setting("sliding_window", int, None)
         if isinstance(rotation.slowed, int | float) and rotation.slowed != 1:
             section |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rotation.slowed)}
     return {ARCHITECTURE: family} | {f"{family}.{key}": value for key, value in section.items()}

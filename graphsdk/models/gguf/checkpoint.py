@@ -12,10 +12,12 @@ from graphsdk.io.gguf import read_gguf
 from graphsdk.ir import ArrayWeight, Weight
 from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
-from graphsdk.models.gguf import architecture, extensions, keys, layout, sentences, vocabulary
+from graphsdk.models.gguf import architecture, extensions, keys, layout, sentences, token_rules, vocabulary
 from graphsdk.models.gguf.end_tokens import end_tokens_of
+from graphsdk.models.sampling import TokenRules
+from graphsdk.models.settings import name_some
 
-# These describe where a file came from and how it was made, or recommend settings for sampling.
+# These say where a file came from and how it was made. Its advice on sampling is left to the command's flags.
 _HARMLESS_PREFIXES = ("general.", "quantize.")
 _CLASSIFIER_PREFIX = "cls."
 
@@ -27,7 +29,7 @@ class GgufCheckpoint(Checkpoint):
         self.config, unknown_keys = architecture.read_config(self.name, self.file)
         self._is_bert = self.config["model_type"] == "bert"
         self._vocabulary = vocabulary.read_vocabulary(self.name, self.file.fields)
-        self._extensions = extensions.read_extensions(self.name, self.file.fields)
+        extensions.check_extensions(self.name, self.file.fields)
         self._sentence_settings = SentenceSettings()
         if self._is_bert:
             self._sentence_settings = sentences.read_settings(self.name, self.file.fields)
@@ -57,8 +59,8 @@ class GgufCheckpoint(Checkpoint):
         unknown = unknown_architecture_keys + [key for key in others if not vocabulary.is_known_key(key)]
         if unknown:
             warnings.warn(
-                f"{self.name} has keys that graphsdk does not know and does not follow, so its results may be wrong: "
-                f"{keys.name_some(unknown)}",
+                f"{self.name} has keys that graphsdk does not know and does not follow: {name_some(unknown)}. "
+                "If the model depends on them, the results are wrong",
                 stacklevel=2,
             )
 
@@ -89,30 +91,31 @@ class GgufCheckpoint(Checkpoint):
         unused = [name for name in self.file.tensors if name not in used]
         if self._is_bert and unused and all(name.startswith(_CLASSIFIER_PREFIX) for name in unused):
             warnings.warn(
-                f"{self.name} has a classifier, which its embeddings do not use: {keys.name_some(unused)}", stacklevel=2
+                f"{self.name} has a classifier, which its embeddings do not use: {name_some(unused)}", stacklevel=2
             )
         elif unused:
             raise ModelError(
                 f"{self.name} has tensors that graphsdk's {self.config['model_type']} model has no place for, "
-                f"and it would give wrong results without them: {keys.name_some(unused)}"
+                f"and it would give wrong results without them: {name_some(unused)}"
             )
 
     def sentence_settings(self) -> SentenceSettings:
         return self._sentence_settings
+
+    def token_rules(self) -> TokenRules:
+        return token_rules.read_rules(self.name, self.file.fields, self.config["max_position_embeddings"])
 
     def tokenizer(self) -> Any:
         return vocabulary.tokenizer_of(self.name, self.file.fields)
 
     def end_tokens(self) -> list[int]:
         """Those of the folder that the file was made from, and then the others at which llama.cpp stops."""
-        listed = self._extensions.get(extensions.END_TOKENS, [])
+        listed = self.file.fields.get(extensions.END_TOKENS, [])
         return list(dict.fromkeys([*listed, *end_tokens_of(self._vocabulary)]))
 
     def special_tokens(self) -> dict[str, Any]:
-        if "tokens" not in self._vocabulary:
-            return {}
-        ids = {name: self._vocabulary[key] for name, key in vocabulary.SPECIAL_KEYS.items() if key in self._vocabulary}
-        return {name: self._vocabulary["tokens"][token] for name, token in ids.items()}
+        others = keys.section(self.file.fields, extensions.SPECIAL_TOKENS)
+        return vocabulary.special_tokens_of(self._vocabulary) | others
 
     def chat_template(self) -> str | None:
         return self.file.fields.get(vocabulary.CHAT_TEMPLATE)

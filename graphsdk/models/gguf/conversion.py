@@ -16,9 +16,11 @@ from graphsdk.ir import FileWeight, TensorType, Weight
 from graphsdk.ir.derived import Decoded, Derived, origin, row_ranges
 from graphsdk.models.catalog import build_from, is_encoder
 from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.models.gguf import architecture, extensions, layout, sentences, vocabulary_writer
+from graphsdk.models.gguf import architecture, extensions, layout, sentences, token_rules, vocabulary_writer
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
 from graphsdk.optional import optional_module
+
+_SETTINGS_FILES = ("*.json", "*.jinja", "*/*.json", "*/*.jinja")
 
 
 class Converted(NamedTuple):
@@ -74,7 +76,7 @@ class Conversion:
         else:
             weights = map(origin, checkpoint.used.values())
             sources = list({weight.stored.path for weight in weights if isinstance(weight, FileWeight)})
-            settings = [path for pattern in ("*.json", "*/*.json", "*.jinja") for path in checkpoint.path.glob(pattern)]
+            settings = [path for pattern in _SETTINGS_FILES for path in checkpoint.path.glob(pattern)]
             _check_target(target, sources + settings)
             self._fields, self._kinds, self.tensors = _fields_of(checkpoint), {}, layout.tensors_of(checkpoint)
         self.old_bytes = sum(path.stat().st_size for path in sources)
@@ -124,9 +126,11 @@ def _check_target(target: Path, inputs: list[Path]) -> None:
 def _fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     fields = architecture.fields_of(checkpoint)
     fields["general.name"] = Path(checkpoint.name).absolute().name.encode(errors="replace").decode()
-    fields[extensions.PREFIX + extensions.VERSION_KEY] = extensions.VERSION
+    fields[extensions.VERSION_KEY] = extensions.VERSION
     if is_encoder(checkpoint):
         fields |= sentences.fields_of(checkpoint)
+    else:
+        fields |= token_rules.fields_of(checkpoint)
     return fields | vocabulary_writer.fields_of(checkpoint)
 
 

@@ -1,6 +1,7 @@
 """Checking a GGUF file's keys against what each must hold."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
+def matching(pattern: str) -> Rule:
+    return Rule(f"like {pattern}", lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value)))
+
+
 def list_of(items: str, rule: Rule) -> Rule:
     return Rule(f"a list of {items}", lambda value: isinstance(value, list) and all(map(rule.accepts, value)))
 
@@ -32,6 +37,7 @@ def _is_number(value: Any) -> bool:
 
 SIZE = whole_number(1, 2**31 - 1)
 TOKEN_ID = whole_number(0, 2**32 - 1)
+TOKEN_IDS = list_of("token ids", TOKEN_ID)
 NUMBER = Rule("a number", _is_number)
 POSITIVE = Rule("a finite number above 0", lambda value: _is_number(value) and 0 < value < math.inf)
 NOT_NEGATIVE = Rule("a finite number from 0 up", lambda value: _is_number(value) and 0 <= value < math.inf)
@@ -40,18 +46,23 @@ TEXT = Rule("a string", lambda value: isinstance(value, str))
 HARMLESS = Rule("anything", lambda value: True)  # for a key that changes neither numbers nor text
 
 
+def section(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The keys that start with `prefix`, without it."""
+    return {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
+
+
 def checked_section(
     model: str, fields: Mapping[str, Any], prefix: str, rules: Mapping[str, Rule], required: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The keys that start with `prefix`, without it. Those that have a rule are checked."""
-    section = {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
+    """A section in which the keys that have a rule are checked."""
+    found = section(fields, prefix)
     for key in required:
-        if key not in section:
+        if key not in found:
             raise missing_key(model, prefix + key)
-    for key, value in section.items():
+    for key, value in found.items():
         if key in rules and not rules[key].accepts(value):
             raise ModelError(f"{model}: {prefix}{key} must be {rules[key].wanted}; it is {value!r:.60}")
-    return section
+    return found
 
 
 def missing_key(model: str, key: str) -> ModelError:
@@ -60,9 +71,3 @@ def missing_key(model: str, key: str) -> ModelError:
 
 def not_implemented(model: str, key: str, value: Any, supported: str) -> ModelError:
     return ModelError(f"{model}: {key} = {value!r:.60} is not implemented; graphsdk has {supported}")
-
-
-def name_some(names: list[str]) -> str:
-    """As in "a, b, c, d, e and 7 more"."""
-    shown = ", ".join(f"{name:.80}" for name in names[:5])
-    return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"

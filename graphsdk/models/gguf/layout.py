@@ -33,6 +33,8 @@ def _name_map(family: str) -> Any:
 def tensor_name(config: Mapping[str, Any], name: str) -> str | None:
     """llama.cpp's name for the tensor that Hugging Face calls `name`."""
     plain = name.removeprefix("bert.").replace("LayerNorm.gamma", "LayerNorm.weight").replace(".beta", ".bias")
+    if plain.startswith(("embed_tokens.", "layers.", "norm.")):  # as a decoder without its head is saved
+        plain = f"model.{plain}"
     layer = _LAYER_NUMBER.search(plain)
     found = _name_map(config["model_type"]).get_name(_LAYER_NUMBER.sub(".0.", plain), (".weight", ".bias"))
     if found is None:

@@ -1,5 +1,6 @@
 """How a BERT model's file says that a text becomes one vector."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -24,8 +25,7 @@ def read_settings(model: str, fields: Mapping[str, Any]) -> SentenceSettings:
     if pooling_type not in _POOLINGS:
         supported = "1 (mean), 2 (CLS) and 3 (last token), and runs no rerankers, which have 4 (rank)"
         raise keys.not_implemented(model, _POOLING_KEY, pooling_type, supported)
-    others = {name: fields[_key(name)] for name in extensions.SENTENCE_RULES if _key(name) in fields}
-    return SentenceSettings(pooling=(_POOLINGS[pooling_type],), **others)
+    return SentenceSettings(pooling=(_POOLINGS[pooling_type],), **keys.section(fields, extensions.SENTENCE))
 
 
 def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -42,12 +42,5 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
             f"{checkpoint.name} has the pooling {' and '.join(settings.pooling)}, and GGUF can hold only one of "
             f"{', '.join(_POOLINGS.values())}; embed with the model as it is"
         )
-    fields = {_POOLING_KEY: pooling_types[settings.pooling]}
-    for name in extensions.SENTENCE_RULES:
-        if getattr(settings, name) != getattr(SentenceSettings(), name):
-            fields[_key(name)] = getattr(settings, name)
-    return fields
-
-
-def _key(setting: str) -> str:
-    return extensions.PREFIX + extensions.SENTENCE_PREFIX + setting
+    others = dataclasses.replace(settings, pooling=SentenceSettings().pooling)
+    return {_POOLING_KEY: pooling_types[settings.pooling]} | extensions.changed_settings(extensions.SENTENCE, others)

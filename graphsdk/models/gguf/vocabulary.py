@@ -49,7 +49,7 @@ _RULES = {
     "scores": keys.list_of("numbers", keys.NUMBER),
     "token_type": keys.list_of("token types, from 0 to 6", keys.whole_number(0, max(TokenType))),
     "token_type_count": keys.SIZE,
-    "suppress_tokens": keys.list_of("token ids", keys.TOKEN_ID),
+    "suppress_tokens": keys.TOKEN_IDS,
     "precompiled_charsmap": keys.list_of("bytes", keys.whole_number(-128, 255)),
     "add_bos_token": keys.FLAG,
     "add_eos_token": keys.FLAG,
@@ -98,10 +98,15 @@ def read_vocabulary(model: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: token for key, token in defaults.items() if token < count} | vocabulary
 
 
+def special_tokens_of(vocabulary: Mapping[str, Any]) -> dict[str, str]:
+    """Their texts, under the names that chat templates use."""
+    if "tokens" not in vocabulary:
+        return {}
+    return {name: vocabulary["tokens"][vocabulary[key]] for name, key in SPECIAL_KEYS.items() if key in vocabulary}
+
+
 def tokenizer_of(model: str, fields: Mapping[str, Any]) -> Any:
     vocabulary = read_vocabulary(model, fields)
-    if vocabulary.get("suppress_tokens"):
-        raise keys.not_implemented(model, f"{PREFIX}suppress_tokens", vocabulary["suppress_tokens"], "no such setting")
     if WHOLE_TOKENIZER in fields:
         return parse_tokenizer(fields[WHOLE_TOKENIZER].encode(), f"{WHOLE_TOKENIZER} in {model}")
     _check_kind(model, vocabulary)

@@ -25,6 +25,7 @@ from graphsdk.models.gguf.vocabulary import (
     WORDPIECE,
     TokenType,
     is_bracketed,
+    special_tokens_of,
     tokenizer_of,
 )
 
@@ -51,7 +52,11 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.config["model_type"] != "bert":
         ends = [token for token in checkpoint.end_tokens() if 0 <= token < len(vocabulary["tokens"])]
         vocabulary |= _end_keys(checkpoint.name, vocabulary, ends)
-        others[extensions.PREFIX + extensions.END_TOKENS] = ends
+        others[extensions.END_TOKENS] = ends
+        described = special_tokens_of(vocabulary)
+        for name, text in checkpoint.special_tokens().items():
+            if described.get(name) != text:
+                others[extensions.SPECIAL_TOKENS + name] = text
 
     names = MAIN_NAMES if vocabulary["model"] == BYTE_LEVEL else ["default"]
     candidates = [{PREFIX + key: value for key, value in (vocabulary | {"pre": name}).items()} for name in names]
