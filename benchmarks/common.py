@@ -8,6 +8,9 @@ import sys
 import time
 from pathlib import Path
 
+# graphsdk does this too, but a benchmark imports its contenders first.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def race(contenders, calls, rounds=15, between=lambda: None):
     """Median seconds a call. Rounds are interleaved, so that drift in the machine hits all alike."""

@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # transformers reads it on import.
+
 import torch
 import transformers
 from common import join_torch_distributed, race, report
