@@ -168,10 +168,10 @@ class _Search:
         anchor, output = self.graphs[wrong[0]], outputs[wrong[0]]
         found = next((pair for pair in self.pairs(arrays) if matches(*pair, self.slack)), None)
         if found and found[0].kind == SUMMED:
-            seen = f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing"
+            cause = f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing"
             if {BACKWARD_MARK, UPDATE_MARK} & output.node.annotations.keys():
-                seen += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
-            return output.node, seen
+                cause += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
+            return output.node, cause
         self.align(anchor)
         suspects, pending = set(), [output]
         while pending:  # Whatever leads only to values that are right is not to blame.
