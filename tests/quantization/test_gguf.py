@@ -138,6 +138,16 @@ def test_a_released_file_still_opens_whole():
     assert lowest_cosine(gs.models.embed(DATA / "gguf_1" / "bert.gguf", TEXTS), np.array(expected)) > 0.99999
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_released_language_model_gives_what_it_gave():
+    path, expected = DATA / "gguf_1" / "llama.gguf", json.loads((DATA / "gguf_1" / "llama.json").read_text())
+    checkpoint = open_checkpoint(path)
+    assert checkpoint.tokenizer().encode(expected["text"]).ids == expected["tokens"]
+    assert checkpoint.end_tokens() == expected["end_tokens"]
+    (logits,) = gs.simulate(gs.models.build_graph(path), {"tokens": [expected["tokens"]], "position": 0})[0]
+    np.testing.assert_allclose(logits[0, -1, :16], expected["logits"], atol=1e-4)
+
+
 def generated(model, *flags, prompt=TEXTS[0]):
     result = run(*GRAPHSDK, "generate", model, "--prompt", prompt, "--max-new-tokens", 12, "--json", *flags)
     assert result.returncode == 0, result.stderr

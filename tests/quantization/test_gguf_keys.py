@@ -8,7 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from quantization import llama_cpp
-from quantization.gguf_files import PROMPT, changed_copy, last_logits, random_tensor, relative_error, write_llama
+from quantization.gguf_files import (
+    PROMPT,
+    changed_copy,
+    last_logits,
+    random_tensor,
+    relative_error,
+    stored_keys,
+    write_llama,
+)
 from support import DATA
 
 import graphsdk as gs
@@ -228,6 +236,11 @@ def test_what_does_not_change_berts_embeddings_is_only_a_warning():
     ]:
         with pytest.warns(UserWarning, match=message):
             np.testing.assert_array_equal(gs.models.embed(changed_copy(BERT, "m.gguf", **change), ["a dog"]), want)
+
+
+def test_quantize_replaces_a_mistyped_file_type():
+    assert main(["quantize", write_llama(keys={"general.file_type": "f32"}), "out.gguf", "q8_0"]) == 0
+    assert stored_keys("out.gguf")["general.file_type"] == 7  # MOSTLY_Q8_0
 
 
 def header(tensors, keys, *rest, version=3):

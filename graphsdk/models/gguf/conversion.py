@@ -99,10 +99,8 @@ class Conversion:
         kind = gguf.LlamaFileType[
             "ALL_F32" if self._dtype is dtypes.FP32 else f"MOSTLY_{blocks.ggml_type(self._dtype).name}"
         ]
-        fields = self._fields | {
-            "general.file_type": int(kind),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        }
+        new_fields = {"general.file_type": int(kind), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+        kept_kinds = {key: self._kinds[key] for key in self._kinds if key not in new_fields}
 
         def contents(name: str) -> Array:
             weight, (dtype, remark) = self.tensors[name], self._choose(name)
@@ -113,7 +111,7 @@ class Conversion:
             report(Converted(name, weight.type, dtype, error, remark))
             return array
 
-        write_gguf(self._target, fields, self._kinds, types, contents)
+        write_gguf(self._target, self._fields | new_fields, kept_kinds, types, contents)
 
 
 def _check_target(target: Path, inputs: list[Path]) -> None:
