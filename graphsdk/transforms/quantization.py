@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from graphsdk import dtypes
-from graphsdk.blocks import storage_type
+from graphsdk.blocks import short_name, storage_type
 from graphsdk.builder import Replay
 from graphsdk.dtypes import BLOCK_SIZE, DataType
 from graphsdk.errors import GraphError
@@ -25,7 +25,7 @@ def quantize(graph: G, type: str | DataType) -> G:
     """
     dtype = storage_type(type)
     if isinstance(graph, Program):
-        return Program([quantize(own, dtype) for own in graph.graphs])
+        return graph._transformed([quantize(own, dtype) for own in graph.graphs], f"quantized to {short_name(dtype)}")
     if not isinstance(graph, Graph):
         raise GraphError(f"quantize takes a Graph or a Program; got {graph!r:.60}")
     return graph if dtype is dtypes.FP32 else _quantized(graph, dtype)
