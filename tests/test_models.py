@@ -148,6 +148,7 @@ def test_generate_chats_as_transformers_does_and_stops_at_the_end_token(tiny, ca
     assert result["prefill_seconds"] > 0 and result["decode_tokens_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_sampling_repeats_with_a_seed_streams_the_same_text_and_stops_at_the_limit(tiny, capsys):
     flags = ["--prompt", "a" * 40, "--top-k", "50", "--top-p", "0.9", "--max-new-tokens", "100", "--seed"]
     first, other = (generate(capsys, tiny("gpt2"), *flags, seed) for seed in (1, 2))

@@ -18,7 +18,9 @@ def token_types(checkpoint: Checkpoint) -> int:
 
 
 def build(checkpoint: Checkpoint) -> Graph:
-    checkpoint.refuse(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False, pruned_heads={})
+    checkpoint.refuse(
+        position_embedding_type="absolute", is_decoder=False, add_cross_attention=False, pruned_heads=None
+    )
     setting, b = checkpoint.setting, GraphBuilder("bert")
     width, hidden, heads = (setting(key, int) for key in ("hidden_size", "intermediate_size", "num_attention_heads"))
     epsilon, activate = norm_epsilon(checkpoint), activation(checkpoint, "hidden_act", "gelu")

@@ -7,7 +7,7 @@ from graphsdk.models.decoder import Decoder, Tensor, activation, head_size, spli
 
 
 def build(checkpoint: Checkpoint, capacity: int, last_only: bool) -> Graph:
-    checkpoint.refuse(add_cross_attention=False, pruned_heads={})
+    checkpoint.refuse(add_cross_attention=False, pruned_heads=None)
     setting = checkpoint.setting
     width, heads, epsilon = setting("n_embd", int), setting("n_head", int), setting("layer_norm_epsilon", float, 1e-5)
     hidden, activate = setting("n_inner", int, 4 * width), activation(checkpoint, "activation_function", "gelu_new")

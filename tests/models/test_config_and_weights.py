@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import transformers
-from tiny_models import LLAMA3, edit_json, reference
+from tiny_models import LLAMA3, edit_json, model_for_gguf, reference
 
 import graphsdk as gs
+from graphsdk.cli import main
 
 TOKENS = [[5, 258, 17, 100, 3, 44, 9, 200]]
 
@@ -40,6 +43,7 @@ def without(values, key):
         ("llama3", [], {"rope_scaling": LLAMA3, "rope_theta": 77}),
         ("llama", ["rope_parameters"], {"rope_scaling": {"type": "linear", "factor": 3.0}, "rope_theta": 77}),
         ("llama", ["max_position_embeddings"], {"rope_scaling": None, "is_causal": True, "sliding_window": 2048}),
+        ("llama", [], {"add_cross_attention": False, "is_decoder": False, "pruned_heads": {}, "torchscript": False}),
         ("qwen2", [], {"sliding_window": 2, "use_sliding_window": False}),
         ("gpt2", [], {"num_attention_heads": 2}),
         ("gpt2", ["n_embd"], {"hidden_size": 32, "scale_attn_weights": False, "reorder_and_upcast_attn": True}),
@@ -172,6 +176,15 @@ def test_a_tied_head_stored_alone_or_with_other_values(copy_of, name, embedding,
     folder = copy_of(name)
     edit_tensors(folder, change)
     assert_follows_transformers(folder)
+
+
+def test_a_tied_head_stored_alone_is_quantized_as_the_embedding(tmp_path_factory):
+    original = model_for_gguf("llama", tmp_path_factory.getbasetemp())
+    embedding = "model.embed_tokens.weight"
+    assert main(["quantize", str(shutil.copytree(original, "model")), "usual.gguf", "q8_0"]) == 0
+    edit_tensors(Path("model"), lambda tensors: without(tensors, embedding) | {"lm_head.weight": tensors[embedding]})
+    assert main(["quantize", "model", "head.gguf", "q8_0"]) == 0
+    assert Path("head.gguf").read_bytes() == Path("usual.gguf").read_bytes()
 
 
 @pytest.mark.parametrize(

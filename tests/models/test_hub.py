@@ -1,9 +1,11 @@
 """Downloads, against a server on loopback that speaks as much of the hub's protocol as they need."""
 
+import concurrent.futures
 import hashlib
 import http.server
 import json
 import shutil
+import socket
 import sys
 import threading
 import urllib.parse
@@ -12,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import GRAPHSDK, run
+from support import GRAPHSDK, run, write_table
 from tiny_models import edit_json
 
 import graphsdk as gs
@@ -176,6 +178,24 @@ def test_generate_takes_a_revision_with_a_stale_index_or_with_shards(hub, copy_o
     flags = ["--prompt", "hi", "--max-new-tokens", "5"]
     assert main(["generate", "model", *flags]) == 0
     assert hub.run(*GRAPHSDK, "generate", NAME, "--revision", OLD, *flags).stdout == capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_servers_with_different_commits_refuse_to_generate_together(hub, copy_of):
+    commit_twice(hub, copy_of("llama"))
+    table = write_table({"box_a": [0], "box_b": [0]})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+
+    def generate(server, revision):
+        flags = ["--prompt", "hi", "--revision", revision, "--rank-table", table, "--server-id", server]
+        return hub.run(*GRAPHSDK, "generate", NAME, *flags, **meeting)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        results = list(pool.map(generate, ["box_a", "box_b"], [OLD, NEW]))
+    assert [result.returncode for result in results] == [1, 1]
+    for result in results:
+        assert "different commits of the model" in result.stderr
 
 
 def test_a_revision_needs_a_name_on_the_hub(copy_of, capsys):

@@ -65,10 +65,20 @@ def test_dense_layers_and_fewer_dimensions_on_two_ranks(copy_of, world, backend)
     assert_follows_the_library(folder, runner=world(2, *backend))
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_the_current_layout_keeps_its_limit_in_the_tokenizer(copy_of, side):
+@pytest.mark.parametrize(
+    ("file", "side"),
+    [
+        ("tokenizer_config.json", {"truncation_side": "right"}),
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        (
+            "tokenizer.json",
+            {"truncation": {"direction": "Left", "max_length": 5, "strategy": "OnlyFirst", "stride": 0}},
+        ),
+    ],
+)
+def test_the_current_layout_keeps_its_limit_in_the_tokenizer(copy_of, file, side):
     folder = saved_by_the_library(copy_of("bert"), modules.Pooling(WIDTH, "cls"), max_seq_length=11)
-    edit_json(folder / "tokenizer_config.json", truncation_side=side)
+    edit_json(folder / file, **side)
     with pytest.warns(UserWarning, match="text 2: cut to 11 tokens"):
         assert_follows_the_library(folder, ["fox", CORPUS[0]])
 

@@ -56,7 +56,7 @@ PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
         ("llama", {}),
         ("llama", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("llama", LLAMA | {"legacy": False, "add_bos_token": True, "add_eos_token": False}),
-        ("llama", LLAMA | {"legacy": True}),
+        ("llama", LLAMA | {"legacy": True, "eos_token": "<start>", "add_bos_token": True, "add_eos_token": False}),
         ("llama", LLAMA | {"add_prefix_space": False}),
         (
             "llama",

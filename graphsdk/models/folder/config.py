@@ -40,8 +40,11 @@ _EXECUTION = """
     prefix reorder_and_upcast_attn return_dict task_specific_params tf_legacy_loss torch_dtype torchscript
     transformers.js_config use_bfloat16
 """
+# transformers 4 could write these for every model. The builders refuse them where they have an effect.
+_OF_OTHER_FAMILIES = "add_cross_attention is_decoder pruned_heads tie_encoder_decoder"
 _READ_ELSEWHERE = "sep_token_id tie_word_embeddings tokenizer_class transformers_weights"
-_HARMLESS = {*f"{_PROVENANCE} {_TRAINING} {_OTHER_HEADS} {_EXECUTION} {_READ_ELSEWHERE}".split(), *GENERATION_KEYS}
+_GROUPS = (_PROVENANCE, _TRAINING, _OTHER_HEADS, _EXECUTION, _OF_OTHER_FAMILIES, _READ_ELSEWHERE)
+_HARMLESS = {key for group in _GROUPS for key in group.split()} | GENERATION_KEYS
 _HARMLESS_IN_FAMILY = {
     "llama": {"max_sequence_length", "original_max_position_embeddings"},
     # The window counts only with use_sliding_window. The biases are fixed, and M-RoPE differs only for images.

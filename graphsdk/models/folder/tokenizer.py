@@ -1,6 +1,7 @@
 """A folder's tokenizer and chat template, put together from its files as transformers does."""
 
 import functools
+import re
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from graphsdk.models.settings import Settings
 
 _MAX_TOKENIZER_BYTES = 256 << 20
 _WHOLE_FILE = "tokenizer.json"
+_LEFT_TRUNCATION = rb'"truncation"\s*:\s*\{[^}]{0,200}"direction"\s*:\s*"Left"'  # Parsing the file would be slow.
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "PythonBackend", "TokenizersBackend")  # They take tokenizer.json as it is.
 _CLASS_OF_FAMILY = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}
 
@@ -77,7 +79,8 @@ class FolderTokenizer:
 
     def truncates_left(self) -> bool:
         """Whether a text that is too long loses its start, and not its end."""
-        side = self._settings.get("truncation_side", str, "right")
+        is_left_in_whole_file = re.search(_LEFT_TRUNCATION, self._whole_file or b"")
+        side = self._settings.get("truncation_side", str, "left" if is_left_in_whole_file else "right")
         if side not in ("left", "right"):
             raise self._settings.invalid("truncation_side", "left or right")
         return bool(side == "left")
@@ -171,12 +174,15 @@ class FolderTokenizer:
     def _warn_of_other_ends(self, tokenizer: Any, ends: dict[str, bool | None]) -> None:
         """The template in tokenizer.json overrides add_bos_token and add_eos_token."""
         framing = tokenizer.encode("").ids
-        for end, is_added in ends.items():
+        for end, is_asked_for in ends.items():
             text = self.special_tokens().get(f"{end}_token")
-            is_shared = self.special_tokens().get("bos_token") == self.special_tokens().get("eos_token")
-            if is_added is None or text is None or (is_shared and not is_added and any(ends.values())):
+            if is_asked_for is None or text is None:
                 continue
-            if is_added != (tokenizer.token_to_id(text) in framing):
+            number = tokenizer.token_to_id(text)
+            is_added = number in framing
+            if is_added:
+                framing.remove(number)  # One token may serve as both.
+            if is_added != is_asked_for:
                 warnings.warn(
                     f"{self._files.model}: add_{end}_token in {self._settings.place} disagrees with {_WHOLE_FILE}; "
                     f"like transformers, graphsdk follows {_WHOLE_FILE}",
