@@ -1,5 +1,6 @@
 """Operators that only passes make. They are not public, but dumps of compiled graphs hold them."""
 
+import math
 from typing import Any, Literal
 
 from graphsdk import dtypes
@@ -8,6 +9,11 @@ from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.linalg import batch_matmul_type
 from graphsdk.ops.nn import layer_norm_type
+
+# The tanh form of GELU equals x sigmoid(GELU_LINEAR x + GELU_CUBIC x^3), in which nothing cancels for negative x.
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+GELU_FLAT_BEYOND = 40  # From this far out the slope of either form is exactly 0 or 1, even in double.
 
 
 def activation_of(node: Node) -> str:

@@ -11,6 +11,19 @@ from graphsdk.ir.opdef import TypeRule
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, Static, Tensor, emit, emit_all, operator
 
+# How many fp32 terms a plain loop adds with an error of about 1e-5 at worst. Along the last dimensions it does
+# better, because each vector lane keeps a total of its own.
+_MAX_SHORT_SUM = 512
+_MAX_SHORT_CONTIGUOUS_SUM = 8192
+
+
+def is_long_sum(shape: dims.Shape, axes: Sequence[int], *, is_vectorized: bool = True) -> bool:
+    """Whether a sum over these axes may have too many terms to add one after another in fp32."""
+    summed = sorted(axis % len(shape) for axis in axes)
+    count = dims.product(shape[axis] for axis in summed)
+    is_contiguous = is_vectorized and summed == list(range(len(shape) - len(summed), len(shape)))
+    return not dims.is_static(count) or int(count) > (_MAX_SHORT_CONTIGUOUS_SUM if is_contiguous else _MAX_SHORT_SUM)
+
 
 def reduced_axes(rank: int, axes: Sequence[int], noop_with_empty_axes: bool) -> tuple[int, ...]:
     return rules.axes(axes, rank) if axes or noop_with_empty_axes else tuple(range(rank))
@@ -45,13 +58,13 @@ def ReduceMean(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_e
 
 @operator(_reduction(dtypes.NUMBERS, needs_elements=True))
 def ReduceMax(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The largest element, with axes as in ReduceSum."""
+    """The largest element, or NaN if there is one, with axes as in ReduceSum."""
     return emit(ReduceMax, locals())
 
 
 @operator(_reduction(dtypes.NUMBERS, needs_elements=True))
 def ReduceMin(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The smallest element, with axes as in ReduceSum."""
+    """The smallest element, or NaN if there is one, with axes as in ReduceSum."""
     return emit(ReduceMin, locals())
 
 
@@ -68,7 +81,7 @@ def _arg_max(x: TensorType, dimension: TensorType, *, dtype: DataType) -> Tensor
 
 @operator(_arg_max)
 def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
-    """The index of the largest element along a dimension; the first, if there are several."""
+    """The index of the largest element along a dimension; the first, if there are several. NaN is the largest."""
     return emit(ArgMax, locals())
 
 
@@ -101,5 +114,8 @@ def TopKV2(
     largest: bool = True,
     indices_dtype: DataType = DataType.DT_INT32,
 ) -> TopKOutput:
-    """The k largest or smallest elements, always in order. Of equal ones, the lower index comes first."""
+    """The k largest or smallest elements, always in order. Of equal ones, the lower index comes first.
+
+    NaN counts as larger than infinity.
+    """
     return TopKOutput(*emit_all(TopKV2, locals()))

@@ -12,6 +12,7 @@ from graphsdk.graph import Graph
 from graphsdk.ir import Node
 from graphsdk.ops.attention import SOFT_MASK_WEIGHT, is_present, window
 from graphsdk.ops.elementwise import as_dtype, widened
+from graphsdk.ops.fused import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR
 from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS, ADAMS
 from graphsdk.ops.shape import count_up_to, positions_in, shape_of, size_of
 from graphsdk.transforms.passes.basic import rewrite
@@ -57,11 +58,12 @@ def decompose(graph: Graph, kept: Collection[str]) -> Graph:
 @decomposes("GeluGrad")
 def _gelu_grad(call: Call) -> list[Tensor]:
     dy, x = map(widened, call.inputs)
+    x = ops.Minimum(ops.Maximum(x, -GELU_FLAT_BEYOND), GELU_FLAT_BEYOND)
     if call.attrs["approximate"] == "none":
         return [dy * (0.5 + 0.5 * ops.Erf(x * 0.5**0.5) + x * ops.Exp(x * x * -0.5) / math.sqrt(2 * math.pi))]
-    scale = math.sqrt(2 / math.pi)
-    t = ops.Tanh(x * (1 + 0.044715 * x * x) * scale)
-    return [dy * 0.5 * (1 + t + x * (1 - t * t) * (1 + 3 * 0.044715 * x * x) * scale)]
+    logit = x * (GELU_LINEAR + GELU_CUBIC * x * x)
+    logit_slope = GELU_LINEAR + 3 * GELU_CUBIC * x * x
+    return [dy * (ops.Sigmoid(logit) * (1 + x * ops.Sigmoid(-logit) * logit_slope))]
 
 
 @decomposes("SumOfSquares")
@@ -79,10 +81,19 @@ def _apply_dropout(call: Call) -> list[Tensor]:
 def _cross_entropy(call: Call) -> list[Tensor]:
     x, index = widened(call.inputs[0]), ops.Unsqueeze(call.inputs[1], axes=[-1])
     shifted = x - ops.StopGradient(ops.ReduceMax(x, [-1], keep_dims=True))
-    logs = shifted - ops.Log(ops.ReduceSum(ops.Exp(shifted), [-1], keep_dims=True))
-    picked = ops.GatherElements(logs, index, dim=-1)
-    backprop = ops.ScatterElements(ops.Exp(logs), index, ops.ZerosLike(picked) - 1, axis=-1, reduction="add")
-    return [-ops.Squeeze(picked, axis=[-1]), backprop]
+    picked = ops.GatherElements(shifted, index, dim=-1)
+    # The other classes are summed apart from the label's, so that a loss near 0 keeps its digits.
+    weights = ops.ScatterElements(ops.Exp(shifted), index, ops.ZerosLike(picked), axis=-1)
+    others = ops.ReduceSum(weights, [-1], keep_dims=True)
+    loss = _log_of_one_plus(others + (ops.Exp(picked) - 1)) - picked
+    backprop = ops.ScatterElements(weights, index, -others, axis=-1) / (others + ops.Exp(picked))
+    return [ops.Squeeze(loss, axis=[-1]), backprop]
+
+
+def _log_of_one_plus(x: Tensor) -> Tensor:
+    """log(1 + x), corrected by what the rounding of 1 + x lost."""
+    rounded = 1 + x
+    return ops.Log(rounded) + (x - (rounded - 1)) / rounded
 
 
 @decomposes("UnsortedSegmentSum")
@@ -172,7 +183,7 @@ class _Attention:
                     is_faint = ops.LogicalOr(hidden, mask >= 1)
                 else:
                     is_faint = hidden = ops.LogicalOr(hidden, as_dtype(mask, dtypes.BOOL))
-        is_blind = ops.ReduceMin(as_dtype(is_faint, dtypes.INT32), [-1], keep_dims=True) > 0
+        is_blind = ops.ReduceSum(as_dtype(ops.LogicalNot(is_faint), dtypes.FP32), [-1], keep_dims=True) < 1
         hidden = ops.LogicalAnd(hidden, ops.LogicalNot(is_blind))  # A row of -inf would give NaN.
         return ops.MaskedFill(ops.SoftmaxV2(ops.MaskedFill(scores, hidden, -math.inf)), is_blind, 0)
 

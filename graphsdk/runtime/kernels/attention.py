@@ -15,6 +15,7 @@ from graphsdk.runtime.kernels.registry import IN_PLACE_KERNELS, Kernel, Tensor, 
 from graphsdk.runtime.tensors import TORCH
 
 _MASK_ELEMENTS = 1 << 21  # of one block's mask: 8 MB in fp32
+_MIN_FLASH_KEYS = 16  # With fewer keys than fill a vector, and no mask, torch's kernel turns a row of NaN into zeros.
 
 
 def heads_first(x: Tensor, layout: str, heads: int) -> Tensor:
@@ -24,7 +25,17 @@ def heads_first(x: Tensor, layout: str, heads: int) -> Tensor:
     return x if layout.startswith("BNSD") else x.transpose(1, 2)
 
 
+def _with_all_scores(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    grouped: Tensor = q.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
+    scores = (grouped @ k.unsqueeze(2).mT).mul_(scale)
+    if causal:
+        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
+    return (scores.softmax(-1) @ v.unsqueeze(2)).flatten(1, 2)
+
+
 def flash(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, causal: bool = False) -> Tensor:
+    if bias is None and k.shape[2] < _MIN_FLASH_KEYS:
+        return _with_all_scores(q, k, v, scale, causal)
     if scale <= 0:  # torch scales after it has hidden the future, which would turn -inf around.
         q, scale = q * scale, 1.0
     # With any other stride torch falls back to a kernel that holds all the scores at once.
@@ -223,8 +234,8 @@ def cached_attention_in_place(node: Node) -> Kernel:
         k, v = keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
         if wide is not result:
             q, k, v = q.to(wide), k.to(wide), v.to(wide)
-        if count == 1:  # The heads of a group become rows of one, so that each key is read once.
-            out = F.scaled_dot_product_attention(q.reshape(batch, kv_heads, heads // kv_heads, size), k, v, scale=scale)
+        if count == 1 and q.numel():  # The heads of a group become rows of one, so that each key is read once.
+            out = flash(q.reshape(batch, kv_heads, heads // kv_heads, size), k, v, scale)
             out = out.reshape(batch, 1, heads, size)
         else:
             out = attend(q, k, v, scale, None, None, math.inf, start).transpose(1, 2)

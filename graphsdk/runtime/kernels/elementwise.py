@@ -9,6 +9,7 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.errors import require
 from graphsdk.ir import Node
+from graphsdk.ops.fused import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR, activation_of
 from graphsdk.runtime.kernels.packed import unpacked
 from graphsdk.runtime.kernels.registry import (
     SIGNED_TWIN,
@@ -21,21 +22,23 @@ from graphsdk.runtime.kernels.registry import (
 )
 from graphsdk.runtime.tensors import TORCH
 
-# The tanh form of GELU is x sigmoid(x (a + b x^2)). torch's tanh is so slow that on a large tensor five passes
-# with its sigmoid take half the time of its one.
-_GELU_A = torch.tensor(2 * math.sqrt(2 / math.pi))
-_GELU_B = 0.044715 * float(_GELU_A)
-_MIN_SIGMOID_GELU = 1 << 13
+_GELU_LINEAR = {dtype: torch.tensor(GELU_LINEAR, dtype=dtype) for dtype in (torch.float32, torch.float64)}
 
 
-def _gelu_gate(x: Tensor) -> Tensor | None:
-    if x.dtype is not torch.float32 or x.numel() < _MIN_SIGMOID_GELU:
-        return None
-    return torch.addcmul(_GELU_A, x, x, value=_GELU_B).mul_(x).sigmoid_()
+def _gelu_logit(x: Tensor, cubic: float = GELU_CUBIC) -> Tensor:
+    return torch.addcmul(_GELU_LINEAR[x.dtype], x, x, value=cubic).mul_(x)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh") if (gate := _gelu_gate(x)) is None else gate.mul_(x)
+    """For fp32 and double. torch's own loses the negative tail, and on a large tensor takes twice as long."""
+    return _gelu_logit(x).sigmoid_().mul_(x)
+
+
+def gelu_erf(x: Tensor) -> Tensor:
+    y = F.gelu(x)
+    if math.isfinite(y.sum()):
+        return y
+    return torch.where(x > GELU_FLAT_BEYOND, x, y)  # torch gives NaN for infinity, and overflows near it.
 
 
 _UNARY: dict[str, Kernel] = {
@@ -52,9 +55,7 @@ _UNARY: dict[str, Kernel] = {
     "Sin": torch.sin,
     "Cos": torch.cos,
     "Tanh": torch.tanh,
-    "Erf": torch.erf,
     "Sigmoid": torch.sigmoid,
-    "Gelu": gelu_tanh,
 }
 _WRAPPING: dict[str, Kernel] = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
 _ORDERED: dict[str, Kernel] = {
@@ -82,27 +83,26 @@ def _rounded_once(function: Kernel, dtype: DataType) -> Kernel:
     return lambda *inputs: function(*(x.float() for x in inputs)).to(TORCH[dtype])
 
 
-@kernel("Rsqrt")
-def rsqrt(node: Node) -> Kernel:
-    return _rounded_once(torch.rsqrt, node.type.dtype)
+@kernel("Rsqrt", "Erf")
+def inexact_in_halves(node: Node) -> Kernel:
+    return _rounded_once(torch.rsqrt if node.op.name == "Rsqrt" else torch.erf, node.type.dtype)
 
 
-@kernel("GeluV2")
+@kernel("Gelu", "GeluV2")
 def gelu(node: Node) -> Kernel:
-    return gelu_tanh if node.attrs["approximate"] == "tanh" else F.gelu
+    return _rounded_once(gelu_tanh if activation_of(node) == "gelu_tanh" else gelu_erf, node.type.dtype)
 
 
 @kernel("GeluGrad")
 def gelu_grad(node: Node) -> Kernel:
-    form = node.attrs["approximate"]
-
     def run(dy: Tensor, x: Tensor) -> Any:
-        if form == "none" or (gate := _gelu_gate(x)) is None:
-            return torch.ops.aten.gelu_backward.default(dy, x, approximate=form)
-        slope = torch.addcmul(_GELU_A, x, x, value=3 * _GELU_B).mul_(x)
+        x = x.clamp(-GELU_FLAT_BEYOND, GELU_FLAT_BEYOND)  # Further out, an overflow would meet a zero and give NaN.
+        if node.attrs["approximate"] == "none":
+            return torch.ops.aten.gelu_backward.default(dy, x)
+        gate, slope = _gelu_logit(x).sigmoid_(), _gelu_logit(x, 3 * GELU_CUBIC)
         return torch.ops.aten.sigmoid_backward.grad_input(slope, gate, grad_input=slope).add_(gate).mul_(dy)
 
-    return run
+    return _rounded_once(run, node.type.dtype)
 
 
 @kernel("Swish")
@@ -114,8 +114,13 @@ def swish(node: Node) -> Kernel:
 @kernel("Round")
 def round_(node: Node) -> Kernel:
     decimals, dtype = node.attrs["decimals"], TORCH[node.type.dtype]
+
+    def to_places(x: Tensor) -> Tensor:
+        rounded = torch.round(x.double(), decimals=decimals)
+        return torch.where(rounded.isinf(), x, rounded.to(dtype))  # What overflows when scaled is round already.
+
     if dtype.is_floating_point:
-        return (lambda x: torch.round(x.double(), decimals=decimals).to(dtype)) if decimals else torch.round
+        return to_places if decimals else torch.round
     if decimals >= 0:
         return identity
     unit = 10**-decimals

@@ -6,9 +6,11 @@ from graphsdk.dtypes import BLOCKS
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ops.indexing import slice_key
+from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.kernels.packed import unpacked
 from graphsdk.runtime.kernels.registry import (
     IN_PLACE_KERNELS,
+    SIGNED_TWIN,
     Kernel,
     Tensor,
     checked_indices,
@@ -60,14 +62,23 @@ def strided_slice_grad(node: Node) -> Kernel:
     return run
 
 
+def _has_long_segment(ids: Tensor) -> bool:
+    longest = int(ids.bincount().max()) if len(ids) else 0
+    return is_long_sum((longest,), [0], is_vectorized=False)
+
+
 @kernel("UnsortedSegmentSum")
 def segment_sum(node: Node) -> Kernel:
     (count, *inner), wide = node.type.sizes, working_dtype(node.type.dtype)
 
     def run(x: Tensor, ids: Tensor) -> Tensor:
         ids = checked_indices(ids, count, "segment_ids", negative=False).reshape(-1)
-        total = torch.zeros((count, *inner), dtype=wide)
-        return total.index_add_(0, ids, x.reshape(len(ids), *inner).to(wide)).to(x.dtype)
+        total, rows = torch.zeros((count, *inner), dtype=wide), x.reshape(len(ids), *inner)
+        if wide is torch.float32 and _has_long_segment(ids):
+            used, places = ids.unique(return_inverse=True)
+            exact = torch.zeros((len(used), *inner), dtype=torch.float64).index_add_(0, places, rows.double())
+            return total.index_copy_(0, used, exact.float()).to(x.dtype)
+        return total.index_add_(0, ids, rows.to(wide)).to(x.dtype)
 
     return run
 
@@ -106,12 +117,16 @@ def gather_elements(node: Node) -> Kernel:
 @kernel("ScatterElements")
 def scatter_elements(node: Node) -> Kernel:
     axis, reduction = node.attrs["axis"], node.attrs["reduction"]
+    wide = SIGNED_TWIN.get(node.type.dtype, working_dtype(node.type.dtype))
+    if wide is torch.float32 and is_long_sum(node.operands[1].type.sizes, [axis], is_vectorized=False):
+        wide = torch.float64 if reduction == "add" else wide
 
     def run(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         indices = checked_indices(indices, data.shape[axis], "indices", negative=True)
         if reduction == "none":
             return data.scatter(axis, indices, updates)
-        return torch.scatter_reduce(data, axis, indices, updates, "sum" if reduction == "add" else "prod")
+        how = "sum" if reduction == "add" else "prod"
+        return torch.scatter_reduce(data.to(wide), axis, indices, updates.to(wide), how).to(data.dtype)
 
     return with_unsigned(run, node.type.dtype)
 

@@ -7,7 +7,7 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import MATMULS, bias_of, transposes
-from graphsdk.runtime.kernels.elementwise import gelu_tanh
+from graphsdk.runtime.kernels.elementwise import gelu_erf, gelu_tanh
 from graphsdk.runtime.kernels.packed import packed_product
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.tensors import TORCH, prefers_onednn, slow_matmul_dtypes
@@ -26,7 +26,7 @@ def int8_product(x1: Tensor, x2: Tensor) -> Tensor:
 _ACTIVATIONS: dict[str, Kernel] = {
     "relu": torch.relu_,
     "squared_relu": lambda y: y.relu_().square_(),
-    "gelu": torch.ops.aten.gelu_,
+    "gelu": gelu_erf,
     "gelu_tanh": gelu_tanh,
 }
 _MIN_ONEDNN_WORK = 1 << 17  # multiply-adds; below this its call costs more than it saves

@@ -1,5 +1,3 @@
-import torch
-
 from graphsdk.ir import Node
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, checked_indices, kernel
 from graphsdk.runtime.tensors import TORCH
@@ -11,8 +9,15 @@ def cross_entropy(node: Node) -> Kernel:
 
     def run(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         index = checked_indices(labels, features.shape[-1], "labels", negative=False).unsqueeze(-1)
-        logs = torch.log_softmax(features, -1, dtype)
-        picked = logs.gather(-1, index)
-        return picked.squeeze(-1).neg(), logs.exp_().scatter_(-1, index, picked.expm1())
+        if not features.numel():
+            return features.new_empty(labels.shape, dtype=dtype), features.to(dtype)
+        features = features.to(dtype)
+        shifted = features - features.amax(-1, keepdim=True)
+        picked = shifted.gather(-1, index)
+        # The other classes are summed apart from the label's, so that a loss near 0 keeps its digits.
+        weights = shifted.exp_().scatter_(-1, index, 0)
+        others = weights.sum(-1, keepdim=True)
+        loss = (others + picked.expm1()).log1p_().sub_(picked)
+        return loss.squeeze(-1), weights.scatter_(-1, index, -others).div_(others + picked.exp())
 
     return run

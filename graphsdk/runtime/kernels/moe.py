@@ -4,7 +4,9 @@ import torch
 
 from graphsdk.errors import require
 from graphsdk.ir import Node
+from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.kernels.linalg import int8_product
+from graphsdk.runtime.kernels.nn import softmax_along
 from graphsdk.runtime.kernels.reduce import stable_top_k
 from graphsdk.runtime.kernels.registry import Kernel, Tensor, checked_indices, kernel, working_dtype
 
@@ -31,7 +33,7 @@ def dynamic_quant(node: Node) -> Kernel:
             smooth = smooth.repeat_interleave(torch.tensor(counts, dtype=torch.int64), 0).reshape(x.shape)
         t = t if smooth is None else t * smooth.to(wide)
         scale = t.abs().amax(-1, keepdim=True) / 127
-        y = (t / scale.masked_fill(scale == 0, 1)).round_().clamp_(-127, 127)
+        y = (t / scale.masked_fill(scale == 0, 1)).round_().clamp_(-127, 127).nan_to_num_(0)
         return y.to(torch.int8), scale.squeeze(-1).float()
 
     return run
@@ -40,9 +42,10 @@ def dynamic_quant(node: Node) -> Kernel:
 @kernel("MoeGatingTopKSoftmax")
 def gating(node: Node) -> Kernel:
     k, wide = node.attrs["k"], working_dtype(node.type.dtype)
+    is_long = is_long_sum(node.operands[0].type.sizes, [-1])
 
     def run(x: Tensor, finished: Tensor | None) -> tuple[Tensor, ...]:
-        weights, experts = stable_top_k(torch.softmax(x, -1, wide), k, -1)
+        weights, experts = stable_top_k(softmax_along(x, -1, wide, is_long), k, -1)
         if finished is not None:
             experts = experts.masked_fill(finished.unsqueeze(-1), x.shape[-1])
         rows = torch.arange(experts.numel(), dtype=torch.int32).reshape(k, experts.numel() // k).T

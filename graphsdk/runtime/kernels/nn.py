@@ -3,20 +3,29 @@ import math
 import torch
 
 from graphsdk.ir import Node
+from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.kernels.registry import FIRST_OUTPUT_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.tensors import TORCH
+
+
+def softmax_along(x: Tensor, axis: int, dtype: torch.dtype, is_long: bool) -> Tensor:
+    weights = torch.softmax(x, axis, dtype)
+    # torch.softmax adds in a row. torch.sum adds in a tree, so it can divide that error out.
+    return weights.div_(weights.sum(axis, keepdim=True)) if is_long else weights
 
 
 @kernel("SoftmaxV2")
 def softmax(node: Node) -> Kernel:
     axes, result, wide = node.attrs["axes"], TORCH[node.type.dtype], working_dtype(node.type.dtype)
+    is_long = is_long_sum(node.type.sizes, axes)
     if len(axes) == 1:
-        return lambda x: torch.softmax(x, axes[0], wide).to(result)
+        return lambda x: softmax_along(x, axes[0], wide, is_long).to(result)
     last = tuple(range(-len(axes), 0))
 
     def run(x: Tensor) -> Tensor:
         moved = x.movedim(axes, last)
-        return torch.softmax(moved.flatten(last[0]), -1, wide).reshape(moved.shape).movedim(last, axes).to(result)
+        weights = softmax_along(moved.flatten(last[0]), -1, wide, is_long)
+        return weights.reshape(moved.shape).movedim(last, axes).to(result)
 
     return run
 
@@ -25,14 +34,18 @@ def softmax(node: Node) -> Kernel:
 def rms_norm(node: Node) -> Kernel:
     sizes, epsilon = node.operands[-1].type.sizes, node.attrs["epsilon"]
     axes, share = tuple(range(-len(sizes), 0)), 1 / max(math.prod(sizes), 1)
+    is_one_pass = 0 not in sizes and not is_long_sum(sizes, axes)
     result, wide = TORCH[node.type.dtype], working_dtype(node.type.dtype)
     floor = torch.tensor(epsilon, dtype=wide)
 
     def run(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
         if wide is not result:
             x = x.to(wide)
-        norm = torch.linalg.vector_norm(x, dim=axes, keepdim=True)  # One pass, with no tensor of squares.
-        rstd = torch.addcmul(floor, norm, norm, value=share).rsqrt_()
+        if is_one_pass:
+            norm = torch.linalg.vector_norm(x, dim=axes, keepdim=True)  # It makes no tensor of squares.
+            rstd = torch.addcmul(floor, norm, norm, value=share).rsqrt_()
+        else:
+            rstd = (x * x).mean(axes, keepdim=True).add_(floor).rsqrt_()
         if wide is result:
             return (x * rstd).mul_(gamma), rstd
         return x.mul_(rstd).mul_(gamma.to(wide)).to(result), rstd

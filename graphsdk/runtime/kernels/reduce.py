@@ -1,7 +1,11 @@
+import math
+from collections.abc import Sequence
+
 import torch
 
+from graphsdk import dtypes
 from graphsdk.ir import Node
-from graphsdk.ops.reduce import reduced_axes
+from graphsdk.ops.reduce import is_long_sum, reduced_axes
 from graphsdk.runtime.kernels.registry import (
     SIGNED_TWIN,
     Kernel,
@@ -14,6 +18,28 @@ from graphsdk.runtime.kernels.registry import (
 )
 from graphsdk.runtime.tensors import TORCH
 
+_SQUARES_AT_ONCE = 1 << 17  # so that they stay in the cache
+
+
+def _sum_axis_by_axis(node: Node, axes: Sequence[int]) -> Kernel:
+    """torch adds in a tree along one axis, but in a row across several that are not adjacent in memory."""
+    sizes, result_sizes, wide = node.operands[0].type.sizes, node.type.sizes, working_dtype(node.type.dtype)
+    longest_first = sorted(axes, key=lambda axis: -sizes[axis])
+    is_mean, count = node.op.name == "ReduceMean", math.prod(sizes[axis] for axis in axes)
+
+    def run(x: Tensor) -> Tensor:
+        total = x
+        for axis in longest_first:
+            total = total.sum(axis, keepdim=True, dtype=wide)
+        return (total / count if is_mean else total).to(x.dtype).reshape(result_sizes)
+
+    return run
+
+
+def _is_long_over_several(node: Node, axes: Sequence[int]) -> bool:
+    is_long = is_long_sum(node.operands[0].type.sizes, axes, is_vectorized=False)
+    return is_long and len(axes) > 1 and node.type.dtype in dtypes.FLOATS
+
 
 @kernel("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
 def reduce(node: Node) -> Kernel:
@@ -24,6 +50,8 @@ def reduce(node: Node) -> Kernel:
     if node.op.name in ("ReduceMax", "ReduceMin"):
         extreme = torch.amax if node.op.name == "ReduceMax" else torch.amin
         return with_unsigned(lambda x: extreme(x, axes, keep), dtype, ordered=True)
+    if _is_long_over_several(node, axes):
+        return _sum_axis_by_axis(node, axes)
     total = torch.sum if node.op.name == "ReduceSum" else torch.mean
     wide = SIGNED_TWIN.get(dtype, working_dtype(dtype))
     return with_unsigned(lambda x: total(x, axes, keep, dtype=wide).to(x.dtype), dtype)
@@ -31,12 +59,23 @@ def reduce(node: Node) -> Kernel:
 
 @kernel("SumOfSquares")
 def sum_of_squares(node: Node) -> Kernel:
-    return lambda x: torch.dot(flat := x.reshape(-1), flat)
+    """torch.sum adds in a tree. torch.dot would be one pass, but adds in a row and loses digits."""
+
+    def run(x: Tensor) -> Tensor:
+        if x.numel() <= _SQUARES_AT_ONCE:
+            return (x * x).sum()
+        return torch.stack([(part * part).sum() for part in x.reshape(-1).split(_SQUARES_AT_ONCE)]).sum()
+
+    return run
 
 
 @kernel("SumToShape")
 def sum_to_shape(node: Node) -> Kernel:
     sizes = node.type.sizes
+    padded = (1,) * (len(node.operands[0].type.sizes) - len(sizes)) + sizes
+    axes = [axis for axis, size in enumerate(padded) if size == 1]
+    if _is_long_over_several(node, axes):
+        return _sum_axis_by_axis(node, axes)
     return lambda x: x.sum_to_size(sizes)
 
 
@@ -50,8 +89,11 @@ def stable_top_k(x: Tensor, k: int, dim: int, largest: bool = True) -> tuple[Ten
     """torch.topk is fast, but breaks ties as it likes; sort only when there is one."""
     count = min(k + 1, x.shape[dim])
     values, indices = x.topk(count, dim, largest)
-    if count > 1 and not (values.narrow(dim, 1, count - 1) != values.narrow(dim, 0, count - 1)).all():
-        values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    if count > 1:
+        earlier, later = values.narrow(dim, 0, count - 1), values.narrow(dim, 1, count - 1)
+        is_strictly_ordered = earlier > later if largest else earlier < later  # never so beside a NaN
+        if not is_strictly_ordered.all():
+            values, indices = x.sort(dim=dim, descending=largest, stable=True)
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 
 
