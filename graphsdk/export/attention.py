@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphsdk import dims, dtypes
-from graphsdk.export.emitter import Emitter, Unsupported, lowers, rank_of, wide
+from graphsdk.export import layers, reductions
+from graphsdk.export.emitter import Emitter, Unsupported, lowers, rank_of, shape_known, wide
 from graphsdk.ir import Node, Value
 from graphsdk.ops.attention import SOFT_MASK_WEIGHT, is_present, window
 
@@ -17,7 +18,10 @@ def _ports(node: Node) -> Ports:
 
 
 def _heads_first(e: Emitter, value: Value, layout: str, heads: int) -> str:
-    x = e.reshape(e.widened(value), 0, 0, heads, -1) if layout == "BSH" else e.widened(value)
+    x = e.widened(value)
+    if layout == "BSH":
+        head_size = e.op("Div", e.size(x, 2), e.ints(heads))
+        x = e.op("Reshape", x, e.op("Concat", e.shape(x, end=2), e.ints(heads), head_size, axis=0), allowzero=1)
     return x if layout.startswith("BNSD") else e.op("Transpose", x, perm=[0, 2, 1, 3])
 
 
@@ -33,7 +37,7 @@ def _attend(e: Emitter, node: Node, q: str, k: str, v: str, extras: Mapping[str,
     def corner(name: str) -> str:
         return e.op("Slice", extras[name], e.ints(0, 0), e.op("Concat", rows, columns, axis=0), e.ints(2, 3))
 
-    scores = e.op("Mul", e.op("MatMul", q, e.swap_last(k, 4)), e.const(node.attrs["scale_value"], q))
+    scores = e.op("Mul", e.op("MatMul", q, e.swap_last(k, 4)), e.opaque(e.const(node.attrs["scale_value"], q)))
     if "shift" in extras:
         scores = e.op("Add", scores, e.cast(corner("shift"), e.dtypes[q]))
     visible = e.op("And", e.test("Less", i, queries), e.test("Less", j, keys))
@@ -48,10 +52,10 @@ def _attend(e: Emitter, node: Node, q: str, k: str, v: str, extras: Mapping[str,
         alive = e.op("And", visible, e.test("Less", mask, e.const(1, q)))
     elif "mask" in extras:
         alive = visible = e.op("And", visible, e.op("Not", e.cast(corner("mask"), dtypes.BOOL)))
-    weights = e.op("Softmax", e.where(visible, scores, e.const(-1e30, q)), axis=-1)
+    weights = layers.softmax(e, e.where(visible, scores, e.const(-math.inf, q)), (dims.UNKNOWN,) * 4, [3])
     if "keys" in extras:  # Values past the length may hold anything.
         v = e.where(e.swap_last(e.test("Less", j, keys), 4), v, e.const(0, v))
-    has_key = e.cast(e.op("ReduceMax", e.cast(alive, dtypes.INT32), e.ints(-1)), dtypes.BOOL)
+    has_key = reductions.any_along(e, alive, [3])
     return e.where(has_key, e.op("MatMul", weights, v), e.const(0, q))
 
 
@@ -79,7 +83,10 @@ def _finish(e: Emitter, node: Node, ports: Ports, out: str) -> str:
         out = e.op("Clip", e.op("Round", out), e.const(-128, out), e.const(127, out))
     layout = node.attrs["input_layout"]
     out = out if layout == "BNSD" else e.op("Transpose", out, perm=[0, 2, 1, 3])
-    return e.reshape(out, 0, 0, -1) if layout == "BSH" else out
+    if layout != "BSH":
+        return out
+    width = e.op("ReduceProd", e.shape(out, 2))
+    return e.op("Reshape", out, e.op("Concat", e.shape(out, end=2), width, axis=0), allowzero=1)
 
 
 @lowers("PromptFlashAttention")
@@ -126,15 +133,18 @@ def _dynamic_quant(e: Emitter, node: Node) -> list[str]:
             runs = _run_of_each_row(e, e.vector(groups), e.op("ReduceProd", e.shape(x, end=-1)))
             scales = e.op("Reshape", e.op("Gather", scales, runs), e.shape(x), allowzero=1)
         x = e.op("Mul", x, scales)
-    scale = e.op("Div", e.op("ReduceMax", e.op("Abs", x), e.ints(-1)), e.const(127, x))
+    largest = reductions.extreme(e, "ReduceMax", e.op("Abs", x), [rank_of(node.operands[0]) - 1])
+    scale = e.op("Div", largest, e.const(127, x))
     y = e.op("Round", e.op("Div", x, e.where(e.test("Equal", scale, e.const(0, x)), e.const(1, x), scale)))
+    y = e.where(e.test("IsNaN", y), e.const(0, y), e.op("Clip", y, e.const(-127, y), e.const(127, y)))
     return [y, e.op("Squeeze", scale, e.ints(-1))]
 
 
 @lowers("MoeGatingTopKSoftmax")
 def _gating(e: Emitter, node: Node) -> list[str]:
     x, finished, k = e.widened(node.operands[0]), node.inputs[1], node.attrs["k"]
-    weights, experts = e.multi("TopK", [e.op("Softmax", x, axis=-1), e.ints(k)], [e.dtypes[x], dtypes.INT64])
+    shape = shape_known(node.operands[0])
+    weights, experts = reductions.top_k(e, layers.softmax(e, x, shape, [-1]), e.ints(k), len(shape) - 1)
     if finished:
         experts = e.where(e.op("Unsqueeze", e.get(finished), e.ints(-1)), e.size(x, -1), experts)
     rows = e.swap_last(e.reshape(e.count_up_to(e.op("ReduceProd", e.shape(weights))), k, -1), 2)
@@ -152,7 +162,7 @@ def _finalize_routing(e: Emitter, node: Node) -> str:
     totals = e.vector(ports["group_list"]) if ports["group_list"] else rows
     totals = e.op("CumSum", totals, e.const(0, totals)) if attrs["group_list_type"] else totals
     run = e.reshape(_run_of_each_row(e, totals, rows), -1, 1)
-    zero = total = e.const(0, dtypes.FP32)
+    total = e.filled(0, dtypes.FP32, e.op("Concat", rows, columns, axis=0))
     for expert in range(int(experts)):
         part = e.cast(e.op("MatMul", x, e.op("Gather", w, e.const(expert, run))), dtypes.FP32)
         for kind, name in (("Mul", "scale"), ("Mul", "pertoken_scale"), ("Add", "bias"), ("Mul", "logit")):
@@ -164,9 +174,8 @@ def _finalize_routing(e: Emitter, node: Node) -> str:
                     e.op("Gather", factor, e.ints(expert)) if name in ("scale", "bias") else e.reshape(factor, -1, 1),
                 )
         total = e.where(e.test("Equal", run, e.ints(expert)), part, total)
-    y = e.op(
-        "Expand", zero, e.op("Concat", e.ints(attrs["output_bs"]) if attrs["output_bs"] else rows, columns, axis=0)
-    )
+    output_rows = e.ints(attrs["output_bs"]) if attrs["output_bs"] else rows
+    y = e.filled(0, dtypes.FP32, e.op("Concat", output_rows, columns, axis=0))
     if ports["shared_input"]:
         shared = e.op("Mul", e.get(ports["shared_input"], dtypes.FP32), e.const(attrs["shared_input_weight"], y))
         places = e.op("Add", e.count_up_to(e.size(shared, 0)), e.ints(attrs["shared_input_offset"]))

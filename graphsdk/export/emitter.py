@@ -1,13 +1,14 @@
 """The ONNX graph that is being written, and the table of rules that write it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from graphsdk import dtypes
+from graphsdk import dims, dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.errors import RuleError
 from graphsdk.ir import ArrayWeight, Node, Value, Weight
@@ -16,6 +17,7 @@ from graphsdk.ir.derived import Dequantized
 OPSET = 21
 IR_VERSION = 10
 MICROSOFT = "com.microsoft"  # the domain of onnxruntime's own operators
+INT64_MAX = 2**63 - 1  # as the end of a Slice, the end of the dimension
 
 # A rule gives the names of a node's outputs, in any dtype; they are cast to the right one afterwards.
 Rule = Callable[["Emitter", Node], str | Sequence[str | None]]
@@ -47,16 +49,29 @@ def wide(dtype: DataType) -> DataType:
     )
 
 
-def rank_of(value: Value) -> int:
+def shape_known(value: Value) -> dims.Shape:
     if value.type.shape is None:
         raise Unsupported(f"the rank of {value.name} is unknown; declare the inputs' shapes")
-    return len(value.type.shape)
+    return value.type.shape
+
+
+def rank_of(value: Value) -> int:
+    return len(shape_known(value))
 
 
 def ints_of(value: Value) -> tuple[int, ...]:
     if value.type.ints is None:
         raise Unsupported(f"ONNX needs {value.name} to be constant")
     return value.type.ints
+
+
+def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those in their branches."""
+    for node in nodes:
+        yield node
+        if node.op_type == "If":
+            for branch in node.attribute:
+                yield from _walk(branch.g.node)
 
 
 class Emitter:
@@ -68,6 +83,7 @@ class Emitter:
         self.names: dict[Value, str] = {}
         self.dtypes: dict[str, DataType] = {}
         self.flat: dict[str, str] = {}  # from a name in BSND to the same in BSH
+        self._opaque_zero: str | None = None
         self._prefix = ""
         self._numbers = itertools.count()
 
@@ -75,20 +91,63 @@ class Emitter:
         if node.op.name not in self.rules:
             raise Unsupported("standard ONNX has no such operator")
         self._prefix = node.name
+        if node.inputs and all(type.is_static and 0 in type.sizes for type in node.types):
+            # onnxruntime's optimiser mistakes some empty shapes, as when it drops an Expand from 1 to 0.
+            self.names |= {value: self.const(np.empty(value.type.sizes), value.type.dtype) for value in node.outputs}
+            return
         results = self.rules[node.op.name](self, node)
         for value, name in zip(node.outputs, [results] if isinstance(results, str) else results, strict=False):
             if name is not None:
                 self.names[value] = self.cast(name, value.type.dtype)
 
     def keep_only(self, outputs: Iterable[str]) -> set[str]:
-        """Drop what these names do not need, and give the names that they do. For graphs without branches."""
+        """Drop what these names do not need, and give the names that they do."""
         needed, kept = set(outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(filter(None, node.output)):
-                needed.update(node.input)
+                needed.update(name for inner in _walk([node]) for name in inner.input)
                 kept.append(node)
         self.nodes, self.weights = kept[::-1], {name: weight for name, weight in self.weights.items() if name in needed}
         return needed
+
+    def as_outputs(self, names: Iterable[str]) -> list[str]:
+        """For each name, one of its own that a node gives, as the outputs of an ONNX graph must be.
+
+        An Identity is added only where there is no other way. When onnxruntime removes one it renames the value, and
+        misses a reader that it has just fused, which leaves the model invalid.
+        """
+        free = {name for node in self.nodes for name in node.output}
+        outputs = []
+        for name in names:
+            outputs.append(name if name in free else self.op("Identity", name))
+            free.discard(name)
+        return outputs
+
+    def rename(self, new_names: Mapping[str, str]) -> None:
+        for node in _walk(self.nodes):
+            for names in (node.input, node.output):
+                names[:] = [new_names.get(name, name) for name in names]
+
+    def hide_scalars(self, source: str) -> None:
+        """Make `opaque` take effect, with a zero that seems to depend on `source`: the sum of none of its elements."""
+        nothing = self.op("Slice", self.reshape(source, -1), self.ints(0), self.ints(0))
+        self._opaque_zero = self.op("ReduceSum", self.cast(nothing, dtypes.FP32), keepdims=0)
+
+    def opaque(self, scalar: str) -> str:
+        """The same float, in a form that onnxruntime's optimiser cannot take for a constant.
+
+        It rounds constant scalars to fp32, drops those that then look like 0 or 1, and moves factors across products.
+        The engine turns those rewrites off, but an exported model meets them.
+        """
+        if self._opaque_zero is None:
+            return scalar
+        return self.op("Sub", scalar, self.cast(self._opaque_zero, self.dtypes[scalar]))
+
+    def operand(self, value: Value, dtype: DataType) -> str:
+        """A value for an Add, Sub, Mul or Div. It is opaque if it is a float that may be constant and tiny."""
+        name = self.get(value, dtype)
+        is_tiny = value.type.is_static and math.prod(value.type.sizes) <= 1
+        return self.opaque(name) if is_tiny and dtype in dtypes.FLOATS and value.node.op.name != "Data" else name
 
     def fresh(self, dtype: DataType) -> str:
         self.dtypes[name := f"{self._prefix}#{next(self._numbers)}"] = dtype
@@ -143,6 +202,7 @@ class Emitter:
         return self.op(kind, *inputs, dtype=dtypes.BOOL)
 
     def where(self, condition: str, a: str, b: str) -> str:
+        """onnxruntime turns a -0 from `a` into 0. One from `b` keeps its sign."""
         return self.op("Where", condition, a, b, dtype=self.dtypes[a])
 
     def shape(self, name: str, start: int = 0, **end: int) -> str:
@@ -151,6 +211,14 @@ class Emitter:
     def size(self, name: str, dim: int) -> str:
         """One dimension, as int64 [1]."""
         return self.op("Gather", self.shape(name), self.ints(dim))
+
+    def filled(self, value: float, like: str | DataType, shape: str) -> str:
+        return self.op("Expand", self.const(value, like), shape)
+
+    def equal_parts(self, name: str, count: int, axis: int) -> list[str]:
+        """Split with explicit sizes, since onnxruntime's `num_outputs` refuses an empty dimension."""
+        sizes = self.op("Div", self.size(name, axis), self.ints(*[count] * count))
+        return self.multi("Split", [name, sizes], [self.dtypes[name]] * count, axis=axis)
 
     def count_up_to(self, size: str) -> str:
         """0, 1, ... below an int64 [1]."""

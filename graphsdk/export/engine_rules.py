@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 from graphsdk import dims, dtypes
-from graphsdk.export import arithmetic, movement, packed  # noqa: F401  (they fill RULES)
-from graphsdk.export.emitter import MICROSOFT, RULES, Emitter, Rule, Unsupported, lowers, rank_of
+from graphsdk.export import arithmetic, layers, movement, packed, reductions  # noqa: F401  (they fill RULES)
+from graphsdk.export.emitter import MICROSOFT, RULES, Emitter, Rule, Unsupported, lowers, rank_of, shape_known
 from graphsdk.ir import Node, Value
 from graphsdk.ops.linalg import MATMULS
+from graphsdk.ops.reduce import is_long_sum
 
-# These stay on torch. Its kernels refuse bad indices, lengths and divisors by name, keep NaN in a maximum, round
-# integers exactly, and attend in linear memory; the standard lowerings do not.
+# These stay on torch. Its kernels refuse bad indices, lengths and divisors by name and attend in linear memory, which
+# the standard lowerings do not, and they need no extra steps for NaN and for exact integers.
 _ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "Shape", "Round", "Assign", "SumToShape"}
 _ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "TopKV2", "PromptFlashAttention", "IncreFlashAttention"}
 _ON_TORCH |= {"DynamicQuant", "MoeGatingTopKSoftmax", "GroupedMatmulFinalizeRouting"}
 FLOATS_ONLY = {"Div", "RealDiv", "Pow", "ReduceSum", "Maximum", "Minimum"}
+INEXACT_IN_DOUBLE = {"Sin", "Cos"}  # Near their zeros, onnxruntime's have no correct digit.
 
 ENGINE_RULES: dict[str, Rule] = {name: rule for name, rule in RULES.items() if name not in _ON_TORCH}
 
@@ -31,8 +33,9 @@ def _rms_norm(e: Emitter, node: Node) -> Sequence[str | None]:
     is_plain = (
         all(value.type == node.type for value in addends) and rank_of(gamma) == 1 and not e.is_used(node.outputs[1])
     )
-    if not is_plain or node.type.dtype is not dtypes.FP32 or rank_of(addends[0]) not in (2, 3):
-        return arithmetic.rms_norm(e, node)
+    is_long = is_long_sum(shape_known(addends[0]), [-1])
+    if not is_plain or node.type.dtype is not dtypes.FP32 or rank_of(addends[0]) not in (2, 3) or is_long:
+        return layers.rms_norm(e, node)
     inputs, epsilon = [e.get(value, dtypes.FP32) for value in node.operands], node.attrs["epsilon"]
     if len(addends) == 1:
         return [e.op("SimplifiedLayerNormalization", *inputs, axis=-1, epsilon=epsilon)]
@@ -70,6 +73,8 @@ def _cached_attention(e: Emitter, node: Node) -> list[str]:
     ]
     attrs = {"num_heads": heads, "kv_num_heads": key_cache.type.sizes[1], "scale": node.attrs["scale_value"]}
     out, *caches = e.multi("GroupQueryAttention", inputs, [dtypes.FP32] * 3, domain=MICROSOFT, **attrs)
+    # Given several tokens, it answers a query that holds NaN with zeros. Adding 0 q lets the NaN through.
+    out = e.op("Add", out, e.op("Mul", q, e.const(0, q)))
     e.flat[split := e.reshape(out, 0, 0, int(heads), int(size))] = out
     return [split, *caches]
 

@@ -10,7 +10,7 @@ from graphsdk.analysis.trace import communicates
 from graphsdk.builder.builder import variable_of
 from graphsdk.dump.pbtxt import WeightFile, describe_value
 from graphsdk.errors import GraphError
-from graphsdk.export import arithmetic, attention, movement  # noqa: F401  (they fill RULES)
+from graphsdk.export import arithmetic, attention, layers, movement, reductions  # noqa: F401  (they fill RULES)
 from graphsdk.export.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupported
 from graphsdk.files import PathLike, as_path, staging
 from graphsdk.graph import Graph
@@ -74,6 +74,7 @@ def _lower(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, Tens
             raise GraphError(
                 f"cannot export {value.node.label}: ONNX needs its rank; give the inputs shapes, with names for sizes"
             )
+    e.hide_scalars(next(iter(inputs), None) or e.ints(0))
     for node in graph.nodes:
         try:
             if node.op.name not in ("Data", "Variable"):
@@ -84,6 +85,8 @@ def _lower(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, Tens
     for name, value in results:
         if name in inputs or name in outputs:
             raise GraphError(f"cannot export: in ONNX an input and an output cannot both be named {name!r}; rename one")
-        e.nodes.append(onnx.helper.make_node("Identity", [e.get(value)], [name]))
         outputs[name] = value.type
+    edges = e.as_outputs([e.get(value) for _, value in results])
+    e.keep_only([*edges, *inputs])
+    e.rename(dict(zip(edges, outputs, strict=True)))
     return e, inputs, outputs

@@ -4,11 +4,10 @@ import onnx
 
 from graphsdk import dims, dtypes
 from graphsdk.analysis.trace import branches
-from graphsdk.export.emitter import Emitter, Unsupported, ints_of, lowers, rank_of
+from graphsdk.export.emitter import INT64_MAX, Emitter, Unsupported, ints_of, lowers, rank_of, shape_known, wide
 from graphsdk.ir import Node, Value
 from graphsdk.ops.indexing import slice_key
-
-_END = 2**63 - 1
+from graphsdk.ops.reduce import is_long_sum
 
 
 def _movable(e: Emitter, value: Value) -> str:
@@ -28,12 +27,15 @@ def _shape(e: Emitter, node: Node) -> str:
 
 @lowers("Range")
 def _range(e: Emitter, node: Node) -> str:
-    return e.op("Range", *(e.op("Squeeze", e.vector(value)) for value in node.operands))
+    numbers = e.op("Range", *(e.op("Squeeze", e.vector(value)) for value in node.operands))
+    # onnxruntime turns a Gather by a Range into a Slice, which reads negative bounds otherwise.
+    # The maximum of one tensor is a copy that it does not see through.
+    return e.op("Max", numbers)
 
 
 @lowers("ZerosLike")
 def _zeros_like(e: Emitter, node: Node) -> str:
-    return e.op("Expand", e.const(0, dtypes.INT32), e.shape(e.get(node.operands[0])))
+    return e.filled(0, dtypes.INT32, e.shape(e.get(node.operands[0])))
 
 
 @lowers("Fill")
@@ -48,25 +50,26 @@ def _broadcast_to(e: Emitter, node: Node) -> str:
 
 @lowers("Reshape")
 def _reshape(e: Emitter, node: Node) -> str:
-    x, target, axis, count = (
-        e.get(node.operands[0]),
-        e.vector(node.operands[1]),
-        node.attrs["axis"],
-        node.attrs["num_axes"],
-    )
-    if (axis, count) != (0, -1):
-        rank = rank_of(node.operands[0])
-        start = axis if axis >= 0 else rank + axis + 1
-        target = e.op(
-            "Concat", e.shape(x, end=start), target, e.shape(x, rank if count == -1 else start + count), axis=0
-        )
-    return e.op("Reshape", x, target, allowzero=1)
+    value, axis, count = node.operands[0], node.attrs["axis"], node.attrs["num_axes"]
+    x, target = e.get(value), e.vector(node.operands[1])
+    if (axis, count) == (0, -1):
+        return e.op("Reshape", x, target, allowzero=1)
+    start = axis if axis >= 0 else rank_of(value) + axis + 1
+    stop = rank_of(value) if count == -1 else start + count
+    # ONNX cannot work out a -1 if one of the other dimensions is empty, so it is worked out from the run alone.
+    run_size = e.op("ReduceProd", e.shape(x, start, end=stop))
+    is_open = e.test("Equal", target, e.ints(-1))
+    known_size = e.op("Max", e.op("Abs", e.op("ReduceProd", target)), e.ints(1))
+    target = e.where(is_open, e.op("Div", run_size, known_size), target)
+    return e.op("Reshape", x, e.op("Concat", e.shape(x, end=start), target, e.shape(x, stop), axis=0), allowzero=1)
 
 
 @lowers("Transpose")
 def _transpose(e: Emitter, node: Node) -> str:
-    x, perm = e.get(node.operands[0]), ints_of(node.operands[1])
-    return e.op("Transpose", x, perm=[axis % len(perm) for axis in perm]) if perm else x
+    x, given = e.get(node.operands[0]), ints_of(node.operands[1])
+    perm = [axis % len(given) for axis in given]
+    # onnxruntime takes any Transpose beside a Gemm for a swap, even one that moves nothing.
+    return x if perm == sorted(perm) else e.op("Transpose", x, perm=perm)
 
 
 @lowers("Squeeze", "Unsqueeze")
@@ -84,8 +87,7 @@ def _concat(e: Emitter, node: Node) -> str:
 def _split(e: Emitter, node: Node) -> list[str]:
     count = len(node.types)
     if node.op.name == "Split":
-        x = _movable(e, node.operands[1])
-        return e.multi("Split", [x], [e.dtypes[x]] * count, axis=ints_of(node.operands[0])[0], num_outputs=count)
+        return e.equal_parts(_movable(e, node.operands[1]), count, axis=ints_of(node.operands[0])[0])
     x, sizes, (axis,) = _movable(e, node.operands[0]), e.vector(node.operands[1]), ints_of(node.operands[2])
     if -1 in (node.operands[1].type.ints or [-1]):
         rest = e.op("Sub", e.size(x, axis), e.op("Add", e.op("ReduceSum", sizes), e.ints(1)))
@@ -96,7 +98,7 @@ def _split(e: Emitter, node: Node) -> list[str]:
 @lowers("Slice")
 def _slice(e: Emitter, node: Node) -> str:
     starts, sizes = map(e.vector, node.operands[1:])
-    ends = e.where(e.test("Equal", sizes, e.ints(-1)), e.ints(_END), e.op("Add", starts, sizes))
+    ends = e.where(e.test("Equal", sizes, e.ints(-1)), e.ints(INT64_MAX), e.op("Add", starts, sizes))
     return e.op("Slice", e.get(node.operands[0]), starts, ends)
 
 
@@ -112,7 +114,7 @@ def _strided_slice(e: Emitter, node: Node) -> str:
                 e.where(e.const([node.attrs[name] >> at & 1 for at in range(len(steps))], dtypes.BOOL), *choices)
                 for name, choices in (
                     ("begin_mask", (e.ints(0), e.vector(begin))),
-                    ("end_mask", (e.ints(_END), e.vector(end))),
+                    ("end_mask", (e.ints(INT64_MAX), e.vector(end))),
                 )
             )
             return e.op("Slice", x, starts, stops, e.ints(*range(len(steps))), e.ints(*steps))
@@ -121,14 +123,14 @@ def _strided_slice(e: Emitter, node: Node) -> str:
     bounds = []
     for axis, item in enumerate(entries):
         if isinstance(item, int):
-            bounds.append((item, item + 1 or _END, axis, 1))
+            bounds.append((item, item + 1 or INT64_MAX, axis, 1))
         elif item.step > 0 and item != slice(None, None, 1):
-            bounds.append((item.start or 0, _END if item.stop is None else item.stop, axis, item.step))
+            bounds.append((item.start or 0, INT64_MAX if item.stop is None else item.stop, axis, item.step))
         elif item.step < 0:
             if (item.start or 0) < -1 and not dims.is_static(source[axis]):  # ONNX clamps where numpy gives nothing.
                 raise Unsupported("a backward slice from a negative start needs a fixed size")
             is_empty = dims.is_static(source[axis]) and not range(int(source[axis]))[item]
-            start, stop = -1 if item.start is None else item.start, -_END if item.stop is None else item.stop
+            start, stop = -1 if item.start is None else item.start, -INT64_MAX if item.stop is None else item.stop
             bounds.append((0, 0, axis, 1) if is_empty else (start, stop, axis, item.step))
     if bounds:
         x = e.op("Slice", x, *(e.ints(*column) for column in zip(*bounds, strict=True)))
@@ -164,15 +166,11 @@ def _gather_elements(e: Emitter, node: Node) -> str:
 @lowers("ScatterElements")
 def _scatter_elements(e: Emitter, node: Node) -> str:
     data, indices, updates = node.operands
-    used = e.op("Slice", e.widened(updates), e.ints(*[0] * rank_of(indices)), e.shape(e.get(indices)))
-    return e.op(
-        "ScatterElements",
-        e.widened(data),
-        e.get(indices),
-        used,
-        axis=node.attrs["axis"],
-        reduction=node.attrs["reduction"],
-    )
+    axis, reduction, dtype = node.attrs["axis"], node.attrs["reduction"], wide(data.type.dtype)
+    if reduction == "add" and dtype is dtypes.FP32 and is_long_sum(shape_known(indices), [axis], is_vectorized=False):
+        dtype = dtypes.FP64
+    used = e.op("Slice", e.get(updates, dtype), e.ints(*[0] * rank_of(indices)), e.shape(e.get(indices)))
+    return e.op("ScatterElements", e.get(data, dtype), e.get(indices), used, axis=axis, reduction=reduction)
 
 
 @lowers("Scatter")
@@ -198,7 +196,7 @@ def _if(e: Emitter, node: Node) -> list[str]:
         for inner in branch.nodes:
             if inner.op.name != "Data":
                 e.lower(inner)
-        results = [e.op("Identity", e.get(value)) for value in branch.outputs]
+        results = e.as_outputs([e.get(value) for value in branch.outputs])
         outputs = [onnx.helper.make_tensor_value_info(n, dtypes.onnx_number(e.dtypes[n]), None) for n in results]
         graphs[attribute] = onnx.helper.make_graph(e.nodes, attribute, [], outputs)
     e.nodes = outer

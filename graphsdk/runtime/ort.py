@@ -7,6 +7,7 @@ of its weights. Its buffers are bound for each shape.
 import functools
 import math
 import operator
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from graphsdk import dims, dtypes
 from graphsdk.errors import RuleError
 from graphsdk.export import packed
 from graphsdk.export.emitter import Emitter
-from graphsdk.export.engine_rules import ENGINE_RULES, FLOATS_ONLY, last_key_input, values_read
+from graphsdk.export.engine_rules import ENGINE_RULES, FLOATS_ONLY, INEXACT_IN_DOUBLE, last_key_input, values_read
 from graphsdk.export.model import assemble
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, TensorType, Value, Weight
@@ -33,6 +34,16 @@ from graphsdk.transforms.passes.basic import reads_blocks
 _MAX_KEPT_BYTES = 1 << 20  # Larger outputs are allocated in each run, so that they are freed at their last use.
 _MAX_INLINE_BYTES = 1024
 _LAST_KEY = TensorType(dtypes.INT32, (1,))
+# Rewrites by onnxruntime's optimiser that change results.
+_UNSOUND_REWRITES = [
+    "NoopElimination",  # drops x + 1e-60 and x * (1 + 1e-10) in double
+    "DivMulFusion",  # turns (1 / x) * y into y / x
+    "MatMulScaleFusion",  # moves a factor across a product, and rounds it to fp32
+]
+
+# If onnxruntime was imported before graphsdk, it has not seen the variable. This stops what can still be stopped.
+if os.environ.get("ORT_DISABLE_TELEMETRY") != "0":
+    onnxruntime.disable_telemetry_events()
 
 
 class _Session(NamedTuple):
@@ -72,6 +83,8 @@ class Engine:
             return False
         if name in FLOATS_ONLY and not all(t.dtype in dtypes.FLOATS for t in (node.type, node.operands[0].type)):
             return False
+        if name in INEXACT_IN_DOUBLE and node.type.dtype is dtypes.FP64:
+            return False
         general = self._nodes[node.name]
         if reads_blocks(node):
             return packed.fits(general)
@@ -84,7 +97,7 @@ class Engine:
         if key not in self._takes:  # Only trying tells whether this build has kernels for these dtypes.
             try:
                 self._make([general], with_weights=False)
-            except Exception as error:  # onnxruntime's errors have no base of their own.
+            except (_LoadError, RuleError) as error:
                 logger.debug("%s runs on torch: %s", node.label, error)
                 self._takes[key] = False
         return self._takes.setdefault(key, True)
@@ -102,8 +115,8 @@ class Engine:
                     inputs[value] = e.bind(value, f"in{len(inputs)}")
             e.lower(node)
         leaving = [v for node in nodes for v in node.outputs if not inside.issuperset(self._readers[v])]
-        # A cache is written where it lies only if the operator's own output is what is bound to it.
-        outputs = {v: e.get(v) if _cache_behind(v) else e.op("Identity", e.get(v)) for v in leaving}
+        # A cache is written where it lies, because the operator's own output is what is bound to it.
+        outputs = dict(zip(leaving, e.as_outputs([e.get(value) for value in leaving]), strict=True))
         needed = e.keep_only(outputs.values())
         inputs = {value: name for value, name in inputs.items() if name in needed}
         large: dict[str, Any] = {}
@@ -130,19 +143,43 @@ class Engine:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # and its own threads busy
         if large:
             options.add_external_initializers(list(large), list(large.values()))
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = _load(model.SerializeToString(), options)
         return _Session(session, *({value.name: name for value, name in names.items()} for names in (inputs, outputs)))
 
     def stretch(self, nodes: Sequence[Node]) -> Stretch:
         """One call for these nodes, which are of the graph with this run's shapes."""
         if (key := tuple(node.name for node in nodes)) not in self._sessions:
-            self._sessions[key] = self._make([self._nodes[name] for name in key])
+            try:
+                self._sessions[key] = self._make([self._nodes[name] for name in key])
+            except _LoadError as error:
+                raise NodeError(
+                    f"onnxruntime cannot load the nodes from {nodes[0].label} on: {error}; use the engine 'torch'"
+                ) from None
         made = self._sessions[key]
         values = {value.name: value for node in nodes for value in (*values_read(node), *node.outputs)}
         inputs, outputs = ([values[edge] for edge in edges] for edges in (made.inputs, made.outputs))
         attentions = list(filter(_attends, nodes))
         call, positions = _Call(made, inputs, outputs, attentions), [node.operands[-1] for node in attentions]
         return Stretch(call.run, inputs + positions, outputs, [buffer for buffer in call.kept if buffer is not None])
+
+
+class _LoadError(Exception):
+    """onnxruntime refuses a model. Its own errors have no base in common."""
+
+
+def _load(model: bytes, options: Any) -> Any:
+    """Make a session. If onnxruntime's optimiser breaks the model, it runs as written."""
+    levels = onnxruntime.GraphOptimizationLevel
+    for level in (levels.ORT_ENABLE_ALL, levels.ORT_DISABLE_ALL):
+        options.graph_optimization_level = level
+        try:
+            return onnxruntime.InferenceSession(
+                model, options, ["CPUExecutionProvider"], disabled_optimizers=_UNSOUND_REWRITES, enable_fallback=False
+            )
+        except Exception as error:
+            problem = str(error)
+            logger.debug("onnxruntime refuses a model at %s: %s", level.name, problem)
+    raise _LoadError(problem)
 
 
 def _attends(node: Node) -> bool:
