@@ -44,12 +44,16 @@ def fixed(values, dtype=np.int64):
 
 
 def softmax(x, axis=-1):
-    e = np.exp(x - x.max(axis, keepdims=True))
+    e = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return e / e.sum(axis, keepdims=True)
 
 
 def gelu_tanh(x):
-    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    """(1 + tanh(u)) / 2 is sigmoid(2 u), in which nothing cancels."""
+    return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+erf = np.vectorize(math.erf, otypes=[float])
 
 
 def rms_norm(x, gamma, epsilon=1e-6):
@@ -64,14 +68,18 @@ def layer_norm(x, gamma, beta, start, epsilon):
 
 
 def top_k(x, k, axis, largest=True):
-    order = np.argsort(-x.astype(float) if largest else x, axis, kind="stable").take(range(k), axis)
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # exact for any integer, and NaN comes last
+    order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
     return np.take_along_axis(x, order, axis), order
 
 
 def scatter(data, index, updates, combine):
     result = data.copy()
-    for (row, column), target in np.ndenumerate(index):
-        result[row, target] = combine(result[row, target].item(), updates[row, column].item())
+    places = np.arange(len(index))[:, None], index
+    if combine:
+        combine.at(result, places, updates)
+    else:
+        result[places] = updates
     return result
 
 
@@ -84,7 +92,7 @@ def write_at(var, starts, updates):
 
 def dynamic_quant(t):
     scale = np.abs(t).max(-1) / 127
-    return np.round(t / np.where(scale == 0, 1, scale)[..., None]), scale
+    return np.nan_to_num(np.round(t / np.where(scale == 0, 1, scale)[..., None])), scale
 
 
 def gating(x, finished):
@@ -95,7 +103,7 @@ def gating(x, finished):
 
 def routing(x, w, scale, bias, per_token, counts, shared, logit, rows):
     y = np.zeros((4, w.shape[-1]))
-    y[1:3] = 0.5 * shared
+    y[1:][: len(shared)] = 0.5 * shared
     for i, e in enumerate(np.repeat(range(len(counts)), counts)):
         y[rows[i]] += logit[i] * ((x[i].astype(float) @ w[e]) * scale[e] * per_token[i] + bias[e])
     return y
@@ -106,16 +114,22 @@ def segment_sum(x, ids):
 
 
 def cross_entropy(x, labels):
-    one_hot = np.eye(x.shape[-1])[labels]
-    return -(np.log(softmax(x)) * one_hot).sum(-1), softmax(x) - one_hot
+    shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+    picked = np.take_along_axis(shifted, labels[..., None], -1)[..., 0]
+    return np.log(np.exp(shifted).sum(-1)) - picked, softmax(x) - (np.arange(x.shape[-1]) == labels[..., None])
+
+
+def rotary(x, cos, sin):
+    first, second = np.split(x, 2, -1)
+    return x * cos + np.concatenate([-second, first], -1) * sin
 
 
 def wide(x):
-    return x if x.dtype.kind == "f" else x.astype(np.int64)
+    return x if x.dtype.kind in "fO" else x.astype(np.int64)
 
 
 def divide(a, b):
-    return a / b if a.dtype.kind == "f" else np.trunc(a / b)
+    return a / b if a.dtype.kind == "f" else abs(a) // abs(b) * np.sign(a) * np.sign(b)
 
 
 PAIR, ONE, POSITIVE = [(3, 1, 4), (2, 4)], [(2, 3, 4)], [between(0.1, 4, 2, 3, 4)]
@@ -152,11 +166,11 @@ CASES = [
     Case("Exp", ops.Exp, np.exp, ONE),
     Case("Log", ops.Log, np.log, POSITIVE),
     Case("Sqrt", ops.Sqrt, np.sqrt, POSITIVE),
-    Case("Rsqrt", ops.Rsqrt, lambda x: x**-0.5, POSITIVE),
+    Case("Rsqrt", ops.Rsqrt, lambda x: 1 / np.sqrt(x), POSITIVE),
     Case("Sin", ops.Sin, np.sin, ONE),
     Case("Cos", ops.Cos, np.cos, ONE),
     Case("Tanh", ops.Tanh, np.tanh, ONE),
-    Case("Erf", ops.Erf, np.vectorize(math.erf), ONE),
+    Case("Erf", ops.Erf, erf, ONE),
     Case("StopGradient", ops.StopGradient, lambda x: x, ONE, ANY),
     Case("Range", lambda x: ops.Range(1, ops.Shape(x)[0], 2), lambda x: np.arange(1, len(x), 2), [(6,)]),
     Case("UnsortedSegmentSum", lambda *x: ops.UnsortedSegmentSum(*x, 5), segment_sum, [*ONE, indices(0, 5, 2, 3)]),
@@ -165,7 +179,7 @@ CASES = [
     Case("MseLoss summed", lambda *x: ops.MseLoss(*x, reduction="sum"), lambda a, b: ((a - b) ** 2).sum(), ONE * 2),
     Case("Sigmoid", ops.Sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
     Case("Gelu", ops.Gelu, gelu_tanh, ONE),
-    Case("GeluV2", ops.GeluV2, lambda x: 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))), ONE),
+    Case("GeluV2", ops.GeluV2, lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))), ONE),
     Case("GeluV2 tanh", lambda x: ops.GeluV2(x, approximate="tanh"), gelu_tanh, ONE),
     Case("Swish", ops.Swish, lambda x: x / (1 + np.exp(-x)), ONE),
     Case("Swish scaled", lambda x: ops.Swish(x, scale=1.7), lambda x: x / (1 + np.exp(-1.7 * x)), ONE),
@@ -184,7 +198,12 @@ CASES = [
     Case("Fill by a fed shape", ops.Fill, np.full, [fixed([2, 3]), ()]),
     Case("Reshape", lambda x: ops.Reshape(x, [-1, 6]), lambda x: x.reshape(-1, 6), ONE, ANY),
     Case("Reshape by a fed shape", ops.Reshape, np.reshape, [*ONE, fixed([4, -1])]),
-    Case("Reshape a run", lambda x: ops.Reshape(x, [2, -1], axis=2, num_axes=1), lambda x: x.reshape(2, 3, 2, 2), ONE),
+    Case(
+        "Reshape a run",
+        lambda x: ops.Reshape(x, [2, -1], axis=2, num_axes=1),
+        lambda x: x.reshape(*x.shape[:2], 2, x.shape[2] // 2),
+        ONE,
+    ),
     Case("Transpose", lambda x: ops.Transpose(x, [2, 0, 1]), lambda x: x.transpose(2, 0, 1), ONE, ANY),
     Case("Unsqueeze", lambda x: ops.Unsqueeze(x, axes=[0, -2]), lambda x: np.expand_dims(x, (0, -2)), ONE),
     Case("Squeeze", ops.Squeeze, np.squeeze, [(1, 3, 1)]),
@@ -194,8 +213,13 @@ CASES = [
     ),
     Case("ConcatV2", lambda *x: ops.ConcatV2(x, -2, N=2), lambda *x: np.concatenate(x, 1), [*ONE, (2, 1, 4)], ANY),
     Case("Split", lambda x: ops.Split(2, x, 2, num_split=2), lambda x: np.split(x, 2, 2), ONE, ANY),
-    Case("SplitV", lambda x: ops.SplitV(x, [1, -1, 0], -1, 3, num_split=3), lambda x: np.split(x, [1, 4], -1), ONE),
-    Case("Slice", lambda x: ops.Slice(x, [0, 1, 1], [2, -1, 2]), lambda x: x[:, 1:, 1:3], ONE, ANY),
+    Case(
+        "SplitV",
+        lambda x: ops.SplitV(x, [1, -1, 0], -1, 3, num_split=3),
+        lambda x: np.split(x, [1, x.shape[-1]], -1),
+        ONE,
+    ),
+    Case("Slice", lambda x: ops.Slice(x, [0, 1, 1], [2, -1, 2]), lambda x: x[:2, 1:, 1:3], ONE, ANY),
     Case(
         "Slice at fed offsets", lambda x, o: ops.Slice(x, o, [2]), lambda x, o: x[o[0] :][:2], [(6,), indices(0, 5, 1)]
     ),
@@ -204,7 +228,7 @@ CASES = [
     Case(
         "GatherV2 in batches",
         lambda x, i: ops.GatherV2(x, i, 2, batch_dims=1, negative_index_support=True),
-        lambda x, i: np.stack([part.take(own, 1) for part, own in zip(x, i, strict=True)]),
+        lambda x, i: np.take_along_axis(x, i[:, None], 2),
         [*ONE, indices(-4, 4, 2, 5)],
     ),
     Case(
@@ -223,7 +247,7 @@ CASES = [
             NUMBERS,
         )
         for name, combine, places in [
-            ("none", lambda _, new: new, [[0, 4, 2], [-1, 1, 0]]),
+            ("none", None, [[0, 4, 2], [-1, 1, 0]]),
             ("add", np.add, [[0, 0, 2], [1, 1, 1]]),
             ("mul", np.multiply, [[0, 0, 2], [1, 1, 3]]),
         ]
@@ -284,7 +308,7 @@ CASES = [
     Case(
         "RotaryMul",
         ops.RotaryMul,
-        lambda x, c, s: x * c + np.concatenate([-x[..., 2:], x[..., :2]], -1) * s,
+        rotary,
         [*ONE, (3, 4), (3, 4)],
     ),
     Case("Scatter", lambda *x: ops.Scatter(*x, axis=-2), write_at, [(2, 3, 6, 4), indices(0, 5, 2), (2, 3, 2, 4)], ANY),
@@ -295,7 +319,7 @@ CASES = [
     Case(
         "DynamicQuant in groups",
         ops.DynamicQuant,
-        lambda x, s, _: dynamic_quant(x * s[[0, 2, 2]]),
+        lambda x, s, totals: dynamic_quant(x * s.repeat(np.diff(totals, prepend=0), 0)),
         [(3, 8), (3, 8), fixed([1, 1, 3], np.int32)],
     ),
     Case("MoeGatingTopKSoftmax", lambda *x: ops.MoeGatingTopKSoftmax(*x, k=2), gating, [(2, 3, 5), of(bool, 2, 3)]),

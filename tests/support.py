@@ -72,12 +72,60 @@ def assert_close(got, want, scale=1):
         np.testing.assert_array_equal(got, want)
 
 
-def in_stock_onnxruntime(graph, feeds):
+def stock_session(graph):
+    """The exported graph in onnxruntime, with its default options."""
     path = str(gs.export_onnx(graph, "model.onnx"))
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path, load_external_data=False)
     assert {node.domain for node in model.graph.node} | {entry.domain for entry in model.opset_import} == {""}
-    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+
+def in_stock_onnxruntime(graph, feeds):
+    return stock_session(graph).run(None, feeds)
+
+
+def through_fp32(function, arrays):
+    """numpy cannot hand bfloat16 to onnxruntime, so it is cast at the graph's edge."""
+
+    def cast(x, is_needed, dtype):
+        return ops.Cast(x, dst_type=dtype) if is_needed else x
+
+    def wrapped(*inputs):
+        results = function(
+            *(cast(x, a.dtype == bfloat16, gs.DataType.DT_BF16) for x, a in zip(inputs, arrays, strict=True))
+        )
+        results = results if isinstance(results, list | tuple) else [results]
+        return [cast(y, y.data_type is gs.DataType.DT_BF16, gs.DataType.DT_FLOAT) for y in results]
+
+    return wrapped, [np.float32(a) if a.dtype == bfloat16 else a for a in arrays]
+
+
+TARGETS = ["torch", "onnxruntime", "export"]
+
+
+@contextlib.contextmanager
+def compiled_for(target, function, arrays, shape_of=lambda index, array: array.shape):
+    """A function of arrays like these, which runs on an engine or as an exported model."""
+    graph = graph_of(function, arrays, shape_of)
+    if target != "export":
+        with gs.Session(engine=target) as session:
+            yield lambda *fed: session.run(graph, feed_of(fed))
+        return
+    exported = stock_session(graph_of(*through_fp32(function, arrays), shape_of))
+
+    def run(*fed):
+        results = exported.run(None, feed_of(np.array(a, np.float32 if a.dtype == bfloat16 else None) for a in fed))
+        pairs = zip(results, graph.outputs, strict=True)
+        return [y.astype(bfloat16) if value.type.dtype is gs.DataType.DT_BF16 else y for y, value in pairs]
+
+    yield run
+
+
+def compute_on(target, function, *arrays):
+    arrays = [np.asarray(array) for array in arrays]
+    with compiled_for(target, function, arrays) as run:
+        return run(*arrays)
 
 
 def assert_same_bits(got, want):

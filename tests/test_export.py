@@ -4,27 +4,11 @@ import numpy as np
 import pytest
 from op_cases import CASES
 from random_graphs import RandomGraph
-from support import WORLD, assert_close, bfloat16, feed_of, graph_of, in_stock_onnxruntime, widened
+from support import WORLD, assert_close, bfloat16, feed_of, graph_of, in_stock_onnxruntime, through_fp32, widened
 
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.cli import main
-
-
-def through_fp32(function, arrays):
-    """numpy cannot hand bfloat16 to onnxruntime, so it is cast at the graph's edge."""
-
-    def cast(x, is_needed, dtype):
-        return ops.Cast(x, dst_type=dtype) if is_needed else x
-
-    def wrapped(*inputs):
-        results = function(
-            *(cast(x, a.dtype == bfloat16, DataType.DT_BF16) for x, a in zip(inputs, arrays, strict=True))
-        )
-        results = results if isinstance(results, list | tuple) else [results]
-        return [cast(y, y.data_type is DataType.DT_BF16, DataType.DT_FLOAT) for y in results]
-
-    return wrapped, [np.float32(a) if a.dtype == bfloat16 else a for a in arrays]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -51,6 +35,24 @@ def test_random_graphs():
             np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4, err_msg=str(seed))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_random_backward_graphs_in_an_export_and_on_the_engine(dtype):
+    """They use many values twice, and give onnxruntime's optimiser products and transposes to fuse."""
+    tolerance = 1e-3 if dtype is np.float32 else 1e-9
+    for seed in range(80):
+        made = RandomGraph(seed, dtype, with_gradients=True)
+        results = gs.simulate(made.graph, made.feeds, engine="onnxruntime")
+        needs_erf = any(node.op.name == "GeluV2" for node in made.graph.nodes)
+        if dtype is np.float32 or not needs_erf:
+            results.append(in_stock_onnxruntime(made.graph, made.feeds))
+        (expected,) = gs.simulate(made.graph, made.feeds, disable_passes=["all"])
+        for outputs in results:
+            for got, want in zip(outputs, expected, strict=True):
+                atol = tolerance * max(1, abs(want).max())
+                np.testing.assert_allclose(got, want, rtol=0, atol=atol, err_msg=str(seed))
+
+
 @pytest.mark.parametrize(
     ("cond", "expected"), [(np.array(2), 7), (np.array(0), -3), (np.zeros(1), 7), (np.zeros(0), -3)]
 )
@@ -63,6 +65,7 @@ def test_if(cond, expected):
     ]
 
 
+@pytest.mark.slow
 def test_weights_over_2_gb(tmp_path):
     b = gs.GraphBuilder()
     table = np.zeros((2300, 1 << 18), np.float32)

@@ -113,7 +113,9 @@ def test_attention_is_fused_with_its_cache_only_where_that_is_the_same(monkeypat
                 np.testing.assert_allclose(session.run(graph, feeds)[0], want, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [*PASS_NAMES, "all of them", "onnxruntime"])
+@pytest.mark.parametrize(
+    "name", [*PASS_NAMES, *(pytest.param(name, marks=pytest.mark.slow) for name in ("all of them", "onnxruntime"))]
+)
 def test_random_graphs_keep_their_results(name):
     skipped = [other for other in PASS_NAMES if name in PASS_NAMES and other != name]
     for seed in range(60 if name in PASS_NAMES else 200):

@@ -178,12 +178,13 @@ def test_every_operator_has_a_gradient_that_is_tested_or_says_why_not():
 @each_case
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
 def test_matches_autograd(case, engine):
-    for dtype, scale in [(np.float64, 100), (np.float32, 10), (np.float16, 40)][: 3 if engine == "torch" else 2]:
+    scales = {"float64": 100, "float32": 10, "float16": 40}
+    for dtype in (np.float64, np.float32, np.float16):
         arrays = case.arrays(0, dtype)
         got = compute(gradients_of(case.function), *arrays, engine=engine)
         assert [dx.dtype for dx in got] == [x.dtype for x in arrays if x.dtype.kind == "f"]
         for dx, want in zip(got, by_autograd(case.reference, arrays), strict=True):
-            assert_close(dx, want, scale if dx.dtype == dtype else 1e10)
+            assert_close(dx, want, scales[dx.dtype.name])
 
 
 @each_case

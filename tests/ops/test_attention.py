@@ -57,6 +57,7 @@ def in_layout(x, layout):
     return x if layout == "BSND" else x.reshape(*x.shape[:2], -1)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.integers(0, 2**32))
 def test_matches_the_reference_in_every_combination(world, seed):
@@ -237,6 +238,7 @@ def test_a_causal_mode_refuses_a_mask_that_it_would_ignore():
         compute(lambda x, m: ops.PromptFlashAttention(x, x, x, None, m, num_heads=1, sparse_mode=2), x, ~TRIANGLE)
 
 
+@pytest.mark.slow
 def test_a_long_sequence_fits_where_its_scores_would_not():
     """The 2 GB of scores cannot be allocated under this limit. benchmarks/memory.py measures the peak."""
     if sys.platform != "linux":
