@@ -9,6 +9,7 @@ from support import WORLD, assert_close, bfloat16, feed_of, graph_of, in_stock_o
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.cli import main
+from graphsdk.transforms.precision import in_float64
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -39,7 +40,7 @@ def test_random_graphs():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_random_backward_graphs_in_an_export_and_on_the_engine(dtype):
     """They use many values twice, and give onnxruntime's optimiser products and transposes to fuse."""
-    tolerance = 1e-3 if dtype is np.float32 else 1e-9
+    tolerance = 1e-4 if dtype is np.float32 else 1e-9
     for seed in range(80):
         made = RandomGraph(seed, dtype, with_gradients=True)
         results = gs.simulate(made.graph, made.feeds, engine="onnxruntime")
@@ -47,9 +48,11 @@ def test_random_backward_graphs_in_an_export_and_on_the_engine(dtype):
         if dtype is np.float32 or not needs_erf:
             results.append(in_stock_onnxruntime(made.graph, made.feeds))
         (expected,) = gs.simulate(made.graph, made.feeds, disable_passes=["all"])
+        (exact,) = gs.simulate(in_float64(made.graph), made.feeds)
         for outputs in results:
-            for got, want in zip(outputs, expected, strict=True):
-                atol = tolerance * max(1, abs(want).max())
+            for got, on_torch, want in zip(outputs, expected, exact, strict=True):
+                # Some graphs take the sine of a large number, and so magnify any rounding.
+                atol = tolerance * max(1, abs(want).max()) + 10 * abs(on_torch - want).max()
                 np.testing.assert_allclose(got, want, rtol=0, atol=atol, err_msg=str(seed))
 
 

@@ -18,7 +18,8 @@ from graphsdk.runtime.kernels.registry import (
 )
 from graphsdk.runtime.tensors import TORCH
 
-_SQUARES_AT_ONCE = 1 << 17  # so that they stay in the cache
+_SQUARES_PER_ROW = 1024  # few enough to add one after another
+_MAX_STORED_SQUARES = 1 << 15
 
 
 def _sum_axis_by_axis(node: Node, axes: Sequence[int]) -> Kernel:
@@ -59,12 +60,14 @@ def reduce(node: Node) -> Kernel:
 
 @kernel("SumOfSquares")
 def sum_of_squares(node: Node) -> Kernel:
-    """torch.sum adds in a tree. torch.dot would be one pass, but adds in a row and loses digits."""
+    """torch.dot loses digits on a long tensor. So short rows are summed in one pass, and then added in a tree."""
 
     def run(x: Tensor) -> Tensor:
-        if x.numel() <= _SQUARES_AT_ONCE:
+        if x.numel() <= _MAX_STORED_SQUARES:
             return (x * x).sum()
-        return torch.stack([(part * part).sum() for part in x.reshape(-1).split(_SQUARES_AT_ONCE)]).sum()
+        flat, in_rows = x.reshape(-1), x.numel() - x.numel() % _SQUARES_PER_ROW
+        norms: Tensor = torch.linalg.vector_norm(flat[:in_rows].view(-1, _SQUARES_PER_ROW), dim=1)
+        return torch.cat([norms, flat[in_rows:]]).square_().sum()
 
     return run
 
