@@ -25,7 +25,7 @@ from graphsdk.cli.common import (
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.launch.job import Job
 from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
-from graphsdk.models.gguf.conversion import check_is_unquantized
+from graphsdk.models.gguf.conversion import check_can_quantize
 from graphsdk.models.sampling import Sampling
 from graphsdk.models.text import Vocabulary
 from graphsdk.optional import optional_module
@@ -75,7 +75,7 @@ def generate(arguments: argparse.Namespace) -> None:
     rules, end_tokens = checkpoint.token_rules(), checkpoint.end_tokens()
     build_from(checkpoint, 1, True)  # Downloads the weights, and finds what is wrong before any rank starts.
     if arguments.quantize:
-        check_is_unquantized(checkpoint.name, checkpoint.used)
+        check_can_quantize(checkpoint.name, checkpoint.used)
     order = {
         "model": str(checkpoint.path.absolute()),
         "commit": checkpoint.commit,

@@ -79,6 +79,13 @@ def test_what_gguf_cannot_hold_is_refused(folder, capsys, later, message):
     assert not Path("m.gguf").exists()
 
 
+def test_a_tokenizer_that_splits_special_tokens_is_refused(folder, capsys):
+    model = folder("llama")
+    edit_json(model / "tokenizer_config.json", split_special_tokens=True)
+    assert main(["quantize", str(model), "m.gguf", "f32"]) == 1
+    assert "split_special_tokens" in capsys.readouterr().err
+
+
 def test_rules_for_tokens_a_window_and_special_tokens_are_kept(folder):
     model = folder("llama")
     rules = {"repetition_penalty": 1.25, "no_repeat_ngram_size": 3, "min_new_tokens": 2, "begin_suppress_tokens": [9]}

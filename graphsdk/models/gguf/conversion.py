@@ -49,7 +49,7 @@ def _refuse_quantized(model: str, tensors: Mapping[str, Weight]) -> None:
             )
 
 
-def check_is_unquantized(model: str, tensors: Mapping[str, Weight]) -> None:
+def check_can_quantize(model: str, tensors: Mapping[str, Weight]) -> None:
     """Refuse to quantize a quantized model while it loads, unless some of its matrices would be held in fp32."""
     decoded_types = {_block_type(weight) for weight in tensors.values() if weight.dtype not in dtypes.BLOCKS}
     if not any(decoded_types):

@@ -42,6 +42,11 @@ _SAMPLED_TOKENS = 2000
 def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """llama.cpp's keys; and the whole tokenizer too, if those do not give it back."""
     tokenizer = checkpoint.tokenizer()
+    if tokenizer.encode_special_tokens:
+        raise ModelError(
+            f"{checkpoint.name} sets split_special_tokens in tokenizer_config.json, which GGUF cannot hold; "
+            "run the model from its folder, or quantize a copy without that setting"
+        )
     whole = tokenizer.to_str()
     parsed = json.loads(whole)
     vocabulary = _tokens(checkpoint, tokenizer, parsed)
