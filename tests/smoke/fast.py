@@ -1,4 +1,4 @@
-"""With the extra `fast`: the onnxruntime engine, with cached attention."""
+"""With the extra `fast`: the onnxruntime engine, with cached attention, and an export in onnxruntime."""
 
 import resource
 import sys
@@ -67,6 +67,17 @@ def run_on_two_ranks():
             np.testing.assert_allclose(y, expected, atol=1e-2)
 
 
+def run_an_export():
+    import onnxruntime  # after graphsdk, which turns its telemetry off
+
+    b = gs.GraphBuilder()
+    graph = b.build_and_reset([ops.Cos(b.create_input(0, name="x", data_type=DataType.DT_DOUBLE, shape=[5]))])
+    x = rng.standard_normal(5)
+    (y,) = onnxruntime.InferenceSession(str(gs.export_onnx(graph, "g.onnx"))).run(None, {"x": x})
+    np.testing.assert_allclose(y, np.cos(x), rtol=1e-12)
+
+
 assert_extras("fast")
 attend_in_linear_memory()
 run_on_two_ranks()
+run_an_export()
