@@ -42,7 +42,7 @@ def install(extra):
     UNFINISHED.touch()
     if fresh:
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    pip = [PYTHON, "-m", "pip", "install", "--constraint", "constraints.txt"]
+    pip = [PYTHON, "-m", "pip", "install", "--disable-pip-version-check", "--constraint", "constraints.txt"]
     log = subprocess.run(
         [*pip, "--editable", f".[{extra}]" if extra else "."],
         cwd=ROOT,

@@ -52,7 +52,7 @@ def pins(requirements):
 def run(*command, cwd=ROOT):
     # PYTHONPATH could put this checkout, or newer packages, before what is installed.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["ORT_DISABLE_TELEMETRY"] = "1"
+    environment |= {"ORT_DISABLE_TELEMETRY": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     subprocess.run(list(map(str, command)), cwd=cwd, env=environment, check=True, timeout=SECONDS)
 
 

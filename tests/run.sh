@@ -16,7 +16,7 @@ done
 
 ensure_venv dev
 cd "$ROOT"
-export ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+export ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 if [ "$markers" = "not slow" ]; then
   export HF_HUB_OFFLINE=1
 fi
