@@ -35,7 +35,7 @@ def add_commands(commands: Commands) -> None:
         metavar="DIR",
         type=Path,
         required=True,
-        help="gets rank<r>.npz for each rank, and loses those of higher ranks",
+        help="gets rank<r>.npz for each rank; such files of ranks that this world lacks are removed",
     )
     add_backends(parser, "gloo", "torch")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="how long a rank waits for the others")

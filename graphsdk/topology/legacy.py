@@ -1,6 +1,7 @@
 """Rank tables with no version, which list groups of instances. Every scalar is a string."""
 
 import string
+from collections.abc import Sequence
 
 from graphsdk.topology.fields import Field, as_json
 from graphsdk.topology.reader import Entry, Reader
@@ -11,10 +12,13 @@ _LAB_SERVER_SIZES = (1, 2, 4, 8, 16)
 class _LegacyReader(Reader):
     """All groups merge into one world."""
 
+    def __init__(self, root: Field, chips: Sequence[str]) -> None:
+        super().__init__(root, chips)
+        self._cards: list[Field] = []  # in the order of the file, as `entries` is at first
+
     def read(self) -> None:
         groups = self.root["group_list"].objects("group")
         self.check_count(self.root["group_count"], len(groups), "groups")
-        self._cards: list[Field] = []  # in the order of the file, as `entries` is at first
         for group in groups:
             group.lenient()["group_name"].label(may_be_empty=True)
             instances = group["instance_list"].objects("instance")
@@ -53,8 +57,11 @@ class _LegacyReader(Reader):
 class CloudReader(_LegacyReader):
     """An instance is a pod with some cards of a server, and the ranks follow from where the cards are."""
 
+    def __init__(self, root: Field, chips: Sequence[str]) -> None:
+        super().__init__(root, chips)
+        self._pod_names: list[str | None] = []  # one for each of `entries`
+
     def read(self) -> None:
-        self._pod_names: list[str | None] = []  # of each card, in the order of the file
         super().read()
         for card, entry in zip(self._cards, self.entries, strict=True):
             self.check_device_fits_910(card["device_id"], entry.device)

@@ -1,5 +1,7 @@
 """Rank tables of versions 1.0 and 1.2, which list servers and their cards. Every scalar is a string."""
 
+from collections.abc import Sequence
+
 from graphsdk.topology.fields import Field, as_json
 from graphsdk.topology.reader import Entry, Reader
 
@@ -7,12 +9,16 @@ _LEAVE_OUT = "leave the field out"
 
 
 class ServerListReader(Reader):
+    def __init__(self, root: Field, chips: Sequence[str]) -> None:
+        super().__init__(root, chips)
+        self._is_version_1_2 = str(root["version"].value) == "1.2"
+        self._cards: dict[str | None, list[Field]] = {}  # by server
+        self._servers_of_pods: list[tuple[Field, list[str]]] = []  # each super_pod_id, with its servers
+
     def read(self) -> None:
         servers = self.root["server_list"].objects("server")
-        # Only the manual of 1.0 demands the count.
-        count = self.root.optional("server_count") if self._is_version_1_2() else self.root["server_count"]
-        if count or not self._is_version_1_2():
-            self.check_count(count, len(servers), "servers")
+        if not self._is_version_1_2 or self.root.optional("server_count"):  # Only the manual of 1.0 demands it.
+            self.check_count(self.root["server_count"], len(servers), "servers")
 
         pod_list = self.root.optional("super_pod_list")
         pods = pod_list.objects("super pod") if pod_list.value else []
@@ -21,16 +27,11 @@ class ServerListReader(Reader):
         # The cards of one server, or of one super pod, reach each other without a network.
         needs_addresses = len(servers) > 1 and len(pods) != 1
 
-        self._cards: dict[str | None, list[Field]] = {}
-        self._servers_of_pods: list[tuple[Field, list[str]]] = []
         for server in servers:
             self._read_server(server, needs_addresses)
         for pod in pods:
             self._read_super_pod(pod)
         self._check_cards_outside_pods(pod_list)
-
-    def _is_version_1_2(self) -> bool:
-        return str(self.root["version"].value) == "1.2"
 
     def _read_server(self, server: Field, needs_addresses: bool) -> None:
         id_field = server["server_id"]
@@ -119,7 +120,7 @@ class ServerListReader(Reader):
                 continue
             if self._servers_of_pods:
                 pod_list.warn(f"no super pod lists the server {as_json(name)}; add it to one")
-            for card in cards if self._is_version_1_2() else ():
+            for card in cards if self._is_version_1_2 else ():
                 if field := card.lenient().optional("super_device_id"):
                     field.number(quoted=True)
 
