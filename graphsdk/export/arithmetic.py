@@ -41,7 +41,10 @@ def _power(e: Emitter, node: Node) -> str:
 
 @lowers("Maximum", "Minimum")
 def _extreme(e: Emitter, node: Node) -> str:
-    return e.op("Max" if node.op.name == "Maximum" else "Min", *_promoted(e, node))
+    (x1, x2), is_maximum = _promoted(e, node), node.op.name == "Maximum"
+    if e.dtypes[x1] is dtypes.INT64:  # The Max and Min of onnxruntime 1.28 misorder values from 2^31 on.
+        return e.where(e.test("Greater" if is_maximum else "Less", x1, x2), x1, x2)
+    return e.op("Max" if is_maximum else "Min", x1, x2)
 
 
 @lowers(*_TESTS)

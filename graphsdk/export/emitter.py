@@ -128,20 +128,20 @@ class Emitter:
             for names in (node.input, node.output):
                 names[:] = [new_names.get(name, name) for name in names]
 
-    def hide_scalars(self, source: str) -> None:
+    def enable_opaque(self, source: str) -> None:
         """Make `opaque` take effect, with a zero that seems to depend on `source`: the sum of none of its elements."""
         nothing = self.op("Slice", self.reshape(source, -1), self.ints(0), self.ints(0))
         self._opaque_zero = self.op("ReduceSum", self.cast(nothing, dtypes.FP32), keepdims=0)
 
-    def opaque(self, scalar: str) -> str:
-        """The same float, in a form that onnxruntime's optimiser cannot take for a constant.
+    def opaque(self, name: str) -> str:
+        """The same floats, in a form that onnxruntime's optimiser cannot see through.
 
         It rounds constant scalars to fp32, drops those that then look like 0 or 1, and moves factors across products.
         The engine turns those rewrites off, but an exported model meets them.
         """
         if self._opaque_zero is None:
-            return scalar
-        return self.op("Sub", scalar, self.cast(self._opaque_zero, self.dtypes[scalar]))
+            return name
+        return self.op("Sub", name, self.cast(self._opaque_zero, self.dtypes[name]))
 
     def operand(self, value: Value, dtype: DataType) -> str:
         """A value for an Add, Sub, Mul or Div. It is opaque if it is a float that may be constant and tiny."""

@@ -55,6 +55,7 @@ def _layer_norm(e: Emitter, node: Node) -> list[str | None]:
     rest: list[str | None] = [] if node.op.name == "LayerNorm" else [total]
     fits_one_node = start == spanned and not has_statistics and not is_long_sum(shape, axes) and 0 not in shape
     if fits_one_node and e.dtypes[x] is dtypes.FP32:
+        x = e.opaque(x)  # Fused with an Add before it, onnxruntime 1.28 loses the variance where the mean is large.
         return [e.op("LayerNormalization", x, gamma, beta, axis=start, epsilon=epsilon), *rest]
     mean = reductions.mean(e, x, shape, axes)
     centred = e.op("Sub", x, mean)

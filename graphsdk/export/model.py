@@ -74,7 +74,7 @@ def _lower(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, Tens
             raise GraphError(
                 f"cannot export {value.node.label}: ONNX needs its rank; give the inputs shapes, with names for sizes"
             )
-    e.hide_scalars(next(iter(inputs), None) or e.ints(0))
+    e.enable_opaque(next(iter(inputs), None) or e.ints(0))
     for node in graph.nodes:
         try:
             if node.op.name not in ("Data", "Variable"):

@@ -46,6 +46,11 @@ def any_along(e: Emitter, flags: str, axes: Sequence[int]) -> str:
 
 def extreme(e: Emitter, kind: str, x: str, axes: Sequence[int]) -> str:
     """ReduceMax or ReduceMin, or NaN where there is one, over axes that stay with size 1."""
+    if e.dtypes[x] is dtypes.INT64:  # Those of onnxruntime 1.28 misorder values from 2^31 on; its searches do not.
+        for axis in axes:
+            index = e.op("ArgMax" if kind == "ReduceMax" else "ArgMin", x, axis=axis)
+            x = e.op("GatherElements", x, index, axis=axis)
+        return x
     found = e.op(kind, x, e.ints(*axes))
     if e.dtypes[x] not in dtypes.FLOATS:
         return found

@@ -39,6 +39,8 @@ _UNSOUND_REWRITES = [
     "NoopElimination",  # drops x + 1e-60 and x * (1 + 1e-10) in double
     "DivMulFusion",  # turns (1 / x) * y into y / x
     "MatMulScaleFusion",  # moves a factor across a product, and rounds it to fp32
+    "SkipLayerNormFusion",  # In onnxruntime 1.28, these two lose the variance where the mean is large.
+    "EmbedLayerNormFusion",
 ]
 
 # If onnxruntime was imported before graphsdk, it has not seen the variable. This stops what can still be stopped.

@@ -77,6 +77,15 @@ def test_integers_are_exact_and_wrap_around(target):
 
 
 @each_target
+def test_int64_keeps_its_order_beyond_32_bits(target):
+    def function(x):
+        return [ops.ReduceMax(x, [0]), ops.ReduceMin(x, [0]), ops.Maximum(x, x[::-1]), ops.Minimum(x, x[::-1])]
+
+    got = compute_on(target, function, [1] * 8 + [2**31] * 8)
+    assert_equal(got, [2**31, 1, [2**31] * 16, [1] * 16])
+
+
+@each_target
 def test_nan_is_the_largest_and_spreads(target):
     def function(x):
         searches = [ops.ArgMax(x, 0), ops.TopKV2(x, 4).indices, ops.TopKV2(x, 4, largest=False).indices]
@@ -170,6 +179,16 @@ def test_onnxruntimes_optimiser_changes_nothing(target):
     x, w = map(widened, arrays)
     with compiled_for(target, in_fp32, arrays, named_rows) as run:
         assert_relative(run(*arrays), [x * 1e-30 @ w, -x[::-1], w @ w])
+
+
+@each_target
+def test_a_norm_of_a_sum_with_a_large_mean(target):
+    def function(x, y, gamma):
+        return ops.LayerNorm(x + y, gamma, gamma - 1, begin_norm_axis=-1, begin_params_axis=-1).y
+
+    signs = np.tile(np.float32([1, -1]), (1, 3, 32))
+    got = compute_on(target, function, np.full_like(signs, 10_000), signs, np.ones(64, np.float32))
+    assert_relative(got, [signs], 2e-3)
 
 
 def test_an_mlp_in_torchs_layout_trains_on_onnxruntime_and_as_an_export():
