@@ -63,7 +63,7 @@ def parse(text: str) -> Dim:
     return total
 
 
-# The next three work on the elements of shape tensors, where -1 is a number and None is unknown.
+# The next five work on the elements of shape tensors, where -1 is a number and None is unknown.
 
 
 def plus(a: Dim | None, b: Dim | None) -> Dim | None:
@@ -108,6 +108,21 @@ def over(a: Dim | None, b: Dim | None) -> Dim | None:
             rest.remove(name)
         quotient[tuple(rest)] = count / scale
     return _from_terms(quotient)
+
+
+def quotient(a: Dim | None, b: Dim | None) -> Dim | None:
+    """a / b rounded toward zero. With names it is known only if no feed can leave a remainder, or divide by zero."""
+    if a is None or not isinstance(b, int) or b == 0:
+        return None
+    if isinstance(a, int):
+        return int(Fraction(a, b))
+    is_exact = all((count / b).denominator == 1 for count in terms(a).values())
+    return over(a, b) if is_exact else None
+
+
+def may_be_negative(element: Dim | None) -> bool:
+    """Whether it is an expression in names that some feed could make negative, such as "n-3"."""
+    return isinstance(element, str) and any(count < 0 for count in terms(element).values())
 
 
 def to_element(dim: Dim) -> Dim | None:

@@ -23,6 +23,7 @@ from graphsdk.ir.node import WORLD_GROUP, RankSets
 
 MAX_GROUP_NAME = 128
 Replicated = bool | str | Sequence[str]
+_SIZE_PORT = Port("size", PortKind.STATIC, optional=False, dynamic=False)
 
 
 class GraphBuilder:
@@ -247,11 +248,7 @@ class GraphBuilder:
             if isinstance(value, str):
                 return self._size(dims.parse(value))
             if items is not None and any(isinstance(item, str | TensorHolder) for item in items):
-                parts = [
-                    self._literal(port, item, ()) if not isinstance(item, TensorHolder) else item for item in items
-                ]
-                rows = [part._apply("Reshape", part, [1]) for part in map(_as_int64, parts)]
-                return rows[0]._apply("ConcatV2", rows, 0, N=len(rows))
+                return self._sizes(items)
             return self.create_const(ArrayWeight(to_array(value, dtypes.INT64 if items == [] else None)))
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             raise RuleError(f"got all the outputs of an operator; pick one, such as .{value._fields[0]}")
@@ -261,8 +258,22 @@ class GraphBuilder:
         beside = next(peers, None) if port.kind is PortKind.OPERAND else None
         return self.create_const(ArrayWeight(to_array(value, beside=beside)))
 
-    def _size(self, dim: dims.Dim) -> TensorHolder:
-        """A named dimension as an int64 scalar, read with Shape from the input that has it."""
+    def _sizes(self, items: Sequence[Any], is_exact: bool = False) -> TensorHolder:
+        """An int64 vector from numbers, scalar tensors and expressions in named sizes. See `_size`."""
+        parts = []
+        for item in items:
+            if isinstance(item, str):
+                parts.append(self._size(dims.parse(item), is_exact))
+            else:
+                parts.append(item if isinstance(item, TensorHolder) else self._literal(_SIZE_PORT, item, ()))
+        rows = [part._apply("Reshape", part, [1]) for part in map(_as_int64, parts)]
+        return rows[0]._apply("ConcatV2", rows, 0, N=len(rows))
+
+    def _size(self, dim: dims.Dim, is_exact: bool = False) -> TensorHolder:
+        """A named dimension as an int64 scalar, read with Shape from the input that has it.
+
+        A division in it rounds toward zero. With `is_exact`, a remainder is an error in the run instead.
+        """
         if isinstance(dim, int):
             return self.create_const(dim)
         if dim.isidentifier():
@@ -280,7 +291,9 @@ class GraphBuilder:
                 term = term * self._size(name)
             total = term if total is None else total + term
         assert total is not None
-        return total if denominator == 1 else total / denominator
+        if denominator == 1:
+            return total
+        return total._apply("DivideSize", total, parts=denominator) if is_exact else total / denominator
 
 
 def variable_of(node: Node) -> Node:

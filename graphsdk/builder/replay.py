@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from graphsdk import dtypes
 from graphsdk.builder import scopes
 from graphsdk.builder.builder import GraphBuilder
 from graphsdk.builder.tensor import TensorHolder
 from graphsdk.dims import Dim
 from graphsdk.errors import SourceLocation
 from graphsdk.graph import Graph
-from graphsdk.ir import Node, OpDef, Port, PortKind, TensorType, Value
+from graphsdk.ir import Node, OpDef, TensorType, Value
 from graphsdk.ir.marks import without_clashes
 
 
@@ -33,8 +34,10 @@ class Replay:
         return TensorHolder(self.builder, new.node, new.index)
 
     def sizes(self, shape: Sequence[Dim]) -> Value:
-        """A vector of sizes, which may be names."""
-        return self.builder._literal(Port("shape", PortKind.STATIC, False, False), list(shape), ())._value
+        """A vector of sizes, which may be expressions in names. The run checks that their divisions are exact."""
+        if any(isinstance(size, str) for size in shape):
+            return self.builder._sizes(shape, is_exact=True)._value
+        return self.builder.create_const(list(shape), data_type=dtypes.INT64)._value
 
     def copy(self, node: Node, **changes: Any) -> Node:
         """Add the node under its own name, to stand for the old one. `changes` are those of `add_like`."""

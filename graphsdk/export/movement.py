@@ -25,6 +25,11 @@ def _shape(e: Emitter, node: Node) -> str:
     return e.shape(e.get(node.operands[0]))
 
 
+@lowers("DivideSize")
+def _divide_size(e: Emitter, node: Node) -> str:
+    return e.op("Squeeze", e.op("Div", e.vector(node.operands[0]), e.ints(node.attrs["parts"])))
+
+
 @lowers("Range")
 def _range(e: Emitter, node: Node) -> str:
     numbers = e.op("Range", *(e.op("Squeeze", e.vector(value)) for value in node.operands))

@@ -43,7 +43,7 @@ def _binary(
 
 
 _float = _unary(dtypes.FLOATS)
-_division = _binary(dtypes.NUMBERS, lambda x1, _: x1, dims.over)
+_division = _binary(dtypes.NUMBERS, lambda x1, _: x1, dims.quotient)
 _comparison = _binary(dtypes.ANY, lambda *_: dtypes.BOOL)
 
 

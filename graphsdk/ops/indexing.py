@@ -25,7 +25,8 @@ def _slice(x: TensorType, offsets: TensorType, size: TensorType) -> TensorType:
         slack = dims.plus(rest, dims.times(length, -1))
         if any(isinstance(number, int) and number < 0 for number in (starts[at], length, slack)):
             raise RuleError(f"offset {starts[at]} and size {lengths[at]} reach outside dimension {at}, of size {dim}")
-        shape.append(dims.from_element(length))
+        size_of_result = dims.from_element(length)
+        shape += [size_of_result] if length == rest else rules.unless_minus_one([size_of_result])
     result = x.with_shape(tuple(shape))
     if x.known and offsets.ints and result.is_static:
         return rules.with_known(result, x.known[offsets.ints[0] :][: result.sizes[0]])

@@ -88,6 +88,11 @@ def sizes(name: str, operand: TensorType) -> Shape | None:
     return tuple(map(dims.from_element, items))
 
 
+def unless_minus_one(given: Sequence[dims.Dim]) -> Shape:
+    """The sizes, for an operator that reads -1 as "the rest". An expression that a feed may make -1 is unknown."""
+    return tuple(dims.UNKNOWN if dims.may_be_negative(size) else size for size in given)
+
+
 def unknown_dims(shape: Shape | None) -> Shape | None:
     return None if shape is None else (dims.UNKNOWN,) * len(shape)
 

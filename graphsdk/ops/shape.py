@@ -36,6 +36,20 @@ def size_of(x: Tensor, dim: int) -> int | Tensor:
     return int(x.shape[dim]) if x.shape and dims.is_static(x.shape[dim]) else Shape(x, dtype=dtypes.INT64)[dim]
 
 
+def _divide_size(size: TensorType, *, parts: int) -> TensorType:
+    rules.check_scalar(size=size)
+    require(parts > 0, "parts must be at least 1")
+    (whole,) = rules.sizes("size", size) or (dims.UNKNOWN,)
+    part = dims.divide(whole, parts, "the size")
+    return TensorType(dtypes.INT64, (), (dims.to_element(part),))
+
+
+@operator(_divide_size)
+def DivideSize(size: Static, *, parts: int) -> Tensor:
+    """size / parts, as an int64 scalar. A remainder is an error, so unlike Div's, the result keeps a name: "n/2"."""
+    return emit(DivideSize, locals())
+
+
 def _range(start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
     rules.check_scalar(start=start, limit=limit, delta=delta)
     first, last = ((rules.elements(name, x) or (None,))[0] for name, x in (("start", start), ("limit", limit)))
@@ -43,7 +57,8 @@ def _range(start: TensorType, limit: TensorType, delta: TensorType) -> TensorTyp
     require(step != 0, "delta cannot be 0")
     if isinstance(first, int) and isinstance(last, int) and step is not None:
         return TensorType(dtypes.INT64, (len(range(first, last, step)),))
-    return TensorType(dtypes.INT64, (dims.from_element(last) if (first, step) == (0, 1) else dims.UNKNOWN,))
+    counts_to_limit = (first, step) == (0, 1) and not dims.may_be_negative(last)
+    return TensorType(dtypes.INT64, (dims.from_element(last) if counts_to_limit else dims.UNKNOWN,))
 
 
 @operator(_range)
@@ -102,13 +117,29 @@ def _reshape(x: TensorType, shape: TensorType, *, axis: int, num_axes: int) -> T
         new = rules.with_dim(new, at, dims.divide(count, rest, f"to fill {dims.show(new)}, the element count"))
     elif dims.differ(count, dims.product(new)):
         raise RuleError(f"{count} elements do not fill the shape {dims.show(new)}, which holds {dims.product(new)}")
+    elif count != dims.product(new):
+        new = rules.unless_minus_one(new)
     return rules.with_known(x.with_shape(x.shape[:start] + new + x.shape[stop:]), x.known)
 
 
 @operator(_reshape)
 def Reshape(x: Operand, shape: Static, *, axis: int = 0, num_axes: int = -1) -> Tensor:
     """`shape` may hold names and one -1, and 0 is a size of zero. It replaces `num_axes` dims from `axis` on."""
+    if isinstance(x, Tensor) and (axis, num_axes) == (0, -1) and _regroups_named_sizes(x, shape):
+        shape = x._builder._sizes(list(shape), is_exact=True)  # type: ignore[arg-type]
     return emit(Reshape, locals())
+
+
+def _regroups_named_sizes(x: Tensor, shape: Static) -> bool:
+    """Whether the shape is like ["n/2", 2] for an x of shape ["n"]: it fits only if its divisions are exact."""
+    if x.shape is None or not isinstance(shape, list | tuple):
+        return False
+    if not all(isinstance(size, str) or (isinstance(size, int) and size >= 0) for size in shape):
+        return False
+    if not any(isinstance(size, str) and "/" in size for size in shape):
+        return False
+    sizes = [dims.parse(size) if isinstance(size, str) else size for size in shape]
+    return dims.product(sizes) == dims.product(x.shape) != dims.UNKNOWN
 
 
 def _transpose(x: TensorType, perm: TensorType) -> TensorType:
@@ -228,6 +259,8 @@ def _split_v(x: TensorType, size_splits: TensorType, split_dim: TensorType, *, n
     require(not any(isinstance(part, int) and part < 0 for part in parts), "size_splits leaves a negative size")
     sizes = list(map(dims.from_element, parts))
     dims.merge(dims.total(sizes), x.shape[at], f"the sum of size_splits and dimension {at}")
+    if dims.total(sizes) != x.shape[at]:
+        sizes = list(rules.unless_minus_one(sizes))
     return [x.with_shape(rules.with_dim(x.shape, at, size)) for size in sizes]
 
 

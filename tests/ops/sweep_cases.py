@@ -7,7 +7,7 @@ from op_cases import CASES, Case, between, erf, fixed, gelu_tanh, layer_norm, of
 
 import graphsdk as gs
 from graphsdk import ops
-from graphsdk.ops import backward, dropout, fused, optimizers
+from graphsdk.ops import backward, dropout, fused, optimizers, shape
 from graphsdk.ops.define import emit_all
 
 FULL = [np.float32, np.float64]
@@ -116,6 +116,12 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
         lambda *x: ops.LayerNorm(*x, begin_norm_axis=-1, begin_params_axis=-1).y,
         lambda *x: layer_norm(*x, -1, 1e-7)[0],
         [(2, 3, 4), (4,), (4,)],
+    ),
+    Case(
+        "DivideSize",
+        lambda x: shape.DivideSize(ops.Shape(x)[0] * 3, parts=3),
+        lambda x: np.array(len(x)),
+        [(3, 4)],
     ),
     Case("If", negated_if, lambda _, x: -x, [fixed(1), (3, 4)]),
     Case("PromptFlashAttention", lambda *x: ops.PromptFlashAttention(*x, **HEADS), attention, [QUERY, KEY, KEY]),

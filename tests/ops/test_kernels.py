@@ -68,7 +68,7 @@ def test_every_compute_operator_has_a_case():
     with_own_tests |= {"ApplyAdam", "ApplyAdamW"}
     internal = {"FusedMatMul", "AddLayerNorm", "CachedAttention", "DropoutMask", "ApplyDropout", "AttentionWithDropout"}
     internal |= {name for name in vars(fixed) if name in REGISTRY}
-    internal |= {"SumOfSquares", "GeluGrad", "SumToShape", "StridedSliceGrad", "AttentionGrad"}
+    internal |= {"SumOfSquares", "GeluGrad", "SumToShape", "StridedSliceGrad", "AttentionGrad", "DivideSize"}
     assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | internal
     assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable", "HcomCheckLoss"} | internal
 

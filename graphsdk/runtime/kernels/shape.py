@@ -11,6 +11,12 @@ def shape(node: Node) -> Kernel:
     return lambda x: torch.tensor(x.shape, dtype=dtype)
 
 
+@kernel("DivideSize")
+def divide_size(node: Node) -> Kernel:
+    part = static(node, 0)[0] // node.attrs["parts"]
+    return lambda: torch.tensor(part)
+
+
 @kernel("Range")
 def range_(node: Node) -> Kernel:
     (start,), (count,), (step,) = static(node, 0), node.type.sizes, static(node, 2)
