@@ -11,12 +11,6 @@ from graphsdk.ops.elementwise import as_dtype, widened
 from graphsdk.ops.shape import count_of, shape_of
 from graphsdk.transforms.gradients.rules import Gradients, Tensor, rule, sum_to
 
-
-def _sigmoid_slope(x: Tensor) -> Tensor:
-    """Not y (1 - y), which has no digits left where y is near 1."""
-    return ops.Sigmoid(x) * ops.Sigmoid(-x)
-
-
 # From dy, x and y. Where y serves, x can be freed or overwritten.
 _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "Neg": lambda dy, x, y: -dy,
@@ -28,9 +22,9 @@ _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "Rsqrt": lambda dy, x, y: widened(dy) * -0.5 * y * y * y,
     "Sin": lambda dy, x, y: dy * ops.Cos(x),
     "Cos": lambda dy, x, y: -dy * ops.Sin(x),
-    "Tanh": lambda dy, x, y: dy * (_sigmoid_slope(widened(x) * 2) * 4),
+    "Tanh": lambda dy, x, y: dy * (1 - widened(y) * y),
     "Erf": lambda dy, x, y: dy * ops.Exp(-widened(x) * x) * (2 / math.sqrt(math.pi)),
-    "Sigmoid": lambda dy, x, y: dy * _sigmoid_slope(widened(x)),
+    "Sigmoid": lambda dy, x, y: dy * (y * (1 - y)),
 }
 
 
