@@ -71,10 +71,10 @@ def run_an_export():
     import onnxruntime  # after graphsdk, which turns its telemetry off
 
     b = gs.GraphBuilder()
-    graph = b.build_and_reset([ops.Cos(b.create_input(0, name="x", data_type=DataType.DT_DOUBLE, shape=[5]))])
+    graph = b.build_and_reset([ops.Tanh(b.create_input(0, name="x", data_type=DataType.DT_DOUBLE, shape=[5]))])
     x = rng.standard_normal(5)
     (y,) = onnxruntime.InferenceSession(str(gs.export_onnx(graph, "g.onnx"))).run(None, {"x": x})
-    np.testing.assert_allclose(y, np.cos(x), rtol=1e-12)
+    np.testing.assert_allclose(y, np.tanh(x), rtol=1e-12)
 
 
 assert_extras("fast")

@@ -13,6 +13,7 @@ import tokenizers
 from common import assert_extras, command
 
 import graphsdk as gs
+from graphsdk import blocks
 
 WIDTH, SPECIAL_TOKENS = 64, ["<end>", "<user>", "<bot>"]
 TEMPLATE = "{% for m in messages %}<user>{{ m.content }}{{ eos_token }}{% break %}{% endfor %}<bot>"
@@ -64,6 +65,11 @@ def quantize():
         assert error < tolerance, f"{name} is off by {error:.1%}"
 
 
+def decode_the_types_of_stock_files():
+    for name in ("Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "TQ2_0", "MXFP4", "NVFP4"):
+        assert blocks.can_decode(name), f"gguf cannot decode {name}"
+
+
 def chat():
     """The template and the tokenizer that went through GGUF, on two ranks, against the folder and a typed prompt."""
     typed = generated("tiny", "--prompt", "<user>the thing<end><bot>")
@@ -91,6 +97,7 @@ def download():
 assert_extras("models")
 write_tiny_llama(Path("tiny"))
 quantize()
+decode_the_types_of_stock_files()
 chat()
 keep_a_template_in_its_sandbox()
 download()
