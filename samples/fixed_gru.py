@@ -39,7 +39,7 @@ def build(is_training):
         h = h + update * (ops.Tanh(linear("new", ops.ConcatV2([x[:, t], reset * h], 1), HIDDEN)) - h)
     scores = ops.Sigmoid(linear("out", h, CLASSES))
     if not is_training:
-        return b.build_and_reset([ops.ArgMax(scores, 1)])
+        return b.build_and_reset([ops.ArgMaxV2(scores, 1)])
     loss = ops.MseLoss(scores, b.create_input(1, name="target", shape=["batch", CLASSES]))
     training.minimize(loss, training.Adam(0.01))
     return b.build_and_reset([loss])

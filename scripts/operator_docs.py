@@ -25,26 +25,11 @@ FAMILIES = [
     "control",
     "state",
 ]
-INTRODUCTION = """\
-# Operators
-
-<!-- Written by scripts/operator_docs.py from the code; edit the docstrings, not this page. -->
-
-`graphsdk.ops` has GE's operators under GE's names, with inputs first and attributes after them. Where GE's
-behaviour is not documented, the text below states graphsdk's choice. An attribute value or input that is not
-implemented is refused by name. `use_locking`, `comm_turn` and `tuning_config` are scheduling hints and change nothing.
-
-- **Dtypes.** Wherever a float is allowed, fp16, bf16, fp32 and double all are, though a card takes fewer. Reducing
-  collectives take floats and signed integers, and the others take unsigned integers too; none takes bool.
-- **Promotion.** A float beside an integer or bool keeps its dtype. Two different floats give fp32, or double if one is
-  double. Two integers give the smallest type that holds both. Integer arithmetic wraps.
-- **Literals.** A number, list or array may stand for a tensor. Python numbers take the dtype of the tensor beside
-  them, and one that does not fit it is an error. Shapes may hold names, as in `Reshape(x, ["batch", -1])`.
-"""
+INTRODUCTION = Path(__file__).with_name("operators_introduction.md")
 
 
 def render():
-    parts, left = [INTRODUCTION], set(ops.__all__)
+    parts, left = [INTRODUCTION.read_text()], set(ops.__all__)
     for family in FAMILIES:
         module = sys.modules[f"graphsdk.ops.{family}"]
         parts.append(f"## {family}\n\n{inspect.getdoc(module)}\n")

@@ -165,6 +165,17 @@ CASES = [
     Case("Relu", ops.Relu, lambda x: np.maximum(x, 0), ONE, NUMBERS),
     Case("Exp", ops.Exp, np.exp, ONE),
     Case("Log", ops.Log, np.log, POSITIVE),
+    Case("Exp to a base", lambda x: ops.Exp(x, base=2, scale=0.5, shift=-1), lambda x: 2 ** (0.5 * x - 1), ONE),
+    Case("Log to a base", lambda x: ops.Log(x, base=10, scale=0.5, shift=3), lambda x: np.log10(0.5 * x + 3), POSITIVE),
+    Case(
+        "Range that is closed",
+        lambda x: (
+            [ops.Range(0, ops.Shape(x)[0], step, is_closed=True) for step in (1, 4)]
+            + [ops.Range(ops.Shape(x)[0], 0, -2, is_closed=True)]
+        ),
+        lambda x: [np.arange(0, len(x) + 1), np.arange(0, len(x) + 1, 4), np.arange(len(x), -1, -2)],
+        [(6,)],
+    ),
     Case("Sqrt", ops.Sqrt, np.sqrt, POSITIVE),
     Case("Rsqrt", ops.Rsqrt, lambda x: 1 / np.sqrt(x), POSITIVE),
     Case("Sin", ops.Sin, np.sin, ONE),
@@ -191,7 +202,8 @@ CASES = [
     Case("Cast to int", lambda x: ops.Cast(x, dst_type=DataType.DT_INT32), lambda x: x.astype(np.int32), ONE, ANY),
     Case("Cast to half", lambda x: ops.Cast(x, dst_type=DataType.DT_FLOAT16), lambda x: x, ONE, ANY),
     Case("Cast to bool", lambda x: ops.Cast(x, dst_type=DataType.DT_BOOL), lambda x: x != 0, ONE, ANY),
-    Case("Select", ops.Select, np.where, [of(bool, 2, 1), *PAIR], ANY),
+    Case("Select", ops.Select, np.where, [of(bool, 1, 2, 1), *PAIR], ANY),
+    Case("SelectV2", ops.SelectV2, np.where, [of(bool, 2, 1), *PAIR], ANY),
     Case("MaskedFill", lambda x, m: ops.MaskedFill(x, m, -3), lambda x, m: np.where(m, -3, x), [*ONE, of(bool, 3, 1)]),
     Case("Shape", ops.Shape, lambda x: np.array(x.shape), ONE, [np.float32, bool]),
     Case("Fill", lambda v: ops.Fill([2, 3], v), lambda v: np.full((2, 3), v), [()], ANY),
@@ -258,6 +270,7 @@ CASES = [
     Case("ReduceMean", lambda x: ops.ReduceMean(x, 1, keep_dims=True), lambda x: x.mean(1, keepdims=True), ONE),
     Case("ReduceMax", lambda x: ops.ReduceMax(x, [1, 2]), lambda x: x.max((1, 2)), ONE, NUMBERS),
     Case("ReduceMin", lambda x: ops.ReduceMin(x, [0]), lambda x: x.min(0), ONE, NUMBERS),
+    Case("ArgMaxV2", lambda x: ops.ArgMaxV2(x, 1), lambda x: x.argmax(1), [(3, 20, 2)], NUMBERS),
     Case("ArgMax", lambda x: ops.ArgMax(x, -2), lambda x: x.argmax(-2), [(3, 20, 2)], NUMBERS),
     Case("TopKV2", lambda x: ops.TopKV2(x, 3), lambda x: top_k(x, 3, -1), [(4, 30)], NUMBERS),
     Case(

@@ -38,6 +38,7 @@ REMEDIES = {
     ),
     "counted-n-times": "add it after the all-reduce, or on one rank only, or divide it by the group's size",
     "already-reduced": "remove one of the all-reduces",
+    "select-alignment": "use SelectV2, which broadcasts as numpy does on a card too",
 }
 # These are about values, so only a run finds them.
 _REMEDIES_IN_A_RUN = {
@@ -46,7 +47,7 @@ _REMEDIES_IN_A_RUN = {
     ),
     "feeds-differ": "feed all ranks the same value, or leave replicated= out; a Program from shard takes whole feeds",
 }
-_WARNINGS = {"counted-n-times", "already-reduced", "feeds-differ", "unsummed-gradient"}
+_WARNINGS = {"counted-n-times", "already-reduced", "feeds-differ", "unsummed-gradient", "select-alignment"}
 
 
 class CheckWarning(UserWarning):

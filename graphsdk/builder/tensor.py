@@ -152,7 +152,7 @@ class TensorHolder:
         return self._apply("StridedSlice", self, begin, end, strides, **masks)
 
     def __bool__(self) -> NoReturn:
-        raise GraphError("a tensor has no value until the graph runs; to choose by it, use ops.Select or ops.If")
+        raise GraphError("a tensor has no value until the graph runs; to choose by it, use ops.SelectV2 or ops.If")
 
     def __iter__(self) -> NoReturn:
         raise GraphError("a tensor cannot be unpacked or looped over; index it, or use ops.Split")

@@ -7,6 +7,7 @@ from graphsdk.export import integers
 from graphsdk.export.emitter import Emitter, lowers, rank_of, wide
 from graphsdk.ir import Node, Value
 from graphsdk.ops import linalg
+from graphsdk.ops.elementwise import is_natural, log_of_base
 from graphsdk.ops.fused import GELU_CUBIC, GELU_LINEAR, activation_of
 
 _TESTS = {"Equal": "Equal", "NotEqual": "Equal", "Less": "Less", "Greater": "Greater"}
@@ -58,9 +59,21 @@ def _logical(e: Emitter, node: Node) -> str:
     return e.op(node.op.name.removeprefix("Logical"), *map(e.get, node.operands))
 
 
-@lowers("Neg", "Abs", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Erf")
+@lowers("Neg", "Abs", "Sqrt", "Sin", "Cos", "Tanh", "Erf")
 def _unary(e: Emitter, node: Node) -> str:
     return e.op(node.op.name, e.widened(node.operands[0]))
+
+
+@lowers("Exp", "Log")
+def _exp_or_log(e: Emitter, node: Node) -> str:
+    x = e.widened(node.operands[0])
+    if is_natural(node.attrs):
+        return e.op(node.op.name, x)
+    argument = e.op("Add", e.op("Mul", x, e.const(node.attrs["scale"], x)), e.const(node.attrs["shift"], x))
+    log_base = e.const(log_of_base(node.attrs), x)
+    if node.op.name == "Exp":
+        return e.op("Exp", e.op("Mul", argument, log_base))
+    return e.op("Div", e.op("Log", argument), log_base)
 
 
 @lowers("Identity", "StopGradient", "Cast", "Assign")
@@ -136,7 +149,7 @@ def _choose(e: Emitter, condition: str, choices: list[str], values: list[Value])
     return e.op("Mul", e.where(opposite, one, if_true), e.where(condition, one, if_false))
 
 
-@lowers("Select")
+@lowers("Select", "SelectV2")
 def _select(e: Emitter, node: Node) -> str:
     return _choose(e, e.get(node.operands[0]), _promoted(e, node), node.operands[1:])
 

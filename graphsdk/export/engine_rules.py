@@ -12,7 +12,8 @@ from graphsdk.ops.reduce import is_long_sum
 # These stay on torch. Its kernels refuse bad indices, lengths and divisors by name and attend in linear memory, which
 # the standard lowerings do not, and they need no extra steps for NaN and for exact integers.
 _ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "Shape", "Round", "Assign", "SumToShape"}
-_ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "TopKV2", "PromptFlashAttention", "IncreFlashAttention"}
+_ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "ArgMaxV2", "TopKV2"}
+_ON_TORCH |= {"PromptFlashAttention", "IncreFlashAttention"}
 _ON_TORCH |= {"DynamicQuant", "MoeGatingTopKSoftmax", "GroupedMatmulFinalizeRouting"}
 FLOATS_ONLY = {"Div", "RealDiv", "Pow", "ReduceSum", "Maximum", "Minimum"}
 INEXACT_IN_DOUBLE = {"Sin", "Cos"}  # Near their zeros, onnxruntime's have no correct digit.

@@ -32,7 +32,10 @@ def _divide_size(e: Emitter, node: Node) -> str:
 
 @lowers("Range")
 def _range(e: Emitter, node: Node) -> str:
-    numbers = e.op("Range", *(e.op("Squeeze", e.vector(value)) for value in node.operands))
+    start, limit, delta = (e.op("Squeeze", e.vector(value)) for value in node.operands)
+    if node.attrs["is_closed"]:
+        limit = e.op("Add", limit, e.op("Sign", delta))
+    numbers = e.op("Range", start, limit, delta)
     # onnxruntime turns a Gather by a Range into a Slice, which reads negative bounds otherwise.
     # The maximum of one tensor is a copy that it does not see through.
     return e.op("Max", numbers)

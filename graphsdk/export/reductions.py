@@ -81,7 +81,7 @@ def _sum_to_shape(e: Emitter, node: Node) -> str:
     return e.op("Reshape", summed, target, allowzero=1)
 
 
-@lowers("ArgMax")
+@lowers("ArgMax", "ArgMaxV2")
 def _arg_max(e: Emitter, node: Node) -> str:
     x, axis = e.widened(node.operands[0]), ints_of(node.operands[1])[0] % rank_of(node.operands[0])
     index = e.op("ArgMax", x, axis=axis, dtype=dtypes.INT64)

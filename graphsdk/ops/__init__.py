@@ -1,4 +1,4 @@
-"""GE's operators, under GE's names. docs/operators.md lists them."""
+"""GE's operators, under GE's names, and a few of graphsdk's own. docs/operators.md lists them."""
 
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.control import If
@@ -35,6 +35,7 @@ from graphsdk.ops.elementwise import (
     Round,
     Rsqrt,
     Select,
+    SelectV2,
     Sigmoid,
     Sin,
     Sqrt,
@@ -72,7 +73,7 @@ from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
-from graphsdk.ops.reduce import ArgMax, ReduceMax, ReduceMean, ReduceMin, ReduceSum, TopKV2
+from graphsdk.ops.reduce import ArgMax, ArgMaxV2, ReduceMax, ReduceMean, ReduceMin, ReduceSum, TopKV2
 from graphsdk.ops.shape import (
     BroadcastTo,
     ConcatV2,
@@ -95,6 +96,7 @@ __all__ = [
     "ApplyAdam",
     "ApplyAdamW",
     "ArgMax",
+    "ArgMaxV2",
     "Assign",
     "BatchMatMul",
     "BatchMatMulV2",
@@ -166,6 +168,7 @@ __all__ = [
     "Scatter",
     "ScatterElements",
     "Select",
+    "SelectV2",
     "Shape",
     "Sigmoid",
     "Sin",

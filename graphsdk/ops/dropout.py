@@ -151,7 +151,10 @@ def DropoutAttention(
     sparse_mode: SparseMode = 0,
     stream: int | None = None,
 ) -> Tensor:
-    """PromptFlashAttention with Dropout on the attention weights. It holds one byte for each weight."""
+    """PromptFlashAttention with Dropout on the attention weights. It holds one byte for each weight.
+
+    This is graphsdk's own operator; GE has none like it.
+    """
     attrs: dict[str, Any] = {"num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout}
     attrs |= {"pre_tokens": pre_tokens, "next_tokens": next_tokens, "sparse_mode": sparse_mode}
     attrs |= {"num_key_value_heads": num_key_value_heads}

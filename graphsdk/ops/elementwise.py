@@ -1,13 +1,15 @@
 """Element-wise operators. Those with several operands broadcast as numpy does."""
 
-from collections.abc import Callable
+import math
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from graphsdk import dims, dtypes
 from graphsdk.dims import Dim
 from graphsdk.dtypes import DataType
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import Node, TensorType
 from graphsdk.ir.opdef import TypeRule
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
@@ -167,15 +169,36 @@ def Relu(x: Operand) -> Tensor:
     return emit(Relu, locals())
 
 
-@operator(_float)
-def Exp(x: Operand) -> Tensor:
-    """e to the power x."""
+def _with_base(x: TensorType, *, base: float, **_: Any) -> TensorType:
+    require(base == -1 or base > 0, f"base must be above 0, or -1 for e; got {base}")
+    rules.check_dtype(dtypes.FLOATS, x=x)
+    return x
+
+
+def _logarithm(x: TensorType, *, base: float, **_: Any) -> TensorType:
+    require(base != 1, "there is no logarithm to the base 1")
+    return _with_base(x, base=base)
+
+
+def log_of_base(attrs: Mapping[str, Any]) -> float:
+    """The natural logarithm of the base of an Exp or a Log."""
+    return 1.0 if attrs["base"] == -1 else math.log(attrs["base"])
+
+
+def is_natural(attrs: Mapping[str, Any]) -> bool:
+    """Whether an Exp or a Log has the base e, and takes x as it is."""
+    return (attrs["base"], attrs["scale"], attrs["shift"]) == (-1, 1, 0)
+
+
+@operator(_with_base)
+def Exp(x: Operand, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> Tensor:
+    """`base` to the power shift + scale * x. A base of -1 stands for e."""
     return emit(Exp, locals())
 
 
-@operator(_float)
-def Log(x: Operand) -> Tensor:
-    """The natural logarithm."""
+@operator(_logarithm)
+def Log(x: Operand, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> Tensor:
+    """The logarithm of shift + scale * x to `base`. A base of -1 stands for e."""
     return emit(Log, locals())
 
 
@@ -291,9 +314,32 @@ def _select(condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType
 
 
 @operator(_select)
+def SelectV2(condition: Auxiliary, then: Operand, else_: Operand) -> Tensor:
+    """`then` where the condition is true, and `else_` elsewhere. All three broadcast."""
+    return emit(SelectV2, locals())
+
+
+@operator(_select)
 def Select(condition: Auxiliary, x1: Operand, x2: Operand) -> Tensor:
-    """x1 where the condition is true, else x2."""
-    return emit(Select, locals())
+    """The same as SelectV2, but not on a card: see [the differences from GE](#differences-from-ge).
+
+    It warns if the condition has fewer dimensions than the result, since a card would then pick other elements.
+    """
+    result = emit(Select, locals())
+    if problem := select_alignment_problem(result._node):
+        warnings.warn(f"{result._node.label}: {problem}; use SelectV2, which means the same on both", stacklevel=3)
+    return result
+
+
+def select_alignment_problem(node: Node) -> str | None:
+    """How a card would read this Select differently, if it would."""
+    condition, result = node.operands[0].type.shape, node.type.shape
+    if condition is None or result is None or len(condition) == len(result) or set(condition) <= {1}:
+        return None
+    return (
+        f"graphsdk lines the condition {dims.show(condition)} up with the last dimensions of {dims.show(result)}, "
+        "but a card lines it up with the first"
+    )
 
 
 def _masked_fill(x: TensorType, mask: TensorType, value: TensorType) -> TensorType:

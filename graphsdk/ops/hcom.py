@@ -177,13 +177,19 @@ _number = _collective(lambda **_: TensorType(dtypes.INT64, ()))
 
 @operator(_number, Effect.COMMUNICATION)
 def HcomRankId(builder: GraphBuilder, group: str) -> Tensor:
-    """This rank's place in the group, as an int64 scalar. It sends nothing, but all members must have the node."""
+    """This rank's place in the group, as an int64 scalar. It sends nothing, but all members must have the node.
+
+    This is graphsdk's own operator; GE has none like it.
+    """
     return emit(HcomRankId, locals())
 
 
 @operator(_number, Effect.COMMUNICATION)
 def HcomRankSize(builder: GraphBuilder, group: str) -> Tensor:
-    """The number of ranks in the group, likewise."""
+    """The number of ranks in the group, as an int64 scalar. All members must have the node.
+
+    This is graphsdk's own operator; GE has none like it.
+    """
     return emit(HcomRankSize, locals())
 
 

@@ -143,7 +143,10 @@ def GatherV2(
     return emit(GatherV2, locals())
 
 
-def _segment_sum(x: TensorType, segment_ids: TensorType, num_segments: TensorType) -> TensorType:
+def _segment_sum(
+    x: TensorType, segment_ids: TensorType, num_segments: TensorType, *, is_preprocessed: bool, **_: Any
+) -> TensorType:
+    require(not is_preprocessed, "is_preprocessed=True is not implemented")
     rules.check_dtype(dtypes.FLOATS | dtypes.INDICES, x=x)
     rules.check_dtype(dtypes.INDICES, segment_ids=segment_ids)
     rules.check_scalar(num_segments=num_segments)
@@ -155,8 +158,13 @@ def _segment_sum(x: TensorType, segment_ids: TensorType, num_segments: TensorTyp
 
 
 @operator(_segment_sum)
-def UnsortedSegmentSum(x: Operand, segment_ids: Auxiliary, num_segments: Static) -> Tensor:
-    """Row i is the sum of the parts of x whose id is i. The ids have the shape of x's first dimensions."""
+def UnsortedSegmentSum(
+    x: Operand, segment_ids: Auxiliary, num_segments: Static, *, is_preprocessed: bool = False, check_ids: bool = False
+) -> Tensor:
+    """Row i is the sum of the parts of x whose id is i. The ids have the shape of x's first dimensions.
+
+    An id out of range is an error, whatever `check_ids` is.
+    """
     return emit(UnsortedSegmentSum, locals())
 
 

@@ -80,8 +80,14 @@ def _arg_max(x: TensorType, dimension: TensorType, *, dtype: DataType) -> Tensor
 
 
 @operator(_arg_max)
-def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
+def ArgMaxV2(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
     """The index of the largest element along a dimension; the first, if there are several. NaN is the largest."""
+    return emit(ArgMaxV2, locals())
+
+
+@operator(_arg_max)
+def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
+    """The same as ArgMaxV2, which is GE's name for this signature."""
     return emit(ArgMax, locals())
 
 

@@ -50,11 +50,13 @@ def DivideSize(size: Static, *, parts: int) -> Tensor:
     return emit(DivideSize, locals())
 
 
-def _range(start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
+def _range(start: TensorType, limit: TensorType, delta: TensorType, *, is_closed: bool) -> TensorType:
     rules.check_scalar(start=start, limit=limit, delta=delta)
     first, last = ((rules.elements(name, x) or (None,))[0] for name, x in (("start", start), ("limit", limit)))
     step = rules.one_int("delta", delta)
     require(step != 0, "delta cannot be 0")
+    if is_closed and step is not None:
+        last = dims.plus(last, 1 if step > 0 else -1)
     if isinstance(first, int) and isinstance(last, int) and step is not None:
         return TensorType(dtypes.INT64, (len(range(first, last, step)),))
     counts_to_limit = (first, step) == (0, 1) and not dims.may_be_negative(last)
@@ -62,8 +64,8 @@ def _range(start: TensorType, limit: TensorType, delta: TensorType) -> TensorTyp
 
 
 @operator(_range)
-def Range(start: Static, limit: Static, delta: Static) -> Tensor:
-    """Python's range, in int64. The limit may be a named size."""
+def Range(start: Static, limit: Static, delta: Static, *, is_closed: bool = False) -> Tensor:
+    """Python's range, in int64. The limit may be a named size. With `is_closed`, the limit itself can be reached."""
     return emit(Range, locals())
 
 

@@ -36,7 +36,7 @@ class Update:
     def unless_skipped(self, value: Any, otherwise: Any) -> Tensor:
         if not isinstance(value, Tensor):
             value = self.builder.create_const(value, data_type=self.dtype)
-        return value if self._is_taken is None else ops.Select(self._is_taken, value, otherwise)
+        return value if self._is_taken is None else ops.SelectV2(self._is_taken, value, otherwise)
 
     def scalar(self, name: str, first: float) -> Tensor:
         return self.builder.create_variable(first, name=f"{self._name}/{name}", data_type=self.dtype, replicated=True)

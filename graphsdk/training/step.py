@@ -130,8 +130,8 @@ def _norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Tensor:
 
 def _adapt(scale: Tensor, is_taken: Tensor, settings: LossScale, name: str) -> None:
     clean = scale._builder.create_variable(0, name=f"{name}/clean_steps", replicated=True)
-    count = ops.Select(is_taken, clean + 1, 0)
+    count = ops.SelectV2(is_taken, clean + 1, 0)
     grows = count >= int(settings.interval)
-    changed = ops.Select(is_taken, ops.Select(grows, scale * settings.growth, scale), scale * settings.backoff)
+    changed = ops.SelectV2(is_taken, ops.SelectV2(grows, scale * settings.growth, scale), scale * settings.backoff)
     ops.Assign(scale, ops.Minimum(ops.Maximum(changed, _SCALE_LIMITS[0]), _SCALE_LIMITS[1]))
-    ops.Assign(clean, ops.Select(grows, 0, count))
+    ops.Assign(clean, ops.SelectV2(grows, 0, count))

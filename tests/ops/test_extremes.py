@@ -23,8 +23,8 @@ LONG = 400_000
 # These are held to relative accuracy, on every combination of extreme values.
 ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Maximum", "Minimum", "Select", "Round", "Cast", "Neg"}
 ELEMENTWISE |= {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Abs", "Relu", "Sin", "Cos"}
-ELEMENTWISE |= {"Exp", "Log", "Sqrt", "Rsqrt", "Tanh", "Erf", "Sigmoid", "Gelu", "GeluV2", "Swish"}
-KEEP_SIGNED_ZEROS = {"Add", "Sub", "Mul", "Div", "RealDiv", "Neg", "Abs", "Sqrt", "Select", "Cast"}
+ELEMENTWISE |= {"Exp", "Log", "Sqrt", "Rsqrt", "Tanh", "Erf", "Sigmoid", "Gelu", "GeluV2", "Swish", "SelectV2"}
+KEEP_SIGNED_ZEROS = {"Add", "Sub", "Mul", "Div", "RealDiv", "Neg", "Abs", "Sqrt", "Select", "SelectV2", "Cast"}
 # Their steps square or multiply the inputs, and must not overflow in fp32 where float64 does not.
 WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "DynamicQuant", "RotaryMul")
 INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Neg", "Abs", "Round", "ReduceSum"}

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -187,3 +189,35 @@ def test_a_batch_of_no_rows():
         lambda x: [ops.SoftmaxV2(x), *ops.RmsNorm(x, row), *ops.LayerNorm(x, row, row, **last)], np.ones((0, 3), "f4")
     )
     assert [array.shape[1] for array in got] == [3, 3, 1, 3, 1, 1]
+
+
+def test_select_warns_where_a_card_would_pick_other_elements():
+    b, x = gs.GraphBuilder(), np.arange(4.0).reshape(2, 2)
+    columns, whole = b.create_const([True, False]), b.create_const(x)
+    with pytest.warns(UserWarning, match=r"condition \[2\] up with the last .* use SelectV2") as caught:
+        picked = ops.Select(columns, whole, -x)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        others = [ops.SelectV2(columns, whole, -x), ops.Select(x > 1, whole, -x), ops.Select(True, whole, -x)]
+        graph = b.build_and_reset([picked, *others, *gs.grad(picked, [whole])])
+        results = gs.simulate(gs.load(graph.save("g.pbtxt")))[0]
+    assert results[0].tolist() == results[1].tolist() == [[0, -1], [2, -3]]
+    assert [(finding.code, finding.ranks) for finding in gs.check(graph, 2)] == [("select-alignment", [0, 1])]
+
+
+def test_exp_with_a_base_is_right_where_it_could_overwrite_its_input():
+    x = np.float32([0, 1, 2])
+    assert_close(compute(lambda x: ops.Log(ops.Exp(x + 1, base=2), base=4), x)[0], [0.5, 1, 1.5])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: ops.Exp(x, base=0), "base must be above 0, or -1"),
+        (lambda x: ops.Log(x, base=1), "no logarithm to the base 1"),
+        (lambda x: ops.UnsortedSegmentSum(x, [0], 1, is_preprocessed=True), "is_preprocessed=True is not implemented"),
+    ],
+)
+def test_attributes_with_no_meaning_here_are_refused(function, message):
+    with pytest.raises(gs.GraphError, match=message):
+        graph_of(function, [np.ones(1)])

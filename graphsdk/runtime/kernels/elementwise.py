@@ -9,6 +9,7 @@ from graphsdk import dtypes
 from graphsdk.dtypes import DataType
 from graphsdk.errors import require
 from graphsdk.ir import Node
+from graphsdk.ops.elementwise import is_natural, log_of_base
 from graphsdk.ops.fused import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR, activation_of
 from graphsdk.runtime.kernels.packed import unpacked
 from graphsdk.runtime.kernels.registry import (
@@ -49,14 +50,13 @@ _UNARY: dict[str, Kernel] = {
     "Neg": torch.neg,
     "Abs": torch.abs,
     "Relu": torch.relu,
-    "Exp": torch.exp,
-    "Log": torch.log,
     "Sqrt": torch.sqrt,
     "Sin": torch.sin,
     "Cos": torch.cos,
     "Tanh": torch.tanh,
     "Sigmoid": torch.sigmoid,
 }
+_NATURAL: dict[str, Kernel] = {"Exp": torch.exp, "Log": torch.log}
 _WRAPPING: dict[str, Kernel] = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
 _ORDERED: dict[str, Kernel] = {
     "Maximum": torch.maximum,
@@ -81,6 +81,16 @@ def _rounded_once(function: Kernel, dtype: DataType) -> Kernel:
     if dtype not in dtypes.HALVES:
         return function
     return lambda *inputs: function(*(x.float() for x in inputs)).to(TORCH[dtype])
+
+
+@kernel(*_NATURAL)
+def exp_or_log(node: Node) -> Kernel:
+    if is_natural(node.attrs):
+        return _NATURAL[node.op.name]
+    scale, shift, log_base = node.attrs["scale"], node.attrs["shift"], log_of_base(node.attrs)
+    if node.op.name == "Exp":
+        return _rounded_once(lambda x: torch.exp((x * scale + shift) * log_base), node.type.dtype)
+    return _rounded_once(lambda x: torch.log(x * scale + shift) / log_base, node.type.dtype)
 
 
 @kernel("Rsqrt", "Erf")
@@ -198,13 +208,15 @@ def power(node: Node) -> Kernel:
 
 def overwriting(node: Node, index: int) -> Kernel:
     """The kernel of an element-wise node that may write into one of its inputs."""
-    function = {**_UNARY, **_WRAPPING, "Div": torch.div}[node.op.name]
+    if node.op.name in _NATURAL and not is_natural(node.attrs):
+        return exp_or_log(node)
+    function = {**_UNARY, **_NATURAL, **_WRAPPING, "Div": torch.div}[node.op.name]
     if index == 0:
         return getattr(Tensor, f"{function.__name__}_")  # type: ignore[no-any-return]
     return lambda x1, x2: function(x1, x2, out=x2)
 
 
-@kernel("Select")
+@kernel("Select", "SelectV2")
 def select(node: Node) -> Kernel:
     return _promoted(node, with_unsigned(torch.where, node.type.dtype))
 

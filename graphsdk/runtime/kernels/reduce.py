@@ -82,7 +82,7 @@ def sum_to_shape(node: Node) -> Kernel:
     return lambda x: x.sum_to_size(sizes)
 
 
-@kernel("ArgMax")
+@kernel("ArgMax", "ArgMaxV2")
 def arg_max(node: Node) -> Kernel:
     (dim,), dtype = static(node, 1), TORCH[node.type.dtype]
     return with_unsigned(lambda x: x.argmax(dim).to(dtype), node.operands[0].type.dtype, ordered=True, results=0)

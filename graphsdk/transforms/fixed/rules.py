@@ -30,8 +30,8 @@ RULES: dict[str, Rule] = {}
 
 # These pick, compare or move their floats, and so work on the integers as they are.
 _UNCHANGED = """
-    Identity StopGradient ZerosLike Neg Abs Relu Maximum Minimum Select MaskedFill Assign
-    Equal NotEqual Less LessEqual Greater GreaterEqual ReduceMax ReduceMin ArgMax TopKV2
+    Identity StopGradient ZerosLike Neg Abs Relu Maximum Minimum Select SelectV2 MaskedFill Assign
+    Equal NotEqual Less LessEqual Greater GreaterEqual ReduceMax ReduceMin ArgMax ArgMaxV2 TopKV2
     Shape Fill BroadcastTo Reshape Squeeze Unsqueeze Transpose ConcatV2 Split SplitV
     Slice StridedSlice StridedSliceGrad GatherV2 GatherElements Scatter
     HcomAllGather HcomBroadcast HcomAllToAll HcomAllToAllV HcomSend HcomCheckLoss

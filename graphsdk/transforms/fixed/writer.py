@@ -88,7 +88,7 @@ class Writer:
             if node.attrs["keep_dims"]:
                 limbs = ops.Reshape(limbs, ops.ConcatV2([ops.Shape(self.plain(x)) * 0 + 1, ops.Shape(limbs)], 0))
         else:  # An axis that counts from the end has one more dimension behind it.
-            moved = ops.Select(axes < 0, axes - 1, axes) if listed is None else [at - (at < 0) for at in listed]
+            moved = ops.SelectV2(axes < 0, axes - 1, axes) if listed is None else [at - (at < 0) for at in listed]
             limbs = ops.ReduceSum(terms, moved, **attrs)
         return Wide(limbs, count_of(terms) / ops.Maximum(count_of(limbs), 1) if op == "ReduceMean" else None)
 

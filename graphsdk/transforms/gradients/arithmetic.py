@@ -7,17 +7,15 @@ from graphsdk import dims, dtypes, ops
 from graphsdk.builder.call import Call, ints_known
 from graphsdk.ops import linalg
 from graphsdk.ops.backward import GeluGrad
-from graphsdk.ops.elementwise import as_dtype, widened
+from graphsdk.ops.elementwise import as_dtype, is_natural, log_of_base, widened
 from graphsdk.ops.shape import count_of, shape_of
 from graphsdk.transforms.gradients.rules import Gradients, Tensor, rule, sum_to
 
 # From dy, x and y. Where y serves, x can be freed or overwritten.
 _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "Neg": lambda dy, x, y: -dy,
-    "Abs": lambda dy, x, y: ops.Select(x > 0, dy, ops.Select(x < 0, -dy, 0)),
-    "Relu": lambda dy, x, y: ops.Select(y <= 0, 0, dy),
-    "Exp": lambda dy, x, y: dy * y,
-    "Log": lambda dy, x, y: dy / x,
+    "Abs": lambda dy, x, y: ops.SelectV2(x > 0, dy, ops.SelectV2(x < 0, -dy, 0)),
+    "Relu": lambda dy, x, y: ops.SelectV2(y <= 0, 0, dy),
     "Sqrt": lambda dy, x, y: dy * 0.5 / y,
     "Rsqrt": lambda dy, x, y: widened(dy) * -0.5 * y * y * y,
     "Sin": lambda dy, x, y: dy * ops.Cos(x),
@@ -31,6 +29,22 @@ _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 @rule(*_UNARY)
 def _unary(call: Call, dy: Tensor) -> Gradients:
     return [_UNARY[call.node.op.name](dy, call.inputs[0], call.outputs[0])]
+
+
+@rule("Exp")
+def _exp(call: Call, dy: Tensor) -> Gradients:
+    y = call.outputs[0]
+    if is_natural(call.attrs):
+        return [dy * y]
+    return [widened(dy) * y * (call.attrs["scale"] * log_of_base(call.attrs))]
+
+
+@rule("Log")
+def _log(call: Call, dy: Tensor) -> Gradients:
+    x, scale = call.inputs[0], call.attrs["scale"]
+    if is_natural(call.attrs):
+        return [dy / x]
+    return [widened(dy) * (scale / log_of_base(call.attrs)) / (widened(x) * scale + call.attrs["shift"])]
 
 
 @rule("Identity", "Cast")
@@ -81,29 +95,32 @@ def _div(call: Call, dy: Tensor) -> Gradients:
 @rule("Pow", broadcasts=True)
 def _pow(call: Call, dy: Tensor) -> Gradients:
     x, power = (as_dtype(operand, dy.data_type) for operand in call.inputs)
-    of_power = dy * call.outputs[0] * ops.Log(ops.Select(ops.Equal(x, 0), 1, x))
+    of_power = dy * call.outputs[0] * ops.Log(ops.SelectV2(ops.Equal(x, 0), 1, x))
     source = call.inputs[1]._node
     if source.op.name == "Const" and source.type.shape == () and source.attrs["value"].read() == 2:
         return [dy * x * 2, of_power]
     # The slope of x^0 is 0 even at x = 0, where 0 x^-1 would be NaN.
-    return [dy * power * x ** ops.Select(ops.LogicalAnd(ops.Equal(power, 0), ops.Equal(x, 0)), 1, power - 1), of_power]
+    return [
+        dy * power * x ** ops.SelectV2(ops.LogicalAnd(ops.Equal(power, 0), ops.Equal(x, 0)), 1, power - 1),
+        of_power,
+    ]
 
 
 @rule("Maximum", "Minimum", broadcasts=True)
 def _extreme(call: Call, dy: Tensor) -> Gradients:
     x1, x2 = call.inputs if call.node.op.name == "Maximum" else call.inputs[::-1]
-    share = ops.Select(ops.Equal(x1, x2), dy * 0.5, dy)
-    return [ops.Select(x1 < x2, 0, share), ops.Select(x1 > x2, 0, share)]
+    share = ops.SelectV2(ops.Equal(x1, x2), dy * 0.5, dy)
+    return [ops.SelectV2(x1 < x2, 0, share), ops.SelectV2(x1 > x2, 0, share)]
 
 
-@rule("Select", broadcasts=True)
+@rule("Select", "SelectV2", broadcasts=True)
 def _select(call: Call, dy: Tensor) -> Gradients:
-    return [None, ops.Select(call.inputs[0], dy, 0), ops.Select(call.inputs[0], 0, dy)]
+    return [None, ops.SelectV2(call.inputs[0], dy, 0), ops.SelectV2(call.inputs[0], 0, dy)]
 
 
 @rule("MaskedFill", broadcasts=True)
 def _masked_fill(call: Call, dy: Tensor) -> Gradients:
-    return [ops.Select(call.inputs[1], 0, dy), None, ops.Select(call.inputs[1], dy, 0)]
+    return [ops.SelectV2(call.inputs[1], 0, dy), None, ops.SelectV2(call.inputs[1], dy, 0)]
 
 
 def _with_kept_dims(call: Call, y: Tensor) -> Tensor:
@@ -126,7 +143,7 @@ def _reduced_extreme(call: Call, dy: Tensor) -> Gradients:
     x, axes = call.inputs
     is_extreme = ops.Equal(x, _with_kept_dims(call, call.outputs[0]))
     ties = ops.ReduceSum(as_dtype(is_extreme, dtypes.INT32), axes, **{**call.attrs, "keep_dims": True})
-    return [ops.Select(is_extreme, _with_kept_dims(call, dy) / ties, 0)]
+    return [ops.SelectV2(is_extreme, _with_kept_dims(call, dy) / ties, 0)]
 
 
 def _product(x1: Tensor, x2: Tensor, flip1: bool, flip2: bool) -> Tensor:

@@ -42,7 +42,7 @@ def _all_gather(call: Call, dy: Tensor) -> Gradients:
 @rule("HcomBroadcast")
 def _broadcast(call: Call, *dys: Tensor | None) -> Gradients:
     is_root = ops.Equal(ops.HcomRankId(call.builder, call.attrs["group"]), call.attrs["root_rank"])
-    return [ops.Select(is_root, dy, 0) for dy in or_zeros(call, dys)]
+    return [ops.SelectV2(is_root, dy, 0) for dy in or_zeros(call, dys)]
 
 
 @rule("HcomAllToAll")
@@ -56,7 +56,7 @@ def _all_to_all_v(call: Call, dy: Tensor) -> Gradients:
     x, counts, starts, *received = call.inputs
     places = count_up_to(x, ops.ReduceSum(counts, [0]))
     ranks = count_up_to(x, size_of(counts, 0))
-    ends = ops.ReduceSum(ops.Select(ranks[:, None] >= ranks, counts, 0), [1])
+    ends = ops.ReduceSum(ops.SelectV2(ranks[:, None] >= ranks, counts, 0), [1])
     (packed,) = call.again(dy, *received, counts, ends - counts)
     sender = ops.ReduceSum(ops.Cast(places[:, None] >= ends, dst_type=ranks.data_type), [1])
     sources = places + ops.GatherV2(starts - ends + counts, sender, 0)

@@ -77,7 +77,7 @@ def _gather(call: Call, dy: Tensor) -> Gradients:
     x, indices, (axis,) = *call.inputs[:2], ints_known(call.inputs[2])
     size = size_of(x, axis)
     if call.attrs["negative_index_support"]:
-        indices = ops.Select(indices < 0, indices + size, indices)
+        indices = ops.SelectV2(indices < 0, indices + size, indices)
     if axis == 0:
         return [ops.UnsortedSegmentSum(dy, indices, size)]
     rank, picks = len(shape_known(x)), len(shape_known(indices))
@@ -122,13 +122,13 @@ def _scatter_elements(call: Call, dy: Tensor) -> Gradients:
     elif reduction == "none":  # Of several updates to one place, only one counts.
         numbers = positions_in(indices)
         has_won = ops.Equal(gather(scatter(positions_in(data), numbers)), numbers)
-        ddata, dupdates = scatter(dy, filled_like(updates, 0)), ops.Select(has_won, gather(dy), 0)
+        ddata, dupdates = scatter(dy, filled_like(updates, 0)), ops.SelectV2(has_won, gather(dy), 0)
     else:  # The product of the others cannot come from dividing by a zero.
         is_zero = ops.Equal(updates, 0)
-        zeros, nonzero = as_dtype(is_zero, dy.data_type), ops.Select(is_zero, 1, updates)
-        vanishing = ops.Select(is_zero, updates, 0)  # It is 0, but a second derivative needs its slope.
+        zeros, nonzero = as_dtype(is_zero, dy.data_type), ops.SelectV2(is_zero, 1, updates)
+        vanishing = ops.SelectV2(is_zero, updates, 0)  # It is 0, but a second derivative needs its slope.
         count, other = (gather(scatter(filled_like(data, 0), x, "add")) - x for x in (zeros, vanishing))
-        of_zeros = ops.Select(count < 1, 1, ops.Select(count < 2, other, 0))
+        of_zeros = ops.SelectV2(count < 1, 1, ops.SelectV2(count < 2, other, 0))
         ddata, dupdates = scatter(dy, updates), gather(dy * scatter(data, nonzero)) / nonzero * of_zeros
     return [ddata, None, dupdates if is_whole else _placed(dupdates, origin, all_updates)]
 

@@ -20,7 +20,7 @@ Rule = Callable[..., Any]  # gives Gradients, or None to leave the node to its d
 RULES: dict[str, Rule] = {}
 # Their results do not change with a small change of an input, so the gradient through them is zero.
 FLAT = {"Shape", "Range", "ZerosLike", "Round", "StopGradient", "ArgMax", "DropoutMask", "HcomCheckLoss"}
-FLAT |= {"DivideSize"}
+FLAT |= {"ArgMaxV2", "DivideSize"}
 FLAT |= {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "LogicalAnd", "LogicalOr", "LogicalNot"}
 # For each of the rest, the remedy.
 REFUSED = dict.fromkeys(("DynamicQuant", "GroupedMatmulFinalizeRouting"), "it works in int8; train in floats")

@@ -9,6 +9,7 @@ from graphsdk.builder import Replay
 from graphsdk.dtypes import Array, DataType
 from graphsdk.graph import Graph
 from graphsdk.ir import REGISTRY, ArrayWeight, Node, Value
+from graphsdk.ir.marks import MOVE_MARK
 from graphsdk.ops.fixed import SATURATING
 from graphsdk.ops.linalg import MATMULS, transpose_flags
 
@@ -34,7 +35,15 @@ def remove_dead_nodes(graph: Graph) -> Graph:
 
 
 def widen_matmuls(graph: Graph, slow: Collection[DataType]) -> Graph:
-    """Spell out that products in these dtypes are done in fp32, so that the casts of weights can be folded."""
+    """Spell out that products in these dtypes are done in fp32, so that the casts of weights can be folded.
+
+    So is an fp32 product with a half-precision weight, as `shard` makes for the parts of an fp16 sum.
+    """
+
+    def is_widened(node: Node) -> bool:
+        if node.type.dtype is not dtypes.FP32:
+            return node.type.dtype in slow
+        return node.operands[1].type.dtype is dtypes.FP16 and MOVE_MARK in node.operands[0].node.annotations
 
     def widen(replay: Replay, node: Node) -> None:
         wide = [v and ops.Cast(replay.tensor(v), dst_type=dtypes.FP32)._value for v in replay.inputs(node)]
@@ -42,7 +51,7 @@ def widen_matmuls(graph: Graph, slow: Collection[DataType]) -> Graph:
         replay.replace(node, [ops.Cast(product, dst_type=node.type.dtype)._value])
 
     products = (node for node in graph.nodes if node.op.name in MATMULS and not reads_blocks(node))
-    return rewrite(graph, {node for node in products if node.type.dtype in slow}, widen)
+    return rewrite(graph, set(filter(is_widened, products)), widen)
 
 
 def reads_blocks(node: Node) -> bool:

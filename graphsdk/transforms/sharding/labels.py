@@ -235,7 +235,7 @@ def _gather(node: Node) -> Iterable[Label]:
         yield Label({1: dim}, {0: at + dim}, size)
 
 
-@rule(*REDUCTIONS, "ArgMax")
+@rule(*REDUCTIONS, "ArgMax", "ArgMaxV2")
 def _reduce(node: Node) -> Iterable[Label]:
     source, axes = shape(node.inputs[0]), _static(node, 1)
     if axes is None:

@@ -75,7 +75,7 @@ def _look_up_own_rows(
     if not tests:
         return replay.tensor(make(node, inputs=inputs).outputs[0])
     elsewhere = ops.LogicalOr(*tests) if len(tests) == 2 else tests[0]
-    own = ops.Select(elsewhere, 0, indices - start if start else indices)
+    own = ops.SelectV2(elsewhere, 0, indices - start if start else indices)
     rows = replay.tensor(make(node, inputs=[table, own._value, axis]).outputs[0])
     trailing = len(shape(table)) - 1 - label.inputs[0]
     return ops.MaskedFill(rows, elsewhere[(..., *[None] * trailing)] if trailing else elsewhere, 0)

@@ -1,4 +1,4 @@
-"""The cases of op_cases.py, and one for each operator that has none there, for the sweep in test_extremes.py."""
+"""The cases of op_cases.py, and one for each operator that has none there, for the sweep in ops/test_extremes.py."""
 
 import math
 
