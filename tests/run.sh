@@ -17,6 +17,8 @@ done
 ensure_venv dev
 cd "$ROOT"
 export ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# Hundreds of processes import the package, and would each compile it where Python is told not to keep bytecode.
+"$VENV_PYTHON" -m compileall -q graphsdk
 if [ "$markers" = "not slow" ]; then
   export HF_HUB_OFFLINE=1
 fi

@@ -216,7 +216,7 @@ def started(*command, **variables):
             process.kill()
 
 
-def finish(process, seconds=90):
+def finish(process, seconds=420):
     out, err = process.communicate(timeout=seconds)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 

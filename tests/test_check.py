@@ -209,6 +209,7 @@ def as_graph(groups, steps):
     return b.build_and_reset([b.create_const(0)])
 
 
+@pytest.mark.slow
 def test_the_checker_flags_exactly_the_programs_that_cannot_finish(world):
     seen = set()
     for seed in range(2000):

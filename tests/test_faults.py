@@ -76,6 +76,7 @@ def pids_of(launcher, ranks):
     ],
     ids=["killed", "raises", "exits", "leaves early", "bad feed"],
 )
+@pytest.mark.slow
 def test_the_first_failure_is_shown_first_and_stops_every_rank(temporary, fault, report):
     with started(
         *GRAPHSDK, "launch", "--nproc", 3, write_script(LOOP.replace("FAULT", fault)), TMPDIR=temporary
@@ -90,6 +91,7 @@ def test_the_first_failure_is_shown_first_and_stops_every_rank(temporary, fault,
 @pytest.mark.parametrize(
     ("fault", "state"), [("os.kill(os.getpid(), signal.SIGSTOP)", "no answer"), ("time.sleep(100)", "alive, but not")]
 )
+@pytest.mark.slow
 def test_a_stall_says_who_is_missing_and_where_the_others_wait(temporary, fault, state):
     script = write_script(LOOP.replace("FAULT", fault))
     with started(*GRAPHSDK, "launch", "--nproc", 3, script, TMPDIR=temporary, HCCL_EXEC_TIMEOUT=1.5) as job:
@@ -103,6 +105,7 @@ def test_a_stall_says_who_is_missing_and_where_the_others_wait(temporary, fault,
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_nothing_outlives_the_launcher(temporary, number, status):
     stubborn = "signal.signal(signal.SIGTERM, signal.SIG_IGN); os.kill(os.getpid(), signal.SIGSTOP)"
     with started(
@@ -117,6 +120,7 @@ def test_nothing_outlives_the_launcher(temporary, number, status):
     assert eventually(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.slow
 def test_an_executors_ranks_end_with_its_process_even_if_that_has_forked(temporary):
     script = write_script("""
         executor = gs.Executor(nproc=2, transport=os.environ["TEST_TRANSPORT"])
@@ -132,6 +136,7 @@ def test_an_executors_ranks_end_with_its_process_even_if_that_has_forked(tempora
         os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_is_named_by_all_who_wait():
     results = by_hand(write_script("gs.Session()"), [0, 1], write_table({"box": range(3)}), HCCL_CONNECT_TIMEOUT=3)
     assert all(result.returncode == 1 and "rank 2 did not join" in result.stderr for result in results)
@@ -139,6 +144,7 @@ def test_a_rank_that_never_starts_is_named_by_all_who_wait():
         gs.Session({"ge.exec.rankTableFile": TABLE_2P, "ge.exec.rankId": 1}, timeout=0.2)
 
 
+@pytest.mark.slow
 def test_by_hand_a_death_reaches_the_others_and_ctrl_c_ends_a_wait():
     script = write_script("""
         with gs.Session() as session:
@@ -156,6 +162,7 @@ def test_by_hand_a_death_reaches_the_others_and_ctrl_c_ends_a_wait():
             assert words in finish(waiting, seconds=5).stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_ranks_started_apart_find_every_mismatch_before_a_payload_moves():
     script = write_script("""
         cases = {
@@ -186,6 +193,7 @@ def test_ranks_started_apart_find_every_mismatch_before_a_payload_moves():
     assert [result.stdout for result in by_hand(script, range(2))] == ["True\n" * 7] * 2
 
 
+@pytest.mark.slow
 def test_a_cycle_that_no_rank_can_see_whole_is_found_long_before_the_time_out():
     script = write_script("""
         b = gs.GraphBuilder()
@@ -216,6 +224,7 @@ def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line(transport
     ],
     ids=["killed", "stopped", "stopped with a large feed", "stopped with no collective"],
 )
+@pytest.mark.slow
 def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message, transport):
     with gs.Executor(nproc=2, timeout=1, transport=transport) as executor:
         os.kill(executor.pids[1], number)
@@ -225,6 +234,7 @@ def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message
         assert not any(map(is_alive, executor.pids))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_result_at_all(transport):
     """A limit on file size fails a write as a full disk does, and needs no root. Only rank 1's result is too big."""
     np.savez("small.npz", x0=np.ones(1))
@@ -261,6 +271,7 @@ def test_a_forked_child_can_neither_use_nor_close_its_parents_executor():
     assert "forked from that; make a new Executor here\nsum 2.0" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_a_forked_child_can_neither_use_nor_close_its_parents_session():
     for result in by_hand(write_script(FORKING % "gs.Session(timeout=30)"), range(2)):
         assert "forked from that; run graphs only there\nsum 2.0" in result.stdout, result.stderr

@@ -57,6 +57,7 @@ def test_the_launcher_sets_each_ranks_variables_and_divides_the_cores():
     assert first[6] != second[6]
 
 
+@pytest.mark.slow
 def test_two_jobs_on_one_table_run_side_by_side():
     command = [*GRAPHSDK, "launch", "--rank-table", TABLE_2P, write_script(SUM)]
     with started(*command, 1) as first, started(*command, 2) as second:
@@ -65,6 +66,7 @@ def test_two_jobs_on_one_table_run_side_by_side():
 
 
 @pytest.mark.parametrize(("early", "late"), [(0, 1), (1, 0)])
+@pytest.mark.slow
 def test_by_hand_in_either_order_and_after_a_crash(early, late):
     script = write_script("    import torch\n    print('starting', flush=True)" + SUM)
     table = write_table({"box": [6, 4]})
@@ -109,6 +111,7 @@ def test_one_server_stays_on_loopback_whatever_its_table_says(monkeypatch):
     assert {fields[5].rpartition(":")[0] for fields in own if fields[1] == "ESTAB"} == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_without_fork_and_abstract_sockets_as_on_macos(tmp_path_factory):
     Path("sitecustomize.py").write_text(
         "import graphsdk.launch.helper as helper, graphsdk.runtime.transport.addresses as addresses\n"
@@ -135,6 +138,7 @@ def test_a_rank_may_leave_while_its_last_send_is_still_being_read():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")])
+@pytest.mark.slow
 def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world, backend):
     executor = world(2, *backend)
 
@@ -155,6 +159,7 @@ def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world, backend):
     assert pages.max() * os.sysconf("SC_PAGE_SIZE") < 10 << 20
 
 
+@pytest.mark.slow
 def test_shared_memory_has_no_name_and_a_waiting_rank_sleeps():
     script = write_script("""
         with gs.Session() as session:
@@ -171,6 +176,7 @@ def test_shared_memory_has_no_name_and_a_waiting_rank_sleeps():
     assert [result.stdout for result in by_hand(script, range(2), TEST_TRANSPORT="shm")] == ["True\n"] * 2
 
 
+@pytest.mark.slow
 def test_too_little_shared_memory_and_mixed_transports_are_named():
     script = write_script("gs.Session()")
     result = run(

@@ -55,6 +55,7 @@ def test_the_sample_notices_a_missing_all_reduce(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("target", ["pipeline", "tp_dp", "moe", "shard_layer", "fixed_gru"])
+@pytest.mark.slow
 def test_the_other_samples(target):
     result = run_sample("-t", target)
     assert result.stdout.splitlines()[-1].startswith("[Success]"), result.stderr
@@ -74,12 +75,14 @@ PAGES = [path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.m
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "checks.md"], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_of_a_page_run_in_order(page):
     Path("page.py").write_text("\n".join(examples(page)))
     result = run(sys.executable, "-W", "error::UserWarning", "page.py")
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.filterwarnings("ignore:.*use SelectV2")
 def test_each_finding_has_an_example_that_gives_it():
     page = ROOT / "docs" / "checks.md"
     exec(examples(page)[0], names := {})
@@ -95,6 +98,7 @@ def copy_checkout(target):
     return Path(target).absolute()
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_the_sample_outside_the_checkout():
     checkout = copy_checkout("checkout")
     installed = run(
@@ -122,6 +126,7 @@ def build_editable(folder, *_):
 """
 
 
+@pytest.mark.slow
 def test_the_venv_is_reused_renewed_and_repaired():
     """On a project with no requirements and a build backend of its own, so that nothing is downloaded."""
     project = Path("a project").absolute()

@@ -146,6 +146,7 @@ def test_a_control_edge_orders_a_read_after_an_assign(session):
     assert session.run(b.build_and_reset([after, state * 2])) == [10, 2]
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_nodes_need_no_recursion(session):
     b = gs.GraphBuilder()
     x, one = b.create_input(0, name="x", shape=["n"]), b.create_const(1.0)

@@ -162,6 +162,7 @@ def test_every_operator_with_every_dimension_of_every_input_split(case):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.slow
 def test_random_graphs(world, size):
     reduced = 0
     for seed in range(100 * size, 100 * size + 100):

@@ -212,6 +212,7 @@ def on_one_device():
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize(("transport", "how"), [("gloo", "by itself"), ("shm", "weights"), ("shm", "batch")])
+@pytest.mark.slow
 def test_the_same_bits_on_any_number_of_ranks(world, own_name, on_one_device, size, transport, how):
     hints = {
         "by itself": None,
@@ -261,6 +262,7 @@ def random_sums(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 150, 30))
+@pytest.mark.slow
 def test_the_same_bits_whatever_the_hints(first):
     checked = 0
     for graph, mesh, hints, feeds in map(random_sums, range(first, first + 30)):

@@ -214,6 +214,7 @@ def test_groups_must_form_a_grid_and_be_declared():
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_sharding_random_graphs_with_gradients(seed):
     made = RandomGraph(seed, with_gradients=True)
     (expected,) = gs.simulate(made.graph, made.feeds)

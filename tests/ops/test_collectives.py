@@ -90,6 +90,7 @@ def test_moves(ranks, dtype, width):
         assert_same_bits(results, [np.concatenate(arrays), arrays[-1], arrays[-1][0], np.stack(arrays)[:, rank]])
 
 
+@pytest.mark.slow
 def test_payloads_of_many_chunks_and_results_that_outlive_later_runs(ranks):
     size = ranks.world_size
     arrays = arrays_for(ranks, (size, 700_001), np.int32)
@@ -282,6 +283,7 @@ def test_fed_counts_that_do_not_fit_name_both_sides():
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.slow
 def test_a_small_sum_within_a_graph_keeps_its_memory_and_has_gloos_bits(shared_executors, size, engine, capfd):
     def function(x):
         total = ops.HcomAllReduce(x * 2, "sum", WORLD)

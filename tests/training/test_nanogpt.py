@@ -47,6 +47,7 @@ def test_tensor_parallelism_splits_the_layers_with_their_state_and_data_parallel
     assert not any(node.op.name == "HcomAllGather" for node in dp.nodes)
 
 
+@pytest.mark.slow
 def test_resuming_repeats_the_run_bit_for_bit_and_works_on_other_numbers_of_ranks():
     graph = nanogpt.training_graph(SHAPE, WEIGHTS, dropout=0.2)
 
@@ -88,6 +89,7 @@ def sample(*arguments):
     return run("bash", ROOT / "run_sample.sh", "-t", "nanogpt", "--", *arguments)
 
 
+@pytest.mark.slow
 def test_the_sample_learns_a_users_text_and_resumes():
     Path("my text.txt").write_text("the quick brown føx\r\n" * 40, "utf-16")
     first = sample("my text.txt", "--steps", 10, "--nproc", 2, "--fp16", "--generate", 5, "--batch", 4)
