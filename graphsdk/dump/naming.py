@@ -1,6 +1,7 @@
 """Where dumps go, what they are called, and which stages of compilation are dumped."""
 
 import filecmp
+import functools
 import itertools
 import os
 import re
@@ -43,13 +44,17 @@ def save_all(graphs: Mapping[str, GraphBody], directory: PathLike, replaces: str
         tempfile.TemporaryDirectory(prefix=".graphsdk-", dir=folder) as draft,
     ):
         for name, graph in graphs.items():
-            save(graph, Path(draft, name))
+            _write(graph, Detail.FULL, Path(draft), folder / name, functools.partial(_renamed, name))
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name in graphs):  # weights first
             path.replace(folder / path.name)
         for path in folder.iterdir():
             if re.fullmatch(replaces, path.name) and path.name not in graphs and not path.is_dir():
                 path.unlink(missing_ok=True)
     return [folder / name for name in graphs]
+
+
+def _renamed(name: str, temporary: Path) -> Path:
+    return temporary.replace(temporary.with_name(name))
 
 
 def dump_to_file(graph: GraphBody, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL) -> Path:

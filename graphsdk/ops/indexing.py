@@ -18,7 +18,7 @@ def _slice(x: TensorType, offsets: TensorType, size: TensorType) -> TensorType:
     if starts is None or lengths is None:
         return x.with_shape(rules.unknown_dims(x.shape))
     require(len(starts) == len(lengths), "offsets and size must have the same length")
-    shape = []
+    shape: list[dims.Dim] = []
     for at, dim in enumerate(rules.shape_of(f"for {len(starts)} offsets, x", x, len(starts))):
         rest = dims.plus(dims.to_element(dim), dims.times(starts[at], -1))
         length = rest if lengths[at] == -1 else lengths[at]
