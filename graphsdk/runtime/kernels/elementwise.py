@@ -24,6 +24,7 @@ from graphsdk.runtime.kernels.registry import (
 from graphsdk.runtime.tensors import TORCH
 
 _GELU_LINEAR = {dtype: torch.tensor(GELU_LINEAR, dtype=dtype) for dtype in (torch.float32, torch.float64)}
+_LARGEST_SLOPE = torch.finfo(torch.float32).max
 
 
 def _gelu_logit(x: Tensor, cubic: float = GELU_CUBIC) -> Tensor:
@@ -106,10 +107,11 @@ def gelu(node: Node) -> Kernel:
 @kernel("GeluGrad")
 def gelu_grad(node: Node) -> Kernel:
     def run(dy: Tensor, x: Tensor) -> Any:
-        x = x.clamp(-GELU_FLAT_BEYOND, GELU_FLAT_BEYOND)  # Further out, an overflow would meet a zero and give NaN.
+        # Without the clamps, an overflow far from 0 would meet a zero and give NaN.
         if node.attrs["approximate"] == "none":
-            return torch.ops.aten.gelu_backward.default(dy, x)
-        gate, slope = _gelu_logit(x).sigmoid_(), _gelu_logit(x, 3 * GELU_CUBIC)
+            return torch.ops.aten.gelu_backward.default(dy, x.clamp(-GELU_FLAT_BEYOND, GELU_FLAT_BEYOND))
+        gate = _gelu_logit(x).sigmoid_()
+        slope = _gelu_logit(x, 3 * GELU_CUBIC).clamp_(-_LARGEST_SLOPE, _LARGEST_SLOPE)
         return torch.ops.aten.sigmoid_backward.grad_input(slope, gate, grad_input=slope).add_(gate).mul_(dy)
 
     return _rounded_once(run, node.type.dtype)
