@@ -12,12 +12,12 @@ from typing import Any, Literal
 from graphsdk import dims, dtypes
 from graphsdk.builder import GraphBuilder, Replay, scopes
 from graphsdk.builder.attributes import to_float
-from graphsdk.errors import require
+from graphsdk.errors import RuleError, require
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, TensorType
 from graphsdk.ir.marks import CHOSEN_STREAM_MARK
 from graphsdk.ops import attention, rules
-from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, composite, emit, operator
+from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, composite, emit, operator, plain_signature
 from graphsdk.ops.shape import Shape, shape_of
 
 Layout = Literal["BSH", "BSND", "BNSD", "BNSD_BSND"]
@@ -92,8 +92,17 @@ def _has_automatic_stream(node: Node) -> bool:
 
 
 @composite
-def Dropout(x: Tensor, seed: Auxiliary, *, p: float, stream: int | None = None) -> Tensor:
-    """Zeroes each element with probability p, and divides the rest by 1 - p. seed is an integer or a list of them."""
+def Dropout(
+    x: Tensor, seed: Auxiliary, *, p: float | None = None, stream: int | None = None, dropout_ratio: float | None = None
+) -> Tensor:
+    """Zeroes each element with probability p, and divides the rest by 1 - p. seed is an integer or a list of them.
+
+    `dropout_ratio` is GE's name for p. Give one of the two.
+    """
+    require(p is None or dropout_ratio is None, "p and dropout_ratio are two names for one setting; give only one")
+    p = dropout_ratio if p is None else p
+    if p is None:
+        raise RuleError(f"give p, the share to drop\n  the call is {plain_signature(Dropout)}")
     _check_rate(p)
     return ApplyDropout(x, _keep(x, shape_of(x), seed, p, stream), p=p) if p else x
 

@@ -22,6 +22,12 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     assert (dropped(3, 0) == 1).all()
 
 
+def test_dropout_takes_ges_name_for_its_rate():
+    assert_same_bits([dropped(3, p=None, dropout_ratio=0.25)], [dropped(3)])
+    with pytest.raises(gs.GraphError, match="give only one"):
+        dropped(3, dropout_ratio=0.25)
+
+
 def test_the_mask_is_the_one_that_released_checkpoints_were_trained_with():
     assert (dropped(7, 0.5, np.ones(16)) > 0).astype(int).tolist() == [0, 1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 1, 0, 0]
 

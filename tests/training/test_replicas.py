@@ -101,6 +101,8 @@ def test_copies_of_the_last_stage_count_their_loss_once_and_must_agree_on_it():
     graphs = list(map(copies_of_the_last_stage, range(4)))
     # The loss is (1 + 4) * 2 * 3 in the first stage, times 2 * 3 in the second.
     assert gs.simulate(graphs, [{"x": x} for x in (1, 4, 1, 1)]) == [[90, 12], [90, 48], [90, 60], [90, 60]]
+    in_integers = gs.simulate(gs.fixed_point(graphs, 16), [{"x": x} for x in (1, 4, 1, 1)])
+    assert in_integers == [[90, 12], [90, 48], [90, 60], [90, 60]]
     with pytest.raises(gs.RunError, match="theirs differ: 180, 360"):
         gs.simulate(graphs, [{"x": x} for x in (1, 4, 1, 2)])
 
