@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,13 @@ def check_range(name: str, value: Any, low: float, high: float = np.inf, *, abov
     if not isinstance(value, numbers.Real) or not low <= float(value) < high or (above and value == low):
         bounds = f"{'above' if above else 'at least'} {low}" + f" and below {high}" * (high < np.inf)
         raise ConfigError(f"{name} must be a number {bounds}; got {value!r:.60}")
+
+
+class Trained(NamedTuple):
+    variable: Tensor
+    grad: Tensor
+    is_decayed: bool
+    is_frozen: bool  # No gradient reaches it. It and its state stay as they are, as torch leaves one with no grad.
 
 
 class Update:
@@ -66,9 +73,7 @@ class Optimizer(abc.ABC):
         return update.unless_skipped(ops.Reshape(lr, []) if isinstance(lr, Tensor) and lr.shape != () else lr, 0)
 
     @abc.abstractmethod
-    def apply(
-        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
-    ) -> None:
+    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
         """Add the nodes that assign the variables."""
 
 
@@ -85,17 +90,16 @@ class SGD(Optimizer):
         check_range("momentum", self.momentum, 0, 1)
         check_range("weight_decay", self.weight_decay, 0)
 
-    def apply(
-        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
-    ) -> None:
+    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
         lr = self.rate(update)
-        for variable, grad, is_decayed in zip(variables, grads, decays, strict=True):
-            if self.weight_decay and is_decayed:
+        for variable, grad, is_decayed, is_frozen in trained:
+            if self.weight_decay and is_decayed and not is_frozen:
                 grad = grad + variable * self.weight_decay
             if self.momentum:
                 velocity = update.slot(variable, "momentum")
-                grad = ops.Assign(velocity, update.unless_skipped(velocity * self.momentum + grad, velocity))
-            ops.Assign(variable, as_dtype(variable - grad * lr, variable.data_type))
+                momentum = 1.0 if is_frozen else self.momentum
+                grad = ops.Assign(velocity, update.unless_skipped(velocity * momentum + grad, velocity))
+            ops.Assign(variable, as_dtype(variable - grad * (0.0 if is_frozen else lr), variable.data_type))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,20 +118,23 @@ class Adam(Optimizer):
             check_range("each of betas", beta, 0, 1)
         check_range("epsilon", self.epsilon, 0, above=True)
 
-    def settings(self, update: Update, first_powers: Sequence[float]) -> tuple[list[Tensor], list[Tensor]]:
-        """The powers and lr; and the betas and epsilon. With betas of 1 and no lr, a step changes nothing."""
+    def settings(self, update: Update, first_powers: Sequence[float]) -> list[Tensor]:
+        """The two powers, lr, the two betas and epsilon. In a step that is skipped, they are `standing_still`."""
         betas = [update.unless_skipped(beta, 1) for beta in self.betas]
         powers = [update.scalar(f"beta{at}_power", first) for at, first in enumerate(first_powers, 1)]
         for power, beta in zip(powers, betas, strict=True):
             ops.Assign(power, power * beta)
         epsilon = update.builder.create_const(self.epsilon, data_type=update.dtype)
-        return [*(update.unless_skipped(power, 0) for power in powers), self.rate(update)], [*betas, epsilon]
+        return [*(update.unless_skipped(power, 0) for power in powers), self.rate(update), *betas, epsilon]
 
-    def apply(
-        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
-    ) -> None:
-        (power1, power2, lr), (beta1, beta2, epsilon) = self.settings(update, self.betas)
-        for variable, grad in zip(variables, grads, strict=True):
+    def standing_still(self, update: Update) -> list[Tensor]:
+        """Settings with which a step changes nothing: no lr, and betas of 1."""
+        return [update.builder.create_const(value, data_type=update.dtype) for value in (0, 0, 0, 1, 1, self.epsilon)]
+
+    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
+        settings = self.settings(update, self.betas)
+        for variable, grad, _, is_frozen in trained:
+            power1, power2, lr, beta1, beta2, epsilon = self.standing_still(update) if is_frozen else settings
             m, v = update.slot(variable, "m"), update.slot(variable, "v")
             ops.ApplyAdam(variable, m, v, power1, power2, lr, beta1, beta2, epsilon, grad)
 
@@ -143,12 +150,11 @@ class AdamW(Adam):
         super().__post_init__()
         check_range("weight_decay", self.weight_decay, 0)
 
-    def apply(
-        self, update: Update, variables: Sequence[Tensor], grads: Sequence[Tensor], decays: Sequence[bool]
-    ) -> None:
-        (power1, power2, lr), (beta1, beta2, epsilon) = self.settings(update, (1, 1))
+    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
+        settings = self.settings(update, (1, 1))
         none, decay = (update.builder.create_const(share, data_type=update.dtype) for share in (0, self.weight_decay))
-        for variable, grad, is_decayed in zip(variables, grads, decays, strict=True):
+        for variable, grad, is_decayed, is_frozen in trained:
+            power1, power2, lr, beta1, beta2, epsilon = self.standing_still(update) if is_frozen else settings
             m, v = update.slot(variable, "m"), update.slot(variable, "v")
             ops.ApplyAdamW(
                 variable, m, v, power1, power2, lr, decay if is_decayed else none, beta1, beta2, epsilon, grad

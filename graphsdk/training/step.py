@@ -12,7 +12,7 @@ from graphsdk.ir.marks import UPDATE_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.elementwise import as_dtype, widened
-from graphsdk.training.optimizers import Optimizer, Tensor, Update, check_range
+from graphsdk.training.optimizers import Optimizer, Tensor, Trained, Update, check_range
 from graphsdk.transforms.gradients.backward import Differentiation, Groups
 from graphsdk.transforms.gradients.mesh import Axes
 from graphsdk.transforms.gradients.rules import sum_all
@@ -62,7 +62,7 @@ def minimize(
     """Make each run of the graph a step that lowers the sum of the loss's elements.
 
     `variables` are by default the float variables that the loss depends on and that nothing assigns. One that no
-    gradient reaches, as behind StopGradient, does not decay either. Gradients are clipped by value first, then by their
+    gradient reaches, as behind StopGradient, is left as it is. Gradients are clipped by value first, then by their
     joint norm. `sum_over` is that of `grad`.
     """
     require(isinstance(optimizer, Optimizer), f"optimizer must be an SGD, Adam or AdamW; got {optimizer!r:.60}")
@@ -74,7 +74,6 @@ def minimize(
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
     spared = {loss._builder._own(x)._node for x in no_decay}
     differentiation, builder = Differentiation(loss, trained, sum_over), loss._builder
-    decays = [x._node not in spared and differentiation.has_gradient(x) for x in trained]
     scale = norm = is_taken = None
     if loss_scale is not None:
         with scopes.marked({UPDATE_MARK: name}):
@@ -94,7 +93,11 @@ def minimize(
             grads = [as_dtype(grad * factor, grad.data_type) for grad in grads]
         update = Update(trained, is_taken, name)
         grads = [update.unless_skipped(grad, 0) for grad in grads]
-        optimizer.apply(update, trained, grads, decays)
+        entries = [
+            Trained(x, grad, is_decayed=x._node not in spared, is_frozen=not differentiation.has_gradient(x))
+            for x, grad in zip(trained, grads, strict=True)
+        ]
+        optimizer.apply(update, entries)
         return Step(grads, norm, None if is_taken is None else ops.LogicalNot(is_taken), scale)
 
 

@@ -99,6 +99,28 @@ def test_a_variable_that_no_gradient_reaches_does_not_decay(optimizer, use, expe
         assert_close(training.read_variables(session, graph)["frozen"], expected)
 
 
+@pytest.mark.parametrize("convert", [lambda graph: graph, gs.fixed_point], ids=["floats", "fixed point"])
+@pytest.mark.parametrize(
+    "optimizer", [training.AdamW(0.1), training.Adam(0.1), training.SGD(0.1, momentum=0.9, weight_decay=0.1)]
+)
+def test_a_variable_that_is_frozen_later_stops_with_its_momentum(optimizer, convert):
+    def build(use):
+        b = gs.GraphBuilder()
+        loss = b.create_variable(1.0, name="w") * use(b.create_variable(1.0, name="frozen"))
+        training.minimize(loss, optimizer)
+        return convert(b.build_and_reset([loss]))
+
+    free, frozen = build(ops.Identity), build(ops.StopGradient)
+    with gs.Session() as session:
+        session.run(free)
+        before = training.read_variables(session, free)
+        session.run(frozen)
+        after = training.read_variables(session, frozen)
+    assert before.keys() == after.keys() and before["frozen"] != 1
+    for name, value in before.items():
+        assert (after[name] == value) == name.startswith("frozen"), name
+
+
 def run_with_a_signal(session, graph, number, at_call):
     """Raise the signal at the start of one Python call of the run. Says whether the run had that many."""
     calls = 0
