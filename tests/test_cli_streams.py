@@ -1,6 +1,7 @@
 """Commands whose standard streams are closed, full, or no longer read."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from graphsdk.cli import main
 
 needs_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 FULL = "graphsdk: error: cannot write to standard output: No space left on device\n"
-BERT = DATA / "gguf_1" / "bert.gguf"
+BERT = shlex.quote(str(DATA / "gguf_1" / "bert.gguf"))
 
 
 def redirected(redirection, *arguments):
@@ -46,7 +47,7 @@ def files():
 def test_each_command_names_a_full_standard_output(files, monkeypatch, capsys, command):
     with open("/dev/full", "w") as full:
         monkeypatch.setattr(sys, "stdout", full)
-        assert main(command.split()) == 1
+        assert main(shlex.split(command)) == 1
     assert capsys.readouterr().err.endswith(FULL)
 
 
@@ -64,7 +65,7 @@ def test_each_command_names_a_full_standard_output(files, monkeypatch, capsys, c
     ids=lambda value: str(value)[:16],
 )
 def test_the_process_ends_with_one_message_at_most(files, redirection, command, status, error):
-    result = redirected(redirection, *command.split())
+    result = redirected(redirection, *shlex.split(command))
     assert (result.returncode, result.stdout, result.stderr) == (status, "", error)
 
 
