@@ -3,7 +3,7 @@
 import enum
 
 VERSION = 2
-PLAIN_VERSION = 1  # A graph with no block format is written as this, which older releases read too.
+PLAIN_VERSION = 1  # A graph with no block format is written as this.
 DOMAIN = "ge"
 OP_PREFIX = "ge:"
 CONTROL_PORT = "-1"
