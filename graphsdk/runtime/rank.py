@@ -3,13 +3,13 @@
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from graphsdk.analysis.agreement import Agreement
 from graphsdk.analysis.findings import Finding
-from graphsdk.analysis.replicas import replicas_of
+from graphsdk.analysis.replicas import Replica
 from graphsdk.backend import Backend
 from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
@@ -39,10 +39,9 @@ from graphsdk.transforms.passes.buffers import state_updated_in_place
 class _Prepared:
     """A compiled graph as one rank runs it."""
 
-    def __init__(self, written: Graph, compiled: Compiled, transport: Transport) -> None:
+    def __init__(self, compiled: Compiled, transport: Transport, replicas: Mapping[str, Replica]) -> None:
         self.compiled, self.graph = compiled, compiled.graph
-        replicas = replicas_of(written, transport.rank) if compiled.trace.events else {}
-        self.replicas = {node.name: replica for node, replica in replicas.items()}
+        self.replicas = replicas  # by the name of the node
         names = [replica.name for replica in replicas.values()]
         self.offer = Offer(compiled.trace, transport.rank, transport.world_size, names)
         self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
@@ -115,7 +114,11 @@ class Rank:
         recent = self._prepared.get(graph) or self._prepared.setdefault(graph, Recent())
         return recent.get(
             (fetch, as_written, shapes),
-            lambda: _Prepared(graph, self._compiler.compile(graph, Recipe(fetch, as_written), shapes), self.transport),
+            lambda: _Prepared(
+                self._compiler.compile(graph, Recipe(fetch, as_written), shapes),
+                self.transport,
+                self._replica_check.replicas_in(graph),
+            ),
         )
 
     def _agree(

@@ -2,12 +2,15 @@
 
 import collections
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from graphsdk.analysis.findings import Finding, raise_errors
-from graphsdk.analysis.replicas import Contents, Replica, unequal_gradients, unequal_values
+from graphsdk.analysis.replicas import Contents, Replica, replicas_of, unequal_gradients, unequal_values
+from graphsdk.graph import Graph
+from graphsdk.ir import Effect
 from graphsdk.runtime.tensors import to_array
 from graphsdk.runtime.transport.base import Lane, Transport
 
@@ -18,6 +21,14 @@ class ReplicaCheck:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._compared: dict[int, set[str]] = collections.defaultdict(set)  # names, by peer
+        self._replicas: weakref.WeakKeyDictionary[Graph, dict[str, Replica]] = weakref.WeakKeyDictionary()
+
+    def replicas_in(self, graph: Graph) -> Mapping[str, Replica]:
+        """The variables to compare, by the name of the node. They are the same for feeds of every shape."""
+        if graph not in self._replicas:
+            found = replicas_of(graph, self._transport.rank) if Effect.COMMUNICATION in graph.effect else {}
+            self._replicas[graph] = {node.name: replica for node, replica in found.items()}
+        return self._replicas[graph]
 
     def compare(self, peers: Sequence[int], held: Mapping[Replica, torch.Tensor]) -> list[Finding]:
         """Raise the errors and return the warnings. Each of `peers` makes this call at the same time."""
