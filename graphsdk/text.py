@@ -1,4 +1,4 @@
-"""Sizes and tables, as reports print them."""
+"""Checking text, and printing sizes and tables as reports do."""
 
 from collections.abc import Sequence
 
@@ -16,3 +16,8 @@ def format_table(title: str, rows: Sequence[Sequence[object]]) -> str:
     widths = [min(50, max(map(len, column))) for column in zip(*cells, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join([f"{title}:" + " none" * (not rows), *lines])
+
+
+def is_unicode(text: str) -> bool:
+    """False for a string with lone surrogates, which JSON and command lines can give and UTF-8 cannot hold."""
+    return text == text.encode(errors="replace").decode()

@@ -12,7 +12,7 @@ from graphsdk.builder.builder import variable_of
 from graphsdk.dtypes import Array
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Weight
-from graphsdk.ir.marks import BACKWARD_MARK, SHARED_GRADIENT_MARK, UPDATE_MARK
+from graphsdk.ir.marks import SHARED_GRADIENT_MARK, is_forward
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights import raw_bytes
 
@@ -69,22 +69,18 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
     return replicas
 
 
-def _is_forward(node: Node) -> bool:
-    return BACKWARD_MARK not in node.annotations and UPDATE_MARK not in node.annotations
-
-
 def _stage_of(graph: Graph, rank: int) -> int | None:
     communicating = [node for node in graph.nodes if communicates(node) and not node.subgraphs]
     exchanges = {node for node in communicating if node.op.name in (SEND, RECEIVE)}
-    if all(map(_is_forward, exchanges)):
+    if all(map(is_forward, exchanges)):
         return None
-    groups = {node.attrs["group"] for node in communicating if node not in exchanges and _is_forward(node)}
+    groups = {node.attrs["group"] for node in communicating if node not in exchanges and is_forward(node)}
     return _lowest_rank(graph, sorted(groups), rank)
 
 
 def _forward_readers(graph: Graph, variable: Node) -> str:
     readers = filter(None, graph.users[variable.outputs[0]])
-    return " ".join(sorted({reader.op.name for reader in readers if _is_forward(reader)}))
+    return " ".join(sorted({reader.op.name for reader in readers if is_forward(reader)}))
 
 
 def _declared_set(graph: Graph, node: Node, rank: int) -> int | None:

@@ -8,7 +8,7 @@ from graphsdk.analysis.trace import SEND, Event, Stream, Trace
 from graphsdk.analysis.variance import Fact, Site, Variance
 from graphsdk.graph import Graph
 from graphsdk.ir import Node, Value
-from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
+from graphsdk.ir.marks import is_forward
 from graphsdk.ops import linalg
 
 # Their output is a sum of terms wherever their first input is.
@@ -84,7 +84,7 @@ class _Group:
         variance, node = next(iter(nodes.items()))
         if node.attrs.get("reduction", node.attrs.get("reduce_op")) != "sum":
             return None
-        if BACKWARD_MARK in node.annotations or UPDATE_MARK in node.annotations:
+        if not is_forward(node):
             return None  # These count what the forward pass counts.
         users = variance.users.get(node.outputs[0], [])
         if users and all(user is not None and self.is_share(user) for user in users):

@@ -12,6 +12,7 @@ from graphsdk.dtypes import DataType, as_data_type
 from graphsdk.errors import RuleError
 from graphsdk.graph import Graph
 from graphsdk.ir import Weight
+from graphsdk.text import is_unicode
 
 
 def to_int(value: Any) -> int:
@@ -33,7 +34,7 @@ def to_bool(value: Any) -> bool:
 
 
 def to_text(value: Any) -> str:
-    if not isinstance(value, str) or value != value.encode(errors="replace").decode():
+    if not isinstance(value, str) or not is_unicode(value):
         raise RuleError(f"must be a string of valid Unicode; got {value!r:.60}")
     return str(value)
 

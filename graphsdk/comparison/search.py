@@ -13,7 +13,7 @@ from graphsdk.dtypes import BLOCKS, Array
 from graphsdk.errors import CheckError, ConfigError, GraphError, name_ranks
 from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir import Node, Value
-from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
+from graphsdk.ir.marks import is_forward
 from graphsdk.request import Feed, Feeds, bind, feed_per_rank
 from graphsdk.simulation import simulate
 from graphsdk.topology.table import checked_nproc
@@ -169,7 +169,7 @@ class _Search:
         found = next((pair for pair in self.pairs(arrays) if matches(*pair, self.slack)), None)
         if found and found[0].kind == SUMMED:
             cause = f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing"
-            if {BACKWARD_MARK, UPDATE_MARK} & output.node.annotations.keys():
+            if not is_forward(output.node):
                 cause += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
             return output.node, cause
         self.align(anchor)

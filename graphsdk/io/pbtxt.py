@@ -19,7 +19,7 @@ from graphsdk.graph import Graph
 from graphsdk.io.assemble import Assembler
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
 from graphsdk.ir.derived import Packed
-from graphsdk.ir.types import MAX_RANK
+from graphsdk.ir.types import MAX_RANK, is_possible_shape
 
 
 def properties(entries: Iterable[onnx.StringStringEntryProto]) -> dict[str, str]:
@@ -128,10 +128,7 @@ class _Reader:
     def stored(self, proto: onnx.TensorProto) -> Weight:
         require(proto.data_type in dtypes.BY_ONNX, f"its tensor has the unsupported ONNX type {proto.data_type}")
         dtype, shape = dtypes.BY_ONNX[proto.data_type], tuple(proto.dims)
-        require(
-            len(shape) <= MAX_RANK and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 2**59,
-            f"its tensor has the impossible shape {list(shape[:MAX_RANK])}",
-        )
+        require(is_possible_shape(shape), f"its tensor has the impossible shape {list(shape[:MAX_RANK])}")
         size = math.prod(shape) * dtype.itemsize
         if proto.data_location != onnx.TensorProto.EXTERNAL:
             require(len(proto.raw_data) == size, f"its tensor needs {size} bytes and has {len(proto.raw_data)}")

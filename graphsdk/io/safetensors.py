@@ -8,10 +8,9 @@ from graphsdk import dtypes
 from graphsdk.errors import FileError
 from graphsdk.files import PathLike, as_path, settled_version
 from graphsdk.ir import FileWeight, StoredTensor, Weight
-from graphsdk.ir.types import MAX_RANK
+from graphsdk.ir.types import MAX_RANK, is_possible_shape
 
 _MAX_HEADER_BYTES = 100 << 20
-_MAX_ELEMENTS = 2**59
 _DTYPES = {"F16": dtypes.FP16, "BF16": dtypes.BF16, "F32": dtypes.FP32, "F64": dtypes.FP64, "BOOL": dtypes.BOOL}
 _DTYPES |= {f"{str(dtype)[0].upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS}
 
@@ -52,7 +51,7 @@ def _place(name: str, entry: Any, base: int, file_size: int) -> tuple[int, dtype
         or stop - start != math.prod(shape) * dtype.itemsize
     ):
         raise ValueError(f"the shape and size of {name!r} do not fit")
-    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= _MAX_ELEMENTS:  # An empty one can claim any size.
+    if not is_possible_shape(shape):
         raise ValueError(f"{name!r} has the impossible shape {list(shape[:MAX_RANK])!r:.80}")
     if base + stop > file_size:
         raise ValueError(f"it is cut short, within {name!r}")

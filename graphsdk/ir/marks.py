@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from graphsdk.ir.node import Node
+
 # On a rank's part of a weight. Parts are different values, even where their numbers agree.
 SPLIT_MARK = "_split"
 # From `shard` to `fixed_point`: this node only moves a value to another layout or a wider float type.
@@ -24,6 +26,11 @@ OWNER_MARK = "_state_of"
 
 _MARKS = frozenset(value for name, value in dict(globals()).items() if name.endswith("_MARK"))
 _USER_PREFIX = "user."
+
+
+def is_forward(node: Node) -> bool:
+    """Whether the node belongs to neither a backward pass nor an optimiser's update."""
+    return BACKWARD_MARK not in node.annotations and UPDATE_MARK not in node.annotations
 
 
 def without_clashes(annotations: Mapping[str, Any], taken: Collection[str] = _MARKS) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """What is known of a tensor before it is computed."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from graphsdk import dims
@@ -11,6 +12,12 @@ Elements = tuple[Dim | None, ...]
 
 MAX_RANK = 16
 MAX_KNOWN_ELEMENTS = 256
+_MAX_ELEMENTS = 2**59
+
+
+def is_possible_shape(sizes: Sequence[int]) -> bool:
+    """Whether an array can have these sizes from a file. An empty tensor takes no bytes, so it can claim any."""
+    return len(sizes) <= MAX_RANK and min(sizes, default=0) >= 0 and math.prod(filter(None, sizes)) < _MAX_ELEMENTS
 
 
 class TensorType(NamedTuple):

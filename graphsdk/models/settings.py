@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from graphsdk.errors import ModelError
+from graphsdk.text import is_unicode
 
 REQUIRED: Any = object()
 
@@ -94,8 +95,3 @@ def _is_of_kind(value: Any, kind: type) -> bool:
     if kind is str:
         return isinstance(value, str) and is_unicode(value)
     return type(value) is kind
-
-
-def is_unicode(text: str) -> bool:
-    """False for a string with lone surrogates, which JSON and command lines can give and tokenizers rejects."""
-    return text == text.encode(errors="replace").decode()
