@@ -3,10 +3,9 @@
 import os
 
 from graphsdk import models, ops, training
-from graphsdk.analysis import CheckWarning, Finding, check
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
+from graphsdk.checker import CheckWarning, Finding, check
 from graphsdk.comparison import Comparison, compare
-from graphsdk.dtypes import DataType
 from graphsdk.errors import (
     CheckError,
     ConfigError,
@@ -17,18 +16,19 @@ from graphsdk.errors import (
     ModelError,
     RunError,
 )
-from graphsdk.executor import Executor
-from graphsdk.export import export_onnx
-from graphsdk.graph import Graph, Program
-from graphsdk.io import load, load_safetensors
-from graphsdk.overflow import OverflowReport, OverflowWarning
-from graphsdk.profile import Profile
-from graphsdk.session import Session
-from graphsdk.simulation import simulate
-from graphsdk.transforms.fixed import fixed_point
-from graphsdk.transforms.gradients import grad
-from graphsdk.transforms.quantization import quantize
-from graphsdk.transforms.sharding import shard
+from graphsdk.formats import load, load_safetensors
+from graphsdk.formats.onnx import export_onnx
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.graph import Graph, Program
+from graphsdk.runtime.executor import Executor
+from graphsdk.runtime.overflow import OverflowReport, OverflowWarning
+from graphsdk.runtime.profile import Profile
+from graphsdk.runtime.session import Session
+from graphsdk.runtime.simulation import simulate
+from graphsdk.transforms.fixed_point import fixed_point
+from graphsdk.transforms.grad import grad
+from graphsdk.transforms.quantize import quantize
+from graphsdk.transforms.shard import shard
 from graphsdk.version import __version__
 
 # onnxruntime sends telemetry and keeps a device id unless this is set when it is imported. No module above imports it,

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphsdk.ops.fixed import COEFFICIENT_BITS, SIGMOID_SPAN
 
-FILE = Path(__file__).parents[1] / "graphsdk" / "transforms" / "fixed" / "polynomials.json"
+FILE = Path(__file__).parents[1] / "graphsdk" / "transforms" / "fixed_point" / "polynomials.json"
 DEGREE = 3
 FUNCTIONS = {
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)) - 0.5, 0, SIGMOID_SPAN, 32),

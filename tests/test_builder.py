@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import WORLD, compute
 
 import graphsdk as gs
-from graphsdk import DataType, dims, ops
+from graphsdk import DataType, ops
+from graphsdk.ir import dims
 
 
 @pytest.fixture

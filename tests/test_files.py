@@ -13,7 +13,7 @@ from support import DATA, WORLD, assert_same_bits, bfloat16, by_hand, run, write
 
 import graphsdk as gs
 from graphsdk import DataType, ops
-from graphsdk.io.model_text import read_model
+from graphsdk.formats.pbtxt.model_text import read_model
 
 FEED = {"x": np.float32([[1, -2, 3, 0.1]]), "flag": True}
 

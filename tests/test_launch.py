@@ -114,7 +114,7 @@ def test_one_server_stays_on_loopback_whatever_its_table_says(monkeypatch):
 @pytest.mark.slow
 def test_without_fork_and_abstract_sockets_as_on_macos(tmp_path_factory):
     Path("sitecustomize.py").write_text(
-        "import graphsdk.launch.helper as helper, graphsdk.runtime.transport.addresses as addresses\n"
+        "import graphsdk.runtime.launch.helper as helper, graphsdk.runtime.transport.addresses as addresses\n"
         "helper._CAN_FORK_TORCH = addresses._HAS_ABSTRACT_SOCKETS = False\n"
     )
     folder = tmp_path_factory.mktemp("t")

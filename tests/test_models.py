@@ -14,7 +14,7 @@ from tiny_models import CONFIGS, DISTIL, SMOL, downloaded, greedy, reference, ti
 
 import graphsdk as gs
 from graphsdk.cli import main
-from graphsdk.ir import weights
+from graphsdk.ir.weights import base as weights
 from graphsdk.models.sampling import Sampling
 
 each_backend = pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")], ids="-".join)

@@ -8,7 +8,7 @@ from support import assert_same_bits, compute, feed_of, graph_of, widened
 
 import graphsdk as gs
 from graphsdk import DataType, ops
-from graphsdk.transforms.passes import PASS_NAMES, general_passes
+from graphsdk.transforms.optimize import PASS_NAMES, general_passes
 
 rng = np.random.default_rng(0)
 X, W, V, ROW = (rng.standard_normal(shape, np.float32) for shape in [(3, 4), (4, 4), (4, 2), (4,)])

@@ -13,7 +13,7 @@ import pytest
 from support import DATA, GRAPHSDK, ROOT, run
 
 import graphsdk as gs
-from graphsdk.analysis.findings import REMEDIES
+from graphsdk.checker.findings import REMEDIES
 
 
 def run_sample(*arguments):

@@ -1,6 +1,1 @@
-"""Finding hangs and wrong sums before a run, from the graphs alone."""
-
-from graphsdk.analysis.check import check
-from graphsdk.analysis.findings import CheckWarning, Finding
-
-__all__ = ["CheckWarning", "Finding", "check"]
+"""Facts about graphs that several parts of the package need, such as their communication."""

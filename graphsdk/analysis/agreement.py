@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphsdk.analysis.trace import Event, Stream, Trace
+from graphsdk.analysis.communication import Event, Stream, Trace
 
 
 class Agreement(NamedTuple):

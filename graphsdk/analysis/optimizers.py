@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 
 from graphsdk.builder.builder import variable_of
-from graphsdk.graph import Graph
 from graphsdk.ir import Node
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.marks import OWNER_MARK, UPDATE_MARK
 from graphsdk.ops.optimizers import ADAMS
 

@@ -7,9 +7,9 @@ number. A value is equal within a group if every member has its number and nothi
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from graphsdk.analysis.trace import branches, communicates
-from graphsdk.graph import Graph
+from graphsdk.analysis.communication import branches, communicates
 from graphsdk.ir import Node, Value, Weight
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.marks import SPLIT_MARK
 from graphsdk.ir.node import WORLD_GROUP
 

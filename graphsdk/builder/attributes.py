@@ -7,12 +7,11 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from graphsdk import dims
-from graphsdk.dtypes import DataType, as_data_type
 from graphsdk.errors import RuleError
-from graphsdk.graph import Graph
-from graphsdk.ir import Weight
-from graphsdk.text import is_unicode
+from graphsdk.ir import Weight, dims
+from graphsdk.ir.dtypes import DataType, as_data_type
+from graphsdk.ir.graph import Graph
+from graphsdk.support.text import is_unicode
 
 
 def to_int(value: Any) -> int:

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from graphsdk import dims, dtypes, log
 from graphsdk.builder import scopes
 from graphsdk.builder.attributes import to_int, to_ints, to_names, to_text
 from graphsdk.builder.constants import to_array
 from graphsdk.builder.tensor import TensorHolder
-from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError, RuleError, SourceLocation, caller, suggestion
-from graphsdk.graph import Graph
-from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight
-from graphsdk.ir.derived import Dequantized, Interleaved, Quantized, in_memory
+from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, Node, OpDef, Port, PortKind, Value, Weight, dims, dtypes
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.marks import without_clashes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
+from graphsdk.ir.weights.derived import Dequantized, Interleaved, Quantized, in_memory
+from graphsdk.support import log
 
 MAX_GROUP_NAME = 128
 Replicated = bool | str | Sequence[str]

@@ -5,9 +5,9 @@ from typing import Any
 
 from graphsdk.builder.builder import GraphBuilder
 from graphsdk.builder.tensor import TensorHolder
-from graphsdk.dims import Shape
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node, Value
+from graphsdk.ir.dims import Shape
 
 
 class Call:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from graphsdk import dtypes
-from graphsdk.dtypes import Array, DataType
 from graphsdk.errors import RuleError
+from graphsdk.ir import dtypes
+from graphsdk.ir.dtypes import Array, DataType
 
 
 def is_python_value(value: Any) -> bool:

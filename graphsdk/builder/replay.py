@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from graphsdk import dtypes
 from graphsdk.builder import scopes
 from graphsdk.builder.builder import GraphBuilder
 from graphsdk.builder.tensor import TensorHolder
-from graphsdk.dims import Dim
 from graphsdk.errors import SourceLocation
-from graphsdk.graph import Graph
-from graphsdk.ir import Node, OpDef, TensorType, Value
+from graphsdk.ir import Node, OpDef, TensorType, Value, dtypes
+from graphsdk.ir.dims import Dim
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.marks import without_clashes
 
 

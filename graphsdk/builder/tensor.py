@@ -5,10 +5,9 @@ import copy
 import numbers
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from graphsdk import dims
-from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError, caller
-from graphsdk.ir import REGISTRY, Node, Value
+from graphsdk.ir import REGISTRY, Node, Value, dims
+from graphsdk.ir.dtypes import DataType
 
 if TYPE_CHECKING:
     from graphsdk.builder.builder import GraphBuilder

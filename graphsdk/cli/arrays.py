@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphsdk import dtypes
-from graphsdk.dtypes import Array
 from graphsdk.errors import FileError
-from graphsdk.files import staging
-from graphsdk.text import format_bytes
+from graphsdk.ir import dtypes
+from graphsdk.ir.dtypes import Array
+from graphsdk.support.files import staging
+from graphsdk.support.text import format_bytes
 
 _MAX_HEADER_BYTES = 10_240  # numpy takes no longer one either, but finds that out only after it has read it
 _CHUNK_BYTES = 16 << 20

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from graphsdk.backend import ENGINES, TRANSPORTS
-from graphsdk.blocks import STORAGE, short_name, storage_type
 from graphsdk.errors import ConfigError
-from graphsdk.text import format_table
+from graphsdk.ir.weights.blocks import STORAGE, short_name, storage_type
+from graphsdk.runtime.backend import ENGINES, TRANSPORTS
+from graphsdk.support.text import format_table
 
 T = TypeVar("T")
 MODEL_HELP = "a Hugging Face name, a folder or a GGUF file"

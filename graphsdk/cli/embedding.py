@@ -5,13 +5,13 @@ import json
 import re
 import sys
 
-from graphsdk.backend import fastest_backend
 from graphsdk.cli.common import MODEL_HELP, Commands, add_backends, add_command, add_revision, add_world, names_world
 from graphsdk.errors import ConfigError, FileError
-from graphsdk.executor import Executor
-from graphsdk.files import decode_text, read_bytes
 from graphsdk.models.embedding import Embedding
-from graphsdk.optional import optional_module
+from graphsdk.runtime.backend import fastest_backend
+from graphsdk.runtime.executor import Executor
+from graphsdk.support.files import decode_text, read_bytes
+from graphsdk.support.optional import optional_module
 
 _MAX_FILE_BYTES = 1 << 30
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from graphsdk.backend import Backend, fastest_backend
 from graphsdk.cli.common import (
     MODEL_HELP,
     TYPES,
@@ -23,13 +22,14 @@ from graphsdk.cli.common import (
     storage_name,
 )
 from graphsdk.errors import ConfigError, ModelError
-from graphsdk.launch.job import Job
 from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
 from graphsdk.models.gguf.conversion import check_can_quantize
 from graphsdk.models.sampling import Sampling
 from graphsdk.models.text import Vocabulary
-from graphsdk.optional import optional_module
-from graphsdk.text import format_bytes
+from graphsdk.runtime.backend import Backend, fastest_backend
+from graphsdk.runtime.launch.job import Job
+from graphsdk.support.optional import optional_module
+from graphsdk.support.text import format_bytes
 from graphsdk.topology import RankTable, choose_table
 from graphsdk.topology.place import Timeouts
 

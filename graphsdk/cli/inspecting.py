@@ -9,11 +9,11 @@ import threading
 import webbrowser
 from pathlib import Path
 
-from graphsdk import analysis
+from graphsdk.checker import check as check_graphs
 from graphsdk.cli.common import Commands, add_command, add_world, names_world, one_for_each, print_table, printable
 from graphsdk.errors import ConfigError
-from graphsdk.io import load
-from graphsdk.text import format_bytes
+from graphsdk.formats import load
+from graphsdk.support.text import format_bytes
 from graphsdk.topology import choose_table
 
 
@@ -36,7 +36,7 @@ def check(arguments: argparse.Namespace) -> int:
     size = len(arguments.graphs)
     if size == 1 or names_world(arguments):
         size = choose_table(arguments.rank_table, arguments.nproc).world_size
-    findings = analysis.check(one_for_each(arguments.graphs, load, size, "graphs"))
+    findings = check_graphs(one_for_each(arguments.graphs, load, size, "graphs"))
     errors = sum(finding.severity == "error" for finding in findings)
     if arguments.json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
@@ -49,7 +49,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 def info(arguments: argparse.Namespace) -> None:
     """print a graph's inputs, outputs, operators, weights and collectives; reads GE's own dumps too"""
-    from graphsdk.io.summary import summarize  # imports onnx
+    from graphsdk.formats.pbtxt.summary import summarize  # imports onnx
 
     summary = summarize(arguments.graph)
     print(printable(f"graph: {summary.name} ({summary.origin})"))
@@ -66,7 +66,7 @@ def info(arguments: argparse.Namespace) -> None:
 def view(arguments: argparse.Namespace) -> None:
     """show a graph in netron, served on 127.0.0.1 until Ctrl-C"""
     from graphsdk.cli.viewer import Viewer  # imports http.server
-    from graphsdk.io.model_text import read_model  # imports onnx
+    from graphsdk.formats.pbtxt.model_text import read_model  # imports onnx
 
     model = read_model(arguments.graph).SerializeToString()
     try:

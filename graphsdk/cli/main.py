@@ -5,11 +5,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from graphsdk import log
 from graphsdk.cli import embedding, generating, inspecting, quantizing, rank_table, running, transforming
 from graphsdk.cli.common import printable
 from graphsdk.cli.streams import ReaderLeft, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
+from graphsdk.support import log
 from graphsdk.version import __version__
 
 

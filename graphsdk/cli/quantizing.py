@@ -6,13 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-from graphsdk import dims
-from graphsdk.blocks import short_name, storage_type
 from graphsdk.cli.common import MODEL_HELP, TYPES, Commands, add_command, add_revision, printable, storage_name
+from graphsdk.ir import dims
+from graphsdk.ir.weights.blocks import short_name, storage_type
 from graphsdk.models.catalog import open_checkpoint
 from graphsdk.models.gguf.conversion import Conversion, Converted
-from graphsdk.optional import optional_module
-from graphsdk.text import format_bytes
+from graphsdk.support.optional import optional_module
+from graphsdk.support.text import format_bytes
 
 
 def add_commands(commands: Commands) -> None:

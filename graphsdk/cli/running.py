@@ -5,14 +5,14 @@ import os
 import runpy
 from pathlib import Path
 
-from graphsdk import request
 from graphsdk.cli.arrays import read_feed, remove_stale_results, write_results
 from graphsdk.cli.common import Commands, add_backends, add_command, add_world, one_for_each, printable
 from graphsdk.errors import ConfigError, FileError
-from graphsdk.executor import Executor
-from graphsdk.io import load
-from graphsdk.launch import script
-from graphsdk.profile import Profile
+from graphsdk.formats import load
+from graphsdk.runtime import request
+from graphsdk.runtime.executor import Executor
+from graphsdk.runtime.launch import script
+from graphsdk.runtime.profile import Profile
 from graphsdk.topology import choose_table
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from graphsdk.cli.common import Commands, add_command, positive, printable
 from graphsdk.errors import FileError
-from graphsdk.export import export_onnx
-from graphsdk.io import load
-from graphsdk.transforms import sharding
+from graphsdk.formats import load
+from graphsdk.formats.onnx import export_onnx
+from graphsdk.transforms import shard as sharding
 
 
 def add_commands(commands: Commands) -> None:

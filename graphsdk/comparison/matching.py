@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphsdk import dtypes
-from graphsdk.dtypes import Array, DataType
-from graphsdk.ir import Value
+from graphsdk.ir import Value, dtypes
+from graphsdk.ir.dtypes import Array, DataType
 from graphsdk.ir.node import RankSets
 
 WHOLE, CONCATENATED, SUMMED = "whole", "concatenated", "summed"

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from graphsdk.analysis import CheckWarning
+from graphsdk.checker import CheckWarning
 from graphsdk.comparison.matching import SUMMED, WHOLE, Form, Target, forms, matches, resemblance, rms
-from graphsdk.dtypes import BLOCKS, Array
 from graphsdk.errors import CheckError, ConfigError, GraphError, name_ranks
-from graphsdk.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir import Node, Value
+from graphsdk.ir.dtypes import BLOCKS, Array
+from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir.marks import is_forward
-from graphsdk.request import Feed, Feeds, bind, feed_per_rank
-from graphsdk.simulation import simulate
+from graphsdk.runtime.request import Feed, Feeds, bind, feed_per_rank
+from graphsdk.runtime.simulation import simulate
 from graphsdk.topology.table import checked_nproc
 from graphsdk.transforms.precision import in_float64
 

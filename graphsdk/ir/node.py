@@ -1,14 +1,16 @@
 """A graph is a list of nodes in single-assignment form. List order is communication order."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphsdk.dtypes import BLOCKS
 from graphsdk.errors import GraphError, RuleError, SourceLocation
+from graphsdk.ir.dtypes import BLOCKS
 from graphsdk.ir.opdef import Effect, OpDef
 from graphsdk.ir.types import MAX_RANK, TensorType
+
+if TYPE_CHECKING:
+    from graphsdk.ir.graph import Graph
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 WORLD_GROUP = "hccl_world_group"
@@ -88,15 +90,14 @@ class Node:
         return [value for value in self.inputs if value is not None]
 
     @property
-    def subgraphs(self) -> dict[str, "GraphBody"]:
-        return {name: value for name, value in self.attrs.items() if isinstance(value, GraphBody)}
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {name: self.attrs[name] for name in self.op.subgraph_attributes}
 
     @property
     def effect(self) -> Effect:
         effect = self.op.effect
-        for value in self.attrs.values():
-            if isinstance(value, GraphBody):
-                effect |= value.effect
+        for name in self.op.subgraph_attributes:
+            effect |= self.attrs[name].effect
         return effect
 
     @property
@@ -110,55 +111,3 @@ class Node:
         operands = [f"{port.name}: {value.type}" for port, value in zip(ports, self.inputs, strict=True) if value]
         shown = ", ".join(operands[:12] + ["..."] * (len(operands) > 12))
         return f"{self.label}: {problem}" + (f"\n  in {self.op.name}({shown})" if operands else "")
-
-
-class GraphBody:
-    """The contents of a graph, which nobody changes once it is made."""
-
-    def __init__(
-        self,
-        name: str,
-        nodes: Sequence[Node],
-        outputs: Sequence[Value],
-        output_names: Sequence[str],
-        groups: Mapping[str, RankSets],
-    ) -> None:
-        self.name = name
-        self.nodes = tuple(nodes)
-        self.outputs = tuple(outputs)
-        self.output_names = tuple(output_names)
-        self.groups = MappingProxyType(dict(groups))
-        self.inputs = tuple(sorted((n for n in nodes if n.op.name == "Data"), key=lambda n: n.attrs["index"]))
-
-    @functools.cached_property
-    def effect(self) -> Effect:
-        return functools.reduce(Effect.__or__, {node.effect for node in self.nodes}, Effect.NONE)
-
-    @functools.cached_property
-    def depth(self) -> int:
-        """How deep subgraphs nest below this graph."""
-        return max((1 + graph.depth for node in self.nodes for graph in node.subgraphs.values()), default=0)
-
-    @functools.cached_property
-    def values_by_name(self) -> Mapping[str, Value]:
-        """Under `<node>:<index>`, and a node's first output under the node's name too."""
-        values = {value.name: value for node in self.nodes for value in node.outputs}
-        return values | {node.name: node.outputs[0] for node in self.nodes if node.types}
-
-    @functools.cached_property
-    def users(self) -> Mapping[Value, list[Node | None]]:
-        """The nodes that read each value, in order and once for each port. None stands for an output."""
-        users: dict[Value, list[Node | None]] = {value: [] for node in self.nodes for value in node.outputs}
-        for node in self.nodes:
-            for value in node.operands:
-                users[value].append(node)
-        for value in self.outputs:
-            users[value].append(None)
-        return users
-
-    def walk(self) -> Iterator[Node]:
-        """Every node, those of subgraphs too."""
-        for node in self.nodes:
-            yield node
-            for graph in node.subgraphs.values():
-                yield from graph.walk()

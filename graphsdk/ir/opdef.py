@@ -49,6 +49,7 @@ class OpDef:
     infer: TypeRule
     effect: Effect = Effect.NONE
     packed: str | None = None  # the port that takes a constant in a block format
+    subgraph_attributes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"

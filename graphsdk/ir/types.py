@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from graphsdk import dims
-from graphsdk.dims import Dim, Shape
-from graphsdk.dtypes import DataType, packed_shape
+from graphsdk.ir import dims
+from graphsdk.ir.dims import Dim, Shape
+from graphsdk.ir.dtypes import DataType, packed_shape
 
 Elements = tuple[Dim | None, ...]
 

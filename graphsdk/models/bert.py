@@ -2,8 +2,8 @@
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
-from graphsdk.dtypes import DataType
-from graphsdk.graph import Graph
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Tensor, activation, head_size
 from graphsdk.models.pooling import sentence_embeddings

@@ -1,12 +1,12 @@
 """Which reader serves which files, and which builder which architecture."""
 
 from graphsdk.errors import ConfigError, ModelError
-from graphsdk.files import PathLike, as_path
-from graphsdk.graph import Graph
+from graphsdk.ir.graph import Graph
 from graphsdk.models import bert, gpt2, llama
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.folder.checkpoint import FolderCheckpoint
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
+from graphsdk.support.files import PathLike, as_path
 
 _DECODERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
 _DEFAULT_CAPACITY = 1024

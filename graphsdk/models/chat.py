@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from graphsdk.optional import optional_module
+from graphsdk.support.optional import optional_module
 
 
 def render_chat(template: str, text: str, special_tokens: Mapping[str, Any]) -> str:

@@ -5,14 +5,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
 from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.errors import ConfigError, ModelError
-from graphsdk.files import PathLike
-from graphsdk.ir import Weight
+from graphsdk.ir import Weight, dims, dtypes
 from graphsdk.models.sampling import TokenRules
 from graphsdk.models.settings import REQUIRED, Settings, name_some
-from graphsdk.optional import optional_module
+from graphsdk.support.files import PathLike
+from graphsdk.support.optional import optional_module
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder, TensorHolder
-from graphsdk.dtypes import DataType
-from graphsdk.graph import Graph
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.settings import Settings
 from graphsdk.ops.attention import causal_mask

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphsdk.dtypes import Array
 from graphsdk.errors import ConfigError, ModelError, RunError
-from graphsdk.executor import Executor
-from graphsdk.files import PathLike
-from graphsdk.graph import Graph
+from graphsdk.ir.dtypes import Array
+from graphsdk.ir.graph import Graph
 from graphsdk.models.catalog import build_from, context_length, is_encoder, open_checkpoint
 from graphsdk.models.text import SentenceTokenizer, check_unicode
-from graphsdk.session import Session
-from graphsdk.transforms.sharding import shard
+from graphsdk.runtime.executor import Executor
+from graphsdk.runtime.session import Session
+from graphsdk.support.files import PathLike
+from graphsdk.transforms.shard import shard
 
 _BATCH_TOKENS = 2048  # with padding
 _LENGTH_STEP = 8  # Each new shape is compiled, so lengths are rounded up to this.

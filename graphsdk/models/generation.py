@@ -12,18 +12,18 @@ import numpy as np
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
-from graphsdk.channel import Channel
 from graphsdk.errors import ConfigError
-from graphsdk.graph import Graph
 from graphsdk.ir import FileWeight
-from graphsdk.ir.derived import origin
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.weights.derived import origin
 from graphsdk.models.catalog import build_graph
 from graphsdk.models.sampling import Sampling, TokenRules
-from graphsdk.session import Session
-from graphsdk.transforms.quantization import quantize
-from graphsdk.transforms.sharding.entry import shard_for_rank
-from graphsdk.worker import reporting_failures
+from graphsdk.runtime.session import Session
+from graphsdk.runtime.worker import reporting_failures
+from graphsdk.support.channel import Channel
+from graphsdk.transforms.quantize import quantize
+from graphsdk.transforms.shard.entry import shard_for_rank
 
 Tell = Callable[[dict[str, Any]], None]
 _NO_COMMIT = -1  # The model is not from the hub.

@@ -1,7 +1,7 @@
 """GPT-2."""
 
 from graphsdk import ops
-from graphsdk.graph import Graph
+from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Decoder, Tensor, activation, head_size, split_heads
 

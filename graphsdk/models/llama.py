@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.dtypes import Array, DataType
 from graphsdk.errors import ModelError
-from graphsdk.graph import Graph
+from graphsdk.ir.dtypes import Array, DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Decoder, Tensor, activation, head_size, split_heads
 from graphsdk.models.settings import Settings

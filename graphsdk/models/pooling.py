@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
-from graphsdk.dtypes import DataType
+from graphsdk.ir.dtypes import DataType
 from graphsdk.models.checkpoint import Checkpoint, Pooling, float_constant
 from graphsdk.models.decoder import Tensor
 from graphsdk.models.text import SentenceTokenizer

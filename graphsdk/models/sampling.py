@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphsdk.dtypes import Array
 from graphsdk.errors import ConfigError, RunError
+from graphsdk.ir.dtypes import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.text import is_unicode
+from graphsdk.support.text import is_unicode
 
 REQUIRED: Any = object()
 

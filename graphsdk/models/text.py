@@ -6,7 +6,7 @@ from typing import Any
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.models.chat import render_chat
 from graphsdk.models.checkpoint import Checkpoint, tokenizers_module
-from graphsdk.text import is_unicode
+from graphsdk.support.text import is_unicode
 
 
 def check_unicode(text: str, what: str) -> None:

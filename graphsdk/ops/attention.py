@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from graphsdk import dims, dtypes
-from graphsdk.dims import Dim
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir.dims import Dim
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 

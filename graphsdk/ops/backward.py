@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from graphsdk import dtypes
-from graphsdk.ir import Effect, TensorType
+from graphsdk.ir import Effect, TensorType, dtypes
 from graphsdk.ops import dropout, hcom, indexing, rules
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, emit_all, operator
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from graphsdk import dims
 from graphsdk.builder import specialize
 from graphsdk.errors import RuleError, require
-from graphsdk.graph import Graph
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims
+from graphsdk.ir.graph import Graph
 from graphsdk.ops.define import Auxiliary, OutputCount, Tensor, builder_of, check_count, emit_all, operator
 from graphsdk.ops.dropout import with_new_streams
 

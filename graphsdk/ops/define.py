@@ -8,10 +8,10 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 
 from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.builder.attributes import converter_for
-from graphsdk.dims import Dim
-from graphsdk.dtypes import Array
 from graphsdk.errors import GraphError, RuleError, caller
-from graphsdk.ir import REGISTRY, Effect, OpDef, Port, PortKind
+from graphsdk.ir import REGISTRY, Effect, Graph, OpDef, Port, PortKind
+from graphsdk.ir.dims import Dim
+from graphsdk.ir.dtypes import Array
 from graphsdk.ir.opdef import REQUIRED, Attribute, TypeRule
 
 P = ParamSpec("P")
@@ -48,7 +48,10 @@ def operator(
             elif parameter.annotation not in (OutputCount, GraphBuilder):
                 default = REQUIRED if parameter.default is parameter.empty else parameter.default
                 attributes[name] = Attribute(converter_for(parameter.annotation), default)
-        REGISTRY[function.__name__] = OpDef(function.__name__, tuple(ports), attributes, infer, effect, packed)
+        subgraphs = tuple(name for name, parameter in signature.parameters.items() if parameter.annotation is Graph)
+        REGISTRY[function.__name__] = OpDef(
+            function.__name__, tuple(ports), attributes, infer, effect, packed, subgraphs
+        )
 
         return explaining_misuse(function)
 

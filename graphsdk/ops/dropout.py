@@ -9,12 +9,11 @@ import collections
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
 from graphsdk.builder import GraphBuilder, Replay, scopes
 from graphsdk.builder.attributes import to_float
 from graphsdk.errors import RuleError, require
-from graphsdk.graph import Graph
-from graphsdk.ir import Node, TensorType
+from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.marks import CHOSEN_STREAM_MARK
 from graphsdk.ops import attention, rules
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, composite, emit, operator, plain_signature

@@ -5,11 +5,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
-from graphsdk.dims import Dim
-from graphsdk.dtypes import DataType
 from graphsdk.errors import require
-from graphsdk.ir import Node, TensorType
+from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.dims import Dim
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.opdef import TypeRule
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator

@@ -6,9 +6,8 @@ dimension of 2: high * 2^32 + low. Its halves are added each by itself, so sums 
 
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ops import linalg, rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 
@@ -20,6 +19,10 @@ COEFFICIENT_BITS = 30  # of a polynomial's fraction
 SIGMOID_SPAN = 16
 # These report overflows, so they run in every run: nothing may fold them.
 SATURATING = {"ToFixed", "Narrow", "FixedAdd", "FixedSub", "FixedMul", "FixedMatMul", "FixedRsqrt", "FixedAdam"}
+
+
+def largest_frac_bits(magnitude: float) -> int | None:
+    return next((bits for bits in range(30, 0, -2) if magnitude * 2**bits < 2**31 - 0.5), None)
 
 
 def _check(attrs: Any, **operands: TensorType | None) -> None:

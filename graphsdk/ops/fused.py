@@ -3,8 +3,7 @@
 import math
 from typing import Any, Literal
 
-from graphsdk import dtypes
-from graphsdk.ir import Node, TensorType
+from graphsdk.ir import Node, TensorType, dtypes
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.linalg import batch_matmul_type

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
 from graphsdk.builder import GraphBuilder
 from graphsdk.builder.builder import MAX_GROUP_NAME
-from graphsdk.dtypes import DataType
 from graphsdk.errors import require
-from graphsdk.ir import Effect, TensorType
+from graphsdk.ir import Effect, TensorType, dims, dtypes
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.opdef import TypeRule
 from graphsdk.ops import linalg, rules
 from graphsdk.ops.define import Auxiliary, Operand, OutputCount, Static, Tensor, check_count, emit, emit_all, operator

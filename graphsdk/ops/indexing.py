@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 

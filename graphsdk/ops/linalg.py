@@ -5,10 +5,9 @@ x2 may be a matrix in a [block format](quantization.md); the result then has x1'
 
 from typing import Any, Literal
 
-from graphsdk import dims, dtypes
-from graphsdk.dtypes import DataType
 from graphsdk.errors import require
-from graphsdk.ir import Node, TensorType
+from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 

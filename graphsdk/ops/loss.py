@@ -2,10 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from graphsdk import dims, dtypes
 from graphsdk.builder.attributes import converter_for
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, composite, emit_all, operator
 from graphsdk.ops.elementwise import widened

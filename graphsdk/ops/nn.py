@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphsdk import dims, dtypes
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, Tensor, emit, emit_all, operator
 

@@ -8,11 +8,10 @@ rest of the run has succeeded.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from graphsdk import dtypes
 from graphsdk.builder import control_dependency_scope
 from graphsdk.builder.builder import variable_of
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dtypes
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, Tensor, emit_all, operator
 from graphsdk.ops.state import Assign

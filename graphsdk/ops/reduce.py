@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphsdk import dims, dtypes
-from graphsdk.dtypes import DataType
 from graphsdk.errors import require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.opdef import TypeRule
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, Static, Tensor, emit, emit_all, operator

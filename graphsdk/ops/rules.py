@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from graphsdk import dims, dtypes
-from graphsdk.dims import Shape
-from graphsdk.dtypes import DataType
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir.dims import Shape
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.types import MAX_KNOWN_ELEMENTS, MAX_RANK, Elements
 
 

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from graphsdk import dims, dtypes
-from graphsdk.dtypes import DataType
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import TensorType
+from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, OutputCount, Static, Tensor, check_count, emit, emit_all, operator
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from graphsdk import dims
 from graphsdk.builder import GraphBuilder
-from graphsdk.dtypes import BLOCKS, DataType
 from graphsdk.errors import require
-from graphsdk.ir import Effect, TensorType, Weight
+from graphsdk.ir import Effect, TensorType, Weight, dims
+from graphsdk.ir.dtypes import BLOCKS, DataType
 from graphsdk.ops import rules
 from graphsdk.ops.define import Operand, Tensor, emit, operator
 

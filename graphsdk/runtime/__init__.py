@@ -1,1 +1,1 @@
-"""Running one rank's graphs. Only this package imports torch."""
+"""Running graphs: in this process or in one process for each rank. Only the engines and transports import torch."""

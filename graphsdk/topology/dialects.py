@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from graphsdk import log
 from graphsdk.errors import ConfigError, FileError
-from graphsdk.files import PathLike, read_bytes
+from graphsdk.support import log
+from graphsdk.support.files import PathLike, read_bytes
 from graphsdk.topology import document
 from graphsdk.topology.fields import Field, Problems
 from graphsdk.topology.legacy import CloudReader, LabReader

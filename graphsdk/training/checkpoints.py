@@ -7,18 +7,18 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from graphsdk import dtypes, ops
+from graphsdk import ops
 from graphsdk.builder import GraphBuilder, scopes
 from graphsdk.errors import ConfigError, FileError, RuleError, suggestion
-from graphsdk.files import PathLike, as_path, write_atomically
-from graphsdk.graph import Graphs
-from graphsdk.io.safetensors import read_header
-from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight
+from graphsdk.formats.safetensors import read_header
+from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight, dtypes
+from graphsdk.ir.graph import Graphs
 from graphsdk.ir.node import WORLD_GROUP
-from graphsdk.ir.weights import raw_bytes
-from graphsdk.session import Session
+from graphsdk.ir.weights.base import raw_bytes
+from graphsdk.runtime.session import Session
+from graphsdk.support.files import PathLike, as_path, write_atomically
 from graphsdk.training.state import Runner, Split, locate, read_variables, run_each, write_variables
-from graphsdk.transforms.fixed.numbers import to_state
+from graphsdk.transforms.fixed_point.numbers import to_state
 
 VERSION = 1
 _KEY = "graphsdk.checkpoint"

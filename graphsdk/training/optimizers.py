@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphsdk import dtypes, ops
+from graphsdk import ops
 from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.errors import ConfigError
-from graphsdk.ir import ArrayWeight
+from graphsdk.ir import ArrayWeight, dtypes
 from graphsdk.ops.elementwise import as_dtype
 
 Tensor = TensorHolder

@@ -8,20 +8,20 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphsdk import dtypes, ops
+from graphsdk import ops
 from graphsdk.analysis.optimizers import state_owners
 from graphsdk.builder import GraphBuilder, TensorHolder, scopes
-from graphsdk.dtypes import Array
 from graphsdk.errors import ConfigError, GraphError, suggestion
-from graphsdk.executor import Executor
-from graphsdk.graph import Graph, Graphs, graph_per_rank
-from graphsdk.ir import REGISTRY, Node, Weight
+from graphsdk.ir import REGISTRY, Node, Weight, dtypes
+from graphsdk.ir.dtypes import Array
+from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ir.marks import OWNER_MARK, SPLIT_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.elementwise import as_dtype
-from graphsdk.session import Session
+from graphsdk.runtime.executor import Executor
+from graphsdk.runtime.session import Session
 from graphsdk.training.optimizers import SLOTS
-from graphsdk.transforms.fixed.numbers import parse_state_name
+from graphsdk.transforms.fixed_point.numbers import parse_state_name
 
 Runner = Session | Executor
 Split = Mapping[str, int | tuple[int, str]]

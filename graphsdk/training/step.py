@@ -5,17 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphsdk import dtypes, ops
+from graphsdk import ops
 from graphsdk.builder import scopes
 from graphsdk.errors import require
+from graphsdk.ir import dtypes
 from graphsdk.ir.marks import UPDATE_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.elementwise import as_dtype, widened
 from graphsdk.training.optimizers import Optimizer, Tensor, Trained, Update, check_range
-from graphsdk.transforms.gradients.backward import Differentiation, Groups
-from graphsdk.transforms.gradients.mesh import Axes
-from graphsdk.transforms.gradients.rules import sum_all
+from graphsdk.transforms.grad.backward import Differentiation, Groups
+from graphsdk.transforms.grad.mesh import Axes
+from graphsdk.transforms.grad.rules import sum_all
 
 _SCALE_LIMITS = (2.0**-24, 2.0**64)  # From 0 or inf it could never recover.
 

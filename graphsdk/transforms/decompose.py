@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from graphsdk import dtypes, ops
+from graphsdk import ops
 from graphsdk.builder import Replay, TensorHolder
 from graphsdk.builder.call import Call, shape_known
 from graphsdk.errors import GraphError, RuleError
-from graphsdk.graph import Graph
-from graphsdk.ir import Node
+from graphsdk.ir import Node, dtypes
+from graphsdk.ir.graph import Graph
 from graphsdk.ops.attention import SOFT_MASK_WEIGHT, is_present, window
 from graphsdk.ops.elementwise import as_dtype, widened
 from graphsdk.ops.fused import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR
 from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS, ADAMS
 from graphsdk.ops.shape import count_up_to, positions_in, shape_of, size_of
-from graphsdk.transforms.passes.basic import rewrite
+from graphsdk.transforms.optimize.basic import rewrite
 
 Tensor = TensorHolder
 Decomposition = Callable[[Call], Sequence[Tensor]]  # The results may be in a wider dtype.

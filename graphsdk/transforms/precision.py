@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from graphsdk import dtypes
 from graphsdk.builder import Replay
 from graphsdk.builder.builder import as_weight
-from graphsdk.dtypes import DataType
 from graphsdk.errors import GraphError
-from graphsdk.graph import Graph
-from graphsdk.ir import PortKind, Value, Weight
+from graphsdk.ir import PortKind, Value, Weight, dtypes
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.ops.elementwise import as_dtype
 
 

@@ -11,7 +11,7 @@ from support import WORLD, feed_of, graph_of
 
 import graphsdk as gs
 from graphsdk import ops
-from graphsdk.runtime import integers
+from graphsdk.runtime.engines.kernels import integers
 
 LARGEST = 2**31 - 1
 

@@ -9,7 +9,7 @@ from support import TRIANGLE, assert_close, compute, feed_of, gradients_of, grap
 
 import graphsdk as gs
 from graphsdk import ops
-from graphsdk.runtime.kernels import attention_blocks
+from graphsdk.runtime.engines.kernels import attention_blocks
 from graphsdk.transforms.decompose import decompose
 
 

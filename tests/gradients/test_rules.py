@@ -22,7 +22,7 @@ from graphsdk import DataType, ops
 from graphsdk.ir import REGISTRY, Effect
 from graphsdk.ops import fixed as fixed_ops
 from graphsdk.transforms.decompose import DECOMPOSITIONS
-from graphsdk.transforms.gradients.rules import FLAT, REFUSED, RULES
+from graphsdk.transforms.grad.rules import FLAT, REFUSED, RULES
 
 
 def rms_norm(x, gamma, epsilon=1e-6):

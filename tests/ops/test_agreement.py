@@ -252,7 +252,7 @@ import os, onnxruntime
 os.environ["ORT_DISABLE_TELEMETRY"] = "{choice}"
 calls = []
 onnxruntime.disable_telemetry_events = lambda: calls.append(1)
-import graphsdk.runtime.ort
+import graphsdk.runtime.engines.onnxruntime.engine
 print(bool(calls))
 """
     result = run(sys.executable, "-c", script, ORT_DISABLE_TELEMETRY=1)

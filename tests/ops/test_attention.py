@@ -21,7 +21,7 @@ from support import (
 
 import graphsdk as gs
 from graphsdk import DataType, ops
-from graphsdk.runtime.kernels import attention
+from graphsdk.runtime.engines.kernels import attention
 
 
 def reference(q, k, v, *, scale, mode=0, mask=None, shift=None, lengths=None, kv_lengths=None, pre=10**9, following=0):

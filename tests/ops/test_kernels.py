@@ -9,8 +9,8 @@ from op_cases import CASES
 from support import assert_close, assert_same_bits, bfloat16, compute, feed_of, graph_of, widened
 
 import graphsdk as gs
-from graphsdk import DataType, dims, ops
-from graphsdk.ir import REGISTRY, Effect
+from graphsdk import DataType, ops
+from graphsdk.ir import REGISTRY, Effect, dims
 from graphsdk.ops import fixed
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -11,7 +11,7 @@ from support import GRAPHSDK, run
 
 import graphsdk as gs
 from graphsdk.cli import main
-from graphsdk.io.gguf import read_gguf
+from graphsdk.formats.gguf.files import read_gguf
 from graphsdk.ir import FileWeight
 
 DECODED = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]

@@ -13,7 +13,7 @@ import tokenizers
 from common import assert_extras, command
 
 import graphsdk as gs
-from graphsdk import blocks
+from graphsdk.ir.weights import blocks
 
 WIDTH, SPECIAL_TOKENS = 64, ["<end>", "<user>", "<bot>"]
 TEMPLATE = "{% for m in messages %}<user>{{ m.content }}{{ eos_token }}{% break %}{% endfor %}<bot>"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from graphsdk.models.checkpoint import tokenizers_module
 from graphsdk.models.folder.files import ModelFiles
 from graphsdk.models.settings import Settings
-from graphsdk.text import is_unicode
+from graphsdk.support.text import is_unicode
 
 # transformers adds the tokens that a vocabulary lacks in this order, which decides their numbers.
 _STANDARD_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

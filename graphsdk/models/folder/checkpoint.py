@@ -5,7 +5,6 @@ import functools
 import warnings
 from typing import Any
 
-from graphsdk.files import PathLike
 from graphsdk.ir import Weight
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
 from graphsdk.models.folder import generation, sentences, weights
@@ -14,6 +13,7 @@ from graphsdk.models.folder.files import open_files
 from graphsdk.models.folder.tokenizer import FolderTokenizer
 from graphsdk.models.sampling import TokenRules
 from graphsdk.models.settings import name_some
+from graphsdk.support.files import PathLike
 
 
 class FolderCheckpoint(Checkpoint):

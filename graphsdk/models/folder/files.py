@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from graphsdk.errors import ConfigError, FileError, ModelError
-from graphsdk.files import PathLike, decode_text, read_bytes
 from graphsdk.models.folder import hub
 from graphsdk.models.settings import Settings
-from graphsdk.optional import optional_module
+from graphsdk.support.files import PathLike, decode_text, read_bytes
+from graphsdk.support.optional import optional_module
 
 _MAX_TEXT_BYTES = 64 << 20
 _ESSENTIAL_FILES = ("*config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors.index.json")

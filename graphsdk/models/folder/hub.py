@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphsdk.errors import ModelError
-from graphsdk.optional import optional_module
+from graphsdk.support.optional import optional_module
 
 
 def download(name: str, revision: str | None, patterns: Sequence[str], *, from_cache: bool = False) -> Path:

@@ -5,8 +5,8 @@ import typing
 import warnings
 from typing import NamedTuple
 
-from graphsdk import dims, dtypes
 from graphsdk.errors import FileError, ModelError
+from graphsdk.ir import dims, dtypes
 from graphsdk.models.checkpoint import DenseLayer, Pooling, SentenceSettings
 from graphsdk.models.folder.files import ModelFiles, is_within_folder
 from graphsdk.models.folder.weights import SINGLE_FILE, load_files

@@ -6,12 +6,12 @@ import warnings
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.files import read_bytes
 from graphsdk.models.checkpoint import parse_tokenizer, tokenizers_module
 from graphsdk.models.folder.added_tokens import AddedTokens, read_added_tokens
 from graphsdk.models.folder.files import ModelFiles
 from graphsdk.models.folder.tokenizer_classes import BERT, LLAMA, REBUILT_CLASSES, TokenizerClass
 from graphsdk.models.settings import Settings
+from graphsdk.support.files import read_bytes
 
 _MAX_TOKENIZER_BYTES = 256 << 20
 _WHOLE_FILE = "tokenizer.json"

@@ -3,7 +3,7 @@
 import re
 
 from graphsdk.errors import ModelError
-from graphsdk.io import load_safetensors
+from graphsdk.formats import load_safetensors
 from graphsdk.ir import Weight
 from graphsdk.models.decoder import is_tied
 from graphsdk.models.folder.files import ModelFiles, is_within_folder

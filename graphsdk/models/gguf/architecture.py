@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.io.gguf import ARCHITECTURE, GgufFile
+from graphsdk.formats.gguf.files import ARCHITECTURE, GgufFile
 from graphsdk.models import bert, llama
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.gguf import keys, layout
-from graphsdk.optional import optional_module
+from graphsdk.support.optional import optional_module
 
 # llama.cpp knows each architecture's activation; a file cannot name another.
 _ACTIVATIONS = {"llama": ("silu", "swish"), "qwen2": ("silu", "swish"), "bert": ("gelu",)}

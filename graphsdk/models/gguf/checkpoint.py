@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from graphsdk import dtypes
 from graphsdk.errors import ModelError
-from graphsdk.files import PathLike
-from graphsdk.io.gguf import read_gguf
-from graphsdk.ir import ArrayWeight, Weight
+from graphsdk.formats.gguf.files import read_gguf
+from graphsdk.ir import ArrayWeight, Weight, dtypes
 from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
 from graphsdk.models.gguf import architecture, extensions, keys, layout, sentences, token_rules, vocabulary
 from graphsdk.models.gguf.end_tokens import end_tokens_of
 from graphsdk.models.sampling import TokenRules
 from graphsdk.models.settings import name_some
+from graphsdk.support.files import PathLike
 
 # These say where a file came from and how it was made. Its advice on sampling is left to the command's flags.
 _HARMLESS_PREFIXES = ("general.", "quantize.")

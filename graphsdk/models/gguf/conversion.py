@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphsdk import blocks, dtypes
-from graphsdk.dtypes import BLOCK_SIZE, Array, DataType
 from graphsdk.errors import FileError, ModelError, RuleError
-from graphsdk.io.gguf import write_gguf
-from graphsdk.ir import FileWeight, TensorType, Weight
-from graphsdk.ir.derived import Decoded, Derived, origin, row_ranges
+from graphsdk.formats.gguf.files import write_gguf
+from graphsdk.ir import FileWeight, TensorType, Weight, dtypes
+from graphsdk.ir.dtypes import BLOCK_SIZE, Array, DataType
+from graphsdk.ir.weights import blocks
+from graphsdk.ir.weights.derived import Decoded, Derived, origin, row_ranges
 from graphsdk.models.catalog import build_from, is_encoder
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.gguf import architecture, extensions, layout, sentences, token_rules, vocabulary_writer
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
-from graphsdk.optional import optional_module
+from graphsdk.support.optional import optional_module
 
 _SETTINGS_FILES = ("*.json", "*.jinja", "*/*.json", "*/*.jinja")
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from graphsdk.errors import ModelError
 from graphsdk.ir import ArrayWeight, Weight
-from graphsdk.ir.derived import Interleaved
+from graphsdk.ir.weights.derived import Interleaved
 from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint
-from graphsdk.optional import optional_module
+from graphsdk.support.optional import optional_module
 
 EMBEDDING, TOKEN_TYPES, HEAD = "token_embd.weight", "token_types.weight", "output.weight"
 LINEAR_BIAS = re.compile(r"blk\.\d+\.(?P<group>attn|ffn)_(q|k|v|output|gate|up|down)\.bias")

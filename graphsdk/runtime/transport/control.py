@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from graphsdk.channel import Channel, ChannelClosed
 from graphsdk.errors import PeerError, RunError
 from graphsdk.runtime.transport.rendezvous import wait_readable
+from graphsdk.support.channel import Channel, ChannelClosed
 
 Status = dict[str, Any]
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import torch
 
-from graphsdk.dtypes import Array
+from graphsdk.ir.dtypes import Array
 
 _MIN_BYTES = 512 << 10
 _MAX_BUFFERS, _MAX_BYTES = 4, 256 << 20

@@ -7,10 +7,10 @@ import socket
 import time
 from typing import Any
 
-from graphsdk.channel import Channel, ChannelClosed
 from graphsdk.errors import ConfigError, PeerError, RunError, name_ranks
-from graphsdk.log import logger
 from graphsdk.runtime.transport import addresses
+from graphsdk.support.channel import Channel, ChannelClosed
+from graphsdk.support.log import logger
 from graphsdk.topology.place import JOB_ID, Place
 
 _MAX_MESSAGE_BYTES = 16 << 20

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from graphsdk.errors import PeerError, RunError
 from graphsdk.runtime.transport import addresses
 from graphsdk.runtime.transport.control import Control
-from graphsdk.text import format_bytes
+from graphsdk.support.text import format_bytes
 
 SEMAPHORE_BYTES = 64  # a cache line; sem_t needs 32
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from graphsdk.channel import Channel
 from graphsdk.errors import PeerError, RunError, name_ranks
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.control import Control, Status
 from graphsdk.runtime.transport.rendezvous import wait_readable
+from graphsdk.support.channel import Channel
 
 _TICK_SECONDS = 0.1
 _ANSWER_SECONDS = 1.0

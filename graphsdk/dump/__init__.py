@@ -1,5 +1,0 @@
-"""Writing graphs as ONNX pbtxt. Nothing here knows a particular operator."""
-
-from graphsdk.dump.naming import dump_stage, dump_to_file, save, save_all
-
-__all__ = ["dump_stage", "dump_to_file", "save", "save_all"]

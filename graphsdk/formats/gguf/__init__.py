@@ -1,0 +1,1 @@
+"""GGUF files: their header, and the fields and tensors in them."""

@@ -1,0 +1,94 @@
+"""The state that a rank keeps between runs."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from graphsdk.analysis.optimizers import THIS_GRAPH, state_owners
+from graphsdk.errors import GraphError, RunError
+from graphsdk.ir import Node
+from graphsdk.ir.graph import Graph
+from graphsdk.ir.marks import SPLIT_MARK
+from graphsdk.runtime.engines.tensors import TORCH, address_of, to_tensor
+
+
+class _Slot:
+    """Where one variable's value is kept."""
+
+    def __init__(self) -> None:
+        self.tensor: torch.Tensor | None = None  # None until the first read
+        self.is_lost = False
+        self.split: str | None = None  # the part that `shard` said it is
+
+
+class Variables:
+    """Named variables are shared by all graphs; the others belong to the graph that has them.
+
+    An optimiser's state is shared only by the graphs that have the same optimiser.
+    """
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, _Slot] = {}
+        self._first_owners: dict[str, str] = {}  # for each name of state, the optimiser that used it first
+        self._slots: weakref.WeakKeyDictionary[Graph, dict[str, _Slot]] = weakref.WeakKeyDictionary()
+        self._last: tuple[Sequence[Node], list[torch.Tensor]] | None = None  # until something is written
+        self.addresses: set[int] = set()  # of the tensors that were read last
+
+    def _slots_of(self, graph: Graph) -> dict[str, _Slot]:
+        """By the name of the node."""
+        if graph not in self._slots:
+            owners = state_owners(graph)
+            variables = (node for node in graph.nodes if node.op.name == "Variable")
+            self._slots[graph] = {node.name: self._find_slot(node, owners.get(node.name)) for node in variables}
+        return self._slots[graph]
+
+    def _find_slot(self, node: Node, owner: str | None) -> _Slot:
+        name = node.attrs["shared_name"]
+        if not name or owner == THIS_GRAPH:
+            return _Slot()
+        # The first optimiser's state stays under its plain name, where a graph of the user's own can reach it.
+        is_first = owner is None or self._first_owners.setdefault(name, owner) == owner
+        return self._shared.setdefault(name if is_first else (name, owner), _Slot())
+
+    def read(self, graph: Graph, nodes: Sequence[Node]) -> list[torch.Tensor]:
+        if self._last is not None and self._last[0] is nodes:
+            return self._last[1]
+        slots = self._slots_of(graph)
+        tensors = [_value_in(slots[node.name], node) for node in nodes]
+        self.addresses = set(map(address_of, tensors))
+        self._last = nodes, tensors
+        return tensors
+
+    def write(self, graph: Graph, node: Node, tensor: torch.Tensor | None) -> None:
+        """None marks the variable as lost."""
+        self._last = None
+        slot = self._slots_of(graph)[node.name]
+        slot.tensor, slot.is_lost = tensor, tensor is None
+
+
+def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
+    if slot.is_lost:
+        raise RunError(f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session")
+    if slot.tensor is None:
+        slot.tensor = to_tensor(node.attrs["value"].read().copy())
+    tensor = slot.tensor
+    _check_split(slot, node, is_same_shape=tensor.shape == node.type.shape)
+    if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:
+        held = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        raise GraphError(
+            f"{node.label} is {node.type}, but another graph made {node.attrs['shared_name']!r} {held}; rename one"
+        )
+    return tensor
+
+
+def _check_split(slot: _Slot, node: Node, is_same_shape: bool) -> None:
+    """A graph that was not sharded may well be written for the part that this rank holds."""
+    own, held = node.annotations.get(SPLIT_MARK), slot.split
+    if own != held and ((own and held) or not is_same_shape):
+        raise GraphError(
+            f"{node.label} is held as another graph split it ({held or 'whole'}), not as this one does "
+            f"({own or 'whole'}); shard this graph with like= the other Program, or rename one"
+        )
+    if own:
+        slot.split = own

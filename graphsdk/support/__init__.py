@@ -1,0 +1,1 @@
+"""Small utilities that know nothing about graphs: files, logging, optional packages, text and channels."""

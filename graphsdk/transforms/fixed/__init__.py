@@ -1,5 +1,0 @@
-"""From floats to integers. docs/fixed-point.md has the arithmetic."""
-
-from graphsdk.transforms.fixed.rules import fixed_point
-
-__all__ = ["fixed_point"]

@@ -1,5 +1,0 @@
-"""Turning a single-device graph into one graph for each rank. docs/architecture.md explains how."""
-
-from graphsdk.transforms.sharding.entry import shard
-
-__all__ = ["shard"]
