@@ -1,10 +1,9 @@
 """What a caller asks of a run, checked before any rank computes: feeds, fetches, and that the ranks fit."""
 
-import collections
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,35 +16,11 @@ from graphsdk.errors import FeedError, GraphError, RuleError, suggestion
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
+from graphsdk.support.lru_cache import LRUCache
 
-T = TypeVar("T")
 Feed = Mapping[str, Any]
 Feeds = Feed | Sequence[Feed] | None
 Shapes = tuple[tuple[int, ...], ...]
-
-
-class Recent(Generic[T]):
-    """The last few results by key. Shapes can change in every run, so nothing may keep them all."""
-
-    def __init__(self, size: int = 32) -> None:
-        self._size = size
-        self._items: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
-        self._latest: tuple[Hashable, T] | None = None
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._items
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if self._latest is not None and self._latest[0] == key:
-            return self._latest[1]
-        if key in self._items:
-            self._items.move_to_end(key)
-        else:
-            self._items[key] = make()
-            if len(self._items) > self._size:
-                self._items.popitem(last=False)
-        self._latest = key, self._items[key]
-        return self._latest[1]
 
 
 def feed_per_rank(feeds: Feeds, world_size: int) -> Sequence[Feed]:
@@ -132,7 +107,7 @@ class Preflight:
 
     def __init__(self, warn: bool = True) -> None:
         self._warn = warn
-        self._passed: Recent[None] = Recent(256)
+        self._passed: LRUCache[None] = LRUCache(256)
 
     def bind(self, graphs: Sequence[Graph], feeds: Feeds, fetch: Sequence[str]) -> list[list[Array]]:
         """Each rank's arrays."""

@@ -18,8 +18,9 @@ from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.engines.kernels import KERNELS
 from graphsdk.runtime.engines.plan import NodeError, kernel_inputs, outputs_of, resolved
 from graphsdk.runtime.engines.tensors import slow_matmul_dtypes, to_array, to_tensor
-from graphsdk.runtime.request import Recent, Shapes, with_fetches, with_shapes
+from graphsdk.runtime.request import Shapes, with_fetches, with_shapes
 from graphsdk.support.log import logger
+from graphsdk.support.lru_cache import LRUCache
 from graphsdk.transforms.optimize import FOLD_CONSTANTS, PASS_NAMES, REUSE_BUFFERS, buffers, general_passes
 from graphsdk.transforms.optimize.basic import fold_constants
 
@@ -47,7 +48,7 @@ class _General(NamedTuple):
 class Compiler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._graphs: weakref.WeakKeyDictionary[Graph, tuple[Recent[_General], Recent[Compiled]]] = (
+        self._graphs: weakref.WeakKeyDictionary[Graph, tuple[LRUCache[_General], LRUCache[Compiled]]] = (
             weakref.WeakKeyDictionary()
         )
         self._tensors: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -58,10 +59,10 @@ class Compiler:
         return self._tensors[weight]
 
     def compile(self, graph: Graph, recipe: Recipe, shapes: Shapes) -> Compiled:
-        generals, compiled = self._graphs.setdefault(graph, (Recent(4), Recent()))
+        generals, compiled = self._graphs.setdefault(graph, (LRUCache(4), LRUCache()))
         return compiled.get((recipe, shapes), lambda: self._compile(graph, recipe, shapes, generals))
 
-    def _compile(self, graph: Graph, recipe: Recipe, shapes: Shapes, generals: Recent[_General]) -> Compiled:
+    def _compile(self, graph: Graph, recipe: Recipe, shapes: Shapes, generals: LRUCache[_General]) -> Compiled:
         start, skipped = time.monotonic(), PASS_NAMES if recipe.as_written else self._backend.disable_passes
         asked = with_fetches(graph, recipe.fetch)
         checked = with_shapes(asked, shapes)  # Errors and traces speak of the user's nodes, so this comes first.

@@ -10,8 +10,8 @@ from graphsdk.analysis.communication import Event, Trace, event_from_json
 from graphsdk.checker.deadlock import count_mismatches, mismatches, play
 from graphsdk.checker.findings import finding, raise_errors
 from graphsdk.checker.groups import check_groups, size_faults
-from graphsdk.runtime.request import Recent
 from graphsdk.runtime.transport.base import NOTE_BYTES, Lane, Transport
+from graphsdk.support.lru_cache import LRUCache
 
 
 class Offer:
@@ -32,8 +32,8 @@ class Handshake:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         # The two ranks of a pair see the same digests in the same order, so both know when a trace is new.
-        self._heard: dict[int, Recent[Trace]] = collections.defaultdict(lambda: Recent(256))
-        self._agreements: Recent[Agreement] = Recent(256)
+        self._heard: dict[int, LRUCache[Trace]] = collections.defaultdict(lambda: LRUCache(256))
+        self._agreements: LRUCache[Agreement] = LRUCache(256)
         self._last: tuple[bytes, Mapping[int, bytes], Agreement] = (b"", {}, Agreement())
 
     def __call__(self, offer: Offer, on_first_meeting: Callable[[Sequence[int]], None]) -> Agreement:

@@ -19,9 +19,9 @@ from graphsdk.runtime.engines.kernels.hcom import COLLECTIVES, fused_all_reduce
 from graphsdk.runtime.engines.kernels.registry import FIRST_OUTPUT_KERNELS, IN_PLACE_KERNELS
 from graphsdk.runtime.engines.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
 from graphsdk.runtime.engines.tensors import TORCH, address_of
-from graphsdk.runtime.request import Recent
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
+from graphsdk.support.lru_cache import LRUCache
 from graphsdk.transforms.optimize.basic import remove_dead_nodes
 
 _ABSENT = 0  # the slot that stays None
@@ -140,7 +140,7 @@ class Lowering:
                 return FIRST_OUTPUT_KERNELS[node.op.name](node), node.inputs
         if is_resolved(node):
             return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
-        made: Recent[Kernel] = Recent()
+        made: LRUCache[Kernel] = LRUCache()
 
         def late(*tensors: torch.Tensor | None) -> Any:
             kernel = made.get(resolution_key(node, tensors), lambda: self._kernel(resolved(node, tensors), is_guarded))

@@ -28,10 +28,10 @@ from graphsdk.runtime.engines.variables import Variables
 from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.runtime.overflow import Overflow
 from graphsdk.runtime.profile import Span
-from graphsdk.runtime.request import Recent
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.gloo import GlooTransport
 from graphsdk.runtime.transport.local import LocalWorld
+from graphsdk.support.lru_cache import LRUCache
 from graphsdk.topology.place import Place, Timeouts, threads_per_rank
 from graphsdk.transforms.optimize.buffers import state_updated_in_place
 
@@ -62,7 +62,7 @@ class Rank:
         self._handshake = Handshake(transport)
         self._variables = Variables()
         self._replica_check = ReplicaCheck(transport)
-        self._prepared: weakref.WeakKeyDictionary[Graph, Recent[_Prepared]] = weakref.WeakKeyDictionary()
+        self._prepared: weakref.WeakKeyDictionary[Graph, LRUCache[_Prepared]] = weakref.WeakKeyDictionary()
         self.overflows: list[Overflow] = []  # of the last run
         self.warnings: list[Finding] = []  # about replicated variables; whoever shows them empties the list
         self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
@@ -111,7 +111,7 @@ class Rank:
 
     def _prepare(self, graph: Graph, arrays: Sequence[Array], fetch: tuple[str, ...], as_written: bool) -> _Prepared:
         shapes = tuple([array.shape for array in arrays])
-        recent = self._prepared.get(graph) or self._prepared.setdefault(graph, Recent())
+        recent = self._prepared.get(graph) or self._prepared.setdefault(graph, LRUCache())
         return recent.get(
             (fetch, as_written, shapes),
             lambda: _Prepared(
