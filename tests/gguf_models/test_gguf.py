@@ -10,12 +10,12 @@ import warnings
 from pathlib import Path
 
 import gguf
+import llama_cpp_programs as llama_cpp
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 import transformers
-from quantization import llama_cpp
 from support import DATA, GRAPHSDK, run, write_script
 from tiny_models import MINI, SMOL, downloaded, greedy, model_for_gguf, reference, tiny_model
 

@@ -5,13 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import llama_cpp_programs as llama_cpp
 import numpy as np
 import pytest
 import safetensors.numpy
 import sentence_transformers
 import transformers
-from quantization import llama_cpp
-from quantization.gguf_files import last_logits, stored_keys
+from gguf_files import last_logits, stored_keys
 from sentence_transformers.sentence_transformer import modules
 from support import DATA
 from tiny_models import CORPUS, edit_json, model_for_gguf

@@ -5,10 +5,10 @@ import struct
 import tracemalloc
 from pathlib import Path
 
+import llama_cpp_programs as llama_cpp
 import numpy as np
 import pytest
-from quantization import llama_cpp
-from quantization.gguf_files import (
+from gguf_files import (
     PROMPT,
     changed_copy,
     last_logits,

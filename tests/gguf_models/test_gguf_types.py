@@ -3,10 +3,10 @@
 import json
 
 import gguf
+import llama_cpp_programs as llama_cpp
 import numpy as np
 import pytest
-from quantization import llama_cpp
-from quantization.gguf_files import PROMPT, feeds, last_logits, relative_error, write, write_llama
+from gguf_files import PROMPT, feeds, last_logits, relative_error, write, write_llama
 from support import GRAPHSDK, run
 
 import graphsdk as gs

@@ -4,11 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import llama_cpp_programs as llama_cpp
 import pytest
 import tokenizers
 import transformers
-from quantization import llama_cpp
-from quantization.gguf_files import BYTES, byte_level, stored_keys, vocabulary_keys, write_llama
+from gguf_files import BYTES, byte_level, stored_keys, vocabulary_keys, write_llama
 from tiny_models import model_for_gguf
 
 from graphsdk.cli import main

@@ -4,10 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
+import llama_cpp_programs as llama_cpp
 import numpy as np
 import pytest
-from quantization import llama_cpp
-from quantization.gguf_files import feeds, last_logits, stored_keys, write_llama
+from gguf_files import feeds, last_logits, stored_keys, write_llama
 
 import graphsdk as gs
 from graphsdk.cli import main
