@@ -2,5 +2,6 @@
 
 from graphsdk.models.catalog import build_graph
 from graphsdk.models.embedding import embed
+from graphsdk.models.generation import Generation, GenerationPiece, generate
 
-__all__ = ["build_graph", "embed"]
+__all__ = ["Generation", "GenerationPiece", "build_graph", "embed", "generate"]

@@ -1,9 +1,10 @@
-"""Which reader serves which files, and which builder which architecture."""
+"""Choosing the reader for a model's files, and the graph builder for its architecture."""
 
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.ir.graph import Graph
 from graphsdk.models import bert, gpt2, llama
 from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.decoder import DecoderOptions
 from graphsdk.models.folder.checkpoint import FolderCheckpoint
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
 from graphsdk.support.files import PathLike, as_path
@@ -13,7 +14,7 @@ _DEFAULT_CAPACITY = 1024
 
 
 def open_checkpoint(model: PathLike, *, revision: str | None = None) -> Checkpoint:
-    """`revision` is a branch, a tag or a commit of a model on the hub."""
+    """Open a GGUF file, a folder or a model on Hugging Face. For the last, `revision` is a branch, tag or commit."""
     path = as_path(model).expanduser()
     if revision is not None and path.exists():
         raise ConfigError(f"{model} is a local path, which has no revisions; give a Hugging Face name, or no revision")
@@ -21,11 +22,12 @@ def open_checkpoint(model: PathLike, *, revision: str | None = None) -> Checkpoi
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
+    """Return whether the model gives embeddings, and not logits."""
     return checkpoint.config.get("model_type") == "bert"
 
 
 def context_length(checkpoint: Checkpoint) -> int:
-    """The most tokens that the model takes. This is also where a model that cannot be built is refused."""
+    """Return the most tokens that the model takes. This also refuses an architecture that is not supported."""
     family = checkpoint.config.get("model_type")
     if not isinstance(family, str) or family not in (*_DECODERS, "bert"):
         raise checkpoint.unsupported("model_type", family, f"{', '.join(_DECODERS)}, bert")
@@ -44,7 +46,7 @@ def context_length(checkpoint: Checkpoint) -> int:
 
 
 def check_capacity(checkpoint: Checkpoint, capacity: int) -> None:
-    """Refuse a KV cache that a language model cannot fill, or not with the right results."""
+    """Refuse a KV cache that is longer than the model's context limit or its sliding window."""
     limit = context_length(checkpoint)
     if not (isinstance(capacity, int) and 0 < capacity <= limit):
         raise ConfigError(
@@ -60,21 +62,35 @@ def check_capacity(checkpoint: Checkpoint, capacity: int) -> None:
 def build_graph(
     model: PathLike, *, capacity: int | None = None, last_only: bool = False, revision: str | None = None
 ) -> Graph:
-    """A model that computes in fp32, and whose weights are read only when a rank needs them.
+    """Build the graph of a pretrained model. It computes in fp32, and a rank reads weights only when it needs them.
 
-    A language model takes `tokens`, int64 [1, length], and `position`, the number of tokens before them. It gives
-    `logits`, [1, length, vocabulary], or with `last_only` those of the last token alone. The KV cache holds
-    `capacity` tokens, by default 1024 or the model's limit; feeding position 0 starts a new text.
+    A language model takes `tokens`, int64 [1, length], and `position`, the number of tokens before them. Position 0
+    starts a new text. It gives `logits`, [1, length, vocabulary], and keeps its KV cache in variables.
 
     BERT takes `tokens` and `mask`, both int64 [batch, length], with 0 in the mask for padding. It gives
     `embeddings`, [batch, outputs], pooled as the model's files say, and `hidden`, [batch, length, width].
 
-    `revision` pins a model on Hugging Face to a branch, a tag or a commit.
+    Args:
+        model: A Hugging Face name, a folder or a GGUF file.
+        capacity: How many tokens a language model's KV cache holds. The default is 1024, or the model's context
+            limit if that is smaller.
+        last_only: Whether a language model gives only the logits of the last token, as [1, 1, vocabulary].
+        revision: A branch, tag or commit of a model on Hugging Face.
+
+    Returns:
+        A graph for one device, which `graphsdk.shard` can split.
+
+    Raises:
+        ModelError: The model cannot be found, is damaged, or is not supported.
+        ConfigError: `capacity` is beyond the model's limit, or a local model was given a `revision`.
     """
-    return build_from(open_checkpoint(model, revision=revision), capacity, last_only)
+    return build_from(open_checkpoint(model, revision=revision), capacity, last_only=last_only)
 
 
-def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: bool = False) -> Graph:
+def build_from(
+    checkpoint: Checkpoint, capacity: int | None = None, last_only: bool = False, *, batch_size: int = 1
+) -> Graph:
+    """Do what `build_graph` does, for a checkpoint that is open. `Decoder` describes the inputs for a batch."""
     limit = context_length(checkpoint)
     if is_encoder(checkpoint):
         if capacity is not None or last_only:
@@ -84,6 +100,7 @@ def build_from(checkpoint: Checkpoint, capacity: int | None = None, last_only: b
         if capacity is None:
             capacity = min(limit, _DEFAULT_CAPACITY)
         check_capacity(checkpoint, capacity)
-        graph = _DECODERS[checkpoint.config["model_type"]](checkpoint, capacity, last_only)
+        build_decoder = _DECODERS[checkpoint.config["model_type"]]
+        graph = build_decoder(checkpoint, DecoderOptions(capacity, last_only, batch_size))
     checkpoint.check_all_used()
     return graph

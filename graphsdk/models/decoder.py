@@ -1,6 +1,7 @@
 """What all decoders share: inputs, weights, attention over a KV cache, and logits."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,81 +15,128 @@ from graphsdk.ops.attention import causal_mask
 
 Tensor = TensorHolder
 
-_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+# By the names that transformers uses. ops.GeluV2 is exact here, and ops.Gelu is the tanh approximation.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": ops.Swish,
     "swish": ops.Swish,
     "relu": ops.Relu,
     "gelu": ops.GeluV2,
+    "gelu_new": ops.Gelu,
+    "gelu_pytorch_tanh": ops.Gelu,
+    "gelu_fast": ops.Gelu,
 }
-_ACTIVATIONS |= dict.fromkeys(_TANH_GELU, ops.Gelu)
 
 
 def activation(checkpoint: Checkpoint, key: str, default: str) -> Callable[[Tensor], Tensor]:
-    if (name := checkpoint.setting(key, str, default)) not in _ACTIVATIONS:
+    """Return the activation function that the setting `key` names."""
+    name = checkpoint.setting(key, str, default)
+    if name not in _ACTIVATIONS:
         raise checkpoint.unsupported(key, name, ", ".join(_ACTIVATIONS))
     return _ACTIVATIONS[name]
 
 
 def is_tied(config: Settings) -> bool:
-    """Whether the head that gives the logits shares its matrix with the embedding."""
-    return bool(config.get("tie_word_embeddings", bool, config.raw("model_type") in ("gpt2", "bert")))
+    """Return whether the head that gives the logits shares its matrix with the embedding."""
+    is_tied_by_default = config.raw("model_type") in ("gpt2", "bert")
+    return bool(config.get("tie_word_embeddings", bool, is_tied_by_default))
 
 
 def head_size(checkpoint: Checkpoint, width_key: str, heads_key: str) -> int:
-    width, heads = checkpoint.setting(width_key, int), checkpoint.setting(heads_key, int)
+    """Return the model's width divided by its number of heads, which these two settings give."""
+    width = checkpoint.setting(width_key, int)
+    heads = checkpoint.setting(heads_key, int)
     if width % heads:
         raise checkpoint.settings.invalid(heads_key, f"a divisor of {width_key}, which is {width}")
     return int(width // heads)
 
 
+class DecoderOptions(NamedTuple):
+    """The choices about a decoder's graph that are not in the model's files."""
+
+    capacity: int  # how many tokens of each sequence the KV cache holds
+    last_only: bool  # whether to give only the logits of each sequence's last token
+    batch_size: int
+
+
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, name: str, capacity: int, last_only: bool) -> None:
+    """A decoder's graph while it is being built.
+
+    With a batch size of 1, the inputs are `tokens` [1, length] and the scalar `position`. The compiler fuses this
+    form's cache update and attention into one operator.
+
+    With a larger batch, `tokens` is [batch, length], with short rows padded at the end, and `position` is [batch].
+    With `last_only` there is also `last_index` [batch], the index in `tokens` of each row's last real token.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, name: str, options: DecoderOptions) -> None:
         self.checkpoint = checkpoint
-        self.capacity = capacity
-        self.last_only = last_only
-        self.builder = b = GraphBuilder(name)
-        self.tokens = b.create_input(0, name="tokens", data_type=DataType.DT_INT64, shape=[1, "length"])
-        self.position = b.create_input(1, name="position", data_type=DataType.DT_INT64, shape=[])
-        self.positions = ops.Slice(b.create_const(np.arange(capacity), name="offsets"), [0], ["length"]) + self.position
-        self._known_length = self.position + ops.Shape(self.tokens)[1]
-        self._causal_mask = b.create_const(causal_mask(), name="causal_mask")
+        self.options = options
+        self.is_batched = options.batch_size > 1
+        self.builder = builder = GraphBuilder(name)
+        self.tokens = self._input(0, "tokens", [options.batch_size, "length"])
+        self.position = self._input(1, "position", [options.batch_size] if self.is_batched else [])
+        offsets = ops.Slice(builder.create_const(np.arange(options.capacity), name="offsets"), [0], ["length"])
+        # The position of each token: [batch, length] in a batch, and otherwise [length].
+        self.positions = offsets + (self.position[:, None] if self.is_batched else self.position)
+        self._key_count = self.position + ops.Shape(self.tokens)[1]
+        self._causal_mask = builder.create_const(causal_mask(), name="causal_mask")
 
     def weight(self, name: str, *shape: int) -> Tensor:
+        """Return the checkpoint's tensor of this name as a constant. It must have this shape."""
         return self.checkpoint.constant(self.builder, name, *shape)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """From [1, heads, length, size] to [1, length, heads * size], with the past in a cache."""
+        """Add the keys and values to a new KV cache, and attend to all that it holds.
+
+        The operands are [batch, heads, length, size], and the result is [batch, length, heads * size].
+        """
         assert query.shape and key.shape
-        heads, kv_heads, size = int(query.shape[1]), int(key.shape[1]), int(key.shape[3])
-        caches = []
-        for new in (key, value):
-            cache = self.builder.create_variable(np.zeros((1, kv_heads, self.capacity, size), np.float32))
-            caches.append(ops.Assign(cache, ops.Scatter(cache, self.position, new, axis=2)))
+        heads = int(query.shape[1])
         attended = ops.PromptFlashAttention(
             query,
-            caches[0],
-            caches[1],
+            self._cached(key),
+            self._cached(value),
             atten_mask=self._causal_mask,
-            actual_seq_lengths_kv=self._known_length,
+            actual_seq_lengths_kv=self._key_count,
             num_heads=heads,
-            num_key_value_heads=kv_heads,
+            num_key_value_heads=int(key.shape[1]),
             scale_value=scale,
             input_layout="BNSD_BSND",
             sparse_mode=3,  # causal, with the queries at the end of the keys
         )
-        return ops.Reshape(attended, [1, -1, heads * size])
+        return ops.Reshape(attended, [self.options.batch_size, -1, heads * int(key.shape[3])])
 
-    def finish(self, x: Tensor, embedding: Tensor) -> Graph:
+    def finish(self, hidden: Tensor, embedding: Tensor) -> Graph:
+        """Compute the logits from the last hidden states, and return the graph."""
         assert embedding.shape
-        # Some checkpoints say that they are tied and hold a head all the same; transformers then uses the head.
+        # Some checkpoints say that they are tied and still hold a head. transformers then uses the head.
         has_head = not is_tied(self.checkpoint.settings) or self.checkpoint.find("lm_head.weight") is not None
         head = self.weight("lm_head.weight", *map(int, embedding.shape)) if has_head else embedding
-        logits = ops.BatchMatMul(x[:, None, -1] if self.last_only else x, head, adj_x2=True)
-        self.builder.set_graph_output(logits, 0, name="logits")
+        if self.options.last_only:
+            hidden = self._last_token(hidden)
+        self.builder.set_graph_output(ops.BatchMatMul(hidden, head, adj_x2=True), 0, name="logits")
         return self.builder.build_and_reset()
+
+    def _input(self, index: int, name: str, shape: list[int | str]) -> Tensor:
+        return self.builder.create_input(index, name=name, data_type=DataType.DT_INT64, shape=shape)
+
+    def _cached(self, new: Tensor) -> Tensor:
+        """Make a cache for keys or values, and return it with the new ones written at `position`."""
+        assert new.shape
+        shape = (self.options.batch_size, int(new.shape[1]), self.options.capacity, int(new.shape[3]))
+        cache = self.builder.create_variable(np.zeros(shape, np.float32))
+        return ops.Assign(cache, ops.Scatter(cache, self.position, new, axis=2))
+
+    def _last_token(self, hidden: Tensor) -> Tensor:
+        """Select [batch, 1, width] from [batch, length, width]."""
+        if not self.is_batched:
+            return hidden[:, None, -1]
+        last_index = self._input(2, "last_index", [self.options.batch_size])
+        return ops.GatherV2(hidden, last_index[:, None], 1, batch_dims=1)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
+    """Rearrange [batch, length, heads * size] as [batch, heads, length, size]."""
     assert x.shape
-    return ops.Transpose(ops.Reshape(x, [1, -1, heads, int(x.shape[2]) // heads]), [0, 2, 1, 3])
+    batch_size, width = int(x.shape[0]), int(x.shape[2])
+    return ops.Transpose(ops.Reshape(x, [batch_size, -1, heads, width // heads]), [0, 2, 1, 3])

@@ -1,104 +1,353 @@
-"""The decode loop, which runs inside each rank. All ranks hold the same logits, so they choose alike unasked."""
+"""`generate`: continuing prompts with a language model. The ranks' side of it is in decode_loop.py."""
 
 import contextlib
-import threading
-import time
-import warnings
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import dataclasses
+import functools
+import numbers
+import os
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-import numpy as np
+from graphsdk.errors import ConfigError, ModelError
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.weights.blocks import short_name, storage_type
+from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
+from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.decode_loop import DecodeTask, FinishReason, generate_on_rank
+from graphsdk.models.gguf.conversion import check_can_quantize
+from graphsdk.models.sampling import Sampling, check_count
+from graphsdk.models.text import Vocabulary
+from graphsdk.runtime.backend import Backend, fastest_backend
+from graphsdk.runtime.executor import Executor
+from graphsdk.support.files import PathLike
+from graphsdk.topology import choose_table
+from graphsdk.topology.place import Timeouts
 
-from graphsdk import ops
-from graphsdk.builder import GraphBuilder
-from graphsdk.errors import ConfigError
-from graphsdk.ir import FileWeight
-from graphsdk.ir.graph import Graph
-from graphsdk.ir.node import WORLD_GROUP
-from graphsdk.ir.weights.derived import origin
-from graphsdk.models.catalog import build_graph
-from graphsdk.models.sampling import Sampling, TokenRules
-from graphsdk.runtime.session import Session
-from graphsdk.runtime.worker import reporting_failures
-from graphsdk.support.channel import Channel
-from graphsdk.transforms.quantize import quantize
-from graphsdk.transforms.shard.entry import shard_for_rank
+DEFAULT_MAX_NEW_TOKENS = 128
 
-Tell = Callable[[dict[str, Any]], None]
-_NO_COMMIT = -1  # The model is not from the hub.
-_TELLING_SECONDS = 0.1  # Each time the launcher wakes, it takes a core from a rank that the others wait for.
+Progress = Callable[[int, int, int], object]  # takes a rank, the bytes that it has loaded, and their total
 
 
-def serve(launcher: Channel, settings: dict[str, Any]) -> None:
-    """A rank's entry. One rank on each machine tells the launcher of progress and of the tokens."""
-    with reporting_failures(launcher):
-        order = launcher.receive()
-        with Session(**settings) as session:
-            figures = _generate(session, order, launcher.send if order["speaks"] else lambda _: None)
-        launcher.send(figures)
-        launcher.receive()  # Ending before the launcher has read everything would look like a death.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation:
+    """What a model generated for one prompt. It prints as its text.
+
+    Attributes:
+        text: The new text, without the prompt and without any end token.
+        token_ids: The new tokens, including the end token if there was one.
+        prefill_seconds: The time until the first new token, after the weights were loaded. The prompts of a batch
+            share this step.
+        decode_tokens_per_second: How fast this prompt's later tokens came. It is 0 if there was only one token.
+        prompt_token_ids: The tokens of the prompt, including any chat template.
+        finish_reason: Why it stopped: "end_token", "max_new_tokens", or "context_limit" if the model takes no
+            more tokens.
+    """
+
+    text: str
+    token_ids: list[int]
+    prefill_seconds: float
+    decode_tokens_per_second: float
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+
+    def __str__(self) -> str:
+        return self.text
 
 
-def _generate(session: Session, order: dict[str, Any], tell: Tell) -> dict[str, Any]:
-    prompt, count, sampling = order["prompt"], order["count"], Sampling(**order["sampling"])
-    rng = np.random.default_rng(_common_seed(session, order))
-    rules, history = TokenRules(**order["rules"]), list(prompt)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown them.
-        model = build_graph(order["model"], capacity=len(prompt) + count, last_only=True)
-    graph = shard_for_rank(quantize(model, order["type"]), session.world_size, session.rank)
-    with _telling_progress(graph, tell):
-        for tokens in (prompt, prompt[:1]):
-            session.prepare(graph, {"tokens": [tokens], "position": 0})
-    times, position, tokens = [time.perf_counter()], 0, prompt
-    untold, last_told = list[int](), -_TELLING_SECONDS
-    for _ in range(count):
-        (logits,) = session.run(graph, {"tokens": np.array([tokens]), "position": np.array(position)})
-        allowed = rules.apply(logits[0, -1], history, len(prompt), order["end_tokens"])
-        position, tokens = position + len(tokens), [sampling.choose(allowed, rng)]
-        history += tokens
-        times.append(time.perf_counter())
-        untold += tokens
-        if tokens[0] in order["end_tokens"]:
-            break
-        if times[-1] > last_told + _TELLING_SECONDS:
-            tell({"tokens": untold})
-            untold, last_told = [], times[-1]
-    tell({"tokens": untold})
-    speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0
-    return {"prefill_seconds": times[1] - times[0], "decode_tokens_per_second": speed}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationPiece:
+    """The next part of one prompt's continuation, as `generate` streams it. It prints as its text.
+
+    Attributes:
+        index: Which prompt it belongs to, counted from 0.
+        text: The text that follows this prompt's earlier pieces. It can be empty, because a character that spans
+            several tokens is held back until it is complete.
+        token_ids: The one or more tokens that follow this prompt's earlier pieces.
+        result: The whole Generation in a prompt's last piece, and None in the others.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    result: Generation | None
+
+    def __str__(self) -> str:
+        return self.text
 
 
-def _common_seed(session: Session, order: dict[str, Any]) -> int:
-    """Rank 0's. Each server has its own command line, so this is also where those are compared."""
-    b = GraphBuilder("agree")
-    compared = [order[key] for key in ("prompt", "count", "sampling", "rules", "end_tokens", "type")]
-    request = zlib.crc32(repr(compared).encode())
-    commit = zlib.crc32(order["commit"].encode()) if order["commit"] else _NO_COMMIT
-    own = b.create_const([[request, order["seed"], commit]])
-    (everybody,) = session.run(b.build_and_reset([ops.HcomAllGather(own, session.world_size, WORLD_GROUP)]))
-    if (everybody[:, 0] != request).any():
-        raise ConfigError("the servers were given different prompts or options; run the same command on each")
-    if len(set(everybody[:, 2].tolist()) - {_NO_COMMIT}) > 1:
-        raise ConfigError("the servers got different commits of the model; give each the same --revision")
-    return int(everybody[0, 1])
+PieceStream = Generator[GenerationPiece, None, None]
 
 
-@contextlib.contextmanager
-def _telling_progress(graph: Graph, tell: Tell) -> Iterator[None]:
-    sources = [origin(node.attrs["value"]) for node in graph.nodes if node.op.name == "Const"]
-    total = sum(weight.nbytes for weight in sources if isinstance(weight, FileWeight))
-    start, done = FileWeight.bytes_read, threading.Event()
+class _Options(TypedDict, total=False):
+    """The keywords of `generate` that do not affect its return type."""
 
-    def watch() -> None:
-        while not done.wait(0.1):
-            tell({"loaded": min(FileWeight.bytes_read - start, total - 1), "of": total})
+    max_new_tokens: int
+    chat: bool
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    quantize: str | DataType | None
+    revision: str | None
+    nproc: int | None
+    rank_table: PathLike | None
+    local: bool
+    server_id: str | None
+    engine: str | None
+    transport: str | None
+    timeout: float | None
+    progress: Progress | None
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-    tell({"loaded": total, "of": total})
+
+@overload
+def generate(
+    model: PathLike, prompts: str, *, stream: Literal[False] = False, **options: Unpack[_Options]
+) -> Generation: ...
+@overload
+def generate(
+    model: PathLike,
+    prompts: list[str] | tuple[str, ...],
+    *,
+    stream: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> list[Generation]: ...
+@overload
+def generate(
+    model: PathLike, prompts: str | list[str] | tuple[str, ...], *, stream: Literal[True], **options: Unpack[_Options]
+) -> PieceStream: ...
+def generate(
+    model: PathLike,
+    prompts: str | list[str] | tuple[str, ...],
+    *,
+    stream: bool = False,
+    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+    chat: bool = False,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    quantize: str | DataType | None = None,
+    revision: str | None = None,
+    nproc: int | None = None,
+    rank_table: PathLike | None = None,
+    local: bool = False,
+    server_id: str | None = None,
+    engine: str | None = None,
+    transport: str | None = None,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+) -> Generation | list[Generation] | PieceStream:
+    """Continue one prompt, or a batch of prompts, with a language model that is split over the ranks.
+
+    Each call starts its own ranks, loads the model and ends the ranks again. The prompts of a batch run together,
+    and each gives the tokens that it would give alone, unless rounding decides between two tokens.
+
+    Args:
+        model: A Hugging Face name, a folder or a GGUF file.
+        prompts: A string, or a list of strings of any lengths.
+        stream: Whether to return the text in pieces while it is generated.
+        max_new_tokens: The most tokens to generate for each prompt. An end token or the model's context limit
+            stops a prompt earlier.
+        chat: Whether to wrap each prompt in the model's chat template, as a message from the user.
+        temperature: What the logits are divided by before sampling. With 0, the likeliest token is always taken.
+            The default is 0, or 1 if `top_k` or `top_p` is given.
+        top_k: Sample only among this many of the likeliest tokens.
+        top_p: Sample only among the likeliest tokens whose probabilities add up to this.
+        seed: A number from 0 to 2**63 - 1 that makes sampling repeatable. Each prompt starts from it, so equal
+            prompts give equal text. Without it, each prompt is sampled independently.
+        quantize: A type to convert the weights to while they load: "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16"
+            or "f32".
+        revision: A branch, tag or commit of a model on Hugging Face.
+        nproc: The number of ranks on this machine. The default is 1, unless there is a rank table.
+        rank_table: The path of a rank table, in place of `nproc`. By default, RANK_TABLE_FILE gives it.
+        local: Whether to run the ranks of all the table's servers on this machine.
+        server_id: The server whose ranks to start. Each other server must make the same call.
+        engine: "torch" or "onnxruntime". The default is onnxruntime if it is installed.
+        transport: "gloo" or "shm". The default is shm on Linux.
+        timeout: How many seconds a rank waits for the others.
+        progress: A function to call as `progress(rank, loaded_bytes, total_bytes)` while this machine's first rank
+            loads its weights. The two numbers are equal in the last call, and only there.
+
+    Returns:
+        A Generation for a string, or a list of them for a list. With `stream`, a generator of GenerationPieces, in
+        which the pieces of different prompts alternate. The ranks start when the first piece is asked for, and end
+        when the generator is exhausted, closed or dropped.
+
+    Raises:
+        ConfigError: An argument is wrong. Even with `stream`, this and ModelError are raised by the call itself.
+        ModelError: The model cannot be found or is not supported, or a prompt is empty or too long.
+        RunError: A rank failed, died or stalled.
+    """
+    texts = _prompt_list(prompts)
+    _check_flags(stream=stream, chat=chat, local=local)
+    max_new_tokens = check_count("max_new_tokens", max_new_tokens)
+    sampling = Sampling.from_options(temperature, top_k, top_p)
+    seed = _check_seed(seed)
+    weight_type = "f32" if quantize is None else short_name(storage_type(quantize))
+    if progress is not None and not callable(progress):
+        raise ConfigError(f"progress must be a function of a rank and two numbers of bytes; got {progress!r:.60}")
+    start_ranks = _executor_factory(
+        nproc=nproc,
+        rank_table=rank_table,
+        local=local,
+        server_id=server_id,
+        engine=engine,
+        transport=transport,
+        timeout=timeout,
+    )
+
+    checkpoint = open_checkpoint(model, revision=revision)
+    if is_encoder(checkpoint):
+        raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
+    context_limit = context_length(checkpoint)
+    vocabulary = Vocabulary(checkpoint)
+    task = DecodeTask(
+        prompts=_encode_prompts(checkpoint, vocabulary, texts, chat=chat, context_limit=context_limit),
+        max_new_tokens=max_new_tokens,
+        context_limit=context_limit,
+        rules=checkpoint.token_rules(),
+        end_tokens=checkpoint.end_tokens(),
+        sampling=sampling,
+        weight_type=weight_type,
+    )
+    if texts:
+        check_capacity(checkpoint, task.capacity)
+    # This downloads the weights, and finds what is wrong with the model before any rank starts.
+    build_from(checkpoint, capacity=1, last_only=True)
+    if quantize is not None:
+        check_can_quantize(checkpoint.name, checkpoint.used)
+
+    rank_arguments = {
+        "task_fields": dataclasses.asdict(task),
+        "model_path": str(checkpoint.path.absolute()),
+        "commit": checkpoint.commit,
+        "seed": seed,
+        "stream": stream,
+    }
+    continuations = [_Continuation(vocabulary, prompt, task.end_tokens) for prompt in task.prompts]
+    pieces = _run_on_ranks(start_ranks, rank_arguments, continuations, progress)
+    if stream:
+        return pieces
+    results = {piece.index: piece.result for piece in pieces if piece.result is not None}
+    if isinstance(prompts, str):
+        return results[0]
+    return [results[index] for index in range(len(texts))]
+
+
+def _prompt_list(prompts: object) -> list[str]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, list | tuple) or not all(isinstance(prompt, str) for prompt in prompts):
+        raise ConfigError(f"prompts must be a string or a list of strings; got {prompts!r:.60}")
+    return list(prompts)
+
+
+def _check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ConfigError(f"{name} must be True or False; got {value!r:.60}")
+
+
+def _check_seed(seed: object) -> int | None:
+    if seed is None:
+        return None
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
+        raise ConfigError(f"the seed must be from 0 to 2**63 - 1; got {seed!r:.60}")
+    return int(seed)
+
+
+def _executor_factory(
+    *,
+    nproc: int | None,
+    rank_table: PathLike | None,
+    local: bool,
+    server_id: str | None,
+    engine: str | None,
+    transport: str | None,
+    timeout: float | None,
+) -> Callable[[], Executor]:
+    """Check these options now, before a model is downloaded, and return a function that starts the ranks."""
+    if nproc is None and rank_table is None and not os.environ.get("RANK_TABLE_FILE"):
+        nproc = 1
+    table = choose_table(rank_table, nproc)
+    table.ranks_to_start(local, server_id)
+    Timeouts.choose(timeout)
+    default_transport, default_engine = fastest_backend()
+    backend = Backend.choose(
+        transport=default_transport if transport is None else transport,
+        engine=default_engine if engine is None else engine,
+        disable_passes=None,
+    )
+    return functools.partial(
+        Executor,
+        table.path,
+        nproc=nproc,
+        local=local,
+        server_id=server_id,
+        engine=backend.engine,
+        transport=backend.transport,
+        timeout=timeout,
+    )
+
+
+def _encode_prompts(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, texts: Sequence[str], *, chat: bool, context_limit: int
+) -> list[list[int]]:
+    prompts = []
+    for number, text in enumerate(texts, 1):
+        which = f"prompt {number} of {len(texts)}: " if len(texts) > 1 else ""
+        try:
+            tokens = vocabulary.encode(text, chat)
+        except ModelError as error:
+            raise ModelError(f"{which}{error}") from None
+        if not 0 < len(tokens) < context_limit:
+            raise ModelError(
+                f"{which}the prompt has {len(tokens)} tokens, and {checkpoint.name} takes 1 to {context_limit - 1} "
+                "before a new one"
+            )
+        prompts.append(tokens)
+    return prompts
+
+
+class _Continuation:
+    """Turns the tokens that the ranks report for one prompt into pieces of text."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int], end_tokens: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self._prompt = prompt
+        self._end_tokens = end_tokens
+        self._token_ids: list[int] = []
+        self._streamed_length = 0  # in characters
+
+    def add(self, index: int, token_ids: list[int], summary: dict[str, Any] | None) -> GenerationPiece:
+        """Return the piece for these new tokens. A `summary` comes with the last ones."""
+        self._token_ids += token_ids
+        visible_tokens = [token for token in self._token_ids if token not in self._end_tokens]
+        text = self._vocabulary.continuation(self._prompt, visible_tokens)
+        result = None
+        if summary is None:  # The bytes of an unfinished character decode as this, so they wait for the rest.
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        else:
+            result = Generation(text=text, token_ids=self._token_ids, prompt_token_ids=self._prompt, **summary)
+        new_text = text[self._streamed_length :]
+        self._streamed_length += len(new_text)
+        return GenerationPiece(index=index, text=new_text, token_ids=token_ids, result=result)
+
+
+def _run_on_ranks(
+    start_ranks: Callable[[], Executor],
+    rank_arguments: dict[str, Any],
+    continuations: Sequence[_Continuation],
+    progress: Progress | None,
+) -> PieceStream:
+    if not continuations:
+        return
+    with start_ranks() as executor:
+        reports = executor._call_on_ranks(generate_on_rank, rank_arguments | {"reporting_rank": executor.ranks[0]})
+        with contextlib.closing(reports):  # If the caller leaves early, this ends the ranks at once.
+            for rank, report in reports:
+                if "updates" in report:
+                    for update in report["updates"]:
+                        yield continuations[update["index"]].add(**update)
+                elif progress is not None:
+                    progress(rank, report["loaded_bytes"], report["total_bytes"])

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.runtime import request
 from graphsdk.runtime.backend import Backend
-from graphsdk.runtime.overflow import Listener, OverflowReport, check_report
-from graphsdk.runtime.profile import Profile, spans_of
-from graphsdk.runtime.request import Feeds, Preflight
+from graphsdk.runtime.feeds import Feeds
+from graphsdk.runtime.overflow import OverflowReport
+from graphsdk.runtime.profile import Profile
+from graphsdk.runtime.request import RunRequest, RunResult
+from graphsdk.runtime.runner import Runner
 from graphsdk.support import log
 from graphsdk.support.files import PathLike
 from graphsdk.topology import choose_table
@@ -28,30 +29,63 @@ def simulate(
     profile: Profile | None = None,
     overflows: OverflowReport | None = None,
 ) -> list[list[Array]]:
-    """What `Executor.run` gives, with no processes: `result[rank][output]`. Variables start afresh in each call.
+    """Run every rank in this process, and return what `Executor.run` would. Variables start afresh in each call.
 
-    The world's size comes from `nproc`, from `rank_table`, or from the length of a list of graphs or feeds.
+    Args:
+        graphs: One Graph for all ranks, a list with one for each rank, or a Program.
+        feeds: One dict from input names to arrays for all ranks, or a list with one dict for each rank.
+        nproc: The number of ranks. By default it is the length of the list of graphs or feeds, or else 1.
+        rank_table: The path of a rank table that gives the number of ranks, in place of `nproc`.
+        engine: What computes the operators: "torch" or "onnxruntime".
+        disable_passes: The names of optimisation passes to leave out, or "all". By default,
+            GRAPHSDK_DISABLE_PASSES decides.
+        fetch: The names of further values to return, such as `tensor.name`.
+        check_finite: Whether the first node that yields inf or NaN is an error.
+        profile: A Profile to which the time of each step is added.
+        overflows: An OverflowReport to which a fixed-point graph adds the nodes that saturated. Without one,
+            saturation gives an OverflowWarning.
+
+    Returns:
+        `result[rank][index]`: each rank's outputs, followed by the values named in `fetch`.
+
+    Raises:
+        FeedError: The feeds do not fit the graphs' inputs.
+        CheckError: The ranks' collectives would hang or mismatch.
+        RunError: A node failed.
     """
     log.configure()
-    check_report(overflows)
-    backend = Backend.choose("gloo", engine, disable_passes)
-    size = len(feeds) if isinstance(graphs, Graph) and isinstance(feeds, list | tuple) else None
-    if nproc is not None or rank_table is not None:
-        size = choose_table(rank_table, nproc).world_size
-    per_rank, names, spans = graph_per_rank(graphs, size), request.fetch_names(fetch), spans_of(profile)
-    arrays = Preflight().bind(per_rank, feeds, names)
-
-    from graphsdk.runtime.engines.compiler import Compiler  # imports torch
-    from graphsdk.runtime.engines.rank import Rank
-    from graphsdk.runtime.transport.local import LocalWorld
-
-    world, compiler = LocalWorld(len(per_rank)), Compiler(backend)
-    ranks = [Rank(transport, compiler) for transport in world.transports]
-    results = world.run(
-        [
-            functools.partial(rank.run, graph, own, names, check_finite, spans)
-            for rank, graph, own in zip(ranks, per_rank, arrays, strict=True)
-        ]
+    backend = Backend.choose("gloo", engine, disable_passes)  # The transport is not used.
+    simulator = _Simulator(_world_size(graphs, feeds, nproc, rank_table), backend)
+    results = simulator._run(
+        graphs, feeds, fetch=fetch, check_finite=check_finite, profile=profile, overflows=overflows
     )
-    Listener().tell([overflow for rank in ranks for overflow in rank.overflows], overflows)
-    return results
+    return [result.outputs for result in results]
+
+
+def _world_size(graphs: Graphs, feeds: Feeds, nproc: int | None, rank_table: PathLike | None) -> int:
+    if nproc is not None or rank_table is not None:
+        return choose_table(rank_table, nproc).world_size
+    if isinstance(graphs, Graph) and isinstance(feeds, list | tuple) and feeds:
+        return len(feeds)
+    return len(graph_per_rank(graphs, None))
+
+
+class _Simulator(Runner):
+    """Runs each rank in a thread of this process."""
+
+    def __init__(self, world_size: int, backend: Backend) -> None:
+        super().__init__(world_size)
+        self._backend = backend
+
+    def _execute(self, requests: list[RunRequest]) -> list[RunResult]:
+        from graphsdk.runtime.engines.compiler import Compiler  # imports torch
+        from graphsdk.runtime.engines.rank import Rank
+        from graphsdk.runtime.transport.local import LocalWorld
+
+        world = LocalWorld(self.world_size)
+        compiler = Compiler(self._backend)  # Ranks that have the same graph compile it once.
+        tasks = [
+            functools.partial(Rank(transport, compiler).run, request)
+            for transport, request in zip(world.transports, requests, strict=True)
+        ]
+        return world.run(tasks)

@@ -1,64 +1,63 @@
-"""What each process of an Executor does: hold a Session, and run what the launcher sends."""
+"""What each process of an Executor does: hold a Session, and carry out the launcher's commands on it."""
 
-import contextlib
 import os
 import traceback
-import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate
 
-from graphsdk.checker import CheckWarning
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.formats import wire
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.launch.job import describe_error
-from graphsdk.runtime.overflow import OverflowReport
-from graphsdk.runtime.profile import Profile, spans_of
+from graphsdk.runtime.launch.job import describe_error, find_function
+from graphsdk.runtime.request import RunOptions, RunRequest
 from graphsdk.runtime.session import Session
 from graphsdk.support.channel import Channel, ChannelClosed
 
+# The launcher's commands.
+RUN = "run"  # Run a graph, and reply with its RunResult.
+CALL = "call"  # Call a RankFunction. Reply with {"item": ...} for each item that it emits, and then {"done": True}.
+CLOSE = "close"  # Close the Session and exit.
 
-def serve(launcher: Channel, settings: dict[str, Any]) -> None:
-    graphs: dict[int, Graph] = {}
-    warnings.simplefilter("ignore", CheckWarning)  # The launcher has checked the graphs, and has warned.
-    with reporting_failures(launcher), Session(**settings) as session:
-        launcher.send({"ready": True})
-        while _answer(launcher, session, graphs):
-            pass
+Emit = Callable[[Any], None]  # Sends an item to the launcher. Any thread may call it.
+RankFunction = Callable[Concatenate[Session, Emit, ...], None]
 
 
-@contextlib.contextmanager
-def reporting_failures(launcher: Channel) -> Iterator[None]:
-    """Wraps the whole life of a rank's process, and ends it."""
+def serve(launcher: Channel, session_settings: dict[str, Any]) -> None:
+    """Join the world, carry out the launcher's commands, report any failure, and exit the process."""
     rank = f"rank {os.environ['RANK_ID']}"
     try:
-        yield
+        with Session(**session_settings) as session:
+            launcher.send({"ready": True})
+            graphs: dict[int, Graph] = {}  # by the launcher's key
+            while _handle_command(launcher, session, graphs):
+                pass
     except ChannelClosed:
         pass
+    except RunError as error:  # It names its rank already.
+        launcher.try_send(describe_error(error))
     except GraphSDKError as error:
-        launcher.try_send(describe_error(error, None if isinstance(error, RunError) else f"{rank}: {error}"))
+        launcher.try_send(describe_error(error, f"{rank}: {error}"))
     except BaseException as error:
         launcher.try_send(describe_error(error, f"{rank} failed: {error!r}\n{traceback.format_exc()}"))
-    os._exit(0)  # Nothing is left to flush, and taking torch down costs a third of a second.
+    os._exit(0)  # Nothing is left to flush, and shutting torch down would take a third of a second.
 
 
-def _answer(launcher: Channel, session: Session, graphs: dict[int, Graph]) -> bool:
+def _handle_command(launcher: Channel, session: Session, graphs: dict[int, Graph]) -> bool:
+    """Carry out one command, and return whether more will follow. Its arrays are freed when this returns."""
     message = launcher.receive()
-    if "close" in message:
-        return False
+    if message["command"] == RUN:
+        (result,) = session._execute([_read_request(message, graphs)])  # The launcher has done the other steps.
+        launcher.send(result.to_message())
+    elif message["command"] == CALL:
+        function = find_function(message["function"])
+        function(session, lambda item: launcher.send({"item": item}), **message["arguments"])
+        launcher.send({"done": True})
+    return bool(message["command"] != CLOSE)
+
+
+def _read_request(message: dict[str, Any], graphs: dict[int, Graph]) -> RunRequest:
     for key in message["forget"]:
         graphs.pop(key, None)
     if message["graph"] is not None:
         graphs[message["key"]] = wire.decode(message["graph"])
-    graph, profile = graphs[message["key"]], Profile() if message["profile"] else None
-    feed = dict(zip(graph.input_names, message["feed"], strict=True))
-    outputs = session.run(
-        graph,
-        feed,
-        fetch=message["fetch"],
-        check_finite=message["check_finite"],
-        profile=profile,
-        overflows=(report := OverflowReport()),
-    )
-    launcher.send({"outputs": outputs, "spans": spans_of(profile) or [], "overflows": list(report)})
-    return True
+    return RunRequest(graphs[message["key"]], message["arrays"], RunOptions.from_message(message["options"]))

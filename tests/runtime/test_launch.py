@@ -114,8 +114,9 @@ def test_one_server_stays_on_loopback_whatever_its_table_says(monkeypatch):
 @pytest.mark.slow
 def test_without_fork_and_abstract_sockets_as_on_macos(tmp_path_factory):
     Path("sitecustomize.py").write_text(
-        "import graphsdk.runtime.launch.helper as helper, graphsdk.runtime.transport.addresses as addresses\n"
-        "helper._CAN_FORK_TORCH = addresses._HAS_ABSTRACT_SOCKETS = False\n"
+        "import graphsdk.runtime.launch.supervisor as supervisor\n"
+        "import graphsdk.runtime.transport.addresses as addresses\n"
+        "supervisor._CAN_FORK_TORCH = addresses._HAS_ABSTRACT_SOCKETS = False\n"
     )
     folder = tmp_path_factory.mktemp("t")
     result = run(*GRAPHSDK, "launch", "--nproc", 3, write_script(SUM), PYTHONPATH=os.getcwd(), TMPDIR=folder)

@@ -11,7 +11,7 @@ import torch
 from graphsdk.analysis.communication import communicates
 from graphsdk.ir import Node, dtypes
 from graphsdk.runtime.engines.plan import NodeError, Observer, Step, outputs_of
-from graphsdk.runtime.profile import Span
+from graphsdk.runtime.profile import TimedSpan
 from graphsdk.runtime.transport.base import Transport
 
 
@@ -38,7 +38,7 @@ def refuse_non_finite(node: Node, tensor: torch.Tensor, allow_inf: bool = False)
             raise NodeError(node.explain(problem))
 
 
-def profiler(transport: Transport, spans: list[Span], inner: Observer | None) -> Observer:
+def profiler(transport: Transport, spans: list[TimedSpan], inner: Observer | None) -> Observer:
     def observe(step: Step, inputs: list[Any]) -> Any:
         node, more = step.nodes[0], len(step.nodes) - 1
         name = node.name + (f" and {more} more" if more else "")
@@ -49,11 +49,13 @@ def profiler(transport: Transport, spans: list[Span], inner: Observer | None) ->
 
 
 @contextlib.contextmanager
-def timed(transport: Transport, spans: list[Span], name: str, op: str = "", source: str = "") -> Iterator[None]:
+def timed(transport: Transport, spans: list[TimedSpan], name: str, op: str = "", source: str = "") -> Iterator[None]:
     waits = transport.waits = []
     transport.bytes_sent, start = 0, time.monotonic()
     try:
         yield
     finally:
         transport.waits = None
-    spans.append(Span(transport.rank, name, op, source, start, time.monotonic() - start, waits, transport.bytes_sent))
+    spans.append(
+        TimedSpan(transport.rank, name, op, source, start, time.monotonic() - start, waits, transport.bytes_sent, "")
+    )

@@ -27,7 +27,8 @@ from graphsdk.runtime.engines.tensors import address_of, return_free_memory, to_
 from graphsdk.runtime.engines.variables import Variables
 from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.runtime.overflow import Overflow
-from graphsdk.runtime.profile import Span
+from graphsdk.runtime.profile import TimedSpan
+from graphsdk.runtime.request import Diagnostics, RunRequest, RunResult
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.gloo import GlooTransport
 from graphsdk.runtime.transport.local import LocalWorld
@@ -63,9 +64,9 @@ class Rank:
         self._variables = Variables()
         self._replica_check = ReplicaCheck(transport)
         self._prepared: weakref.WeakKeyDictionary[Graph, LRUCache[_Prepared]] = weakref.WeakKeyDictionary()
-        self.overflows: list[Overflow] = []  # of the last run
-        self.warnings: list[Finding] = []  # about replicated variables; whoever shows them empties the list
-        self.is_in_step = True  # False while other ranks count on this one, and after it has let them down.
+        self._overflows: list[Overflow] = []  # of the last run
+        self._findings: list[Finding] = []  # warnings about replicated variables that no result has carried yet
+        self.is_in_sync = True  # False while other ranks count on this one, and after it has let them down.
 
     @classmethod
     def join(cls, place: Place, timeouts: Timeouts, backend: Backend) -> "Rank":
@@ -79,35 +80,35 @@ class Rank:
 
         return cls(ShmTransport(place, timeouts), Compiler(backend))
 
-    def run(
-        self,
-        graph: Graph,
-        arrays: Sequence[Array],
-        fetch: tuple[str, ...] = (),
-        check_finite: bool = False,
-        spans: list[Span] | None = None,
-        only_prepare: bool = False,
-    ) -> list[Array]:
-        """`arrays` are bound feeds. With a list for `spans`, the run is profiled into it."""
-        self.overflows.clear()
+    def run(self, request: RunRequest) -> RunResult:
+        """Carry out this rank's part of a run."""
+        graph, arrays, options = request.graph, request.arrays, request.options
+        check_finite = options.check_finite
+        spans: list[TimedSpan] | None = [] if options.profile else None
+        self._overflows.clear()
         try:
             with torch._C._InferenceMode(True):  # torch.inference_mode costs several microseconds more.
-                prepared = self._prepare(graph, arrays, fetch, check_finite)
+                prepared = self._prepare(graph, arrays, options.fetch, check_finite)
                 inputs = list(map(to_tensor, arrays))
                 if prepared.variables:
                     inputs += self._variables.read(graph, prepared.variables)
                 observer: Observer | None = observers.check_finite if check_finite else None
-                self.is_in_step = not prepared.offer.peers
+                self.is_in_sync = not prepared.offer.peers
                 self._agree(prepared, inputs, observer, spans)
                 if check_finite:
                     _check_sources(prepared, inputs, self._compiler)
                 if spans is not None:
                     observer = observers.profiler(self.transport, spans, observer)
-                results = [] if only_prepare else self._execute(graph, prepared, inputs, observer)
+                results = [] if options.prepare_only else self._execute(graph, prepared, inputs, observer)
         except NodeError as error:
             raise RunError(f"rank {self.transport.rank}: {error}") from None
-        self.is_in_step = True
-        return list(map(to_array, results))
+        self.is_in_sync = True
+        outputs = list(map(to_array, results))
+        if not (spans or self._overflows or self._findings):
+            return RunResult(outputs)
+        diagnostics = Diagnostics(spans or [], self._overflows.copy(), self._findings.copy())
+        self._findings.clear()
+        return RunResult(outputs, diagnostics)
 
     def _prepare(self, graph: Graph, arrays: Sequence[Array], fetch: tuple[str, ...], as_written: bool) -> _Prepared:
         shapes = tuple([array.shape for array in arrays])
@@ -122,12 +123,16 @@ class Rank:
         )
 
     def _agree(
-        self, prepared: _Prepared, tensors: list[torch.Tensor], in_branches: Observer | None, spans: list[Span] | None
+        self,
+        prepared: _Prepared,
+        tensors: list[torch.Tensor],
+        in_branches: Observer | None,
+        spans: list[TimedSpan] | None,
     ) -> None:
         def compare_replicas(peers: Sequence[int]) -> None:
             variables = zip(prepared.variables, tensors[len(prepared.graph.inputs) :], strict=True)
             held = {prepared.replicas[node.name]: own for node, own in variables if node.name in prepared.replicas}
-            self.warnings += self._replica_check.compare(peers, held)
+            self._findings += self._replica_check.compare(peers, held)
 
         if spans is None or not prepared.offer.peers:
             agreement = self._handshake(prepared.offer, compare_replicas)
@@ -143,7 +148,7 @@ class Rank:
                 in_place,
                 prepared.commit.nodes,
                 in_branches,
-                functools.partial(_note, self.overflows, self.transport.rank),
+                functools.partial(_note, self._overflows, self.transport.rank),
             )
             inputs, outputs = (
                 [*graph.inputs, *prepared.variables],
@@ -167,7 +172,7 @@ class Rank:
             return results
         with DeferredSignals():
             results = self._store(graph, prepared, inputs, results, observer)
-            self.is_in_step = True  # A Ctrl-C that has waited till now leaves the Session open.
+            self.is_in_sync = True  # A Ctrl-C that has waited till now leaves the Session open.
         return results
 
     def _compute(

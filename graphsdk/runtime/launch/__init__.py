@@ -1,1 +1,1 @@
-"""Starting ranks as processes, and seeing to it that they end."""
+"""Starting ranks as processes, and making sure that they end."""

@@ -15,10 +15,11 @@ from graphsdk.topology.place import Timeouts
 
 
 def launch(table: RankTable, local: bool, server_id: str | None, script: Path, arguments: Sequence[str]) -> None:
-    """Return when every rank has ended well; raise the first failure otherwise."""
+    """Run the script on each rank, and return when all have ended. Raise the first failure."""
     if not script.is_file():
         raise FileError(f"there is no script {script}; give the path of a Python file")
-    job = Job(table, local, server_id, Timeouts.choose(None), f"{__name__}:run_script", [str(script), *arguments])
+    timeouts = Timeouts.choose(None)
+    job = Job(table, run_script, [str(script), *arguments], local=local, server_id=server_id, timeouts=timeouts)
     try:
         job.wait()
     finally:
@@ -26,27 +27,34 @@ def launch(table: RankTable, local: bool, server_id: str | None, script: Path, a
 
 
 def run_script(launcher: Channel, script: str, *arguments: str) -> None:
+    """Run the script in this rank as `python script` would, and report a failure to the launcher."""
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as exit:
-        if exit.code not in (None, 0):  # Said now, since Python takes longer to end than the others take to complain.
+        if exit.code not in (None, 0):
+            # Report this now. Python takes so long to exit that the other ranks' errors would arrive first.
             how = f"with status {exit.code}" if isinstance(exit.code, int) else f"with the message: {exit.code}"
             launcher.try_send(describe_error(exit, f"rank {os.environ['RANK_ID']} exited {how}"))
             sys.exit(1)
     except BaseException as error:
-        launcher.try_send(describe_error(error, _report(error, script)))
+        launcher.try_send(describe_error(error, _describe_failure(error, script)))
         sys.exit(1)
 
 
-def _report(error: BaseException, script: str) -> str:
+def _describe_failure(error: BaseException, script: str) -> str:
+    """Return the text for an error that the script raised, without the frames that lead into the script."""
     rank = f"rank {os.environ['RANK_ID']}"
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
     if not isinstance(error, GraphSDKError):  # The fault is in the user's code, so its traceback is what helps.
         summary = traceback.format_exception_only(error)[-1].strip()
-        return f"{rank} failed: {summary}\n{''.join(traceback.format_exception(type(error), error, frames))}".rstrip()
-    text = str(error) if isinstance(error, PeerError) or str(error).startswith(rank) else f"{rank}: {error}"
-    return text if frames is None else f"{text}\n  raised in {rank} from {script}:{frames.tb_lineno}"
+        details = "".join(traceback.format_exception(type(error), error, frames))
+        return f"{rank} failed: {summary}\n{details}".rstrip()
+    names_a_rank = isinstance(error, PeerError) or str(error).startswith(rank)
+    text = str(error) if names_a_rank else f"{rank}: {error}"
+    if frames is None:
+        return text
+    return f"{text}\n  raised in {rank} from {script}:{frames.tb_lineno}"
