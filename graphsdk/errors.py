@@ -1,4 +1,4 @@
-"""The exception tree, and the place in the user's code that an error is about."""
+"""The exceptions of graphsdk, and helpers for writing their messages."""
 
 import difflib
 import sys
@@ -6,48 +6,61 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
+_MAX_LISTED_RANGES = 8
+
 
 class GraphSDKError(Exception):
-    """The base of every error that a user can cause."""
+    """The base class of every error that bad input or a failed run can cause.
+
+    Catch it to handle them all. The message names the cause and, where there is one, the remedy.
+    """
 
 
 class GraphError(GraphSDKError):
-    """A graph, or a call that builds one, breaks a rule."""
+    """A graph, or a call that builds or transforms one, is invalid.
+
+    For example, the shapes of two operands do not fit, or an attribute has a value that is not supported.
+    """
 
 
 class FileError(GraphSDKError):
-    """A file cannot be read or written, or does not hold what it should."""
+    """A file cannot be read or written, or its contents are damaged or of the wrong kind."""
 
 
 class ConfigError(GraphSDKError):
-    """An option, an environment variable or the rank table is wrong."""
+    """An option, an environment variable or the rank table is wrong, or a package that is needed is missing."""
 
 
 class FeedError(GraphSDKError):
-    """The feeds do not fit the graph's inputs."""
+    """The arrays given for a run do not fit the graph's inputs: one is missing, or has a wrong name, dtype or shape."""
 
 
 class ModelError(GraphSDKError):
-    """A pretrained model cannot be found, is not supported, or does not take the prompt."""
+    """A pretrained model cannot be found, is not supported, or cannot take the given prompt or text."""
 
 
 class CheckError(GraphSDKError):
-    """The ranks' graphs would hang or mismatch, so they were not run."""
+    """The ranks' graphs were not run, because their collectives do not match or would wait for each other for ever."""
 
 
 class RunError(GraphSDKError):
-    """A rank failed, died or stalled."""
+    """A run failed: a rank met an error, died, or waited too long for the others."""
 
 
 class PeerError(RunError):
-    """This rank stopped because of what happened on another."""
+    """This rank stopped because another rank failed or ended. The cause is on that other rank."""
 
 
 class RuleError(Exception):
-    """A type rule or a kernel refuses its operands. Whoever knows the node turns it into a full message."""
+    """A type rule or a kernel refuses its operands.
+
+    This is internal. The caller, which knows the node, turns it into a GraphSDKError with the node's name and line.
+    """
 
 
 class SourceLocation(NamedTuple):
+    """The line of a program that created a node."""
+
     file: str
     line: int
 
@@ -56,7 +69,7 @@ class SourceLocation(NamedTuple):
 
 
 def caller() -> SourceLocation | None:
-    """The innermost line on the stack that is not the SDK's own. Its models count as users' code."""
+    """Return the innermost line on the stack that is the user's code. graphsdk's own models count as such."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -67,18 +80,19 @@ def caller() -> SourceLocation | None:
 
 
 def require(condition: object, rule: str) -> None:
+    """Raise a RuleError with the message `rule` unless the condition holds."""
     if not condition:
         raise RuleError(rule)
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    """A "did you mean" to append to a message, or nothing."""
+    """Return a "did you mean" that names the choice closest to `word`, or an empty string if none is close."""
     close = difflib.get_close_matches(str(word), list(choices), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" and "ranks 0, 2-7"."""
+    """Name ranks for a message, as in "rank 3" or "ranks 0, 2-7"."""
     ordered = sorted(set(ranks))
     runs: list[list[int]] = []
     for rank in ordered:
@@ -87,6 +101,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    if len(parts) > 8:
-        parts[7:] = ["..."]
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+    if len(parts) > _MAX_LISTED_RANGES:
+        parts = [*parts[: _MAX_LISTED_RANGES - 1], "..."]
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"

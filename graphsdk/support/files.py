@@ -1,4 +1,4 @@
-"""Reading with a size limit, and writing that leaves a whole file or none."""
+"""Reading files with a size limit, noticing that a file has changed, and writing a whole file or none."""
 
 import codecs
 import contextlib
@@ -18,12 +18,14 @@ _FILE_CLOCK_TICK_NS = 11_000_000  # Linux stamps files from a clock that ticks a
 
 
 def as_path(path: PathLike) -> Path:
+    """Return a user's argument as a Path, or raise a FileError if it cannot be one."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise FileError(f"expected the path of a file, got {path!r}")
     return Path(path)
 
 
 def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
+    """Return a file's contents, refusing more than `limit` bytes. `what` names the kind of file in messages."""
     try:
         with as_path(path).open("rb") as file:
             too_big = os.fstat(file.fileno()).st_size > limit
@@ -36,7 +38,7 @@ def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
 
 
 class FileVersion(NamedTuple):
-    """What tells a file from another that later takes its place, without reading it."""
+    """The metadata that shows whether a file has been changed or replaced, without reading it."""
 
     inode: int
     size: int
@@ -44,13 +46,13 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, file: Path | int) -> "FileVersion":
-        """`file` is a path or a descriptor."""
+        """Return the current version of the file with this path or descriptor."""
         status = os.stat(file)
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def settled_version(file: Path | int) -> FileVersion:
-    """The file's version, once the clock has moved on so far that any later write gives it another."""
+    """Return the file's version, first waiting if it is so new that another write could get the same time stamp."""
     version = FileVersion.of(file)
     age_ns = time.time_ns() - version.modified_ns
     if 0 <= age_ns < _FILE_CLOCK_TICK_NS:
@@ -59,12 +61,12 @@ def settled_version(file: Path | int) -> FileVersion:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 behind its byte order mark, as Windows saves it."""
+    """Decode UTF-8, or UTF-16 if the data starts with its byte order mark, as files saved on Windows can."""
     return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 class Staging:
-    """Files that are written under temporary names, and appear only when all of them are whole."""
+    """A set of files that are written under temporary names, so that they can be renamed when all are complete."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -72,7 +74,7 @@ class Staging:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """A new temporary file. The caller renames `file.name` when everything is written."""
+        """Open a new temporary file. The caller renames `file.name` when everything is written."""
         path = self.directory / f".graphsdk-{secrets.token_hex(6)}.tmp"
         with path.open("xb") as file:
             self.temporaries.append(path)
@@ -83,6 +85,10 @@ class Staging:
 
 @contextlib.contextmanager
 def staging(directory: Path, what: object) -> Iterator[Staging]:
+    """Provide a Staging in `directory`, and afterwards remove the temporary files that were not renamed.
+
+    An OSError inside becomes a FileError that says that `what` cannot be written.
+    """
     stage = Staging(directory)
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -95,6 +101,7 @@ def staging(directory: Path, what: object) -> Iterator[Staging]:
 
 
 def write_atomically(path: PathLike, data: bytes) -> Path:
+    """Write a file so that a failure leaves the previous file, or no file, and never a part of the new one."""
     target = as_path(path)
     with staging(target.parent, target) as stage:
         with stage.open() as file:

@@ -1,4 +1,4 @@
-"""The `graphsdk` logger, driven by Ascend's variables, with the rank on every line."""
+"""The `graphsdk` logger. Ascend's environment variables configure it, and each line shows the rank."""
 
 import logging
 import os
@@ -13,6 +13,8 @@ logger.addHandler(logging.NullHandler())
 
 
 class _RankTag(logging.Filter):
+    """Adds the attribute `rank` to each record."""
+
     rank: int | None = None
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -20,8 +22,8 @@ class _RankTag(logging.Filter):
         return True
 
 
-class _Terminal(logging.Handler):
-    """Looks its stream up for each line, since tests and notebooks replace sys.stdout."""
+class _TerminalHandler(logging.Handler):
+    """Writes to standard error or output. It looks the stream up each time, since tests and notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stdout if os.environ.get("ASCEND_SLOG_PRINT_TO_STDOUT") == "1" else sys.stderr
@@ -31,22 +33,25 @@ class _Terminal(logging.Handler):
 
 
 _tag = _RankTag()
-_terminal = _Terminal()
+_terminal = _TerminalHandler()
 logger.addFilter(_tag)
 
 
 def current_rank() -> int | None:
-    """The rank of the last Session in this process, else RANK_ID, else None."""
+    """Return the rank of the last Session in this process, or else RANK_ID, or else None."""
+    if _tag.rank is not None:
+        return _tag.rank
     text = os.environ.get("RANK_ID", "").strip()
-    return _tag.rank if _tag.rank is not None else int(text) if text.isdecimal() else None
+    return int(text) if text.isdecimal() else None
 
 
 def set_rank(rank: int | None) -> None:
+    """Set the rank that log lines show."""
     _tag.rank = rank
 
 
 def configure() -> None:
-    """Follow the environment. With neither variable set, logging is left to the application."""
+    """Apply the logging variables of the environment. If none is set, logging is left to the application."""
     level = os.environ.get("ASCEND_GLOBAL_LOG_LEVEL", "").strip()
     if not level and os.environ.get("ASCEND_SLOG_PRINT_TO_STDOUT") != "1":
         if _terminal in logger.handlers:

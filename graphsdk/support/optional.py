@@ -1,4 +1,4 @@
-"""Packages that come with an extra, imported on first use."""
+"""Importing the packages of the extra `models` when they are first needed."""
 
 import importlib
 from types import ModuleType
@@ -7,9 +7,11 @@ from graphsdk.errors import ConfigError
 
 
 def optional_module(name: str) -> ModuleType:
+    """Import a module, or raise a ConfigError that says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
+        package = name.partition(".")[0]
         raise ConfigError(
-            f"this needs the package {name.partition('.')[0]}; install graphsdk's extra, as in pip install '.[models]'"
+            f"this needs the package {package}; install graphsdk with its extra, as in pip install '.[models]'"
         ) from None

@@ -1,9 +1,12 @@
-"""Checking text, and printing sizes and tables as reports do."""
+"""Formatting sizes and tables for reports, and checking that text can be encoded."""
 
 from collections.abc import Sequence
 
+_MAX_COLUMN_WIDTH = 50  # A longer cell is printed in full, but does not widen its column.
+
 
 def format_bytes(count: float) -> str:
+    """Return a size such as "12 B" or "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -12,12 +15,18 @@ def format_bytes(count: float) -> str:
 
 
 def format_table(title: str, rows: Sequence[Sequence[object]]) -> str:
+    """Return the title, followed by the rows in aligned columns."""
+    if not rows:
+        return f"{title}: none"
     cells = [[str(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [min(50, max(map(len, column))) for column in zip(*cells, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([f"{title}:" + " none" * (not rows), *lines])
+    widths = [min(_MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
+    lines = [f"{title}:"]
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  " + "  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def is_unicode(text: str) -> bool:
-    """False for a string with lone surrogates, which JSON and command lines can give and UTF-8 cannot hold."""
+    """Return whether UTF-8 can encode the text. It cannot encode lone surrogates, which JSON and argv may hold."""
     return text == text.encode(errors="replace").decode()

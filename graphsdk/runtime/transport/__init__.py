@@ -1,1 +1,1 @@
-"""Moving tensors between ranks. Every collective is built on one primitive, `Transport.exchange`."""
+"""Transports move tensors between ranks. Every collective is built on one primitive, `Transport.exchange`."""

@@ -1,4 +1,4 @@
-"""Where ranks meet, and which address each of them uses."""
+"""The addresses at which ranks reach each other, and the sockets that listen on them or connect to them."""
 
 import contextlib
 import errno
@@ -16,25 +16,28 @@ from graphsdk.errors import ConfigError
 from graphsdk.topology.place import JOB_ID, Place
 
 DEFAULT_PORT = 29600
-# A name in Linux's abstract namespace vanishes with its process, however that ends.
+# Linux can name a Unix socket without a file. Such a name vanishes with its process, even after a crash.
 _HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
-_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
+_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921  # the ioctl that reads an interface's address
 _LOOPBACK_LABELS = {"localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"}
 
 Address = str | tuple[str, int]  # a Unix socket, or a host and port
 
 
 def meeting_point(place: Place) -> Address:
-    """Where rank 0 listens."""
+    """Return the address at which rank 0 waits for the other ranks."""
     if place.one_machine:
+        # The name is the same for all ranks of a job, and differs between users, rank tables and jobs.
         path = place.table.path.resolve() if place.table.path else ""
         key = os.fsencode(f"{os.getuid()} {path} {os.environ.get(JOB_ID, '')}")
         return _unix(hashlib.sha256(key).hexdigest()[:20])
     server = place.table.cards[0].server_id
-    host = _master_addr() or place.table.host_ips.get(server) or (server if _is_ip(server) else "")
+    host = _master_addr() or place.table.host_ips.get(server)
+    if not host and _is_ip(server):
+        host = server
     if not host:
         raise ConfigError(
-            f"the servers have no place to meet: rank 0's server {server!r} has no host_ip in {place.table}, and its "
+            f"the address of rank 0 is unknown: its server {server!r} has no host_ip in {place.table}, and its "
             "server_id is not an address. Set MASTER_ADDR to that server's address"
         )
     port = os.environ.get("MASTER_PORT", "").strip() or str(DEFAULT_PORT)
@@ -46,7 +49,7 @@ def meeting_point(place: Place) -> Address:
 def _master_addr() -> str:
     host = os.environ.get("MASTER_ADDR", "").strip()
     try:
-        host.encode("idna")  # as the resolver does, whose refusal is no OSError
+        host.encode("idna")  # The resolver does the same, and would raise a UnicodeError that no caller expects.
     except UnicodeError:
         raise ConfigError(f"MASTER_ADDR is {host!r}; give the address or the host name of rank 0's server") from None
     return host
@@ -57,6 +60,7 @@ def _unix(name: str) -> str:
 
 
 def private_address(host: str | None) -> Address:
+    """Return a new address to listen on: a free port of `host`, or a Unix socket if `host` is None."""
     return _unix(secrets.token_hex(10)) if host is None else (host, 0)
 
 
@@ -75,6 +79,7 @@ def is_wildcard(address: str) -> bool:
 
 
 def is_on_this_machine(address: str) -> bool:
+    """Return whether this machine has the address, by trying to listen on it."""
     try:
         listen((address, 0)).close()
     except OSError:
@@ -83,10 +88,10 @@ def is_on_this_machine(address: str) -> bool:
 
 
 def listening_address(host: str) -> str:
-    """The IP address to listen on, so as to be reached as `host`.
+    """Return the IP address to listen on, so that others can reach this machine as `host`.
 
-    Debian and Ubuntu resolve a machine's own name to 127.0.1.1, while other machines resolve it to a real address.
-    Which one cannot be known here, so the answer for such a name is the wildcard: all of this machine's addresses.
+    Debian and Ubuntu resolve a machine's own name to 127.0.1.1, while other machines resolve it to a real address. This
+    machine cannot know which address that is, so for such a name it listens on all its addresses (the wildcard).
     """
     if _is_ip(host):
         return host
@@ -97,13 +102,13 @@ def listening_address(host: str) -> str:
 
 
 def _means_loopback(host: str) -> bool:
-    """Whether a host that resolves to loopback here does so on every machine, as localhost and 127.1 do."""
+    """Return whether a host name means loopback on every machine, as localhost and 127.1 do."""
     labels = host.lower().rstrip(".").split(".")
     return not _LOOPBACK_LABELS.isdisjoint(labels) or all(label.isdecimal() for label in labels)
 
 
 def chosen_host() -> str | None:
-    """This server's address by HCCL_IF_IP or HCCL_SOCKET_IFNAME, if either is set."""
+    """Return the address that HCCL_IF_IP or HCCL_SOCKET_IFNAME gives this server, or None if neither is set."""
     if address := os.environ.get("HCCL_IF_IP", "").strip():
         if not _is_ip(address):
             raise ConfigError(f"HCCL_IF_IP is {address!r}; give one IP address of this server")
@@ -112,30 +117,52 @@ def chosen_host() -> str | None:
                 f"HCCL_IF_IP is {address}, which no interface of this server has; give an interface's address"
             )
         return address
-    if not (pattern := os.environ.get("HCCL_SOCKET_IFNAME", "").strip()):
+    pattern = os.environ.get("HCCL_SOCKET_IFNAME", "").strip()
+    if not pattern:
         return None
-    excludes, is_exact = pattern.startswith("^"), pattern.lstrip("^").startswith("=")
-    words = [word.strip() for word in pattern.lstrip("^=").split(",") if word.strip()]
-    interfaces = {name: found for _, name in socket.if_nameindex() if (found := _address_of(name))}
-    matches = [name for word in words for name in interfaces if (name == word if is_exact else name.startswith(word))]
-    if excludes:  # As in HCCL: ordinary interfaces first, then docker's, then loopback.
-        matches = sorted(set(interfaces) - set(matches), key=lambda n: (n.startswith("lo"), n.startswith("docker"), n))
+    interfaces = interface_addresses()
+    matches = _matching_interfaces(pattern, list(interfaces))
     if not matches:
         raise ConfigError(
-            f"HCCL_SOCKET_IFNAME={pattern} leaves no interface; those with an IPv4 address are {', '.join(interfaces)}"
+            f"HCCL_SOCKET_IFNAME={pattern} leaves no interface to use; "
+            f"name one of those that have an IPv4 address: {', '.join(interfaces)}"
         )
     return interfaces[matches[0]]
 
 
-def _address_of(interface: str) -> str | None:
+def _matching_interfaces(pattern: str, interfaces: list[str]) -> list[str]:
+    """Return the interfaces that a value of HCCL_SOCKET_IFNAME allows, with the preferred one first.
+
+    The value lists prefixes of names. After "=" it lists whole names, and after "^" it lists what to exclude.
+    """
+    is_exclusion = pattern.startswith("^")
+    is_exact = pattern.lstrip("^").startswith("=")
+    words = [word.strip() for word in pattern.lstrip("^=").split(",") if word.strip()]
+    if is_exact:
+        listed = [word for word in words if word in interfaces]
+    else:
+        listed = [name for word in words for name in interfaces if name.startswith(word)]
+    if not is_exclusion:
+        return listed
+    # Like HCCL, prefer ordinary interfaces, then docker's, then loopback.
+    remaining = set(interfaces) - set(listed)
+    return sorted(remaining, key=lambda name: (name.startswith("lo"), name.startswith("docker"), name))
+
+
+def interface_addresses() -> dict[str, str]:
+    """Return the primary IPv4 address of each network interface that has one."""
     import fcntl
 
-    with socket.socket() as probe, contextlib.suppress(OSError):
-        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))[20:24])
-    return None
+    found = {}
+    for _, name in socket.if_nameindex():
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            found[name] = socket.inet_ntoa(reply[20:24])  # the address's place in a struct ifreq
+    return found
 
 
 def listen(address: Address) -> socket.socket:
+    """Return a socket that listens on the address."""
     if isinstance(address, tuple):
         family, *_, bound = socket.getaddrinfo(listening_address(address[0]), address[1], type=socket.SOCK_STREAM)[0]
         return socket.create_server(bound, family=family, backlog=socket.SOMAXCONN)
@@ -143,7 +170,7 @@ def listen(address: Address) -> socket.socket:
     try:
         if not address.startswith("\0") and os.path.exists(address):
             with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(address) == errno.ECONNREFUSED:  # left by a crash
+                if probe.connect_ex(address) == errno.ECONNREFUSED:  # A process that crashed left the file behind.
                     os.unlink(address)
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
@@ -154,7 +181,9 @@ def listen(address: Address) -> socket.socket:
 
 
 def stop_listening(listener: socket.socket) -> None:
-    if isinstance(path := listener.getsockname(), str):
+    """Close a listening socket, and remove its file if it has one."""
+    path = listener.getsockname()
+    if isinstance(path, str):
         with contextlib.suppress(OSError):
             os.unlink(path)
     listener.close()
@@ -166,6 +195,7 @@ def address_of(listener: socket.socket) -> Address:
 
 
 def connect(address: Any, seconds: float, source: str | None) -> socket.socket:
+    """Connect to an address, waiting for at most `seconds`. A TCP connection starts from the IP address `source`."""
     if not isinstance(address, str):
         return socket.create_connection((address[0], address[1]), seconds, (source, 0) if source else None)
     connection = socket.socket(socket.AF_UNIX)
@@ -181,7 +211,7 @@ def connect(address: Any, seconds: float, source: str | None) -> socket.socket:
 
 
 def is_own_user(connection: socket.socket) -> bool:
-    """Abstract sockets have no permissions, so ask who is at the other end."""
+    """Return False if a Unix socket leads to another user's process. Abstract sockets have no file permissions."""
     if connection.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
         return True
     _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -189,4 +219,5 @@ def is_own_user(connection: socket.socket) -> bool:
 
 
 def show(address: Address) -> str:
+    """Describe an address for a message."""
     return f"{address[0]}:{address[1]}" if isinstance(address, tuple) else "this machine"

@@ -1,4 +1,4 @@
-"""What a way of moving tensors has to offer."""
+"""The interface of a transport, and the operations that all transports build from `exchange`."""
 
 import abc
 import enum
@@ -11,8 +11,9 @@ from graphsdk.runtime.transport.pool import Pool
 
 Transfers = Sequence[tuple[int, torch.Tensor]]  # pairs of a rank and a contiguous tensor
 
+# A note is a message of bytes that ranks use to check each other. Its head is its first NOTE_BYTES bytes.
 NOTE_BYTES = 256
-_LENGTH_BYTES = 8
+_LENGTH_BYTES = 8  # A note starts with its length.
 
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
@@ -24,10 +25,12 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def combine(parts: Sequence[torch.Tensor], reduction: str, out: torch.Tensor) -> torch.Tensor:
-    """Reduce into `out`, which may be one of the first two parts."""
+    """Reduce the parts, in order, into `out`, which may be one of the first two parts. Half types add up in fp32."""
     function = _COMBINE[reduction]
-    if len(parts) <= 2:
-        return function(*parts, out=out) if len(parts) == 2 else out.copy_(parts[0])
+    if len(parts) == 2:
+        return function(*parts, out=out)
+    if len(parts) == 1:
+        return out.copy_(parts[0])
     if out.dtype in (torch.float16, torch.bfloat16):
         total = parts[0].float()
         for part in parts[1:]:
@@ -40,24 +43,27 @@ def combine(parts: Sequence[torch.Tensor], reduction: str, out: torch.Tensor) ->
 
 
 class Lane(enum.IntEnum):
-    """Each lane keeps its own order, so that a note can never be taken for a payload."""
+    """An independent sequence of messages between two ranks, so that a note is never mistaken for a tensor."""
 
-    PAYLOAD = 0
-    PLAN = 1
-    GUARD = 2
+    PAYLOAD = 0  # the tensors of collectives
+    PLAN = 1  # the notes that ranks compare before a run
+    GUARD = 2  # the notes that ranks compare before a single collective
 
 
 class Transport(abc.ABC):
+    """One rank's connection to all the other ranks. A subclass implements `_exchange` and `close`."""
+
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
         self.world_size = world_size
-        self.position = ""  # The node that this rank is at, for reports of a stall.
-        self.waits: list[tuple[float, float]] | None = None  # Collected while a run is profiled, as is the next.
+        self.position = ""  # the node that this rank is running, for the report of a stall
+        # While a run is profiled, `waits` collects the start and duration of each exchange, and bytes are counted.
+        self.waits: list[tuple[float, float]] | None = None
         self.bytes_sent = 0
         self.pool = Pool()
 
     def exchange(self, sends: Transfers, receives: Transfers, lane: Lane = Lane.PAYLOAD) -> None:
-        """Do all these transfers at once, and return when they are done. Both sides know each size."""
+        """Do all these transfers at once, and return when they are done. Both sides must know each tensor's size."""
         sends = [transfer for transfer in sends if transfer[1].numel()]
         receives = [transfer for transfer in receives if transfer[1].numel()]
         start = time.monotonic()
@@ -71,48 +77,60 @@ class Transport(abc.ABC):
     ) -> torch.Tensor:
         """Send each member its block, and reduce into `out` the blocks that are meant for this rank."""
         own = members.index(self.rank)
-        first_other = int(own == 0)  # Its block can land right in the result.
-        parts = [
-            blocks[at] if at == own else out if at == first_other else self.pool.empty_like(out)
-            for at in range(len(members))
-        ]
-        self.exchange(*([p for p in zip(members, xs, strict=True) if p[0] != self.rank] for xs in (blocks, parts)))  # type: ignore[arg-type]
+        first_other = 1 if own == 0 else 0
+        parts = []
+        sends = []
+        receives = []
+        for index, member in enumerate(members):
+            if index == own:
+                parts.append(blocks[index])
+                continue
+            # One block is received straight into the result, which saves a buffer.
+            part = out if index == first_other else self.pool.empty_like(out)
+            parts.append(part)
+            sends.append((member, blocks[index]))
+            receives.append((member, part))
+        self.exchange(sends, receives)
         return combine(parts, reduction, out)
 
     def repeated_sum(self, members: Sequence[int], out: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        """A small all-reduce into `out`, made ready for being called again and again."""
+        """Return a function that all-reduces a small tensor into `out`. A subclass can prepare it for many calls."""
         return lambda x: self.reduce_blocks(members, [x.contiguous()] * len(members), "sum", out)
 
     def swap_heads(self, heads: Mapping[int, bytes], lane: Lane) -> Mapping[int, bytes]:
-        """Give each of these ranks NOTE_BYTES bytes, and get as many from each."""
+        """Send each of these ranks its message of exactly NOTE_BYTES bytes, and return the message that each sent."""
         answers = {rank: bytearray(NOTE_BYTES) for rank in heads}
-        self.exchange(_tensors({rank: bytearray(head) for rank, head in heads.items()}), _tensors(answers), lane)
+        self.exchange(
+            _as_transfers({rank: bytearray(head) for rank, head in heads.items()}), _as_transfers(answers), lane
+        )
         return {rank: bytes(answer) for rank, answer in answers.items()}
 
     def swap_notes(self, notes: Mapping[int, bytes], lane: Lane) -> dict[int, bytes]:
-        """The same for notes of any length. Short ones still take a single exchange."""
+        """Send each of these ranks its note, and return the note that each sent.
+
+        Notes may have any length. Those that fit into a head take one exchange, and longer ones take a second.
+        """
         framed = {rank: (len(note).to_bytes(_LENGTH_BYTES) + note).ljust(NOTE_BYTES) for rank, note in notes.items()}
         heads = self.swap_heads({rank: frame[:NOTE_BYTES] for rank, frame in framed.items()}, lane)
         ends = {rank: _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for rank, head in heads.items()}
         tails = {rank: bytearray(max(0, end - NOTE_BYTES)) for rank, end in ends.items()}
-        sends, receives = (
-            _tensors({rank: bytearray(frame[NOTE_BYTES:]) for rank, frame in framed.items()}),
-            _tensors(tails),
-        )
+        sends = _as_transfers({rank: bytearray(frame[NOTE_BYTES:]) for rank, frame in framed.items()})
+        receives = _as_transfers(tails)
         if sends or receives:
             self.exchange(sends, receives, lane)
         return {rank: (heads[rank] + tails[rank])[_LENGTH_BYTES:end] for rank, end in ends.items()}
 
     def await_delivery(self, peer: int) -> None:  # noqa: B027
-        """Return when the peer has taken all that was sent to it, as a send on a card does."""
+        """Wait until the peer has received all that was sent to it, because a send on an NPU blocks in that way."""
 
     @abc.abstractmethod
-    def _exchange(self, sends: Transfers, receives: Transfers, lane: Lane) -> None: ...
+    def _exchange(self, sends: Transfers, receives: Transfers, lane: Lane) -> None:
+        """Do the transfers of `exchange`, none of which is empty."""
 
     @abc.abstractmethod
     def close(self, failure: str | None = None) -> None:
-        """Leave the world. With a `failure`, the other ranks stop too, and are told why."""
+        """Disconnect from the other ranks. If `failure` is given, they stop too, with that text as their error."""
 
 
-def _tensors(buffers: Mapping[int, bytearray]) -> Transfers:
+def _as_transfers(buffers: Mapping[int, bytearray]) -> Transfers:
     return [(rank, torch.frombuffer(buffer, dtype=torch.uint8)) for rank, buffer in buffers.items() if buffer]

@@ -1,28 +1,29 @@
-"""Ranks as processes, joined by gloo's point-to-point transfers."""
+"""The transport between processes that uses gloo's point-to-point transfers over TCP."""
 
-import contextlib
 import datetime
-import os
 import time
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch._C._distributed_c10d import ProcessGroupGloo, Store
+import torch.distributed
 
 from graphsdk.errors import PeerError, name_ranks
 from graphsdk.runtime.transport.base import Lane, Transfers, Transport
 from graphsdk.runtime.transport.control import Control
-from graphsdk.runtime.transport.rendezvous import meet
-from graphsdk.runtime.transport.watchdog import Wait, Watchdog
+from graphsdk.runtime.transport.gloo_internals import GlooGroup
+from graphsdk.runtime.transport.rendezvous import connect_ranks
+from graphsdk.runtime.transport.watchdog import Wait, Watchdog, receive_stream, send_stream
 from graphsdk.topology.place import Place, Timeouts
 
-_FOR_EVER = datetime.timedelta(days=3650)  # The watchdog keeps the time, because it can say who is missing.
-_UNUSED_TAG = len(Lane)
+# gloo's own waits never time out. The watchdog ends them instead, because it can say which rank is missing.
+_NO_TIMEOUT = datetime.timedelta(days=3650)
+_MIN_SETUP_SECONDS = 5
+_UNUSED_TAG = len(Lane)  # A transfer's tag is its lane.
+
+_Pending = list[tuple[Wait, Any]]  # transfers that have started, each with gloo's handle for it
 
 
-class _Store(Store):
-    """gloo's set-up keys go over the control channels, so no port is opened and no file is left."""
+class _ControlStore(torch.distributed.Store):
+    """The store for gloo's set-up keys. It uses the control channels, so it opens no port and leaves no file."""
 
     def __init__(self, control: Control, seconds: float) -> None:
         super().__init__()
@@ -40,80 +41,74 @@ class _Store(Store):
             self.get(key)
 
 
-@contextlib.contextmanager
-def _polite_threads() -> Iterator[None]:
-    """Threads started inside do not preempt others when they wake.
-
-    gloo's I/O thread otherwise interrupts the sender while that holds a lock, and then spins on it.
-    """
-    try:
-        policy = os.sched_getscheduler(0)
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    except (AttributeError, OSError):
-        yield
-        return
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, policy, os.sched_param(0))
-
-
 class GlooTransport(Transport):
+    """Sends tensors through gloo, while a watchdog ends every wait that cannot finish."""
+
     def __init__(self, place: Place, timeouts: Timeouts, name: str = "gloo") -> None:
+        """Connect to all other ranks. They must all give the same `name`, which says what transport they use."""
         super().__init__(place.rank, place.table.world_size)
-        channels, host = meet(place, timeouts.connect, name)
-        self._group: Any = None
+        channels, host = connect_ranks(place, timeouts.connect, name)
+        self._group: Any = None  # a GlooGroup while the transport is open
         self._watchdog = Watchdog(self, channels, timeouts.execute, self._abort)
-        control, seconds = self._watchdog.control, min(max(timeouts.connect, 5), _FOR_EVER.total_seconds())
+        control = self._watchdog.control
+        self._setup_seconds = min(max(timeouts.connect, _MIN_SETUP_SECONDS), _NO_TIMEOUT.total_seconds())
         try:
-            # A group of our own leaves torch.distributed's default one to the user.
-            gloo: Any = ProcessGroupGloo
-            options = gloo._Options()
-            with _polite_threads():
-                options._devices = [gloo.create_device(hostname=host)]
-            options._threads, options._timeout = 1, datetime.timedelta(seconds=seconds)
-            self._store = _Store(control, seconds)
-            self._group = gloo(self._store, self.rank, self.world_size, options)
+            self._store = _ControlStore(control, self._setup_seconds)
+            self._group = GlooGroup(
+                self._store, rank=self.rank, world_size=self.world_size, host=host, seconds=self._setup_seconds
+            )
         except BaseException as error:
-            cause = control.failure or (f"{name_ranks(control.gone)} ended" if control.gone else error)
-            self.close(news := f"rank {self.rank} could not connect to the others: {cause}")
+            cause = str(error)
+            if control.failure:
+                cause = str(control.failure)
+            elif control.disconnected:
+                cause = f"{name_ranks(control.disconnected)} ended"
+            message = f"rank {self.rank} could not connect to the others: {cause}"
+            self.close(message)
             if isinstance(error, RuntimeError):
-                raise PeerError(news) from None
+                raise PeerError(message) from None
             raise
 
     def _exchange(self, sends: Transfers, receives: Transfers, lane: Lane) -> None:
         self._finish(self._start(sends, receives, lane))
 
-    def _start(self, sends: Transfers, receives: Transfers, lane: Lane) -> list[tuple[Wait, Any]]:
-        watchdog, tag, now = self._watchdog, int(lane), time.monotonic()
+    def _start(self, sends: Transfers, receives: Transfers, lane: Lane) -> _Pending:
+        """Register the transfers with the watchdog and start them, the receives first."""
+        watchdog = self._watchdog
         if watchdog.control.failure:
             raise watchdog.control.failure
-        waits = [watchdog.post(peer, 2 * tag + 1, now) for peer, _ in receives]
-        watchdog.exchange = waits = waits + [watchdog.post(peer, 2 * tag, now) for peer, _ in sends]
-        started = []
+        tag = int(lane)
+        now = time.monotonic()
+        incoming = receive_stream(tag)
+        outgoing = send_stream(tag)
+        waits = [watchdog.post(peer, incoming, now) for peer, _ in receives]
+        waits += [watchdog.post(peer, outgoing, now) for peer, _ in sends]
+        watchdog.exchange = waits
+        pending = []
         for wait, (peer, tensor) in zip(waits, (*receives, *sends), strict=True):
+            start_transfer = self._group.receive if wait.stream == incoming else self._group.send
             try:
-                started.append((wait, (self._group.recv if wait.stream % 2 else self._group.send)([tensor], peer, tag)))
+                pending.append((wait, start_transfer([tensor], peer, tag)))
             except RuntimeError:
-                raise watchdog.explain_break(peer) from None
-        return started
+                raise watchdog.connection_error(peer) from None
+        return pending
 
-    def _finish(self, started: list[tuple[Wait, Any]]) -> None:
+    def _finish(self, pending: _Pending) -> None:
+        """Wait for the transfers one by one, and let the watchdog see which one this rank is waiting for."""
         watchdog = self._watchdog
         try:
-            for wait, work in started:
+            for wait, handle in pending:
                 watchdog.wait = wait
-                work.wait(_FOR_EVER)
+                handle.wait(_NO_TIMEOUT)
         except RuntimeError:
-            raise watchdog.explain_break(wait.peer) from None
+            raise watchdog.connection_error(wait.peer) from None
         finally:
-            watchdog.wait, watchdog.exchange = None, []
+            watchdog.wait = None
+            watchdog.exchange = []
 
     def _abort(self, peer: int) -> None:
-        # gloo has no call for this, but one transfer that times out fails all the others.
-        with contextlib.suppress(RuntimeError):
-            self._group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+        """Make the current wait for `peer` fail. The watchdog's thread calls this."""
+        self._group.abort_transfers(peer, _UNUSED_TAG)
 
     def close(self, failure: str | None = None) -> None:
         try:

@@ -12,29 +12,34 @@ import torch
 from graphsdk.ir.dtypes import Array
 
 _MIN_BYTES = 512 << 10
-_MAX_BUFFERS, _MAX_BYTES = 4, 256 << 20
+_MAX_BUFFERS = 4
+_MAX_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 
 class Pool:
+    """A few reusable buffers. A buffer's reference count shows whether some tensor still views it."""
+
     def __init__(self) -> None:
         self._buffers = [np.empty(0, np.uint8)]
-        self._unused = self._references(0)
+        self._references_when_unused = self._references(0)  # It is measured, since it differs between Python versions.
 
     def _references(self, index: int) -> int:
         return sys.getrefcount(self._buffers[index])
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """For a contiguous tensor."""
-        if not _MIN_BYTES <= (size := tensor.nbytes) <= _MAX_BYTES // 2:
+        """Return an uninitialized tensor like this contiguous one. Only large ones come from the pool."""
+        size = tensor.nbytes
+        if not _MIN_BYTES <= size <= _MAX_BYTES // 2:
             return torch.empty_like(tensor)
         buffer = self._take(size + _ALIGNMENT)
         start = -buffer.ctypes.data % _ALIGNMENT
         return torch.from_numpy(buffer[start : start + size]).view(tensor.dtype).view(tensor.shape)
 
     def _take(self, size: int) -> Array:
+        """Return an unused buffer of this size. If a new one is needed, the oldest ones may be dropped."""
         for index in range(len(self._buffers)):
-            if self._buffers[index].size == size and self._references(index) == self._unused:
+            if self._buffers[index].size == size and self._references(index) == self._references_when_unused:
                 return self._buffers[index]
         self._buffers.append(np.empty(size, np.uint8))
         while (

@@ -1,6 +1,7 @@
-"""Shared memory that has no name, and the semaphores inside it.
+"""An anonymous segment of shared memory, and the POSIX semaphores inside it.
 
-Only the ranks hold it, by descriptor. So no other user can open it, and it is gone when they are, however they end.
+The segment has no name, and the ranks pass it to each other as a file descriptor. So no other user can open it, and the
+system frees it when the last rank ends, even after a crash.
 """
 
 import contextlib
@@ -19,22 +20,30 @@ from graphsdk.support.text import format_bytes
 
 SEMAPHORE_BYTES = 64  # a cache line; sem_t needs 32
 
-# The quick calls keep the GIL. POSIX makes each of them a memory barrier, which plain flags would not be on Arm.
-_quick, _blocking = ctypes.PyDLL(None), ctypes.CDLL(None)
-try_wait, post = _quick.sem_trywait, _quick.sem_post
+# Calls that never block go through PyDLL, which keeps the GIL and is faster. CDLL releases the GIL.
+_libc_with_gil = ctypes.PyDLL(None)
+_libc_without_gil = ctypes.CDLL(None)
+
+# POSIX makes each of these a memory barrier, which a plain flag in shared memory would not be on Arm.
+try_wait = _libc_with_gil.sem_trywait  # As in C, it returns 0 if it took the semaphore, and -1 if it could not.
+post = _libc_with_gil.sem_post
 
 
 def initialize(semaphore: ctypes.c_void_p, value: int) -> None:
-    _quick.sem_init(semaphore, 1, value)
+    """Set up a semaphore that several processes can use."""
+    is_shared = 1
+    _libc_with_gil.sem_init(semaphore, is_shared, value)
 
 
 def timed_wait(semaphore: ctypes.c_void_p, seconds: float) -> bool:
-    deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
-    return bool(_blocking.sem_timedwait(semaphore, deadline) == 0)
+    """Wait for a semaphore for at most `seconds`, and return whether it was taken."""
+    whole_seconds, nanoseconds = divmod(time.time_ns() + int(seconds * 1e9), 10**9)
+    deadline = (ctypes.c_long * 2)(whole_seconds, nanoseconds)  # a struct timespec
+    return bool(_libc_without_gil.sem_timedwait(semaphore, deadline) == 0)
 
 
 def create(size: int) -> int:
-    """A descriptor of this many bytes. Unlike /dev/shm, which containers keep small, only memory limits it."""
+    """Create a segment of `size` bytes, and return its descriptor. Containers' small /dev/shm does not limit it."""
     descriptor = -1
     try:
         descriptor = os.memfd_create("graphsdk")
@@ -43,36 +52,40 @@ def create(size: int) -> int:
     except OSError as error:
         if descriptor >= 0:
             os.close(descriptor)
-        cause = (
-            "shared memory is too small"
-            if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG)
-            else "shared memory failed"
-        )
+        is_shortage = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG)
+        cause = "shared memory is too small" if is_shortage else "shared memory cannot be created"
         raise RunError(
             f"{cause}: the ranks need {format_bytes(size)} ({error.strerror}); raise the limit, or use transport='gloo'"
         ) from None
     return descriptor
 
 
-def hand_out(descriptor: int, control: Control, others: Sequence[int], seconds: float) -> None:
+def send_descriptor(descriptor: int, control: Control, others: Sequence[int], seconds: float) -> None:
+    """Pass the segment to the other ranks of this machine, each of which calls `receive_descriptor`."""
     listener = addresses.listen(addresses.private_address(None))
     with contextlib.closing(listener):
         control.publish(f"shm {control.rank}", os.fsencode(str(addresses.address_of(listener))))
         listener.settimeout(0.1)
-        left, deadline = len(others), time.monotonic() + seconds
-        while left:
-            if control.failure or left > len(set(others) - control.gone) or time.monotonic() > deadline:
-                raise control.failure or PeerError("a rank ended or stalled before it had the shared memory")
+        remaining = len(others)
+        deadline = time.monotonic() + seconds
+        while remaining:
+            if control.failure:
+                raise control.failure
+            still_running = set(others) - control.disconnected
+            if remaining > len(still_running) or time.monotonic() > deadline:
+                raise PeerError("a rank ended or stalled before it had the shared memory")
             with contextlib.suppress(TimeoutError), listener.accept()[0] as connection:
                 if addresses.is_own_user(connection):
                     socket.send_fds(connection, [b"."], [descriptor])
-                    left -= 1
+                    remaining -= 1
 
 
-def fetch(control: Control, owner: int, seconds: float) -> int:
+def receive_descriptor(control: Control, owner: int, seconds: float) -> int:
+    """Return the descriptor of the segment that the rank `owner` has created."""
     try:
-        with addresses.connect(os.fsdecode(control.lookup(f"shm {owner}", seconds)), seconds, None) as connection:
-            (descriptor,) = socket.recv_fds(connection, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
+        address = os.fsdecode(control.lookup(f"shm {owner}", seconds))
+        with addresses.connect(address, seconds, source=None) as connection:
+            _, (descriptor,), _, _ = socket.recv_fds(connection, bufsize=1, maxfds=1, flags=socket.MSG_CMSG_CLOEXEC)
     except (OSError, RuntimeError, ValueError) as error:
         raise control.failure or PeerError(
             f"rank {control.rank} cannot get shared memory from rank {owner}: {error}"
