@@ -17,7 +17,9 @@ import torch
 import transformers
 from common import join_torch_distributed, race, report
 
-MODEL, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, 3
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 48
+ROUNDS = 3
 
 transformers.logging.disable_progress_bar()
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -27,8 +29,9 @@ model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.flo
 
 
 def timed_loop(last_logits, count):
-    """`last_logits` takes the tokens that the model has not seen yet."""
-    times, tokens = [time.perf_counter()], []
+    """Decode greedily and time it. `last_logits` takes the tokens that the model has not seen yet."""
+    tokens = []
+    times = [time.perf_counter()]
     for _ in range(count):
         tokens.append(int(last_logits(tokens[-1:] or prompt).argmax()))
         times.append(time.perf_counter())
@@ -38,7 +41,7 @@ def timed_loop(last_logits, count):
 
 @torch.no_grad()
 def with_transformers(count):
-    """A bare loop, which is faster than model.generate."""
+    """Decode with transformers in a bare loop, which is faster than model.generate."""
     cache = None
 
     def last_logits(tokens):
@@ -51,11 +54,13 @@ def with_transformers(count):
 
 
 def as_dtensor_rank():
+    """Decode as one of two ranks with PyTorch's own tensor parallelism. Rank 0 prints the result."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    dist, mesh = join_torch_distributed(), init_device_mesh("cpu", (2,))
+    dist = join_torch_distributed()
+    mesh = init_device_mesh("cpu", (2,))
     for layer in model.model.layers:  # 9 heads do not divide by 2, so Q, K and V are gathered.
         plan = {f"self_attn.{name}_proj": ColwiseParallel(output_layouts=Replicate()) for name in "qkv"}
         plan["self_attn.o_proj"] = RowwiseParallel(input_layouts=Replicate())
@@ -73,7 +78,7 @@ def as_dtensor_rank():
 
 
 def with_dtensor(tries=3):
-    """Two plain processes, so that the peer owes nothing to graphsdk. They crash now and then."""
+    """Run DTensor in two plain processes, without graphsdk's launcher. They crash now and then, so try again."""
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | {"RANK_SIZE": "2", "RANK_TABLE_FILE": f"{folder}/none", "OMP_NUM_THREADS": "1"}
         ranks = [
@@ -84,34 +89,31 @@ def with_dtensor(tries=3):
     if output:
         return json.loads(output)
     print(f"DTensor ended with {[rank.returncode for rank in ranks]}", file=sys.stderr)
-    return with_dtensor(tries - 1) if tries > 1 else sys.exit(1)
+    if tries == 1:
+        sys.exit(1)
+    return with_dtensor(tries - 1)
 
 
 def graphsdk(*arguments):
+    """Run a graphsdk command, and return the JSON that it prints."""
     done = subprocess.run([sys.executable, "-m", "graphsdk", *arguments], capture_output=True, text=True)
-    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)
 
 
 def generate(engine, transport, model=MODEL):
-    flags = [
-        "--nproc",
-        "2",
-        "--engine",
-        engine,
-        "--transport",
-        transport,
-        "--max-new-tokens",
-        str(NEW_TOKENS),
-        "--json",
-    ]
-    return lambda: graphsdk("generate", model, "--prompt", tokenizer.decode(prompt), *flags)
+    """Return a function that runs `graphsdk generate` once on 2 ranks."""
+    flags = ["--nproc", "2", "--engine", engine, "--transport", transport, "--max-new-tokens", str(NEW_TOKENS)]
+    return lambda: graphsdk("generate", model, "--prompt", tokenizer.decode(prompt), "--json", *flags)
 
 
 def draw(speeds, bound, path):
     from matplotlib.figure import Figure
 
     figure = Figure((7, 2.8), layout="constrained")
-    axes, names = figure.subplots(), sorted(speeds, key=speeds.get)
+    axes = figure.subplots()
+    names = sorted(speeds, key=speeds.get)
     colors = ["#1f6fb2" if name.startswith("graphsdk") else "#999999" for name in names]
     axes.bar_label(axes.barh(names, [speeds[name] for name in names], color=colors), fmt="%.1f", padding=3)
     axes.axvline(bound, color="black", linestyle=":")
@@ -122,10 +124,13 @@ def draw(speeds, bound, path):
 
 
 def take_turns(contenders, count=ROUNDS):
+    """Run every contender once in each round, so that a change in the machine's load affects all alike."""
     return [{name: function() for name, function in contenders.items()} for _ in range(count)]
 
 
 def report_rounds(rounds, names):
+    """Print the median times, and return the median decode speeds."""
+
     def medians(key):
         return {name: statistics.median(results[name][key] for results in rounds) for name in names}
 
@@ -158,4 +163,7 @@ def main():
 
 
 if __name__ == "__main__":
-    as_dtensor_rank() if "RANK_ID" in os.environ else main()
+    if "RANK_ID" in os.environ:
+        as_dtensor_rank()
+    else:
+        main()

@@ -7,7 +7,7 @@ import sys
 
 from graphsdk.cli.common import MODEL_HELP, Commands, add_backends, add_command, add_revision, add_world, names_world
 from graphsdk.errors import ConfigError, FileError
-from graphsdk.models.embedding import Embedding
+from graphsdk.models.embedding import EmbeddingTask
 from graphsdk.runtime.backend import fastest_backend
 from graphsdk.runtime.executor import Executor
 from graphsdk.support.files import decode_text, read_bytes
@@ -19,9 +19,13 @@ _MAX_FILE_BYTES = 1 << 30
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "embed", embed)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("texts", metavar="TEXT", nargs="*")
-    parser.add_argument("--file", metavar="FILE", help="take a text from each line of this file; - is standard input")
-    parser.add_argument("--json", action="store_true", help="print JSON, with the key embeddings")
+    parser.add_argument("texts", metavar="TEXT", nargs="*", help="a text to embed; give one or more, or else --file")
+    parser.add_argument("--file", metavar="FILE", help="embed each line of FILE as one text; - reads standard input")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print a JSON object whose key embeddings holds a list of numbers for each text, not a line for each",
+    )
     add_revision(parser)
     add_backends(parser, *fastest_backend())
     add_world(parser)
@@ -32,22 +36,26 @@ def embed(arguments: argparse.Namespace) -> None:
     """print a sentence embedding for each text, from a BERT model split over the ranks (by default one)"""
     if bool(arguments.texts) == (arguments.file is not None):
         arguments.refuse("give either texts or --file")
-    job = Embedding(arguments.model, arguments.texts or _lines(arguments.file), arguments.revision)
-    world = {"rank_table": arguments.rank_table, "nproc": arguments.nproc if names_world(arguments) else 1}
-    options = {key: getattr(arguments, key) for key in ("local", "server_id", "transport", "engine")}
-    bar = optional_module("tqdm").tqdm(total=len(job.results), unit="text", leave=False, disable=None)
-    with bar, Executor(**world, **options) as executor:
-        for count in job.run(executor):
+    task = EmbeddingTask(arguments.model, arguments.texts or _read_lines(arguments.file), arguments.revision)
+    nproc = arguments.nproc if names_world(arguments) else 1
+    options = {name: getattr(arguments, name) for name in ("rank_table", "local", "server_id", "transport", "engine")}
+    bar = optional_module("tqdm").tqdm(total=len(task.results), unit="text", leave=False, disable=None)
+    with bar, Executor(nproc=nproc, **options) as executor:
+        for count in task.run(executor):
             bar.update(count)
-    rows = ([str(number) for number in row] for row in job.results)  # the shortest text that gives each fp32 back
+    # str gives the shortest text that reads back as the same fp32 number.
+    rows = ([str(number) for number in row] for row in task.results)
     if arguments.json:
         print(json.dumps({"embeddings": [list(map(float, row)) for row in rows]}))
     else:
         sys.stdout.writelines(" ".join(row) + "\n" for row in rows)
 
 
-def _lines(path: str) -> list[str]:
-    """Blank lines count, so that line n of the output is for line n of the file; those at the end do not."""
+def _read_lines(path: str) -> list[str]:
+    """Return the lines of a file, or of standard input for "-".
+
+    Blank lines are kept, so that line n of the output belongs to line n of the file. Those at the end are dropped.
+    """
     data = sys.stdin.buffer.read() if path == "-" else read_bytes(path, "text file", _MAX_FILE_BYTES)
     try:
         text = decode_text(data)

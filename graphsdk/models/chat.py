@@ -9,8 +9,10 @@ from graphsdk.support.optional import optional_module
 
 
 def render_chat(template: str, text: str, special_tokens: Mapping[str, Any]) -> str:
-    """A conversation of one message from the user, up to the start of the answer. A template can raise anything."""
-    # The template comes with the model, so it gets no more than a sandbox.
+    """Render a conversation of one message from the user, up to the start of the answer.
+
+    The template comes with the model and is not trusted, so it runs in a sandbox. It can raise any exception.
+    """
     environment = optional_module("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _generation_tag()]
     )
@@ -27,7 +29,7 @@ def render_chat(template: str, text: str, special_tokens: Mapping[str, Any]) -> 
 
 
 def _generation_tag() -> type:
-    """{% generation %} marks the assistant's words for training. Here the block only renders its body."""
+    """Return the Jinja extension for {% generation %}. The tag matters only in training, so it renders its body."""
     jinja_extension: Any = optional_module("jinja2.ext").Extension
 
     class GenerationTag(jinja_extension):  # type: ignore[misc]
@@ -42,7 +44,7 @@ def _generation_tag() -> type:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter is for HTML: it escapes < and ', and sorts keys."""
+    """Write plain JSON. Jinja's own filter is meant for HTML: it escapes < and ', and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

@@ -1,5 +1,6 @@
-"""Sentence embeddings."""
+"""`embed`: computing sentence embeddings with a BERT model."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -15,29 +16,41 @@ from graphsdk.runtime.session import Session
 from graphsdk.support.files import PathLike
 from graphsdk.transforms.shard import shard
 
-_BATCH_TOKENS = 2048  # with padding
-_LENGTH_STEP = 8  # Each new shape is compiled, so lengths are rounded up to this.
+_BATCH_TOKENS = 2048  # the most tokens in one batch, including padding
+_LENGTH_STEP = 8  # Each new shape is compiled, so lengths are rounded up to a multiple of this.
 
 
 def embed(
     model: PathLike, texts: Sequence[str], runner: Session | Executor | None = None, *, revision: str | None = None
 ) -> Array:
-    """An embedding for each text, from a BERT model: [texts, outputs].
+    """Compute an embedding for each text with a BERT model.
 
-    A sentence-transformers model is run as its files say; any other gives the mean of its hidden states, scaled to
-    length 1. It is split over the ranks of `runner`, by default a new Session. A text that is longer than the model
-    takes is cut, with a warning. `revision` pins a model on Hugging Face to a branch, a tag or a commit.
+    A sentence-transformers model is run as its files say. Any other model gives the mean of its last hidden states,
+    scaled to length 1.
+
+    Args:
+        model: A Hugging Face name, a folder or a GGUF file.
+        texts: A list of strings. One that is longer than the model takes is cut, with a warning.
+        runner: A Session or an Executor, over whose ranks the model is split. The default is a new Session.
+        revision: A branch, tag or commit of a model on Hugging Face.
+
+    Returns:
+        A float32 array with one row for each text.
+
+    Raises:
+        ConfigError: An argument is wrong.
+        ModelError: The model cannot be found, is not supported, or is not a BERT model.
     """
     if not isinstance(runner, Session | Executor | None):
         raise ConfigError(f"runner must be a Session or an Executor; got {runner!r:.60}")
-    job = Embedding(model, texts, revision)
-    for _ in job.run(runner):
+    task = EmbeddingTask(model, texts, revision)
+    for _ in task.run(runner):
         pass
-    return job.results
+    return task.results
 
 
-class Embedding:
-    """Making it finds what is wrong with the model or the texts, before any rank is needed."""
+class EmbeddingTask:
+    """A model and the texts to embed with it. Making one checks both, before any rank is needed."""
 
     def __init__(self, model: PathLike, texts: Sequence[str], revision: str | None = None) -> None:
         if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
@@ -45,45 +58,59 @@ class Embedding:
         for number, text in enumerate(texts, 1):
             check_unicode(text, f"text {number}")
         checkpoint = open_checkpoint(model, revision=revision)
-        context_length(checkpoint)  # Refuses an unknown architecture.
+        context_length(checkpoint)  # This refuses an unknown architecture.
         if not is_encoder(checkpoint):
             raise ModelError(f"{model} is a {checkpoint.config['model_type']} model; embeddings need a bert model")
-        whole, tokenizer = build_from(checkpoint), SentenceTokenizer(checkpoint)
+        whole = build_from(checkpoint)
+        # Only the first output, the embeddings, is needed.
         self._graph = Graph(whole.name, whole.nodes, whole.outputs[:1], whole.output_names[:1], whole.groups)
-        self._limit = tokenizer.max_length
+        tokenizer = SentenceTokenizer(checkpoint)
+        self._max_length = tokenizer.max_length
         encoded = [tokenizer.encode(text) for text in texts]
         self._tokens = [tokens for tokens, _ in encoded]
-        if cut := [number for number, (_, was_cut) in enumerate(encoded, 1) if was_cut]:
-            others = f" and {len(cut) - 1} more" if len(cut) > 1 else ""
-            warnings.warn(
-                f"text {cut[0]}{others}: cut to {self._limit} tokens, the most that {model} takes", stacklevel=3
-            )
+        cut_numbers = [number for number, (_, was_cut) in enumerate(encoded, 1) if was_cut]
+        if cut_numbers:
+            others = f" and {len(cut_numbers) - 1} more" if len(cut_numbers) > 1 else ""
+            message = f"text {cut_numbers[0]}{others}: cut to {self._max_length} tokens, the most that {model} takes"
+            warnings.warn(message, stacklevel=3)
         shape = self._graph.outputs[0].type.shape
         assert shape
         self.results = np.empty((len(texts), int(shape[1])), np.float32)
 
     def run(self, runner: Session | Executor | None) -> Iterator[int]:
-        """Fill `results`, and give the number of texts in each batch as it is done."""
+        """Fill `results` batch by batch, and yield the number of texts in each batch when it is done."""
         if runner is None:
             with Session() as session:
                 yield from self.run(session)
             return
         program = shard(self._graph, runner.world_size)
-        for batch, length in self._batches():
-            tokens, mask = np.zeros((2, len(batch), length), np.int64)
-            for row, own in enumerate(self._tokens[at] for at in batch):
-                tokens[row, : len(own)], mask[row, : len(own)] = own, 1
-            results = runner.run(program, {"tokens": tokens, "mask": mask})
-            self.results[batch] = results[runner.ranks[0]][0] if isinstance(runner, Executor) else results[0]
-            if not np.isfinite(self.results[batch]).all():
+        for text_indices, length in self._batches():
+            feed = self._feed(text_indices, length)
+            if isinstance(runner, Executor):
+                (embeddings,) = runner.run(program, feed)[runner.ranks[0]]
+            else:
+                (embeddings,) = runner.run(program, feed)
+            if not np.isfinite(embeddings).all():
                 raise RunError("the embeddings hold inf or NaN; the model's weights may be damaged")
-            yield len(batch)
+            self.results[text_indices] = embeddings
+            yield len(text_indices)
 
     def _batches(self) -> Iterator[tuple[list[int], int]]:
-        """Texts of like length go together, the longest first."""
-        order, start = sorted(range(len(self._tokens)), key=lambda at: -len(self._tokens[at])), 0
-        while start < len(order):
-            longest = max(1, len(self._tokens[order[start]]))
-            length = min(longest + -longest % _LENGTH_STEP, self._limit)
-            yield (batch := order[start : start + max(1, _BATCH_TOKENS // length)]), length
-            start += len(batch)
+        """Yield each batch's text indices and padded length. Texts of similar length go together, the longest first."""
+        by_length = sorted(range(len(self._tokens)), key=lambda index: -len(self._tokens[index]))
+        start = 0
+        while start < len(by_length):
+            longest = max(1, len(self._tokens[by_length[start]]))
+            length = min(math.ceil(longest / _LENGTH_STEP) * _LENGTH_STEP, self._max_length)
+            batch_size = max(1, _BATCH_TOKENS // length)
+            yield by_length[start : start + batch_size], length
+            start += batch_size
+
+    def _feed(self, text_indices: Sequence[int], length: int) -> dict[str, Array]:
+        tokens = np.zeros((len(text_indices), length), np.int64)
+        mask = np.zeros_like(tokens)
+        for row, index in enumerate(text_indices):
+            text_tokens = self._tokens[index]
+            tokens[row, : len(text_tokens)] = text_tokens
+            mask[row, : len(text_tokens)] = 1
+        return {"tokens": tokens, "mask": mask}

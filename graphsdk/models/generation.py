@@ -270,7 +270,7 @@ def _executor_factory(
     if nproc is None and rank_table is None and not os.environ.get("RANK_TABLE_FILE"):
         nproc = 1
     table = choose_table(rank_table, nproc)
-    table.ranks_to_start(local, server_id)
+    table.ranks_to_start(local, server_id)  # These two calls are made only for their errors.
     Timeouts.choose(timeout)
     default_transport, default_engine = fastest_backend()
     backend = Backend.choose(
@@ -340,6 +340,7 @@ def _run_on_ranks(
     continuations: Sequence[_Continuation],
     progress: Progress | None,
 ) -> PieceStream:
+    """Start the ranks, turn their reports into pieces and calls of `progress`, and end the ranks."""
     if not continuations:
         return
     with start_ranks() as executor:

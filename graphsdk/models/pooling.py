@@ -1,4 +1,4 @@
-"""The part of an encoder's graph that makes one vector of a text's hidden states."""
+"""The part of an encoder's graph that turns a text's hidden states into one vector."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from graphsdk.models.checkpoint import Checkpoint, Pooling, float_constant
 from graphsdk.models.decoder import Tensor
 from graphsdk.models.text import SentenceTokenizer
 
-# Those of a dense layer, under the names of their classes in torch.nn.
+# The activations of a dense layer, under the names of their classes in torch.nn.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": ops.Identity,
     "Tanh": ops.Tanh,
@@ -22,14 +22,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def sentence_embeddings(checkpoint: Checkpoint, builder: GraphBuilder, hidden: Tensor, is_padding: Tensor) -> Tensor:
-    """From hidden states [batch, length, width] and is_padding [batch, length] to [batch, outputs]."""
+    """Pool `hidden` [batch, length, width] into [batch, outputs]. `is_padding` is [batch, length]."""
     settings = checkpoint.sentence_settings()
-    places = ops.Cast(ops.Range(builder.create_const(0), "length", 1), dst_type=DataType.DT_FLOAT) + 1
-    is_left_out = is_padding
+    ordinals = ops.Cast(ops.Range(builder.create_const(0), "length", 1), dst_type=DataType.DT_FLOAT) + 1
+    is_excluded = is_padding
     if settings.prompt and not settings.include_prompt:
-        is_prompt = ops.LessEqual(places, SentenceTokenizer(checkpoint).prompt_length())
-        is_left_out = ops.LogicalOr(is_padding, is_prompt)
-    parts = [_pool(mode, hidden, is_left_out, places) for mode in settings.pooling]
+        is_prompt = ops.LessEqual(ordinals, SentenceTokenizer(checkpoint).prompt_length())
+        is_excluded = ops.LogicalOr(is_padding, is_prompt)
+    parts = [_pool(mode, hidden, is_excluded, ordinals) for mode in settings.pooling]
     x = ops.ConcatV2(parts, 1) if len(parts) > 1 else parts[0]
     for layer in settings.dense:
         weight = float_constant(builder, f"{layer.name}.weight", layer.weight)
@@ -41,17 +41,19 @@ def sentence_embeddings(checkpoint: Checkpoint, builder: GraphBuilder, hidden: T
     return x if settings.truncate_dim is None else x[:, : settings.truncate_dim]
 
 
-def _pool(mode: Pooling, hidden: Tensor, is_left_out: Tensor, places: Tensor) -> Tensor:
-    """`places` numbers the tokens from 1. Every mode but max is a weighted sum of the tokens that count."""
+def _pool(mode: Pooling, hidden: Tensor, is_excluded: Tensor, ordinals: Tensor) -> Tensor:
+    """Pool the tokens that are not excluded. `ordinals` numbers the tokens from 1."""
     if mode == "max":
-        return ops.ReduceMax(ops.MaskedFill(hidden, is_left_out[..., None], -math.inf), [1])
-    weights = ops.Cast(ops.LogicalNot(is_left_out), dst_type=DataType.DT_FLOAT)
+        return ops.ReduceMax(ops.MaskedFill(hidden, is_excluded[..., None], -math.inf), [1])
+    # Every other mode is a weighted sum.
+    weights = ops.Cast(ops.LogicalNot(is_excluded), dst_type=DataType.DT_FLOAT)
     if mode == "weightedmean":
-        weights = weights * places
+        weights = weights * ordinals
     elif mode in ("cls", "lasttoken"):
-        scores = weights / places if mode == "cls" else weights * places  # highest at the first, or the last, token
+        # The score is highest at the first token that is not excluded, or at the last.
+        scores = weights / ordinals if mode == "cls" else weights * ordinals
         is_chosen = ops.Equal(scores, ops.ReduceMax(scores, [1], keep_dims=True))
         weights = weights * ops.Cast(is_chosen, dst_type=DataType.DT_FLOAT)
-    total = ops.ReduceSum(ops.MaskedFill(hidden, is_left_out[..., None], 0) * weights[..., None], [1])
+    total = ops.ReduceSum(ops.MaskedFill(hidden, is_excluded[..., None], 0) * weights[..., None], [1])
     count = ops.Maximum(ops.ReduceSum(weights, [1], keep_dims=True), 1)
     return total / (ops.Sqrt(count) if mode == "mean_sqrt_len_tokens" else count)

@@ -35,7 +35,7 @@ _FORK_ERROR = (
 
 
 class _SentGraph(NamedTuple):
-    key: int  # by which messages refer to the graph
+    key: int  # the number by which messages refer to the graph
     ranks: set[int]  # those that have received it
 
 

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C while variables are being overwritten."""
+"""Deferring Ctrl-C and similar signals while variables are being overwritten."""
 
 import signal
 import threading
@@ -13,11 +13,12 @@ RUN_GRACE_SECONDS = 10.0
 
 
 class DeferredSignals:
-    """Python's handlers of the signals that arrive inside this `with` block run after it.
+    """Defers the Python handlers of signals that arrive inside this `with` block until the block ends.
 
     With `grace_seconds`, a signal waits no longer than that, and a second one does not wait at all.
 
-    A signal mask would not do: another thread can take the signal, and the handler then still runs in this one.
+    A signal mask is not enough: another thread can receive the signal, and Python then still runs the handler in the
+    main thread.
     """
 
     def __init__(self, grace_seconds: float | None = None) -> None:
@@ -33,14 +34,16 @@ class DeferredSignals:
         self._is_deferring = True
         try:
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+                handler = signal.getsignal(number)
+                if callable(handler):
                     self._handlers[number] = handler
                     signal.signal(number, self._defer)
-        except BaseException:  # A handler that was still in place has raised.
+        except BaseException:  # A signal arrived whose handler was not yet replaced, and that handler raised.
             self.__exit__()
             raise
 
     def _defer(self, number: int, frame: FrameType | None) -> None:
+        # With a timer, this is either a second signal or the timer's repeat of the first.
         if not self._is_deferring or self._timer is not None:
             self._pending.pop(number, None)
             self._handlers[number](number, frame)
@@ -53,7 +56,8 @@ class DeferredSignals:
 
     def __exit__(self, *_: object) -> None:
         try:
-            for number, handler in reversed(self._handlers.items()):  # Ctrl-C last, so that it cannot cut this short.
+            # The handler of Ctrl-C is restored last, so that it cannot interrupt this loop.
+            for number, handler in reversed(self._handlers.items()):
                 signal.signal(number, handler)
         finally:
             self._is_deferring = False
