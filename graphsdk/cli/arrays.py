@@ -1,4 +1,4 @@
-"""Feeds and results as .npz files."""
+"""Reading the inputs of `graphsdk run` from .npz files, and writing its results as .npz files."""
 
 import io
 import lzma
@@ -20,7 +20,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.support.files import staging
 from graphsdk.support.text import format_bytes
 
-_MAX_HEADER_BYTES = 10_240  # numpy takes no longer one either, but finds that out only after it has read it
+_MAX_HEADER_BYTES = 10_240  # numpy refuses a longer header too, but only after it has read all of it.
 _CHUNK_BYTES = 16 << 20
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, RuntimeError, OverflowError)
 _SAVED_BFLOAT16 = np.dtype("V2")  # np.savez keeps the bytes of bfloat16, but not its name
@@ -28,6 +28,7 @@ _RESULT_NAME = re.compile(r"rank(0|[1-9][0-9]*)\.npz")
 
 
 def read_feed(path: str) -> dict[str, Array]:
+    """Return the arrays of an .npz file by name, or raise a FileError that says what is wrong with it."""
     arrays = {}
     where = ""
     try:
@@ -36,7 +37,7 @@ def read_feed(path: str) -> dict[str, Array]:
                 where = f"its member {member.filename[:80]!r}: "
                 name = member.filename.removesuffix(".npy")
                 if name in arrays:
-                    raise ValueError("another has the same name")
+                    raise ValueError("another member has the same name")
                 with archive.open(member) as file:
                     arrays[name] = _read_array(file, member.file_size)
     except OSError as error:
@@ -53,7 +54,8 @@ def _read_array(file: IO[bytes], file_size: int) -> Array:
     """Read an .npy file. Unlike numpy's reader, this allocates only for bytes that are really there."""
     start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     shape, is_fortran_order, dtype = _read_header(start)
-    size, available = math.prod(shape) * dtype.itemsize, file_size - start.tell()
+    size = math.prod(shape) * dtype.itemsize
+    available = file_size - start.tell()
     if size > available:
         raise ValueError(f"the shape {list(shape)} of {dtype} needs more than the {available} bytes that it holds")
     if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -61,7 +63,8 @@ def _read_array(file: IO[bytes], file_size: int) -> Array:
 
     data = bytearray(start.read(size))
     while len(data) < size:
-        if not (chunk := file.read(min(_CHUNK_BYTES, size - len(data)))):
+        chunk = file.read(min(_CHUNK_BYTES, size - len(data)))
+        if not chunk:
             raise ValueError("it is cut short")
         data += chunk
     array = np.frombuffer(data, dtypes.BF16.numpy if dtype == _SAVED_BFLOAT16 else dtype)
@@ -69,7 +72,7 @@ def _read_array(file: IO[bytes], file_size: int) -> Array:
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether the order is Fortran's, and the dtype."""
+    """Read the header of an .npy file, and return the shape, whether the order is Fortran's, and the dtype."""
     # Version 3 differs from 2 only in the encoding of field names, and arrays with fields are refused below.
     readers = {
         (1, 0): np.lib.format.read_array_header_1_0,
@@ -77,7 +80,8 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
         (3, 0): np.lib.format.read_array_header_2_0,
     }
     try:
-        shape, is_fortran_order, dtype = readers[np.lib.format.read_magic(file)](file)
+        read_header = readers[np.lib.format.read_magic(file)]
+        shape, is_fortran_order, dtype = read_header(file)
     except Exception:  # The header is Python source, and evaluating it can raise nearly anything.
         raise ValueError("it does not start with a valid .npy header") from None
     if dtype.kind not in "biuf" and dtype != _SAVED_BFLOAT16:
@@ -88,33 +92,38 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
 
 
 def write_results(folder: Path, results: Mapping[int, Mapping[str, Array]]) -> list[Path]:
-    """rank<r>.npz for every rank, or for none."""
+    """Write rank<r>.npz for every rank and return the paths. If one cannot be written, none is."""
     targets = [folder / f"rank{rank}.npz" for rank in results]
     with staging(folder, f"the results into {folder}") as stage:
         for target, arrays in zip(targets, results.values(), strict=True):
             if target.is_dir():
                 raise FileError(f"cannot write {target}: it is a folder")
-            # Not np.savez, which would take an output named "file" for its own argument.
-            with stage.open() as file, zipfile.ZipFile(file, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(
-                            member, array.astype(np.float32) if array.dtype.kind == "V" else array
-                        )
+            with stage.open() as file:
+                _write_npz(file, arrays)
         for temporary, target in zip(stage.temporaries, targets, strict=True):
             os.replace(temporary, target)
     return targets
 
 
-def remove_stale_results(folder: Path, world_size: int, inputs: Sequence[str]) -> None:
-    """Remove the results that an earlier run left for ranks that this world lacks, unless they are among `inputs`.
+def _write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    """Write an .npz file. np.savez cannot be used, since it would take an output named "file" for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            is_bfloat16 = array.dtype.kind == "V"  # The .npy format has no such type.
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.astype(np.float32) if is_bfloat16 else array)
 
-    The files of this world's other ranks stay, since other servers may write to the same folder.
+
+def remove_stale_results(folder: Path, world_size: int, inputs: Sequence[str]) -> None:
+    """Remove the result files that an earlier run with more ranks left behind, unless they are among `inputs`.
+
+    The files of this run's other ranks stay, since other servers may write to the same folder.
     """
     keep = {Path(path).resolve() for path in inputs}
     for path in list(folder.iterdir()):
         match = _RESULT_NAME.fullmatch(path.name)
-        if match and int(match[1]) >= world_size and path.is_file() and path.resolve() not in keep:
+        is_stale = match is not None and int(match[1]) >= world_size
+        if is_stale and path.is_file() and path.resolve() not in keep:
             try:
                 path.unlink(missing_ok=True)  # Another server may have been quicker.
             except OSError as error:

@@ -10,7 +10,17 @@ import webbrowser
 from pathlib import Path
 
 from graphsdk.checker import check as check_graphs
-from graphsdk.cli.common import Commands, add_command, add_world, names_world, one_for_each, print_table, printable
+from graphsdk.cli.common import (
+    GRAPH_HELP,
+    GRAPHS_HELP,
+    Commands,
+    add_command,
+    add_world,
+    names_world,
+    one_for_each,
+    print_table,
+    printable,
+)
 from graphsdk.errors import ConfigError
 from graphsdk.formats import load
 from graphsdk.support.text import format_bytes
@@ -18,55 +28,78 @@ from graphsdk.topology import choose_table
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "check", check)
-    parser.add_argument("graphs", metavar="GRAPH", nargs="+", help="one for all ranks, or one for each")
-    add_world(parser)
-    parser.add_argument("--json", action="store_true", help="print a list of findings as JSON")
+    parser = add_command(
+        commands,
+        "check",
+        check,
+        details="It compares the collectives that the ranks would call, and prints each finding. The exit status is "
+        "1 if there is an error, and 0 if there are only warnings or no findings.",
+        examples=["graphsdk check model.pbtxt --nproc 4", "graphsdk check rank0.pbtxt rank1.pbtxt --json"],
+    )
+    parser.add_argument("graphs", metavar="GRAPH", nargs="+", help=GRAPHS_HELP)
+    add_world(parser, without_table="one rank for each GRAPH, if there are several", starts_ranks=False)
+    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list instead of text")
 
-    add_command(commands, "info", info).add_argument("graph", metavar="GRAPH")
+    parser = add_command(
+        commands,
+        "info",
+        info,
+        details="It also reads the dumps of GE, the graph engine of Ascend NPUs.",
+        examples=["graphsdk info model.pbtxt"],
+    )
+    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, or a .pbtxt dump by GE")
 
-    parser = add_command(commands, "view", view)
-    parser.add_argument("graph", metavar="GRAPH")
-    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
-    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    parser = add_command(
+        commands,
+        "view",
+        view,
+        details="It serves the page on 127.0.0.1 until you press Ctrl-C, and sends nothing to other machines.",
+        examples=["graphsdk view model.pbtxt", "graphsdk view model.pbtxt --port 8080 --no-browser"],
+    )
+    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, or a .pbtxt dump by GE")
+    parser.add_argument(
+        "--port", type=int, default=0, help="the port on 127.0.0.1 at which the page is served (default: any free port)"
+    )
+    parser.add_argument("--no-browser", action="store_true", help="print the page's address without opening a browser")
 
 
 def check(arguments: argparse.Namespace) -> int:
-    """find hangs, mismatches and double counting in saved graphs, without running them"""
-    size = len(arguments.graphs)
-    if size == 1 or names_world(arguments):
-        size = choose_table(arguments.rank_table, arguments.nproc).world_size
-    findings = check_graphs(one_for_each(arguments.graphs, load, size, "graphs"))
+    """Find hangs, mismatches and double counting in saved graphs, without running them."""
+    world_size = len(arguments.graphs)
+    if world_size == 1 or names_world(arguments):
+        world_size = choose_table(arguments.rank_table, arguments.nproc).world_size
+    findings = check_graphs(one_for_each(arguments.graphs, load, world_size, "graphs"))
     errors = sum(finding.severity == "error" for finding in findings)
     if arguments.json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
     else:
         for finding in findings:
             print(printable(finding))
-        print(f"{size} ranks checked; errors: {errors}, warnings: {len(findings) - errors}")
-    return int(errors > 0)
+        print(f"{world_size} ranks checked; errors: {errors}, warnings: {len(findings) - errors}")
+    return 1 if errors else 0
 
 
 def info(arguments: argparse.Namespace) -> None:
-    """print a graph's inputs, outputs, operators, weights and collectives; reads GE's own dumps too"""
-    from graphsdk.formats.pbtxt.summary import summarize  # imports onnx
+    """Print a graph's inputs, outputs, operators, weights and collectives."""
+    from graphsdk.formats.pbtxt.summary import summarize  # It imports onnx, which is slow.
 
     summary = summarize(arguments.graph)
     print(printable(f"graph: {summary.name} ({summary.origin})"))
     print_table("inputs", summary.inputs)
     print_table("outputs", summary.outputs)
     print_table(f"operators ({summary.op_counts.total()} nodes)", summary.op_counts.most_common())
-    print(
-        f"weights: {summary.weight_bytes} bytes"
-        + f" ({format_bytes(summary.weight_bytes)})" * (summary.weight_bytes > 1023)
-    )
+    weight_size = f"{summary.weight_bytes} bytes"
+    if summary.weight_bytes >= 1024:
+        weight_size += f" ({format_bytes(summary.weight_bytes)})"
+    print(f"weights: {weight_size}")
     print_table("collectives", summary.collectives)
 
 
 def view(arguments: argparse.Namespace) -> None:
-    """show a graph in netron, served on 127.0.0.1 until Ctrl-C"""
-    from graphsdk.cli.viewer import Viewer  # imports http.server
-    from graphsdk.formats.pbtxt.model_text import read_model  # imports onnx
+    """Show a graph in the browser, with the viewer netron."""
+    # These import http.server and onnx, which would slow down the start of every other command.
+    from graphsdk.cli.viewer import Viewer
+    from graphsdk.formats.pbtxt.model_text import read_model
 
     model = read_model(arguments.graph).SerializeToString()
     try:
@@ -76,6 +109,7 @@ def view(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with viewer, contextlib.suppress(KeyboardInterrupt):
         print(printable(f"Serving {arguments.graph} at {viewer.url} until Ctrl-C"), flush=True)
-        if not arguments.no_browser:  # A browser in the terminal returns only when it is closed.
+        if not arguments.no_browser:
+            # This needs a thread, because a browser that runs in the terminal returns only when it is closed.
             threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
         viewer.serve_forever()

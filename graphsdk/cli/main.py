@@ -7,21 +7,22 @@ from collections.abc import Sequence
 
 from graphsdk.cli import embedding, generating, inspecting, quantizing, rank_table, running, transforming
 from graphsdk.cli.common import printable
-from graphsdk.cli.streams import ReaderLeft, print_error, standard_streams
+from graphsdk.cli.streams import OutputClosed, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
 from graphsdk.support import log
 from graphsdk.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or with those of the process, and return its exit status."""
     with standard_streams():
         try:
             return _run(argv)
         except KeyboardInterrupt:
             print_error("graphsdk: interrupted")
             return 130
-        except (ReaderLeft, BrokenPipeError):
-            pass
+        except (OutputClosed, BrokenPipeError):
+            pass  # The reader of the output has quit, as `head` does, so nobody would see a message.
         except (GraphSDKError, OSError, MemoryError) as error:
             print_error(f"graphsdk: error: {printable(error) or 'out of memory'}")
         return 1
@@ -40,20 +41,32 @@ def _run(argv: Sequence[str] | None) -> int:
     return status
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line."""
     parser = argparse.ArgumentParser(
         prog="graphsdk",
         description="Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs.",
-        epilog="Exit status: 0 done, 1 a fault in the input or a failed run, 2 wrong usage.",
+        epilog="Run `graphsdk COMMAND --help` for a command's flags and examples, or try `graphsdk sample`. The exit "
+        "status is 0 on success, 1 for bad input or a failed run, and 2 for a wrong command line.",
     )
     parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (running, inspecting, transforming, generating, embedding, quantizing, rank_table):
         module.add_commands(commands)
-    arguments, rest = parser.parse_known_args(argv)
-    flags, literal = (rest[: rest.index("--")], rest[rest.index("--") + 1 :]) if "--" in rest else (rest, [])
-    if hasattr(arguments, "texts") and not any(word.startswith("--") for word in flags):
-        arguments.texts += flags + literal  # argparse ends a list at the first flag.
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, leftover = parser.parse_known_args(argv)
+    # argparse ends a list of positional arguments at the first flag, so later texts of `embed` are left over.
+    # After "--", even a word that looks like a flag is a text.
+    separator = leftover.index("--") if "--" in leftover else len(leftover)
+    before_separator = leftover[:separator]
+    after_separator = leftover[separator + 1 :]
+    has_unknown_flag = any(word.startswith("--") for word in before_separator)
+    if hasattr(arguments, "texts") and not has_unknown_flag:
+        arguments.texts += before_separator + after_separator
+    elif leftover:
+        parser.error(f"unrecognized arguments: {' '.join(leftover)}")
     return arguments

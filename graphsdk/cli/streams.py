@@ -1,4 +1,4 @@
-"""Standard streams that are closed, full, or no longer read."""
+"""Handling standard streams that are closed, that lead to a full disk, or that nobody reads any more."""
 
 import contextlib
 import io
@@ -10,18 +10,18 @@ from typing import Any, TextIO
 from graphsdk.errors import FileError
 
 
-class ReaderLeft(Exception):
-    """Whoever reads standard output has seen enough, as `head` does."""
+class OutputClosed(Exception):
+    """The program that reads standard output has closed it, as `head` does."""
 
 
 @contextlib.contextmanager
 def standard_streams() -> Iterator[None]:
-    """Inside, all three streams exist, and a failed write to standard output raises FileError or ReaderLeft."""
+    """Make sure that all three streams exist, and make a failed write to stdout raise FileError or OutputClosed."""
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with contextlib.redirect_stdout(_Output(sys.stdout)):
+        with contextlib.redirect_stdout(_StandardOutput(sys.stdout)):
             yield
     finally:
         _flush_or_discard(sys.stdout)
@@ -29,24 +29,31 @@ def standard_streams() -> Iterator[None]:
 
 
 def print_error(text: str) -> None:
-    """If standard error cannot be written either, the exit status is all that is left to say."""
+    """Print to standard error. If that fails too, there is nowhere to report it, so the failure is ignored."""
     with contextlib.suppress(OSError):
         print(text, file=sys.stderr)
 
 
 def _open_closed_streams() -> None:
-    """A closed stream becomes the null device. Otherwise a file or socket would get its number, and what is printed."""
+    """Open the null device for each closed stream.
+
+    Otherwise the next file or socket would get the stream's descriptor, and would receive whatever is printed.
+    """
     for descriptor, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
         try:
             os.fstat(descriptor)
         except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # It takes the lowest free number: this one.
+            null = os.open(os.devnull, os.O_RDWR)  # This takes the lowest free descriptor, which is the closed one.
+            os.set_inheritable(null, True)
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, errors="backslashreplace"))  # noqa: SIM115
 
 
 def _flush_or_discard(stream: TextIO) -> None:
-    """Python flushes once more as it exits, and would report the same failure in its own words, with status 120."""
+    """Flush a stream, or send what it holds to the null device if that fails.
+
+    Python flushes once more when it exits. It would report the same failure again, and change the exit status to 120.
+    """
     try:
         stream.flush()
     except OSError:
@@ -54,8 +61,8 @@ def _flush_or_discard(stream: TextIO) -> None:
             os.dup2(null.fileno(), stream.fileno())
 
 
-class _Output:
-    """Standard output with errors of its own, so that they are not blamed on a file that is being written."""
+class _StandardOutput:
+    """Wraps standard output and converts its errors, so that they are not blamed on a file that is being written."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -64,7 +71,7 @@ class _Output:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with _naming_failures():
+        with _converted_errors():
             return self._stream.write(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -72,15 +79,15 @@ class _Output:
             self.write(line)
 
     def flush(self) -> None:
-        with _naming_failures():
+        with _converted_errors():
             self._stream.flush()
 
 
 @contextlib.contextmanager
-def _naming_failures() -> Iterator[None]:
+def _converted_errors() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        raise ReaderLeft from None
+        raise OutputClosed from None
     except OSError as error:
         raise FileError(f"cannot write to standard output: {error.strerror or error}") from None

@@ -1,10 +1,10 @@
-"""The commands that turn saved graphs into others."""
+"""The commands that turn a saved graph into other files: shard and export."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
-from graphsdk.cli.common import Commands, add_command, positive, printable
+from graphsdk.cli.common import GRAPH_HELP, Commands, add_command, positive, printable
 from graphsdk.errors import FileError
 from graphsdk.formats import load
 from graphsdk.formats.onnx import export_onnx
@@ -12,44 +12,83 @@ from graphsdk.transforms import shard as sharding
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "shard", shard)
-    parser.add_argument("graph", metavar="GRAPH")
+    parser = add_command(
+        commands,
+        "shard",
+        shard,
+        details="It chooses how to split the weights, inserts the collectives, and prints the plan. `graphsdk run` "
+        "runs the resulting files.",
+        examples=[
+            "graphsdk shard model.pbtxt --nproc 2 --out sharded",
+            "graphsdk shard model.pbtxt --mesh dp=2,tp=2 --hint x=dp:0 --out sharded",
+        ],
+    )
+    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, for a single device")
     size = parser.add_mutually_exclusive_group(required=True)
-    size.add_argument("--nproc", metavar="N", type=positive)
-    size.add_argument("--mesh", metavar="AXIS=N,...", type=_mesh, help="such as dp=2,tp=4")
+    size.add_argument("--nproc", metavar="N", type=positive, help="split the graph over N ranks")
+    size.add_argument(
+        "--mesh",
+        metavar="AXIS=N,...",
+        type=_parse_mesh,
+        help="split the graph over a grid of ranks with named axes; dp=2,tp=4 means 8 ranks, in 2 rows of 4",
+    )
     parser.add_argument(
         "--hint",
         metavar="NAME=[AXIS:]DIM",
-        type=_hint,
+        type=_parse_hint,
         action="append",
         default=[],
-        help="DIM may also be 'replicated'",
+        help="say how to split the input, weight or node NAME: x=0 splits dimension 0 of x, x=dp:0 does so along the "
+        "mesh axis dp, and w=replicated keeps w whole on every rank; may be repeated (default: graphsdk chooses)",
     )
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="gets rank<r>.pbtxt for each rank")
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        required=True,
+        help="the folder for the ranks' graphs: rank0.pbtxt, rank1.pbtxt and so on",
+    )
 
-    parser = add_command(commands, "export", export)
-    parser.add_argument("graph", metavar="GRAPH")
-    parser.add_argument("out", metavar="OUT.onnx", type=Path)
+    parser = add_command(
+        commands,
+        "export",
+        export,
+        details="The model uses only ONNX's own operators, so that other runtimes can load it.",
+        examples=["graphsdk export model.pbtxt model.onnx"],
+    )
+    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, for a single device")
+    parser.add_argument("out", metavar="OUT.onnx", type=Path, help="the ONNX file to write")
 
 
-def _mesh(text: str) -> dict[str, int]:
-    return {axis.strip(): positive(size) for axis, _, size in (part.partition("=") for part in text.split(","))}
+def _parse_mesh(text: str) -> dict[str, int]:
+    mesh = {}
+    for part in text.split(","):
+        axis, _, size = part.partition("=")
+        mesh[axis.strip()] = positive(size)
+    return mesh
 
 
-def _hint(text: str) -> tuple[str, str, Any]:
-    name, _, place = text.rpartition("=")
-    axis, _, dim = place.rpartition(":")
-    if not name or not (dim == "replicated" or dim.removeprefix("-").isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like x=0, x=dp:0 or w=replicated")
-    return name, axis, dim if dim == "replicated" else int(dim)
+def _parse_hint(text: str) -> tuple[str, str, int | str]:
+    """Return the name, the mesh axis or "", and the dimension or "replicated"."""
+    name, _, placement = text.rpartition("=")
+    axis, _, dim = placement.rpartition(":")
+    if name and dim == "replicated":
+        return name, axis, dim
+    if name and dim.removeprefix("-").isdecimal():
+        return name, axis, int(dim)
+    raise argparse.ArgumentTypeError(f"{text!r} is not like x=0, x=dp:0 or w=replicated")
 
 
 def shard(arguments: argparse.Namespace) -> None:
-    """split a saved single-device graph into one for each rank, and print the plan"""
+    """Split a saved single-device graph into one graph for each rank."""
     hints: dict[str, Any] = {}
     for name, axis, dim in arguments.hint:
-        earlier = hints[name] if isinstance(hints.get(name), dict) else {}
-        hints[name] = earlier | {axis: dim} if axis else dim
+        if not axis:
+            hints[name] = dim
+        elif isinstance(hints.get(name), dict):
+            hints[name][axis] = dim
+        else:
+            hints[name] = {axis: dim}
     program = sharding.shard(load(arguments.graph), arguments.nproc, mesh=arguments.mesh, hints=hints)
     paths = program.save(arguments.out)
     print(printable(program))
@@ -57,7 +96,7 @@ def shard(arguments: argparse.Namespace) -> None:
 
 
 def export(arguments: argparse.Namespace) -> None:
-    """write a saved single-rank graph as a standard ONNX model"""
+    """Write a saved single-device graph as a standard ONNX model."""
     graph = load(arguments.graph)
     if arguments.out.exists() and arguments.out.samefile(arguments.graph):
         raise FileError(f"{arguments.out} is the graph itself; name another file, ending in .onnx")

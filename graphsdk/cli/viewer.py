@@ -1,7 +1,8 @@
-"""A server on loopback for netron's page and one model.
+"""A web server on loopback that serves netron's page and one model.
 
-netron's own server lets the page look up the user's location and report to Google Analytics, and cannot be told
-not to. This one serves the same files under a policy by which the browser lets the page reach no other server.
+netron's own server lets the page look up the user's location and report to Google Analytics, and has no setting against
+that. This server serves the same files with a content security policy, under which the browser lets the page reach no
+other server.
 """
 
 import http.server
@@ -12,6 +13,8 @@ import socketserver
 import sys
 import urllib.parse
 from typing import Any
+
+from graphsdk.errors import ConfigError
 
 _OWN_SERVER_ONLY = "default-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; form-action 'none'"
 _CONTENT_TYPES = {
@@ -24,15 +27,16 @@ _CONTENT_TYPES = {
 
 
 class Viewer(socketserver.ThreadingTCPServer):
-    """Not an HTTPServer, which asks the resolver for its own name."""
+    """The server. It is not an HTTPServer, because that class sends the resolver a query for its own name."""
 
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64  # The page asks for many scripts at once.
 
     def __init__(self, model: bytes, name: str, port: int) -> None:
-        """`model` is a serialised ONNX model. With port 0, the system picks one."""
-        file_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII) + ".onnx"  # It is pasted into the page.
+        """Listen on `port`, or on any free port if that is 0. `model` is a serialized ONNX model."""
+        # The name is pasted into the page's HTML, so only harmless characters are kept.
+        file_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII) + ".onnx"
         self._netron = importlib.resources.files("netron")
         page = ("text/html; charset=utf-8", self._page(file_name))
         self._own_files = {"/": page, "/index.html": page, f"/data/{file_name}": ("application/octet-stream", model)}
@@ -43,6 +47,10 @@ class Viewer(socketserver.ThreadingTCPServer):
         return f"http://127.0.0.1:{self.server_address[1]}"
 
     def _page(self, file_name: str) -> bytes:
+        """Return netron's page, with the meta tags that make it open the model.
+
+        netron does not document these tags, and its own server is no safe fallback, so a page without them is an error.
+        """
         settings = {
             "type": "Python",
             "version": importlib.metadata.version("netron"),
@@ -54,19 +62,28 @@ class Viewer(socketserver.ThreadingTCPServer):
         page = (self._netron / "index.html").read_text("utf-8")
         # With its date, the page stops drawing 180 days after netron's release, and sends the user to update it.
         page = re.sub(r'<meta name="date" [^>]*>', "", page)
-        return re.sub(r'<meta name="version" [^>]*>', lambda _: tags, page).encode()
+        page, count = re.subn(r'<meta name="version" [^>]*>', lambda _: tags, page)
+        if count == 0:
+            raise ConfigError(
+                f"the page of netron {settings['version']} lacks the tag through which graphsdk gives it the graph; "
+                "install an earlier release of netron 9"
+            )
+        return page.encode()
 
     def find(self, path: str) -> tuple[str, bytes] | None:
-        """The content type and the content at a URL's path."""
+        """Return the content type and the content for a URL's path, or None if there is no such file."""
         if path in self._own_files:
             return self._own_files[path]
-        match = re.fullmatch(r"/([\w-]{1,100}\.(\w+))", path, flags=re.ASCII)
-        if match and match[2] in _CONTENT_TYPES and (file := self._netron / match[1]).is_file():
-            return _CONTENT_TYPES[match[2]], file.read_bytes()
-        return None
+        match = re.fullmatch(r"/(?P<name>[\w-]{1,100}\.(?P<extension>\w+))", path, flags=re.ASCII)
+        if match is None or match["extension"] not in _CONTENT_TYPES:
+            return None
+        file = self._netron / match["name"]
+        if not file.is_file():
+            return None
+        return _CONTENT_TYPES[match["extension"]], file.read_bytes()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # A tab that is closed in mid-load is no fault.
+        if not isinstance(sys.exception(), ConnectionError):  # The user may close the tab while it is loading.
             super().handle_error(request, client_address)
 
 
@@ -90,4 +107,4 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Requests are not logged."""
+        """Do not log requests."""

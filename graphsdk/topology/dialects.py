@@ -1,4 +1,4 @@
-"""Reading a rank table: which of HCCL's dialects it is in, and what is wrong with it."""
+"""Reading a rank table: finding out which of HCCL's formats (dialects) it is in, and what is wrong with it."""
 
 import dataclasses
 import os
@@ -21,9 +21,9 @@ _SHOWN_ERRORS = 30
 
 
 class _Dialect(NamedTuple):
-    list_key: str
+    list_key: str  # the top-level key under which the cards are listed
     reader: type[Reader]
-    chips: tuple[str, ...]
+    chips: tuple[str, ...]  # the chips whose HCCL reads this dialect
 
 
 _DIALECTS = {
@@ -35,6 +35,7 @@ _DIALECTS = {
 }
 _NUMBERED_VERSIONS = ("1.0", "1.2", "2.0")
 
+# Files that are easily mistaken for a rank table, by a key that only they have.
 _OTHER_KINDS = {
     "server_group_list": "a ClusterD global table",
     "prefill_device_list": "a vllm-ascend prefill/decode table",
@@ -45,13 +46,15 @@ _OTHER_KINDS = {
 
 @dataclasses.dataclass
 class TableReport(Problems):
+    """The problems of a rank table, and what could be read from it."""
+
     table: RankTable | None = None  # None if there are errors
     version: str | None = None
-    chips: list[str] = dataclasses.field(default_factory=list)  # those whose own rules the table keeps
+    chips: list[str] = dataclasses.field(default_factory=list)  # the chips whose own rules the table follows
 
 
 def inspect_table(path: PathLike, chip: str | None = None) -> TableReport:
-    """Everything that is wrong with a table. With `chip`, the rules that only this chip has count too."""
+    """Report everything that is wrong with a table. If `chip` is given, its own rules are applied too."""
     report = TableReport()
     try:
         root = document.parse(read_bytes(path, "rank table", MAX_TABLE_BYTES), report)
@@ -69,6 +72,7 @@ def inspect_table(path: PathLike, chip: str | None = None) -> TableReport:
 
 
 def read_table(path: PathLike) -> RankTable:
+    """Return the table in a file and log its warnings, or raise a ConfigError that lists its errors."""
     report = inspect_table(path)
     if report.table is None:
         shown = report.errors[:_SHOWN_ERRORS]
@@ -85,12 +89,15 @@ def read_table(path: PathLike) -> RankTable:
 
 
 def choose_table(path: PathLike | None, nproc: int | None) -> RankTable:
-    """The world that a caller means: a table, a number of ranks, or else RANK_TABLE_FILE."""
+    """Return the table at `path`, or one of `nproc` ranks, or else the one that RANK_TABLE_FILE names."""
     if path is not None and nproc is not None:
         raise ConfigError("pass a rank table or a number of ranks, not both")
     if nproc is not None:
         return RankTable.of_size(nproc)
-    if path is None and not (path := os.environ.get("RANK_TABLE_FILE")):
+    if path is not None:
+        return read_table(path)
+    path = os.environ.get("RANK_TABLE_FILE")
+    if not path:
         raise ConfigError(
             "say which ranks: pass --rank-table FILE or --nproc N (rank_table= or nproc=), or set RANK_TABLE_FILE"
         )
@@ -98,7 +105,7 @@ def choose_table(path: PathLike | None, nproc: int | None) -> RankTable:
 
 
 def _is_finished_table(root: Field) -> bool:
-    """Whether this is a table for HCCL that its writer is done with. If not, that is recorded as an error."""
+    """Return whether this is a rank table for HCCL, and a completed one. If it is not, record an error."""
     for key, kind in _OTHER_KINDS.items():
         if root[key]:
             root.error(f"this is {kind}, which HCCL does not read; use the job's HCCL rank table")
@@ -111,23 +118,28 @@ def _is_finished_table(root: Field) -> bool:
         status.error(status.set_to("completed"))
         return False
     if not any(root[dialect.list_key] for dialect in _DIALECTS.values()):
-        root["server_list"].error("a rank table has one (or a rank_list or group_list); is it the right file?")
+        root["server_list"].error("a rank table has this list, or a rank_list or group_list; is it the right file?")
         return False
     return True
 
 
 def _find_version(root: Field) -> str | None:
-    """The key in _DIALECTS of the table's dialect, or None after an error."""
-    field, fitting = root["version"], _version_by_contents(root)
-    if not field and fitting not in _NUMBERED_VERSIONS:
+    """Return the table's version as a key of _DIALECTS, or record an error and return None."""
+    field = root["version"]
+    inferred = _version_by_contents(root)
+    if not field and inferred not in _NUMBERED_VERSIONS:
+        # This is a legacy table, which has no version. Reading these two fields warns if they are null.
         root.optional("version")
         root.optional("deploy_mode")
-        return fitting
+        return inferred
 
-    version = fitting
-    if field:
-        version = str(float(field.value)) if field.value in (1, 2) else str(field.value)
-    remedy = field.set_to(fitting) if fitting in _NUMBERED_VERSIONS else "leave the field out"
+    if not field:
+        version = inferred
+    elif field.value in (1, 2):  # The number 1 stands for "1.0".
+        version = str(float(field.value))
+    else:
+        version = str(field.value)
+    remedy = field.set_to(inferred) if inferred in _NUMBERED_VERSIONS else "leave the field out"
     if version == "1.1":
         field.error('that version mixes CPU and NPU ranks; graphsdk reads "1.0", "1.2", "2.0" and the legacy tables')
         return None
@@ -136,7 +148,7 @@ def _find_version(root: Field) -> str | None:
         return None
     list_key = _DIALECTS[version].list_key
     if not root[list_key]:
-        field.error(f"that version has a {list_key}, but this table has a {_DIALECTS[fitting].list_key}; {remedy}")
+        field.error(f"that version has a {list_key}, but this table has a {_DIALECTS[inferred].list_key}; {remedy}")
         return None
 
     if not field:
@@ -149,6 +161,7 @@ def _find_version(root: Field) -> str | None:
 
 
 def _version_by_contents(root: Field) -> str:
+    """Return the version that the table's lists suggest, whatever its version field says."""
     if root["group_list"]:
         return "legacy lab" if root["deploy_mode"] else "legacy cloud"
     if root["rank_list"]:
@@ -157,9 +170,12 @@ def _version_by_contents(root: Field) -> str:
 
 
 def _read(root: Field, version: str, chip: str | None, path: Path, report: TableReport) -> None:
+    """Check the table with its dialect's reader, and fill in the report."""
     dialect = _DIALECTS[version]
-    status = root.optional("status") if version == "2.0" else root["status"]
-    if status.value != "completed" and (status or version != "2.0"):
+    is_status_optional = version == "2.0"
+    status = root.optional("status") if is_status_optional else root["status"]
+    is_rightly_absent = is_status_optional and not status
+    if status.value != "completed" and not is_rightly_absent:
         status.warn(status.set_to("completed"))
     if chip is not None and chip not in dialect.chips:
         versions = " or ".join(name for name, other in _DIALECTS.items() if chip in other.chips)

@@ -1,4 +1,4 @@
-"""A JSON document read field by field, with a record of everything that is wrong."""
+"""Reading a JSON document field by field, while recording everything that is wrong with it."""
 
 import dataclasses
 import ipaddress
@@ -17,13 +17,18 @@ _SHOWN_CHARACTERS = 80
 
 @dataclasses.dataclass
 class Problems:
-    errors: list[str] = dataclasses.field(default_factory=list)
-    warnings: list[str] = dataclasses.field(default_factory=list)  # usable here, but HCCL would refuse it
-    notes: list[str] = dataclasses.field(default_factory=list)  # valid, but worth knowing
+    """The messages about one rank table."""
+
+    errors: list[str] = dataclasses.field(default_factory=list)  # graphsdk cannot use the table.
+    warnings: list[str] = dataclasses.field(default_factory=list)  # graphsdk can use it, but HCCL would refuse it.
+    notes: list[str] = dataclasses.field(default_factory=list)  # The table is valid, but this is worth knowing.
 
 
 class JsonObject(dict[str, Any]):
-    """Remembers keys that stand twice with different values, of which json keeps the last without a word."""
+    """A JSON object that remembers which keys were read, and which appear twice with different values.
+
+    The json module would silently keep the last of two such values.
+    """
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -32,17 +37,21 @@ class JsonObject(dict[str, Any]):
 
 
 def as_json(value: object) -> str:
-    """A value as it stands in a table, cut to the length that a message can hold."""
+    """Return a value as JSON, shortened to fit into a message."""
     if isinstance(value, str):
         value = value[:_SHOWN_CHARACTERS]
     return json.dumps(value, ensure_ascii=False)[:_SHOWN_CHARACTERS]
 
 
 class Field:
-    """One place in the document. It is false, and its value None, if nothing is there."""
+    """One place in the document, with its path, such as $.server_list[0].server_id.
+
+    A field exists even where the document has nothing. It is then false, and its value is None. The methods that check
+    a field never raise: they record a message that starts with the path and the value, and carry on.
+    """
 
     def __init__(
-        self, value: Any, path: str, problems: Problems, owner: JsonObject | None = None, is_lenient: bool = False
+        self, value: Any, path: str, problems: Problems, owner: JsonObject | None = None, *, is_lenient: bool = False
     ) -> None:
         self.value = value
         self.path = path
@@ -53,23 +62,23 @@ class Field:
     def __getitem__(self, key: str) -> "Field":
         owner = self.value if isinstance(self.value, JsonObject) else JsonObject([])
         owner.keys_read.add(key)
-        field = Field(owner.get(key), f"{self.path}.{key}", self._problems, owner, self._is_lenient)
+        field = Field(owner.get(key), f"{self.path}.{key}", self._problems, owner, is_lenient=self._is_lenient)
         if key in owner.conflicts:
-            field.error("the key stands twice, with different values; keep one")
+            field.error("the key appears twice, with different values; keep one")
         return field
 
     def __bool__(self) -> bool:
         return self.value is not None
 
     def optional(self, key: str) -> "Field":
-        """A field that may be left out, which is not the same as null."""
+        """Return a field that may be left out, and warn if it is null instead."""
         field = self[key]
         if field.is_null:
             field.warn("HCCL takes no null; leave the field out")
         return field
 
     def lenient(self) -> "Field":
-        """This field with its errors, and those of all below it, as warnings. It is for what only a card reads."""
+        """Return this field with all errors in it turned into warnings, for data that graphsdk does not need."""
         return Field(self.value, self.path, self._problems, self._owner, is_lenient=True)
 
     @property
@@ -78,6 +87,7 @@ class Field:
 
     @property
     def is_null(self) -> bool:
+        """Whether the document has an explicit null here, as opposed to nothing."""
         return self.value is None and (self._owner is None or self.key in self._owner)
 
     def error(self, remedy: str) -> None:
@@ -91,7 +101,7 @@ class Field:
         self._problems.notes.append(self._message(remark))
 
     def set_to(self, value: object) -> str:
-        """The remedy of giving this field that value."""
+        """Return the advice to give this field that value, such as 'write "1.0"' or 'add "version": "1.0"'."""
         if self or self.is_null:
             return f"write {as_json(value)}"
         return f'add "{self.key}": {as_json(value)}'
@@ -109,7 +119,7 @@ class Field:
         return f"{self.path} is {found}: {remedy}".encode(errors="replace").decode()
 
     def elements(self) -> list["Field"]:
-        """The elements of a list; none if this is something else."""
+        """Return the elements of a list, or no elements if this is not a list."""
         values = self.value if isinstance(self.value, list) else []
         return [
             Field(value, f"{self.path}[{index}]", self._problems, is_lenient=self._is_lenient)
@@ -117,7 +127,7 @@ class Field:
         ]
 
     def objects(self, what: str, at_most: int | None = None) -> list["Field"]:
-        """The objects of a list that must not be empty."""
+        """Check that this is a list of objects and is not empty, and return them. `what` names one of them."""
         elements = self.elements()
         if not elements:
             self.error(f"give a list of at least one {what}")
@@ -129,27 +139,31 @@ class Field:
         return [element for element in elements if isinstance(element.value, dict)]
 
     def as_number(self) -> int | None:
-        """The whole number that is meant, whether it stands as a string or not. Nothing is recorded."""
+        """Return the whole number here, whether or not it is in quotes, or else None. No problem is recorded."""
         if type(self.value) not in (str, int, float):
             return None
         match = _WHOLE_NUMBER.fullmatch(str(self.value).strip())
         return int(match[1]) if match else None
 
     def number(self, *, quoted: bool, within: range | None = None) -> int | None:
-        """A whole number, which the dialect wants as a string or not. Only HCCL minds the type and the range."""
+        """Check and return a whole number, which the dialect wants in quotes if `quoted`.
+
+        Wrong quotes and a number outside `within` are only warnings, because they matter to HCCL and not to graphsdk.
+        """
         number = self.as_number()
         wanted = f"from {within[0]} to {within[-1]}" if within else "from 0 up"
         remedy = f"give a whole number {wanted}, {'in' if quoted else 'without'} quotes"
-        proper = str(number) if quoted else number
+        expected = str(number) if quoted else number
         if number is None:
             self.error(remedy)
         elif within and number not in within:
             self.warn(remedy)
-        elif type(self.value) is not type(proper) or self.value != proper:
-            self.warn(f"HCCL wants a {'string' if quoted else 'number'} here; {self.set_to(proper)}")
+        elif type(self.value) is not type(expected) or self.value != expected:
+            self.warn(f"HCCL wants a {'string' if quoted else 'number'} here; {self.set_to(expected)}")
         return number
 
     def label(self, may_be_empty: bool = False) -> str | None:
+        """Check and return a name, which should be a string."""
         if type(self.value) is int:
             self.warn(f"HCCL wants a string here; {self.set_to(str(self.value))}")
         elif not isinstance(self.value, str) or not (self.value or may_be_empty):
@@ -158,11 +172,15 @@ class Field:
         return str(self.value)
 
     def expect_one_of(self, choices: Sequence[str], reason: str) -> None:
+        """Warn, giving this reason, if the value is not one of the choices."""
         if self.value not in choices:
             self.warn(f"{reason}; {', or '.join(map(self.set_to, choices))}")
 
     def addresses(self, alternative: str | None = None, may_be_several: bool = False) -> list[IPAddress]:
-        """The IP addresses here, which commas separate. `alternative` is a remedy besides giving a real address."""
+        """Check and return the IP addresses here, which are separated by commas.
+
+        If the value is no address, the warning offers `alternative` as a second remedy.
+        """
         parts = [part.strip() for part in str(self.value).split(",")]
         try:
             addresses = [ipaddress.ip_address(part) for part in parts]

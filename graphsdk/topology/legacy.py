@@ -1,4 +1,4 @@
-"""Rank tables with no version, which list groups of instances. Every scalar is a string."""
+"""Reading legacy rank tables, which have no version and list groups of instances. Every value is a string."""
 
 import string
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ _LAB_SERVER_SIZES = (1, 2, 4, 8, 16)
 
 
 class _LegacyReader(Reader):
-    """All groups merge into one world."""
+    """What the two legacy dialects share. The cards of all groups together form the world."""
 
     def __init__(self, root: Field, chips: Sequence[str]) -> None:
         super().__init__(root, chips)
-        self._cards: list[Field] = []  # in the order of the file, as `entries` is at first
+        self._cards: list[Field] = []  # in the order of the file
 
     def read(self) -> None:
         groups = self.root["group_list"].objects("group")
@@ -37,12 +37,12 @@ class _LegacyReader(Reader):
     def _check_group_counts(self, group: Field, entries: list[Entry]) -> None:
         raise NotImplementedError
 
-    def _read_cards(self, instance: Field, cards: list[Field], rank: int | None, rank_field: Field) -> None:
+    def _read_cards(self, instance: Field, cards: list[Field], *, rank: int | None, rank_field: Field) -> None:
         server = self.read_server_id(instance["server_id"])
         for card in cards:
             device = card["device_id"].number(quoted=True)
             self.check_device_is_new(card["device_id"], server, device)
-            self.entries.append(Entry(rank, server, device, rank_field, instance["server_id"]))
+            self.entries.append(Entry(rank, server, device, rank_field=rank_field, server_field=instance["server_id"]))
             self._cards.append(card)
 
     def _check_address(self, field: Field, has_one_server: bool) -> None:
@@ -55,7 +55,7 @@ class _LegacyReader(Reader):
 
 
 class CloudReader(_LegacyReader):
-    """An instance is a pod with some cards of a server, and the ranks follow from where the cards are."""
+    """The dialect of cloud jobs. An instance is a pod with some cards of one server, and ranks are not given."""
 
     def __init__(self, root: Field, chips: Sequence[str]) -> None:
         super().__init__(root, chips)
@@ -66,18 +66,22 @@ class CloudReader(_LegacyReader):
         for card, entry in zip(self._cards, self.entries, strict=True):
             self.check_device_fits_910(card["device_id"], entry.device)
 
-        # HCCL goes server by server, sorted as text, and in rising device_id.
+        # HCCL numbers the ranks by server_id, sorted as text, and then by device_id.
         in_file = self.entries
-        order = sorted(range(len(in_file)), key=lambda at: (in_file[at].server or "", in_file[at].device or 0))
-        self.entries = [in_file[at]._replace(rank=rank) for rank, at in enumerate(order)]
-        self._pod_names = [self._pod_names[at] for at in order]
+        sort_keys = [(entry.server or "", entry.device or 0) for entry in in_file]
+        order = sorted(range(len(in_file)), key=sort_keys.__getitem__)
+        self.entries = [in_file[index]._replace(rank=rank) for rank, index in enumerate(order)]
+        self._pod_names = [self._pod_names[index] for index in order]
 
     def _read_instance(self, instance: Field) -> None:
-        field, name = instance["pod_name"], None
+        field = instance["pod_name"]
         if not field:
             field.warn("HCCL tells the processes apart by it; give each instance its own")
-        elif (name := field.label()) and (first := self.earlier_path(("pod_name", name), field)):
-            field.warn(f"{first} has the same; give each instance its own")
+        name = field.label() if field else None
+        if name:
+            first = self.earlier_path(("pod_name", name), field)
+            if first:
+                field.warn(f"{first} has the same value; give each instance its own")
         cards = instance["devices"].objects("card")
         self._read_cards(instance, cards, rank=None, rank_field=instance)
         self._pod_names += [name] * len(cards)
@@ -90,7 +94,7 @@ class CloudReader(_LegacyReader):
         self._compare_with_modelarts()
 
     def _compare_with_modelarts(self) -> None:
-        """ModelArts' converter to version 1.0 orders the instances by the number that ends their pod_name."""
+        """Add a note if ModelArts' converter to version 1.0 would number the ranks differently."""
         numbers = {name: _number_at_end(name or "") for name in set(self._pod_names)}
         if None in numbers.values():
             return
@@ -111,14 +115,15 @@ def _number_at_end(name: str) -> int | None:
 
 
 class LabReader(_LegacyReader):
-    """An instance is one rank with one card."""
+    """The dialect with a deploy_mode. An instance is one rank with one card."""
 
     def read(self) -> None:
         top = self.root.lenient()
         top["deploy_mode"].label()
         top["para_plane_nic_location"].expect_one_of(["device"], "a table with deploy_mode uses the cards' own NICs")
         for key in ("board_id", "chip_info"):
-            if field := top.optional(key):
+            field = top.optional(key)
+            if field:
                 field.label(may_be_empty=True)
         self._check_nics(top.optional("para_plane_nic_num"), top.optional("para_plane_nic_name"))
         super().read()
@@ -137,7 +142,8 @@ class LabReader(_LegacyReader):
         cards = instance["devices"].objects("card")
         if len(cards) > 1:
             instance["devices"].error("with deploy_mode, an instance is one rank; give each card its own")
-        self._read_cards(instance, cards[:1], instance["rank_id"].number(quoted=True), instance["rank_id"])
+        rank_field = instance["rank_id"]
+        self._read_cards(instance, cards[:1], rank=rank_field.number(quoted=True), rank_field=rank_field)
 
     def _check_group_counts(self, group: Field, entries: list[Entry]) -> None:
         self.check_count(group["device_num"], len(entries), "cards")

@@ -1,4 +1,4 @@
-"""Rank tables of version 2.0, which list ranks and their network levels. Numbers are JSON integers."""
+"""Reading rank tables of version 2.0, which list ranks and their network levels. Numbers are JSON integers."""
 
 import re
 
@@ -13,6 +13,8 @@ _DIE_AND_PORT = re.compile(r"[0-9]+/[0-9]+")
 
 
 class RankListReader(Reader):
+    """The reader of version 2.0."""
+
     def read(self) -> None:
         ranks = self.root["rank_list"].objects("rank", at_most=MAX_RANKS)
         self.check_count(self.root["rank_count"], len(ranks), "ranks", quoted=False)
@@ -33,10 +35,11 @@ class RankListReader(Reader):
         server_field = self._read_levels(rank["level_list"])
         server = None if server_field is None else server_field.label()
         self.check_device_is_new(rank["device_id"], server, device)
-        self.entries.append(Entry(rank_id, server, device, rank["rank_id"], server_field or rank))
+        entry = Entry(rank_id, server, device, rank_field=rank["rank_id"], server_field=server_field or rank)
+        self.entries.append(entry)
 
     def _read_levels(self, level_list: Field) -> Field | None:
-        """Check the levels, and give the net_instance_id of layer 0."""
+        """Check a rank's network levels, and return the net_instance_id of layer 0 if there is such a layer."""
         levels = level_list.objects("level", at_most=len(_LAYERS))
         layers = [level["net_layer"].number(quoted=False, within=_LAYERS) for level in levels]
         lowest = levels[layers.index(0)] if 0 in layers else None
@@ -67,7 +70,8 @@ class RankListReader(Reader):
             self._check_ports(address.lenient()["ports"])
 
     def _check_address(self, address: Field, layer: int | None) -> None:
-        kind, field = address["addr_type"], address["addr"]
+        kind = address["addr_type"]
+        field = address["addr"]
         if kind.value not in ("EID", "IPV4", "IPV6"):
             kind.warn('give the type of addr: "EID", "IPV4" or "IPV6"')
         if not field:
@@ -76,7 +80,8 @@ class RankListReader(Reader):
             field.label()
         elif addresses := field.addresses():
             self.check_ip_version(("addr", layer), field, addresses)
-            if kind.value != (actual := f"IPV{addresses[0].version}"):
+            actual = f"IPV{addresses[0].version}"
+            if kind.value != actual:
                 kind.warn(f"addr is of another type; {kind.set_to(actual)}")
 
     def _check_ports(self, ports: Field) -> None:

@@ -1,4 +1,4 @@
-"""The rules that HCCL's dialects share. Each dialect has a Reader of its own."""
+"""The base class of the dialects' readers, with the rules that all of HCCL's dialects share."""
 
 import collections
 from collections.abc import Collection, Hashable, Sequence
@@ -15,7 +15,7 @@ _MAX_DEVICE_ID_ON_910 = 7
 
 
 class Entry(NamedTuple):
-    """One card of the table. A value is None where its field has an error."""
+    """One card of the table, with the fields at which its problems are reported. A faulty value is None."""
 
     rank: int | None
     server: str | None
@@ -25,10 +25,12 @@ class Entry(NamedTuple):
 
 
 class Reader:
+    """Reads the cards of a table, and records every rule that the table breaks."""
+
     def __init__(self, root: Field, chips: Sequence[str]) -> None:
-        """`chips` are those that the table is checked for. It need suit only one of them."""
+        """Prepare to check the table for these chips. It has to suit only one of them."""
         self.root = root
-        self.chips = list(chips)  # `rule_out` takes chips away, but never the last
+        self.chips = list(chips)  # `rule_out` removes chips, but never the last one.
         self._suits_no_chip = False
         self.entries: list[Entry] = []
         self.host_ips: dict[str, str] = {}
@@ -44,6 +46,7 @@ class Reader:
         return tuple(Card(entry.server or "", entry.device or 0) for entry in ordered)
 
     def chips_that_take_it(self) -> list[str]:
+        """Return the chips whose own rules the table follows."""
         return [] if self._suits_no_chip else self.chips
 
     def entries_by_server(self) -> dict[str | None, list[Entry]]:
@@ -53,7 +56,10 @@ class Reader:
         return servers
 
     def rule_out(self, chips: Collection[str], field: Field, reason: str, remedy: str) -> None:
-        """The field breaks a rule that only these chips have. That is a fault if it leaves no chip."""
+        """Record that the field breaks a rule that only these chips have.
+
+        This is a note while some other chip would still take the table, and a warning when no chip is left.
+        """
         refusing = [chip for chip in self.chips if chip in chips]
         if not refusing:
             return
@@ -66,7 +72,7 @@ class Reader:
             self.chips = [chip for chip in self.chips if chip not in chips]
 
     def earlier_path(self, key: Hashable, field: Field) -> str | None:
-        """The path at which this key stood before, if it did."""
+        """Find duplicates: return the path of the first field that was passed with `key`, or None if this is it."""
         if key in self._first_paths:
             return self._first_paths[key]
         self._first_paths[key] = field.path
@@ -86,9 +92,12 @@ class Reader:
         return field.number(quoted=quoted, within=_PORTS) if field else None
 
     def check_device_is_new(self, field: Field, server: str | None, device: int | None) -> None:
-        if device is not None and server and (first := self.earlier_path(("device_id", server, device), field)):
+        if device is None or not server:
+            return
+        first = self.earlier_path(("device_id", server, device), field)
+        if first:
             field.error(
-                f"device {device} stands twice in server {as_json(server)}, also at {first}; list each card once"
+                f"device {device} appears twice in server {as_json(server)}, also at {first}; list each card once"
             )
 
     def check_device_fits_910(self, field: Field, device: int | None) -> None:
@@ -97,18 +106,19 @@ class Reader:
             self.rule_out(["910"], field, reason, "give the card's number in its server")
 
     def check_device_ip(self, field: Field, alternative: str | None) -> list[IPAddress]:
-        """For a device_ip that is not empty. `alternative` is a remedy besides giving the card's real address."""
+        """Check a device_ip that is not empty, and return its addresses. `alternative` is as in `Field.addresses`."""
         addresses = field.addresses(alternative, may_be_several=True)
         self.check_ip_version("device_ip", field, addresses)
-        earlier = [first for address in addresses if (first := self.earlier_path(("device_ip", address), field))]
+        earlier = [self.earlier_path(("device_ip", address), field) for address in addresses]
+        earlier = [path for path in earlier if path]
         if field.path in earlier:
-            field.warn("an address stands twice in it; list each once")
+            field.warn("an address appears twice in it; list each once")
         elif earlier:
-            field.warn(f"{earlier[0]} has the same; give each card its own address")
+            field.warn(f"{earlier[0]} has the same value; give each card its own address")
         return addresses
 
     def check_ip_version(self, network: Hashable, field: Field, addresses: Sequence[IPAddress]) -> None:
-        """The addresses of one network, such as the hosts' or the cards', are all IPv4 or all IPv6."""
+        """Check that the addresses of one network, such as the hosts' or the cards', are all IPv4 or all IPv6."""
         for address in addresses:
             version, first = self._ip_versions.setdefault(network, (address.version, field.path))
             if address.version != version:
@@ -116,17 +126,19 @@ class Reader:
                 return
 
     def check_count(self, field: Field, actual: int, what: str, *, quoted: bool = True) -> None:
-        if not actual:  # The list has an error of its own.
+        """Check that a field such as server_count agrees with the `actual` length of its list."""
+        if actual == 0:  # The empty list has been reported already.
             return
         remedy = field.set_to(str(actual) if quoted else actual)
         if not field:
             field.warn(f"HCCL's manual demands the number of {what}; {remedy}")
         elif field.as_number() != actual:
-            field.error(f"the table lists {actual} {what}; {remedy}, or mend the list")
+            field.error(f"the table lists {actual} {what}; {remedy}, or correct the list")
         else:
             field.number(quoted=quoted)
 
     def check_rank_ids(self) -> None:
+        """Check that the ranks are numbered from 0, with no gap and no duplicate."""
         size = len(self.entries)
         present = {entry.rank for entry in self.entries}
         remedy = f"number the {size} ranks 0 to {size - 1}, each once"
@@ -138,10 +150,10 @@ class Reader:
             if entry.rank >= size:
                 entry.rank_field.error(f"rank {entry.rank} is out of range; {remedy}")
             elif first := self.earlier_path(("rank_id", entry.rank), entry.rank_field):
-                entry.rank_field.error(f"rank {entry.rank} stands twice, also at {first}; {remedy}")
+                entry.rank_field.error(f"rank {entry.rank} appears twice, also at {first}; {remedy}")
 
     def check_layout(self) -> None:
-        """How the ranks are spread over the servers. This needs a table that has no errors."""
+        """Check how the ranks are spread over the servers. Call this only for a table that has no errors."""
         servers = list(self.entries_by_server().values())
         first = servers[0]
         for entries in servers:

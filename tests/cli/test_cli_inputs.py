@@ -89,7 +89,7 @@ def test_a_zip_directory_that_claims_more_than_there_is(count, words):
 
 def test_two_arrays_for_one_input_are_refused():
     write_npz({"x.npy": npy(), "x": npy()})
-    with pytest.raises(FileError, match="another has the same name"):
+    with pytest.raises(FileError, match="another member has the same name"):
         read_feed("x.npz")
 
 

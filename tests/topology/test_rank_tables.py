@@ -46,8 +46,8 @@ def test_known_tables(capsys, name):
 
 def test_all_faults_are_listed_at_once_with_path_value_and_remedy():
     device, twice, outside = inspect_table(TABLES / "three-faults.json").errors
-    assert device.startswith('$.server_list[0].device[2].device_id is "1": device 1 stands twice')
-    assert twice.startswith('$.server_list[0].device[1].rank_id is "0": rank 0 stands twice')
+    assert device.startswith('$.server_list[0].device[2].device_id is "1": device 1 appears twice')
+    assert twice.startswith('$.server_list[0].device[1].rank_id is "0": rank 0 appears twice')
     assert outside.endswith("rank 3 is out of range; number the 3 ranks 0 to 2, each once (missing: ranks 1, 2)")
 
 
