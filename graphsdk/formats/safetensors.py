@@ -1,37 +1,68 @@
-"""Tensors of a safetensors file, as weights that are read only when, and as far as, a rank needs them."""
+"""Opening a safetensors file as weights, of which each rank reads only the parts that it needs."""
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 from graphsdk.errors import FileError
 from graphsdk.ir import FileWeight, StoredTensor, Weight, dtypes
 from graphsdk.ir.types import MAX_RANK, is_possible_shape
-from graphsdk.support.files import PathLike, as_path, settled_version
+from graphsdk.support.files import FileVersion, PathLike, as_path, settled_version
 
+_LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
 _MAX_HEADER_BYTES = 100 << 20
-_DTYPES = {"F16": dtypes.FP16, "BF16": dtypes.BF16, "F32": dtypes.FP32, "F64": dtypes.FP64, "BOOL": dtypes.BOOL}
-_DTYPES |= {f"{str(dtype)[0].upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS}
+_DTYPES = {
+    "F16": dtypes.FP16,
+    "BF16": dtypes.BF16,
+    "F32": dtypes.FP32,
+    "F64": dtypes.FP64,
+    "I8": dtypes.INT8,
+    "I16": dtypes.INT16,
+    "I32": dtypes.INT32,
+    "I64": dtypes.INT64,
+    "U8": dtypes.UINT8,
+    "U16": dtypes.UINT16,
+    "U32": dtypes.UINT32,
+    "U64": dtypes.UINT64,
+    "BOOL": dtypes.BOOL,
+}
 
 
 def load_safetensors(path: PathLike) -> dict[str, Weight]:
-    """The file's tensors by name, for `create_const` and `create_variable`. Only the header is read now."""
-    return dict(read_header(path)[0])
+    """Open a safetensors file, so that its tensors can be given to `create_const` and `create_variable`.
+
+    Only the header is read now. A tensor's data is read when a graph is run or saved, and a rank of a sharded graph
+    reads only its own part. The file must therefore stay unchanged until then.
+
+    Args:
+        path: The safetensors file.
+
+    Returns:
+        The file's tensors by name. Each has a `dtype` and a `shape`, and its `read()` returns a numpy array.
+
+    Raises:
+        FileError: The file cannot be read, is damaged, or has a tensor of a type that graphsdk does not support.
+    """
+    tensors, _ = read_header(path)
+    return dict(tensors)
 
 
 def read_header(path: PathLike) -> tuple[dict[str, FileWeight], dict[str, Any]]:
-    """The tensors, and the metadata."""
+    """Return a file's tensors by name, and its metadata."""
     file = as_path(path).absolute()
     try:
         with file.open("rb") as stream:
             version = settled_version(stream.fileno())
-            size, length = version.size, int.from_bytes(stream.read(8), "little")
-            if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+            header_bytes = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+            if not 0 < header_bytes <= min(version.size - _LENGTH_BYTES, _MAX_HEADER_BYTES):
                 raise ValueError("it has no header")
-            header = json.loads(stream.read(length))
+            header = json.loads(stream.read(header_bytes))
         metadata = dict(header.pop("__metadata__", None) or {})
-        places = {name: _place(name, entry, 8 + length, size) for name, entry in header.items()}
-        tensors = {name: FileWeight(StoredTensor(file, *place, version=version)) for name, place in places.items()}
+        tensors = {}
+        for name, entry in header.items():
+            stored = _stored_tensor(name, entry, file=file, version=version, data_start=_LENGTH_BYTES + header_bytes)
+            tensors[name] = FileWeight(stored)
         return tensors, metadata
     except OSError as error:
         raise FileError(f"cannot read the weight file {path}: {error.strerror}") from None
@@ -41,17 +72,18 @@ def read_header(path: PathLike) -> tuple[dict[str, FileWeight], dict[str, Any]]:
         ) from None
 
 
-def _place(name: str, entry: Any, base: int, file_size: int) -> tuple[int, dtypes.DataType, tuple[int, ...]]:
+def _stored_tensor(name: str, entry: Any, *, file: Path, version: FileVersion, data_start: int) -> StoredTensor:
+    """Check one entry of the header, and return where its tensor is."""
     if entry["dtype"] not in _DTYPES:
         raise ValueError(f"the tensor {name!r} has the unsupported type {entry['dtype']}")
-    dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-    if (
-        not all(type(n) is int and n >= 0 for n in (*shape, start, stop))
-        or stop - start != math.prod(shape) * dtype.itemsize
-    ):
+    dtype = _DTYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
+    start, stop = entry["data_offsets"]
+    has_valid_numbers = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+    if not has_valid_numbers or stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape and size of {name!r} do not fit")
     if not is_possible_shape(shape):
         raise ValueError(f"{name!r} has the impossible shape {list(shape[:MAX_RANK])!r:.80}")
-    if base + stop > file_size:
+    if data_start + stop > version.size:
         raise ValueError(f"it is cut short, within {name!r}")
-    return base + start, dtype, shape
+    return StoredTensor(file, data_start + start, dtype, shape, version=version)

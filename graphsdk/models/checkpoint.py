@@ -1,4 +1,4 @@
-"""A pretrained model's settings, tensors and tokenizer, under Hugging Face's names whatever holds them."""
+"""The interface to a pretrained model's settings, tensors and tokenizer, whether they are in a folder or in GGUF."""
 
 import abc
 import dataclasses
@@ -42,6 +42,7 @@ class SentenceSettings:
 
 
 def tokenizers_module() -> Any:
+    """Import the tokenizers library, and refuse its releases from 1.0 on, which have another API."""
     tokenizers = optional_module("tokenizers")
     if not tokenizers.__version__.startswith("0."):
         raise ConfigError(f"tokenizers {tokenizers.__version__} is not supported; pip install 'tokenizers<1'")
@@ -49,6 +50,7 @@ def tokenizers_module() -> Any:
 
 
 def parse_tokenizer(data: bytes, origin: object) -> Any:
+    """Return the Tokenizer that the contents of a tokenizer.json describe, with truncation and padding turned off."""
     parse = tokenizers_module().Tokenizer.from_str
     try:
         tokenizer = parse(data.decode("utf-8-sig"))
@@ -60,9 +62,13 @@ def parse_tokenizer(data: bytes, origin: object) -> Any:
 
 
 class Checkpoint(abc.ABC):
+    """A pretrained model's files. Settings and tensors go by Hugging Face's names, whatever the format."""
+
     def __init__(self, model: PathLike, config_place: str) -> None:
-        self.name, self.path = str(model), Path(model).expanduser()
-        self.commit: str | None = None  # of a model from the hub
+        """Start with no settings. `config_place` is what messages call the place of the settings."""
+        self.name = str(model)
+        self.path = Path(model).expanduser()
+        self.commit: str | None = None  # the commit that was downloaded, for a model from Hugging Face
         self.settings = Settings({}, self.name, config_place)
         self.used: dict[str, Weight] = {}  # the tensors that a graph has asked for, in order
 
@@ -76,38 +82,42 @@ class Checkpoint(abc.ABC):
         self.settings = Settings(values, self.name, self.settings.place)
 
     @abc.abstractmethod
-    def find(self, name: str) -> Weight | None: ...
+    def find(self, name: str) -> Weight | None:
+        """Return the tensor with this name, or None. It is not checked, and does not count as used."""
 
     @abc.abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Any:
+        """Return a new Tokenizer of the tokenizers library."""
 
     @abc.abstractmethod
-    def end_tokens(self) -> list[int]: ...
+    def end_tokens(self) -> list[int]:
+        """Return the ids of the tokens at which generation stops."""
 
     @abc.abstractmethod
     def special_tokens(self) -> dict[str, Any]:
-        """Their texts, under keys such as eos_token."""
+        """Return the texts of the special tokens, under keys such as eos_token."""
 
     @abc.abstractmethod
-    def chat_template(self) -> str | None: ...
+    def chat_template(self) -> str | None:
+        """Return the Jinja template that turns a conversation into a prompt, or None if there is none."""
 
     def token_rules(self) -> TokenRules:
-        """What a language model's files say about choosing tokens."""
+        """Return what a language model's files say about choosing tokens."""
         return TokenRules()
 
     def sentence_settings(self) -> SentenceSettings:
-        """What an encoder's files say about making sentence embeddings."""
+        """Return what an encoder's files say about making sentence embeddings."""
         return SentenceSettings()
 
     def tensor_names(self) -> list[str]:
-        """The stored tensors that a graph must account for, under the names that `find` takes."""
+        """Return the names, as `find` takes them, of the stored tensors that a graph is expected to use."""
         return []
 
     def unused_tensors(self) -> list[str]:
         return [name for name in self.tensor_names() if name not in self.used]
 
     def check_all_used(self) -> None:
-        """Refuse stored tensors that the graph just built has no place for: the model would compute with them."""
+        """Refuse stored tensors that the graph has not used, because the original model would compute with them."""
         if unused := self.unused_tensors():
             raise ModelError(
                 f"{self.name} has the tensor {name_some(unused, 1)}, which the model that {self.settings.place} "
@@ -115,16 +125,21 @@ class Checkpoint(abc.ABC):
             )
 
     def setting(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        """Return a checked setting, as `Settings.get` does."""
         return self.settings.get(key, kind, default)
 
     def unsupported(self, key: str, value: Any, supported: str) -> ModelError:
+        """Return the error for a setting that graphsdk cannot follow, as `Settings.unsupported` does."""
         return self.settings.unsupported(key, value, supported)
 
     def refuse(self, **usual: Any) -> None:
+        """Refuse settings that do not have these values, as `Settings.refuse` does."""
         self.settings.refuse(**usual)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
-        if (weight := self.find(name)) is None:
+        """Return a tensor, which must hold floats of this shape, and record that it is used."""
+        weight = self.find(name)
+        if weight is None:
             raise ModelError(f"{self.name} lacks the tensor {name}; get the checkpoint again, with its own settings")
         if weight.shape != shape or dtypes.unpacked(weight.dtype) not in dtypes.FLOATS:
             raise ModelError(
@@ -134,10 +149,11 @@ class Checkpoint(abc.ABC):
         return self.used.setdefault(name, weight)
 
     def constant(self, builder: GraphBuilder, name: str, *shape: int) -> TensorHolder:
+        """Add a tensor of this shape to a graph, as a constant."""
         return float_constant(builder, name, self.tensor(name, shape))
 
 
 def float_constant(builder: GraphBuilder, name: str, weight: Weight) -> TensorHolder:
-    """In fp32, unless it is a matrix in a block format."""
+    """Add a weight to a graph as an fp32 constant. A matrix in a block format stays in that format."""
     is_packed = weight.dtype in dtypes.BLOCKS and len(weight.shape) == 2
     return builder.create_const(weight, name=name, data_type=None if is_packed else dtypes.FP32)

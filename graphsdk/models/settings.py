@@ -1,56 +1,67 @@
-"""The keys of one of a model's files: read with a check of their type, and all accounted for."""
+"""Reading the keys of a model's JSON file or GGUF metadata, so that each is followed, refused or reported by name."""
 
 import json
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.support.text import is_unicode
+from graphsdk.models.value_rules import RULE_OF_TYPE, Rule
 
-REQUIRED: Any = object()
-
-_LARGEST_INT = 2**31 - 1
-_SMALLEST_FLOAT, _LARGEST_FLOAT = 1e-30, 1e30  # well within fp32
-_DESCRIPTIONS = {
-    int: f"a whole number from 1 to {_LARGEST_INT}",
-    float: f"a number from {_SMALLEST_FLOAT} to {_LARGEST_FLOAT}",
-    bool: "true or false",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-}
+REQUIRED: Any = object()  # the default of a key that must be present
+GGUF_PLACE = "its metadata"  # what messages call the keys of a GGUF file
 
 
 class Settings:
-    """It remembers which keys were read, so that the others can be reported. A null counts as an absent key."""
+    """The keys and values of one file. A null counts as an absent key.
+
+    `get` checks one value as it is read, and `check` checks many against a table. `raw`, `get` and `refuse` remember
+    their keys, so that `warn_of_unread` can report the others.
+    """
 
     def __init__(self, values: dict[str, Any], model: str, place: str) -> None:
+        """Wrap the values. Messages name the `model`, and the `place` of the values, such as config.json."""
         self.values = values
         self.model = model
-        self.place = place  # where the values stand, as messages name it
+        self.place = place
         self._read: set[str] = set()
 
     def raw(self, key: str) -> Any:
-        """The value, unchecked, or None."""
+        """Return a value without checking it, or None if the key is absent."""
         self._read.add(key)
         return self.values.get(key)
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
-        """The value, which must be of this kind. Numbers must be above 0."""
+        """Return a value, which must have the type `kind`. A number must also be above 0."""
         value = self.raw(key)
         if value is None and default is not REQUIRED:
             return default
-        if not _is_of_kind(value, kind):
-            raise self.invalid(key, _DESCRIPTIONS[kind])
+        rule = RULE_OF_TYPE[kind]
+        if not rule.accepts(value):
+            raise self.invalid(key, rule.wanted)
         return value
 
     def section(self, key: str) -> "Settings":
-        """The object under a key. It is empty if the key is absent."""
+        """Return the settings in the JSON object under a key. They are empty if the key is absent."""
         return Settings(self.get(key, dict, {}), self.model, f"{key} of {self.place}")
 
+    def with_prefix(self, prefix: str) -> dict[str, Any]:
+        """Return the values whose keys start with `prefix`, under their keys without it. They are not checked."""
+        return {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+
+    def check(self, rules: Mapping[str, Rule], *, prefix: str = "", required: Iterable[str] = ()) -> dict[str, Any]:
+        """Return `with_prefix(prefix)`, after checking that the required keys exist and that all follow their rules."""
+        found = self.with_prefix(prefix)
+        for key in required:
+            if key not in found:
+                raise self.missing(prefix + key)
+        for key, value in found.items():
+            if key in rules and not rules[key].accepts(value):
+                raise self.invalid(prefix + key, rules[key].wanted)
+        return found
+
     def refuse(self, **usual: Any) -> None:
-        """Refuse settings that would change the results, unless they have these values."""
+        """Raise an error if one of these keys is set to anything but the given value, which is the supported one."""
         for key, usual_value in usual.items():
             value = self.raw(key)
             is_unset = value is None or (usual_value is None and value in ({}, []))
@@ -58,7 +69,7 @@ class Settings:
                 raise self.unsupported(key, value, f"only {json.dumps(usual_value)}")
 
     def warn_of_unread(self, harmless: Collection[str] = ()) -> None:
-        """Name the keys that nothing has read. Nobody can tell whether they matter, so they are not refused."""
+        """Warn of the keys that nothing has read. They are not refused, because it is unknown whether they matter."""
         unread = [
             key
             for key, value in self.values.items()
@@ -71,27 +82,23 @@ class Settings:
                 stacklevel=2,
             )
 
+    def missing(self, key: str) -> ModelError:
+        """Return the error for a key that must be present."""
+        return ModelError(f"{self.model} lacks the key {key}; get the file again, or make it from the original model")
+
     def invalid(self, key: str, wanted: str) -> ModelError:
+        """Return the error for a malformed value. `wanted` ends the sentence "the key must be ..."."""
         found = f"{self.values[key]!r:.60}" if self.values.get(key) is not None else "missing"
         return ModelError(f"{self.model}: {key} in {self.place} must be {wanted}; it is {found}")
 
     def unsupported(self, key: str, value: Any, supported: str) -> ModelError:
+        """Return the error for a valid value that graphsdk cannot follow. `supported` says what it can follow."""
         return ModelError(
-            f"{self.model}: {key} = {value!r:.80} in {self.place} is not implemented; graphsdk has {supported}"
+            f"{self.model}: {key} = {value!r:.80} in {self.place} is not implemented; graphsdk supports {supported}"
         )
 
 
 def name_some(names: Sequence[str], most: int = 8) -> str:
-    """As in "a, b and 3 more"."""
+    """List the first few names for a message, as in "a, b and 3 more"."""
     shown = ", ".join(name[:100] for name in names[:most])
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
-
-
-def _is_of_kind(value: Any, kind: type) -> bool:
-    if kind is int:
-        return type(value) is int and 1 <= value <= _LARGEST_INT
-    if kind is float:
-        return type(value) in (int, float) and bool(_SMALLEST_FLOAT <= value <= _LARGEST_FLOAT)
-    if kind is str:
-        return isinstance(value, str) and is_unicode(value)
-    return type(value) is kind

@@ -290,7 +290,7 @@ ERRORS = [
     (POD, "$.super_pod_list[0].super_pod_id", ABSENT, "give a name"),
     (POD, "$.super_pod_list[0].server_list", ABSENT, "at least one server"),
     (POD, "$.super_pod_list[0].server_list[1].server_id", "box9", "no such server"),
-    (PODS, "$.super_pod_list[1].server_list[0].server_id", "box0", "in one super pod"),
+    (PODS, "$.super_pod_list[1].server_list[0].server_id", "box0", "in only one super pod"),
     (A5, "$.rank_count", 3, "lists 4 ranks"),
     (A5, "$.rank_list", [], "at least one rank"),
     *[(A5, f"{RANK}.{key}", ABSENT, "whole number") for key in ("rank_id", "device_id")],

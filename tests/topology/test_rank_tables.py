@@ -224,7 +224,7 @@ def test_tables_as_people_save_them(resave, is_strict):
         ('{"version": "1.0", "server_list": [', "cut short"),
         ("{'version': '1.0'}", "line 1, column 2"),
         ("[1]", "is it the right file"),
-        ("[" * 100000, "nests too deep"),
+        ("[" * 100000, "nested too deeply"),
         (
             '{"server_list": [{"server_id": "a", "device": [{"device_id": "0", "rank_id": "1", "rank_id": "0"}]}]}',
             "twice",

@@ -1,1 +1,1 @@
-"""GGUF files: their header, and the fields and tensors in them."""
+"""Reading and writing GGUF, the file format of llama.cpp."""

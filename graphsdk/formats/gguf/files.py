@@ -1,4 +1,4 @@
-"""GGUF files, whole or in parts: fields and tensors, whatever model they are of."""
+"""Reading and writing the fields and tensors of a GGUF file, which may be split into parts, for any model."""
 
 import itertools
 import math
@@ -17,24 +17,27 @@ from graphsdk.support.files import PathLike, as_path, staging
 from graphsdk.support.optional import optional_module
 
 ARCHITECTURE = "general.architecture"
-_PART_INDEX, _PART_COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
+_PART_INDEX = "split.no"
+_PART_COUNT = "split.count"
+_TENSOR_COUNT = "split.tensors.count"
 _SPLIT_KEYS = (_PART_INDEX, _PART_COUNT, _TENSOR_COUNT)
 # The ggml types that are DataTypes too. A tensor of any other type is decoded to fp32 when it is read.
 _DATA_TYPES = {blocks.short_name(dtype).upper(): dtype for dtype in (*blocks.STORAGE.values(), dtypes.BF16)}
 
 
 class GgufFile(NamedTuple):
-    """A whole model. The keys that only describe its division into parts are left out."""
+    """The contents of a model's file or files, without the keys that only describe the split into parts."""
 
     fields: dict[str, Any]
-    kinds: dict[str, list[int]]  # each field's GGUF type, and for an array that of its items
-    tensors: dict[str, Weight]  # not read yet
-    paths: list[Path]  # of all parts
+    value_types: dict[str, list[int]]  # each field's GGUF type, followed for an array by the type of its items
+    tensors: dict[str, Weight]  # Their data is read only when it is needed.
+    paths: list[Path]  # the files of all parts
 
 
 def read_gguf(path: PathLike) -> GgufFile:
     """Read the header of a file, or of every part if `path` is the first part that llama-gguf-split wrote."""
-    first_path = as_path(path).absolute()  # Links stay, since the hub's cache gives their targets other names.
+    # Links are not resolved, because parts are found by name, and Hugging Face's cache links to other names.
+    first_path = as_path(path).absolute()
     first = read_header(first_path)
     paths = _part_paths(first_path, first)
     tensors = _tensors(first_path, first)
@@ -44,10 +47,10 @@ def read_gguf(path: PathLike) -> GgufFile:
         for key in (*_SPLIT_KEYS, *part.fields):
             if key != ALIGNMENT and part.fields.get(key) != expected.get(key):
                 cause = f"its {key:.80} is {part.fields.get(key)!r:.40}, not {expected.get(key)!r:.40}"
-                raise _foreign_part(part_path, first_path, cause)
+                raise _mismatched_part(part_path, first_path, cause)
         for name, weight in _tensors(part_path, part).items():
             if name in tensors:
-                raise _foreign_part(part_path, first_path, f"an earlier part has its tensor {name:.80} too")
+                raise _mismatched_part(part_path, first_path, f"an earlier part has its tensor {name:.80} too")
             tensors[name] = weight
     if first.fields.get(_TENSOR_COUNT, len(tensors)) != len(tensors):
         raise FileError(
@@ -55,16 +58,17 @@ def read_gguf(path: PathLike) -> GgufFile:
             "tensors were found; get all its parts again, from one source"
         )
     fields = {key: value for key, value in first.fields.items() if key not in _SPLIT_KEYS}
-    return GgufFile(fields, first.kinds, tensors, paths)
+    return GgufFile(fields, first.value_types, tensors, paths)
 
 
-def _foreign_part(path: Path, first_path: Path, cause: str) -> FileError:
+def _mismatched_part(path: Path, first_path: Path, cause: str) -> FileError:
     return FileError(
         f"{path} is not a part of the split model {first_path.name}: {cause}; get all parts again, from one source"
     )
 
 
 def _part_paths(path: Path, header: Header) -> list[Path]:
+    """Return the paths of all parts of the model whose first part, or only file, has this path and header."""
     for key in _SPLIT_KEYS:
         value = header.fields.get(key, 0)
         if type(value) is not int or value < 0:
@@ -87,17 +91,19 @@ def _part_paths(path: Path, header: Header) -> list[Path]:
         )
     paths = []
     for number in range(1, count + 1):
-        paths.append(path.with_name(path.name.removesuffix(ending(1)) + ending(number)))
-        if not paths[-1].is_file():
+        part_path = path.with_name(path.name.removesuffix(ending(1)) + ending(number))
+        if not part_path.is_file():
             raise FileError(
-                f"{paths[-1]} is missing: it is part {number} of {count} of a split model; put all parts in one folder"
+                f"{part_path} is missing: it is part {number} of {count} of a split model; put all parts in one folder"
             )
+        paths.append(part_path)
     return paths
 
 
 def _tensors(path: Path, header: Header) -> dict[str, Weight]:
+    """Return one file's tensors by name, after checking that they lie within the file and do not overlap."""
     tensors: dict[str, Weight] = {}
-    spans = []
+    byte_ranges = []
     for entry in header.tensors:
         if entry.name in tensors:
             raise damaged(path, f"it has the tensor {entry.name:.80} twice")
@@ -106,15 +112,16 @@ def _tensors(path: Path, header: Header) -> dict[str, Weight]:
         end = entry.offset + math.prod(entry.shape[:-1]) * row_bytes
         if end > header.file_size:
             raise cut_short(path)
-        spans.append((entry.offset, end, entry.name))
+        byte_ranges.append((entry.offset, end, entry.name))
         tensors[entry.name] = _weight(path, entry, type_name, row_bytes)
-    for (_, end, name), (start, _, next_name) in itertools.pairwise(sorted(spans)):
+    for (_, end, name), (start, _, next_name) in itertools.pairwise(sorted(byte_ranges)):
         if start < end:
             raise damaged(path, f"the tensors {name:.80} and {next_name:.80} overlap")
     return tensors
 
 
 def _type_name(path: Path, entry: TensorEntry) -> str:
+    """Return the name of a tensor's ggml type, or raise a FileError if that type cannot be read."""
     try:
         name: str = optional_module("gguf").GGMLQuantizationType(entry.ggml_type).name
     except ValueError:
@@ -142,33 +149,47 @@ def _weight(path: Path, entry: TensorEntry, type_name: str, row_bytes: int) -> W
     stored_bytes = FileWeight(StoredTensor(path, entry.offset, dtypes.UINT8, (*entry.shape[:-1], row_bytes)))
     if dtype is not None:
         return Packed(stored_bytes, dtype)
-    return Decoded(stored_bytes, type_name, 0, entry.shape[-1])
+    return Decoded(stored_bytes, type_name, first=0, last=entry.shape[-1])
 
 
-def _kind_of(value: Any) -> list[Any]:
-    kinds = optional_module("gguf").GGUFValueType
-    if isinstance(value, list | bytes):
-        return [kinds.ARRAY, kinds.UINT8 if isinstance(value, bytes) else kinds.get_type(value[0])]
-    return [kinds.UINT32 if type(value) is int else kinds.get_type(value)]
+def _default_value_type(value: Any) -> list[Any]:
+    """Return the GGUF type in which llama.cpp expects a value, followed for an array by the type of its items."""
+    types = optional_module("gguf").GGUFValueType
+    if isinstance(value, bytes):
+        return [types.ARRAY, types.UINT8]
+    if isinstance(value, list):
+        return [types.ARRAY, types.get_type(value[0])]
+    if type(value) is int:
+        return [types.UINT32]
+    return [types.get_type(value)]
 
 
 def write_gguf(
     path: Path,
     fields: Mapping[str, Any],
-    kinds: Mapping[str, list[int]],
+    *,
+    value_types: Mapping[str, list[int]],
     types: Mapping[str, TensorType],
     contents: Callable[[str], Array],
 ) -> None:
-    """`contents` is asked for one tensor at a time. Fields that `kinds` lacks get the type that llama.cpp expects."""
+    """Write a whole file, or none. `contents` is called with each tensor's name, so only one is in memory at a time.
+
+    A field that is None or an empty list is left out. One that `value_types` lacks gets the type that llama.cpp
+    expects.
+    """
     with staging(path.parent, path) as stage:
         with stage.open() as file:
             writer = optional_module("gguf").GGUFWriter(file.name, fields[ARCHITECTURE])
             for key, value in fields.items():
-                if key not in (ARCHITECTURE, ALIGNMENT) and value is not None and value != []:
-                    writer.add_key_value(key, value, *(kinds.get(key) or _kind_of(value))[:2])
-            for name, type in types.items():
-                shape = dtypes.packed_shape(type.dtype, type.sizes)
-                writer.add_tensor_info(name, shape, type.dtype.numpy, type.nbytes, blocks.ggml_type(type.dtype))
+                is_set_by_writer = key in (ARCHITECTURE, ALIGNMENT)
+                if is_set_by_writer or value is None or value == []:
+                    continue
+                value_type = value_types.get(key) or _default_value_type(value)
+                writer.add_key_value(key, value, *value_type)
+            for name, tensor_type in types.items():
+                dtype = tensor_type.dtype
+                shape = dtypes.packed_shape(dtype, tensor_type.sizes)
+                writer.add_tensor_info(name, shape, dtype.numpy, tensor_type.nbytes, raw_dtype=blocks.ggml_type(dtype))
             try:
                 writer.write_header_to_file()
                 writer.write_kv_data_to_file()

@@ -1,7 +1,7 @@
-"""The header of a GGUF file: its keys, and where its tensors lie.
+"""Parsing the header of a GGUF file: its fields, and where its tensors are.
 
-The gguf package's reader trusts every count, flattens nested arrays and makes a numpy array of each item, which
-takes seconds for a vocabulary. This one checks a count before it allocates anything.
+The gguf package's reader trusts every count, flattens nested arrays and makes a numpy array of each item, which takes
+seconds for a vocabulary. This parser checks each count before it allocates anything.
 """
 
 import os
@@ -16,10 +16,11 @@ _DEFAULT_ALIGNMENT = 32
 _VERSIONS = (2, 3)
 
 # GGUF's numbers for the types of values, and struct's letters for those of a fixed size.
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _STRUCT_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
-_MAX_ENTRIES = 1 << 16  # keys, and likewise tensors
+_MAX_ENTRIES = 1 << 16  # for the number of keys, and for the number of tensors
 _MAX_ARRAY_ITEMS = 1 << 23  # in all arrays together; the largest vocabularies need about a million
 _MAX_NAME_BYTES = 1 << 16
 _MAX_TEXT_BYTES = 256 << 20
@@ -35,20 +36,23 @@ class TensorEntry(NamedTuple):
 
 class Header(NamedTuple):
     fields: dict[str, Any]
-    kinds: dict[str, list[int]]  # each field's GGUF type, and for an array that of its items
+    value_types: dict[str, list[int]]  # each field's GGUF type, followed for an array by the type of its items
     tensors: list[TensorEntry]
     file_size: int
 
 
 def cut_short(path: Path) -> FileError:
+    """Return the error for a file that ends too early."""
     return FileError(f"{path} is cut short, or is damaged; get it again")
 
 
 def damaged(path: Path, cause: str) -> FileError:
+    """Return the error for a file that breaks the format."""
     return FileError(f"{path} is a damaged GGUF file: {cause}; get it again")
 
 
 def read_header(path: Path) -> Header:
+    """Read and check a file's header, or raise a FileError."""
     try:
         with path.open("rb") as file:
             return _Parser(path, file).header()
@@ -57,6 +61,8 @@ def read_header(path: Path) -> Header:
 
 
 class _Parser:
+    """Reads a header from front to back. The parameters `what` and `key` only name things in error messages."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
@@ -69,12 +75,12 @@ class _Parser:
         tensor_count = self._count("the number of tensors", _MAX_ENTRIES)
         key_count = self._count("the number of keys", _MAX_ENTRIES)
         fields: dict[str, Any] = {}
-        kinds: dict[str, list[int]] = {}
+        value_types: dict[str, list[int]] = {}
         for _ in range(key_count):
             key = self._text("a key's name", _MAX_NAME_BYTES)
             if key in fields:
                 raise damaged(self._path, f"it has the key {key:.80} twice")
-            kinds[key], fields[key] = self._value(f"{key:.80}")
+            value_types[key], fields[key] = self._value(f"{key:.80}")
         entries = [self._tensor_entry() for _ in range(tensor_count)]
 
         alignment = fields.get(ALIGNMENT, _DEFAULT_ALIGNMENT)
@@ -83,9 +89,10 @@ class _Parser:
         for entry in entries:
             if entry.offset % alignment:
                 raise damaged(self._path, f"the tensor {entry.name:.80} does not start at a multiple of {alignment}")
-        data_start = self._position + -self._position % alignment
+        padding = -self._position % alignment
+        data_start = self._position + padding
         tensors = [entry._replace(offset=data_start + entry.offset) for entry in entries]
-        return Header(fields, kinds, tensors, self._size)
+        return Header(fields, value_types, tensors, self._size)
 
     def _check_signature(self) -> None:
         if self._size < 4 or self._bytes(4) != b"GGUF":
@@ -95,27 +102,29 @@ class _Parser:
         version = self._bytes(4)
         if int.from_bytes(version, "big") in _VERSIONS:
             raise FileError(f"{self._path} is a big-endian GGUF file; graphsdk reads only little-endian ones")
-        if (number := int.from_bytes(version, "little")) not in _VERSIONS:
+        number = int.from_bytes(version, "little")
+        if number not in _VERSIONS:
             raise FileError(f"{self._path} is a GGUF file of version {number}; graphsdk reads versions 2 and 3")
 
     def _value(self, key: str) -> tuple[list[int], Any]:
-        kind = self._integer(4)
-        if kind != _ARRAY:
-            return [kind], self._items(key, kind, 1)[0]
-        item_kind = self._integer(4)
-        if item_kind == _ARRAY:
+        """Read a field's value, and return its type and the value."""
+        value_type = self._integer(4)
+        if value_type != _ARRAY:
+            return [value_type], self._items(key, value_type, 1)[0]
+        item_type = self._integer(4)
+        if item_type == _ARRAY:
             raise FileError(f"in {self._path}, {key} is an array of arrays, which neither llama.cpp nor graphsdk reads")
         count = self._count(f"the length of {key}", _MAX_ARRAY_ITEMS - self._array_items)
         self._array_items += count
-        return [kind, item_kind], self._items(key, item_kind, count)
+        return [value_type, item_type], self._items(key, item_type, count)
 
-    def _items(self, key: str, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
+    def _items(self, key: str, value_type: int, count: int) -> list[Any]:
+        if value_type == _STRING:
             what = f"a text in {key}"
             return [self._text(what, _MAX_TEXT_BYTES) for _ in range(count)]
-        if kind not in _STRUCT_CODES:
-            raise damaged(self._path, f"{key} has the unknown type {kind}")
-        layout = f"<{count}{_STRUCT_CODES[kind]}"
+        if value_type not in _STRUCT_CODES:
+            raise damaged(self._path, f"{key} has the unknown type {value_type}")
+        layout = f"<{count}{_STRUCT_CODES[value_type]}"
         return list(struct.unpack(layout, self._bytes(struct.calcsize(layout))))
 
     def _tensor_entry(self) -> TensorEntry:
@@ -134,6 +143,7 @@ class _Parser:
             raise damaged(self._path, f"{what} is not UTF-8") from None
 
     def _count(self, what: str, limit: int) -> int:
+        """Read a count, and check it against its limit."""
         count = self._integer(8)
         if count > limit:
             raise damaged(self._path, f"{what} is {count}, and the limit is {limit}")

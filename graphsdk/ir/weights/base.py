@@ -1,4 +1,4 @@
-"""The contents of Const and Variable nodes: in memory, or in a file until somebody needs them."""
+"""Weights, which are the contents of Const and Variable nodes. They are in memory, or in a file until needed."""
 
 import abc
 import dataclasses
@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Hashable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -20,11 +21,13 @@ _BUFFER_BYTES = 1 << 20
 
 
 def raw_bytes(array: Array) -> memoryview:
-    """The bytes of an array, without a copy if it is contiguous. The buffer protocol lacks bf16."""
+    """Return an array's bytes, without a copy if it is contiguous. Unlike memoryview(array), this takes bf16."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 class Weight(abc.ABC):
+    """A tensor whose type and shape are known, and whose data is read only on request."""
+
     def __init__(self, dtype: DataType, shape: tuple[int, ...]) -> None:
         self.dtype = dtype
         self.shape = shape
@@ -32,11 +35,11 @@ class Weight(abc.ABC):
 
     @abc.abstractmethod
     def read(self) -> Array:
-        """The contents, C-contiguous, and packed if they are in a block format. Nobody may write to them."""
+        """Return the data, C-contiguous, and packed if it is in a block format. The caller must not write to it."""
 
     @abc.abstractmethod
     def part(self, dim: int, start: int, stop: int) -> "Weight":
-        """A slice, made without reading anything."""
+        """Return the slice from `start` to `stop` along `dim`, if possible without reading any data."""
 
     @functools.cached_property
     def checksum(self) -> int:
@@ -44,13 +47,16 @@ class Weight(abc.ABC):
 
     @property
     def fingerprint(self) -> Hashable:
-        """Equal only for equal weights, and cheap."""
+        """A key that is equal only for equal weights. Where it can, a subclass gives one without reading the data."""
         return self.dtype, self.shape, self.checksum
 
     @functools.cached_property
     def type(self) -> TensorType:
-        short = len(self.shape) <= 1 and sum(self.shape) <= MAX_KNOWN_ELEMENTS
-        known = tuple(self.read().reshape(-1).tolist()) if short and self.dtype in dtypes.INDICES else None
+        """The weight's type. It includes the values of a short list of integers, which may be used as a shape."""
+        is_short = len(self.shape) <= 1 and sum(self.shape) <= MAX_KNOWN_ELEMENTS
+        known = None
+        if is_short and self.dtype in dtypes.INDICES:
+            known = tuple(self.read().reshape(-1).tolist())
         return TensorType(self.dtype, self.shape, known)
 
     def __repr__(self) -> str:
@@ -58,8 +64,10 @@ class Weight(abc.ABC):
 
 
 class ArrayWeight(Weight):
+    """A weight in memory."""
+
     def __init__(self, array: Array) -> None:
-        """Takes the array over: the caller must not write to it again."""
+        """Wrap the array without copying it. The caller must not write to it afterwards."""
         super().__init__(dtypes.from_numpy(array.dtype), array.shape)
         self._array = array
 
@@ -67,15 +75,16 @@ class ArrayWeight(Weight):
         return np.asarray(self._array, dtype=self.dtype.numpy, order="C")
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
-        return ArrayWeight(self._array[(slice(None),) * dim + (slice(start, stop),)])
+        index = [slice(None)] * dim + [slice(start, stop)]
+        return ArrayWeight(self._array[tuple(index)])
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """Little-endian elements in C order, at an offset in a file.
+    """Where a tensor is in a file. Its elements are little-endian and in C order.
 
-    The file may be replaced before the tensor is read. A checksum shows that, or else the file's version, which is
-    by default the one that it has now.
+    The file might be replaced before the tensor is read. That is detected by the checksum if there is one, and
+    otherwise by the file's version, which by default is the one that the file has now.
     """
 
     path: Path
@@ -94,17 +103,20 @@ class StoredTensor:
 
 
 class FileWeight(Weight):
-    """A block of a stored tensor, in the dtype that the graph wants."""
+    """A stored tensor or a slice of one, which is converted to `dtype` when it is read."""
 
-    bytes_read = 0  # by this process, for progress bars
+    bytes_read = 0  # the total for this process, which progress bars show
 
     def __init__(
         self, stored: StoredTensor, dtype: DataType | None = None, block: tuple[tuple[int, int], ...] | None = None
     ) -> None:
+        """`block` is the start and stop of the slice in each dimension. By default it is the whole tensor."""
         self.stored = stored
         self.block = tuple((0, size) for size in stored.shape) if block is None else block
-        super().__init__(stored.dtype if dtype is None else dtype, tuple(stop - start for start, stop in self.block))
-        if stored.crc32 is not None and (self.dtype, self.shape) == (stored.dtype, stored.shape):
+        shape = tuple(stop - start for start, stop in self.block)
+        super().__init__(stored.dtype if dtype is None else dtype, shape)
+        is_as_stored = self.dtype == stored.dtype and self.shape == stored.shape
+        if stored.crc32 is not None and is_as_stored:
             self.checksum = stored.crc32
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
@@ -114,31 +126,18 @@ class FileWeight(Weight):
 
     @property
     def fingerprint(self) -> Hashable:
-        return super().fingerprint if "checksum" in vars(self) else (self.stored, self.dtype, self.block)
+        has_checksum = "checksum" in vars(self)  # Computing it now would read the file.
+        if has_checksum:
+            return super().fingerprint
+        return self.stored, self.dtype, self.block
 
     def read(self) -> Array:
-        """Rows pass through a small buffer, so a rank never holds more than its own block."""
-        stored, result = self.stored, np.empty(self.shape, self.dtype.numpy)
-        rows, *inner = stored.shape or (1,)
-        (first, last), *others = self.block or ((0, 1),)
-        row_bytes = math.prod(inner) * stored.dtype.itemsize
-        step = max(1, _BUFFER_BYTES // max(1, row_bytes))
-        needed = range(first, last, step) if stored.crc32 is None else range(0, rows, step)
-        crc32, is_whole, target = 0, True, result.reshape(self.shape or (1,))
+        """Read the slice, and check that the file still holds the same tensor."""
+        stored = self.stored
+        result = np.empty(self.shape, self.dtype.numpy)
         try:
             with stored.path.open("rb") as file:
-                file.seek(stored.offset + needed.start * row_bytes)
-                for start in needed:
-                    count = min(step, needed.stop - start)
-                    data = file.read(count * row_bytes)
-                    if not (is_whole := len(data) == count * row_bytes):
-                        break
-                    crc32 = crc32 if stored.crc32 is None else zlib.crc32(data, crc32)
-                    low, high = max(start, first), min(start + count, last)
-                    if low < high:
-                        chunk = np.frombuffer(data, stored.dtype.numpy).reshape(count, *inner)
-                        picked = (slice(low - start, high - start), *(slice(*bounds) for bounds in others))
-                        target[low - first : high - first] = chunk[picked]
+                is_intact = self._read_into(result, file)
                 has_changed = stored.version not in (None, FileVersion.of(file.fileno()))
         except OSError as error:
             raise FileError(f"cannot read the weight file {stored.path}: {error.strerror}") from None
@@ -147,10 +146,43 @@ class FileWeight(Weight):
                 f"the weight file {stored.path} has changed since it was opened, so the graph's weights are no "
                 "longer in it; open the file again and build the graph anew, or save to another name than you load"
             )
-        if not is_whole or stored.crc32 not in (None, crc32):
+        if not is_intact:
             raise FileError(
                 f"the weight file {stored.path} is damaged: the bytes at offset {stored.offset} are not the ones "
                 "that were saved; copy it again, or save the graph again"
             )
         FileWeight.bytes_read += self.nbytes
         return result
+
+    def _read_into(self, result: Array, file: BinaryIO) -> bool:
+        """Fill `result`, and return False if the file is too short or its checksum is wrong.
+
+        The rows pass through a small buffer, so that a rank never holds much more than its own slice.
+        """
+        stored = self.stored
+        # A scalar is treated as a vector of one element.
+        row_count, *row_shape = stored.shape or (1,)
+        (first_row, end_row), *other_bounds = self.block or ((0, 1),)
+        target = result.reshape(self.shape or (1,))
+        within_row = [slice(start, stop) for start, stop in other_bounds]
+
+        row_bytes = math.prod(row_shape) * stored.dtype.itemsize
+        step = max(1, _BUFFER_BYTES // max(1, row_bytes))
+        # A checksum covers the whole tensor, so then all rows have to be read.
+        starts = range(first_row, end_row, step) if stored.crc32 is None else range(0, row_count, step)
+        crc32 = 0
+        file.seek(stored.offset + starts.start * row_bytes)
+        for start in starts:
+            count = min(step, starts.stop - start)
+            data = file.read(count * row_bytes)
+            if len(data) != count * row_bytes:
+                return False
+            if stored.crc32 is not None:
+                crc32 = zlib.crc32(data, crc32)
+            low = max(start, first_row)
+            high = min(start + count, end_row)
+            if low < high:
+                rows = np.frombuffer(data, stored.dtype.numpy).reshape(count, *row_shape)
+                wanted = (slice(low - start, high - start), *within_row)
+                target[low - first_row : high - first_row] = rows[wanted]
+        return stored.crc32 in (None, crc32)

@@ -1,4 +1,7 @@
-"""Weights that are made from another weight when they are read, and can be cut before that."""
+"""Weights that are computed from another weight when they are read.
+
+Slicing one of them slices its source, so a rank reads and converts only its own part.
+"""
 
 import abc
 import math
@@ -17,18 +20,24 @@ _STEP_ELEMENTS = 1 << 20
 
 
 def row_ranges(weight: Weight) -> Iterator[tuple[int, int]]:
-    """Runs of rows that are small enough to hold in fp32."""
-    rows, width = weight.shape[0], max(1, math.prod(weight.shape[1:]))
+    """Return the start and stop of consecutive groups of rows, each small enough to hold in fp32."""
+    rows = weight.shape[0]
+    width = max(1, math.prod(weight.shape[1:]))
     step = max(1, _STEP_ELEMENTS // width)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class Derived(Weight, abc.ABC):
-    """`type(self)(self.source, *self.settings)` is an equal weight, so it can travel as just that."""
+    """A weight that is computed from `source`.
+
+    `settings` holds the other arguments of the subclass's constructor. The class's name, the source and the settings
+    are therefore enough to rebuild the weight in another process. They are never stored in a file.
+    """
 
     def __init__(self, source: Weight, settings: tuple[Any, ...], dtype: DataType, shape: tuple[int, ...]) -> None:
         super().__init__(dtype, shape)
-        self.source, self.settings = source, settings
+        self.source = source
+        self.settings = settings
 
     @property
     def fingerprint(self) -> Hashable:
@@ -39,48 +48,57 @@ class Derived(Weight, abc.ABC):
 
 
 class Packed(Derived):
-    """Bytes, taken for blocks."""
+    """A weight in a block format, whose source is the bytes of its blocks."""
 
     def __init__(self, source: Weight, dtype: int) -> None:
-        count = source.shape[-1] // dtypes.BLOCKS[DataType(dtype)].nbytes
-        super().__init__(source, (dtype,), DataType(dtype), (*source.shape[:-1], count * BLOCK_SIZE))
+        block_count = source.shape[-1] // dtypes.BLOCKS[DataType(dtype)].nbytes
+        shape = (*source.shape[:-1], block_count * BLOCK_SIZE)
+        super().__init__(source, settings=(dtype,), dtype=DataType(dtype), shape=shape)
 
     def read(self) -> Array:
         return self.source.read()
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
-        if dim == len(self.shape) - 1:
-            start, stop = (dtypes.packed_shape(self.dtype, (end,))[0] for end in (start, stop))
+        if dim == len(self.shape) - 1:  # The source counts this dimension in bytes.
+            (start,) = dtypes.packed_shape(self.dtype, (start,))
+            (stop,) = dtypes.packed_shape(self.dtype, (stop,))
         return super().part(dim, start, stop)
 
 
 class Quantized(Derived):
-    """Floats in a block format, or rounded to fp16. `name` is for errors."""
+    """Floats that are encoded in a block format, or rounded to fp16. Error messages call the weight `name`."""
 
     def __init__(self, source: Weight, dtype: int, name: str) -> None:
-        super().__init__(source, (dtype, name), DataType(dtype), source.shape)
+        super().__init__(source, settings=(dtype, name), dtype=DataType(dtype), shape=source.shape)
+        self._name = name
 
     def read(self) -> Array:
         result = np.empty(dtypes.packed_shape(self.dtype, self.shape), self.dtype.numpy)
         try:
-            for start, stop in row_ranges(self) if len(self.shape) > 1 else [(0, self.shape[0])]:
-                rows = self.source.part(0, start, stop).read()
-                result[start : stop if len(self.shape) > 1 else None] = blocks.encode(rows, self.dtype)
+            if len(self.shape) == 1:  # Cutting a vector into groups of rows would cut its blocks.
+                result[:] = blocks.encode(self.source.read(), self.dtype)
+            else:
+                for start, stop in row_ranges(self):
+                    result[start:stop] = blocks.encode(self.source.part(0, start, stop).read(), self.dtype)
         except RuleError as error:
-            raise GraphError(f"cannot quantize {self.settings[1]}: {error}") from None
+            raise GraphError(f"cannot quantize {self._name}: {error}") from None
         return result
 
 
 class Dequantized(Derived):
+    """The fp32 values of a weight whose DataType is a block format."""
+
     def __init__(self, source: Weight) -> None:
-        super().__init__(source, (), dtypes.FP32, source.shape)
+        super().__init__(source, settings=(), dtype=dtypes.FP32, shape=source.shape)
 
     def read(self) -> Array:
         return blocks.decode(self.source.read(), self.source.dtype)
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
         cuts_a_block = dim == len(self.shape) - 1 and (start % BLOCK_SIZE or stop % BLOCK_SIZE)
-        return ArrayWeight(self.read()).part(dim, start, stop) if cuts_a_block else super().part(dim, start, stop)
+        if cuts_a_block:
+            return ArrayWeight(self.read()).part(dim, start, stop)
+        return super().part(dim, start, stop)
 
 
 class Decoded(Derived):
@@ -91,8 +109,11 @@ class Decoded(Derived):
     """
 
     def __init__(self, source: Weight, type_name: str, first: int, last: int) -> None:
-        super().__init__(source, (type_name, first, last), dtypes.FP32, (*source.shape[:-1], last - first))
-        self.type_name, self._first, self._last = type_name, first, last
+        shape = (*source.shape[:-1], last - first)
+        super().__init__(source, settings=(type_name, first, last), dtype=dtypes.FP32, shape=shape)
+        self.type_name = type_name
+        self._first = first
+        self._last = last
 
     def read(self) -> Array:
         values = blocks.decode_ggml(self.source.read(), self.type_name)
@@ -102,16 +123,20 @@ class Decoded(Derived):
         if dim != len(self.shape) - 1:
             return super().part(dim, start, stop)
         block_size, block_bytes = blocks.block_layout(self.type_name)
-        first, last = self._first + start, self._first + stop
-        first_block, last_block = first // block_size, math.ceil(last / block_size)
+        first = self._first + start
+        last = self._first + stop
+        first_block = first // block_size
+        last_block = math.ceil(last / block_size)
         source = self.source.part(dim, first_block * block_bytes, last_block * block_bytes)
         dropped = first_block * block_size
         return Decoded(source, self.type_name, first - dropped, last - dropped)
 
 
 class Transposed(Derived):
+    """The transpose of a matrix."""
+
     def __init__(self, source: Weight) -> None:
-        super().__init__(source, (), source.dtype, source.shape[::-1])
+        super().__init__(source, settings=(), dtype=source.dtype, shape=source.shape[::-1])
 
     def read(self) -> Array:
         return np.ascontiguousarray(self.source.read().T)
@@ -121,44 +146,58 @@ class Transposed(Derived):
 
 
 class Interleaved(Derived):
-    """Within each run of `size` rows, `ways` equal parts dealt out in turn. With `size / ways` it is undone."""
+    """A weight with its rows reordered: each group of `size` rows is cut into `ways` parts, which are interleaved.
+
+    With size 6 and 2 ways, the rows 0 1 2 3 4 5 become 0 3 1 4 2 5. Doing it again with `size // ways` ways undoes it.
+    """
 
     def __init__(self, source: Weight, size: int, ways: int) -> None:
-        super().__init__(source, (size, ways), source.dtype, source.shape)
+        super().__init__(source, settings=(size, ways), dtype=source.dtype, shape=source.shape)
+        self._size = size
+        self._ways = ways
 
     def read(self) -> Array:
-        (size, ways), rows = self.settings, self.source.read()
-        return rows.reshape(-1, ways, size // ways, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        rows = self.source.read()
+        groups = rows.reshape(-1, self._ways, self._size // self._ways, *rows.shape[1:])
+        return groups.swapaxes(1, 2).reshape(rows.shape)
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
-        size = self.settings[0]
-        if dim or not (start % size or stop % size):
+        size = self._size
+        cuts_a_group = dim == 0 and (start % size or stop % size)
+        if not cuts_a_group:
             return super().part(dim, start, stop)
-        first = start - start % size
-        return in_memory(super().part(0, first, stop + -stop % size)).part(0, start - first, stop - first)
+        # Read the whole groups that the slice touches, and slice those.
+        first = start // size * size
+        last = math.ceil(stop / size) * size
+        return in_memory(super().part(0, first, last)).part(0, start - first, stop - first)
 
 
+# The classes by name, for rebuilding a weight that another process has sent.
 DERIVED: dict[str, Any] = {
     kind.__name__: kind for kind in (Packed, Quantized, Dequantized, Decoded, Transposed, Interleaved)
 }
 
 
 def origin(weight: Weight) -> Weight:
+    """Return the weight in memory or in a file from which this one is derived."""
     return origin(weight.source) if isinstance(weight, Derived) else weight
 
 
 def in_memory(weight: Weight) -> Weight:
+    """Read a weight now, and return an equal one that is held in memory."""
     held = ArrayWeight(weight.read())
     return Packed(held, weight.dtype) if weight.dtype in dtypes.BLOCKS else held
 
 
 class Joined(Weight):
-    """Weights side by side."""
+    """The concatenation of several weights along one dimension."""
 
     def __init__(self, parts: list[Weight], dim: int) -> None:
-        shape = parts[0].shape
-        super().__init__(parts[0].dtype, (*shape[:dim], sum(part.shape[dim] for part in parts), *shape[dim + 1 :]))
-        self._parts, self._dim = parts, dim
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        super().__init__(parts[0].dtype, tuple(shape))
+        self._parts = parts
+        self._dim = dim
 
     def read(self) -> Array:
         return np.concatenate([part.read() for part in self._parts], self._dim)

@@ -1,4 +1,4 @@
-"""The special and added tokens, which up to three files beside tokenizer.json describe."""
+"""Reading a tokenizer's special and added tokens, which up to three files besides tokenizer.json describe."""
 
 import warnings
 from collections.abc import Mapping
@@ -15,19 +15,23 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class AddedTokens(NamedTuple):
-    """Each token is an AddedToken of the tokenizers library."""
+    """The tokens that a model's files add to its vocabulary. Each is an AddedToken of the tokenizers library."""
 
-    named: dict[str, Any]  # under keys such as eos_token
+    named: dict[str, Any]  # the special tokens that have a key, such as eos_token
     unnamed: list[Any]  # the other special tokens
-    numbered: dict[int, Any]
+    numbered: dict[int, Any]  # the tokens whose id the files give
 
     def add_to(self, tokenizer: Any, vocabulary_size: int | None, model: str) -> None:
-        """New tokens that the model has no embedding for are left out, so their texts are cut like any other."""
+        """Add the tokens to a tokenizer, in the order that transformers uses.
+
+        A new token for which the model has no embedding is left out, so its text is tokenized like any other text.
+        """
         named_texts = {token.content for token in self.named.values()}
 
         def add(token: Any) -> None:
             is_new = tokenizer.token_to_id(token.content) is None
-            if is_new and vocabulary_size is not None and tokenizer.get_vocab_size() >= vocabulary_size:
+            is_full = vocabulary_size is not None and tokenizer.get_vocab_size() >= vocabulary_size
+            if is_new and is_full:
                 return
             if token.content in named_texts:
                 token.special = True
@@ -36,7 +40,8 @@ class AddedTokens(NamedTuple):
         numbered = tokenizer.get_added_tokens_decoder() | self.numbered
         for number, token in sorted(numbered.items()):
             add(token)
-            if (actual := tokenizer.token_to_id(token.content)) not in (number, None):
+            actual = tokenizer.token_to_id(token.content)
+            if actual is not None and actual != number:
                 warnings.warn(
                     f"{model}: its files give the added token {token.content!r:.60} the number {number}, but it gets "
                     f"{actual}, as in transformers; the tokenizer's files may not belong together",
@@ -50,7 +55,7 @@ class AddedTokens(NamedTuple):
 
 
 def read_added_tokens(files: ModelFiles, config: Settings, defaults: Mapping[str, str]) -> AddedTokens:
-    """`config` is tokenizer_config.json, and `defaults` are the named tokens of the tokenizer's class."""
+    """Read the tokens. `config` is tokenizer_config.json, and `defaults` are the named tokens of its class."""
     named: dict[str, Any] = dict.fromkeys(_STANDARD_KEYS)
     named |= {key: _token(text, config, key) for key, text in defaults.items()}
     named |= _named_tokens(config)
@@ -70,12 +75,14 @@ def read_added_tokens(files: ModelFiles, config: Settings, defaults: Mapping[str
 
 
 def _named_tokens(settings: Settings) -> dict[str, Any]:
-    """A null takes a token away, so it is kept as None."""
+    """Return the special tokens by key. A null is kept as None, because it removes a default token."""
     tokens = {}
     for key, value in settings.values.items():
-        if key in _STANDARD_KEYS or (key.endswith("_token") and isinstance(value, str | dict)):
+        is_custom_token = key.endswith("_token") and isinstance(value, str | dict)
+        if key in _STANDARD_KEYS or is_custom_token:
             tokens[key] = None if settings.raw(key) in (None, "") else _token(value, settings, key)
-    if isinstance(extra := settings.raw("extra_special_tokens"), dict):
+    extra = settings.raw("extra_special_tokens")
+    if isinstance(extra, dict):
         tokens |= {key: _token(value, settings, "extra_special_tokens") for key, value in extra.items()}
     return tokens
 
@@ -88,6 +95,7 @@ def _unnamed_tokens(settings: Settings) -> list[Any]:
 
 
 def _read_decoder(config: Settings) -> dict[int, Any]:
+    """Return the tokens of added_tokens_decoder, by id."""
     key = "added_tokens_decoder"
     entries = config.get(key, dict)
     if not all(number.isdecimal() and len(number) < 10 for number in entries):
@@ -96,6 +104,7 @@ def _read_decoder(config: Settings) -> dict[int, Any]:
 
 
 def _read_added_tokens_file(files: ModelFiles, special_texts: set[str]) -> dict[int, Any]:
+    """Return the tokens of added_tokens.json, by id."""
     settings = files.settings("added_tokens.json")
     tokens = {}
     for text, number in settings.values.items():
@@ -106,11 +115,13 @@ def _read_added_tokens_file(files: ModelFiles, special_texts: set[str]) -> dict[
 
 
 def _token(value: Any, settings: Settings, key: str, *, special: bool = True) -> Any:
-    """From a text, or from an object with the text under content."""
+    """Make an AddedToken from a string, or from an object with the string under "content". `key` is for errors."""
     fields = value if isinstance(value, dict) else {"content": value}
     text = fields.get("content")
     flags = {"special": special} | {flag: fields[flag] for flag in _FLAGS if fields.get(flag) is not None}
-    if not isinstance(text, str) or not is_unicode(text) or not all(type(flag) is bool for flag in flags.values()):
+    has_valid_text = isinstance(text, str) and is_unicode(text)
+    has_valid_flags = all(type(flag) is bool for flag in flags.values())
+    if not (has_valid_text and has_valid_flags):
         raise settings.invalid(key, "made of tokens: each a string, or an object with content and true or false flags")
     flags.setdefault("normalized", not flags["special"])
     return tokenizers_module().AddedToken(text, **flags)

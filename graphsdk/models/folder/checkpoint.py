@@ -1,4 +1,4 @@
-"""A folder, or a model on the hub, as a checkpoint."""
+"""The checkpoint of a model in a folder, or on Hugging Face's hub."""
 
 import dataclasses
 import functools
@@ -17,12 +17,16 @@ from graphsdk.support.files import PathLike
 
 
 class FolderCheckpoint(Checkpoint):
-    """Weights are downloaded only when they are first needed, so a model that cannot be built costs nothing."""
+    """A model in the layout of transformers.
+
+    Weights are downloaded only when they are first needed, so a model that is not supported is refused before that.
+    """
 
     def __init__(self, model: PathLike, revision: str | None = None) -> None:
         super().__init__(model, "config.json")
         self._root = open_files(model, revision)
-        self.path, self.commit = self._root.root, self._root.commit
+        self.path = self._root.root
+        self.commit = self._root.commit
         self._modules = sentences.read_modules(self._root)
         self._files = sentences.transformer_files(self._root, self._modules)
         self.settings = read_config(self._files)
@@ -47,7 +51,7 @@ class FolderCheckpoint(Checkpoint):
         return [name for name in self._tensors if not weights.is_harmless(name)]
 
     def check_all_used(self) -> None:
-        """Only warn: transformers too loads such a model, and gives the same numbers."""
+        """Warn of unused keys and tensors. They are no error, since transformers ignores them too."""
         self.settings.warn_of_unread(harmless_keys(self.config["model_type"]))
         if unused := self.unused_tensors():
             warnings.warn(

@@ -1,18 +1,18 @@
-"""What is particular to config.json: its other spellings, its defaults, and the keys that change no number."""
+"""Reading config.json: its alternative spellings, its defaults, and the keys that do not affect the results."""
 
 from graphsdk.errors import ModelError
 from graphsdk.models.folder.files import ModelFiles
 from graphsdk.models.folder.generation import GENERATION_KEYS
 from graphsdk.models.settings import Settings
 
-# transformers' values for absent keys. The builders state the other defaults, and tensors must confirm the sizes.
+# transformers' values for absent keys. The other defaults are in the modules that build each family's graph.
 _DEFAULTS = {
     "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
     "qwen2": {"max_position_embeddings": 32768},
     "gpt2": {"n_positions": 1024, "eos_token_id": 50256},
     "bert": {"max_position_embeddings": 512},
 }
-# Where both spellings are given, transformers takes the first.
+# GPT-2 has its own names for these keys. If a file has both, transformers takes the common one.
 _GPT2_SPELLINGS = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
@@ -20,6 +20,7 @@ _GPT2_SPELLINGS = {
     "num_hidden_layers": "n_layer",
 }
 
+# The groups of keys that can be ignored without a warning.
 _PROVENANCE = """
     _commit_hash _name_or_path architectures is_llama_config model_name name_or_path transformers_version
     unsloth_fixed unsloth_version
@@ -40,7 +41,7 @@ _EXECUTION = """
     prefix reorder_and_upcast_attn return_dict task_specific_params tf_legacy_loss torch_dtype torchscript
     transformers.js_config use_bfloat16
 """
-# transformers 4 could write these for every model. The builders refuse them where they have an effect.
+# transformers 4 could write these for every model. A family in which they have an effect refuses them itself.
 _OF_OTHER_FAMILIES = "add_cross_attention is_decoder pruned_heads tie_encoder_decoder"
 _READ_ELSEWHERE = "sep_token_id tie_word_embeddings tokenizer_class transformers_weights"
 _GROUPS = (_PROVENANCE, _TRAINING, _OTHER_HEADS, _EXECUTION, _OF_OTHER_FAMILIES, _READ_ELSEWHERE)
@@ -55,6 +56,7 @@ _HARMLESS_IN_FAMILY = {
 
 
 def read_config(files: ModelFiles) -> Settings:
+    """Return the settings of config.json, with its defaults filled in."""
     if files.has("adapter_config.json"):
         raise ModelError(
             f"{files.model} has an adapter ({files.place('adapter_config.json')}), which graphsdk cannot apply; "
@@ -65,7 +67,8 @@ def read_config(files: ModelFiles) -> Settings:
     family = config.raw("model_type")
     if family == "gpt2":
         for common_key, own_key in _GPT2_SPELLINGS.items():
-            if size := config.get(common_key, int, None):
+            size = config.get(common_key, int, None)
+            if size is not None:
                 config.values[own_key] = size
     for key, value in _DEFAULTS.get(str(family), {}).items():
         config.values.setdefault(key, value)
@@ -73,4 +76,5 @@ def read_config(files: ModelFiles) -> Settings:
 
 
 def harmless_keys(family: str) -> set[str]:
+    """Return the keys of config.json that do not affect the results of this family of models."""
     return _HARMLESS | _HARMLESS_IN_FAMILY[family]

@@ -1,4 +1,4 @@
-"""A model's files by name, whether they lie in a folder or are still on the hub."""
+"""Access to a model's files by name, whether they are in a folder or have yet to be downloaded."""
 
 import dataclasses
 import glob
@@ -30,22 +30,22 @@ _SMALL_FILES = (
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
-    """One directory of a model. From the hub, its small files are there at once, and others after `fetch`."""
+    """One directory of a model. For a model on the hub, the small files are downloaded first, and others by `fetch`."""
 
     model: str  # as the user named it
     root: Path
-    commit: str | None = None  # on the hub; all files come from it, even if the branch moves meanwhile
+    commit: str | None = None  # All downloads come from this commit, even if the branch moves meanwhile.
     directory: PurePosixPath = dataclasses.field(default_factory=PurePosixPath)  # within the root
 
     def path(self, name: str) -> Path:
         return self.root / self.directory / name
 
     def place(self, name: str) -> str:
-        """A file's name within the model."""
+        """Return a file's path relative to the model's root, as messages and the hub name it."""
         return str(self.directory / name)
 
     def has(self, name: str) -> bool:
-        """A broken link counts, so that reading it fails and what it should say is not passed over."""
+        """Return whether a file exists. A broken link counts, so that reading it fails instead of being skipped."""
         return os.path.lexists(self.path(name))
 
     def fetch(self, *names: str) -> None:
@@ -54,15 +54,16 @@ class ModelFiles:
             self._download([glob.escape(self.place(name)) for name in names])
 
     def subdirectory(self, name: str) -> "ModelFiles":
-        """Its files whose names end in config.json are there already."""
+        """Return a directory within this one. Its files whose names end in config.json are downloaded already."""
         return dataclasses.replace(self, directory=self.directory / name)
 
     def fetch_small_files(self) -> None:
+        """Download the settings and the tokenizer of this directory."""
         self._download([f"{glob.escape(str(self.directory))}/{pattern}" for pattern in _SMALL_FILES])
 
     def _download(self, patterns: list[str]) -> None:
         if self.commit is not None:
-            # The library complains if nothing matches, so files that are here already go with them.
+            # huggingface_hub complains if no file matches, so a pattern that always matches is added.
             hub.download(self.model, self.commit, [*patterns, "*config.json"])
 
     def text(self, name: str) -> str:
@@ -78,7 +79,7 @@ class ModelFiles:
             raise FileError(f"{self.path(name)} is not JSON: {error}") from None
 
     def settings(self, name: str, *, required: bool = False) -> Settings:
-        """The object in a JSON file. It is empty if the file is absent."""
+        """Return the settings in a JSON file. They are empty if the file is absent and not required."""
         values = self.json(name) if required or self.has(name) else {}
         if not isinstance(values, dict):
             raise FileError(f"{self.path(name)} must hold a JSON object")
@@ -86,17 +87,20 @@ class ModelFiles:
 
 
 def is_within_folder(name: object) -> bool:
-    """Whether a path that a model's file gives stays within the model's folder."""
+    """Return whether a path that one of a model's files gives stays within the model's folder."""
     if not isinstance(name, str) or not name.isprintable() or "\\" in name:
         return False
     return not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
 
 
 def open_files(model: PathLike, revision: str | None) -> ModelFiles:
-    name, path = str(model), Path(model).expanduser()
+    """Open a model's folder, or download the small files of the model that has this name on Hugging Face."""
+    name = str(model)
+    path = Path(model).expanduser()
     if path.is_dir():
         return ModelFiles(name, path)
-    if path.exists() or path.suffix == ".gguf" or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix != ".gguf"
+    if path.exists() or not is_hub_name:
         raise ModelError(
             f"{name!r} is neither a model's folder, a GGUF file nor a Hugging Face name such as openai-community/gpt2"
         )

@@ -1,4 +1,4 @@
-"""generation_config.json, or the same keys in config.json where that file is absent."""
+"""Reading generation_config.json, or the same keys from config.json if that file is absent."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _FOLLOWED = """
     bad_words_ids begin_suppress_tokens eos_token_id min_length min_new_tokens no_repeat_ngram_size
     repetition_penalty suppress_tokens
 """
-# These would change even greedy text, unless they have these values.
+# These would change even the result of greedy decoding, so they must be absent or have these values.
 _NOT_IMPLEMENTED = {
     "constraints": None,
     "dola_layers": None,
@@ -27,8 +27,8 @@ _NOT_IMPLEMENTED = {
     "token_healing": False,
     "watermarking_config": None,
 }
-# The command's flags decide how to search or sample, and how long to go on.
-_LEFT_TO_THE_FLAGS = """
+# The caller's options decide how to search or sample, and how many tokens to generate.
+_LEFT_TO_THE_CALLER = """
     do_sample epsilon_cutoff eta_cutoff max_length max_new_tokens max_time min_p num_beams num_return_sequences
     penalty_alpha temperature top_h top_k top_p typical_p
 """
@@ -41,12 +41,14 @@ _HARMLESS = """
     prefill_chunk_size prompt_lookup_num_tokens remove_invalid_values return_dict_in_generate target_lookbehind
     transformers_version trust_remote_code use_cache
 """
-GENERATION_KEYS = {*f"{_FOLLOWED} {_LEFT_TO_THE_FLAGS} {_ONLY_WITH_BEAMS} {_HARMLESS}".split(), *_NOT_IMPLEMENTED}
+_GROUPS = (_FOLLOWED, _LEFT_TO_THE_CALLER, _ONLY_WITH_BEAMS, _HARMLESS)
+GENERATION_KEYS = {key for group in _GROUPS for key in group.split()} | set(_NOT_IMPLEMENTED)
 
 
 def end_tokens(files: ModelFiles, config: Settings) -> list[int]:
-    own = files.settings(_FILE)
-    settings = own if "eos_token_id" in own.values else config
+    """Return the ids of the tokens at which generation stops."""
+    generation_config = files.settings(_FILE)
+    settings = generation_config if "eos_token_id" in generation_config.values else config
     value = settings.raw("eos_token_id")
     if value is None:
         return []
@@ -57,6 +59,7 @@ def end_tokens(files: ModelFiles, config: Settings) -> list[int]:
 
 
 def token_rules(files: ModelFiles, config: Settings) -> TokenRules:
+    """Return the rules for choosing tokens, and refuse the settings that graphsdk cannot follow."""
     settings = config
     if files.has(_FILE):
         settings = files.settings(_FILE)
@@ -64,27 +67,28 @@ def token_rules(files: ModelFiles, config: Settings) -> TokenRules:
     settings.refuse(**_NOT_IMPLEMENTED)
     vocabulary_size = config.get("vocab_size", int)
 
-    def checked(key: str, tokens: Any) -> list[int]:
+    def checked_ids(key: str, tokens: Any) -> list[int]:
         if not isinstance(tokens, list) or not all(type(token) is int and token >= 0 for token in tokens):
             raise settings.invalid(key, "made of lists of token numbers")
         return tokens
 
-    def known_tokens(key: str) -> list[int]:
-        return [token for token in checked(key, settings.get(key, list, [])) if token < vocabulary_size]
+    def ids_in_vocabulary(key: str) -> list[int]:
+        return [token for token in checked_ids(key, settings.get(key, list, [])) if token < vocabulary_size]
 
     def count(key: str) -> int:
         return 0 if settings.raw(key) == 0 else int(settings.get(key, int, 0))
 
     ends = end_tokens(files, config)
-    banned = [checked("bad_words_ids", sequence) for sequence in settings.get("bad_words_ids", list, [])]
+    banned = [checked_ids("bad_words_ids", sequence) for sequence in settings.get("bad_words_ids", list, [])]
     if not all(sequence and max(sequence) < vocabulary_size for sequence in banned):
         raise settings.invalid("bad_words_ids", f"made of lists of token numbers below {vocabulary_size}")
-    banned = [sequence for sequence in banned if len(sequence) > 1 or sequence[0] not in ends]  # as in transformers
+    # Like transformers, never ban an end token by itself.
+    banned = [sequence for sequence in banned if len(sequence) > 1 or sequence[0] not in ends]
     return TokenRules(
         repetition_penalty=float(settings.get("repetition_penalty", float, 1)),
         no_repeat_ngram_size=count("no_repeat_ngram_size"),
-        banned_sequences=banned + [[token] for token in known_tokens("suppress_tokens")],
-        banned_at_start=known_tokens("begin_suppress_tokens"),
+        banned_sequences=banned + [[token] for token in ids_in_vocabulary("suppress_tokens")],
+        banned_at_start=ids_in_vocabulary("begin_suppress_tokens"),
         min_length=count("min_length") if settings.raw("min_new_tokens") is None else 0,
         min_new_tokens=count("min_new_tokens"),
     )

@@ -9,7 +9,7 @@ from graphsdk.support.optional import optional_module
 
 
 def download(name: str, revision: str | None, patterns: Sequence[str], *, from_cache: bool = False) -> Path:
-    """Get the files that match, and return their folder in the cache, whose name is that of the commit."""
+    """Download the files that match the patterns, and return their folder in the cache, named after the commit."""
     hub = optional_module("huggingface_hub")
     _turn_telemetry_off()
     try:
@@ -23,12 +23,15 @@ def download(name: str, revision: str | None, patterns: Sequence[str], *, from_c
 
 
 def _turn_telemetry_off() -> None:
-    """Unless the user has set the variable. The library reads it on import, which may have happened already."""
+    """Turn the library's telemetry off, unless the user has set its variable to something else."""
     if os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1") == "1":
+        # The variable is the documented way, but the library reads it on import, which may have happened already.
+        # Setting its undocumented copy covers that case, and does no harm in a release that has no such copy.
         vars(optional_module("huggingface_hub.constants"))["HF_HUB_DISABLE_TELEMETRY"] = True
 
 
 def _cause(error: Exception) -> str:
+    """Explain a failed download in words for the user."""
     if isinstance(error, optional_module("huggingface_hub.errors").RevisionNotFoundError):
         return "the model has no such branch, tag or commit"
     status = getattr(getattr(error, "response", None), "status_code", None)

@@ -1,4 +1,4 @@
-"""The files of sentence-transformers, which say how hidden states become one vector for each text."""
+"""Reading the files of sentence-transformers, which say how hidden states become one vector for each text."""
 
 import dataclasses
 import typing
@@ -32,12 +32,14 @@ _ON_THE_POOLED_VECTOR = {"module_input_name": "sentence_embedding", "module_outp
 
 
 class Module(NamedTuple):
+    """One entry of modules.json: a step from the text to its vector."""
+
     kind: str  # the name of a class of sentence-transformers, such as Pooling, or the whole path of another class
     files: ModelFiles
 
 
 def read_modules(files: ModelFiles) -> list[Module]:
-    """The modules in the order in which they run. A folder that is not of sentence-transformers has none."""
+    """Return the modules in the order in which they run. A folder without modules.json has none."""
     if not files.has(_MODULE_LIST):
         return []
     entries = files.json(_MODULE_LIST)
@@ -46,7 +48,8 @@ def read_modules(files: ModelFiles) -> list[Module]:
     modules = []
     for entry in entries:
         settings = Settings(entry, files.model, _MODULE_LIST)
-        kind, path = settings.get("type", str), settings.get("path", str)
+        kind = settings.get("type", str)
+        path = settings.get("path", str)
         if not is_within_folder(path):
             raise settings.invalid("path", "a directory in the model's own folder")
         settings.warn_of_unread({"idx", "name", "kwargs"})
@@ -57,7 +60,7 @@ def read_modules(files: ModelFiles) -> list[Module]:
 
 
 def transformer_files(files: ModelFiles, modules: list[Module]) -> ModelFiles:
-    """The directory that holds config.json, the weights and the tokenizer."""
+    """Return the directory that holds config.json, the weights and the tokenizer."""
     if not modules:
         return files
     if modules[0].kind != "Transformer":
@@ -68,7 +71,7 @@ def transformer_files(files: ModelFiles, modules: list[Module]) -> ModelFiles:
 
 
 def read_sentence_settings(files: ModelFiles, modules: list[Module], width: int) -> SentenceSettings:
-    """`width` is that of the transformer's hidden states."""
+    """Read all modules' settings. `width` is the size of the transformer's hidden states."""
     if not modules:
         if files.has(_TRANSFORMER_FILES[0]):
             warnings.warn(
@@ -117,21 +120,24 @@ def _unsupported_module(module: Module) -> ModelError:
 
 
 def _read_model_settings(files: ModelFiles) -> tuple[str, int | None]:
-    """The default prompt, and the number of dimensions to keep."""
+    """Return the default prompt, and the number of dimensions to keep."""
     settings = files.settings("config_sentence_transformers.json")
     settings.refuse(model_type="SentenceTransformer")
-    prompts, name = settings.section("prompts"), settings.get("default_prompt_name", str, None)
+    prompts = settings.section("prompts")
+    name = settings.get("default_prompt_name", str, None)
     # sentence-transformers has these two in every model, empty unless the file gives them.
     if name is not None and name not in (*prompts.values, "query", "document"):
         raise settings.invalid("default_prompt_name", "the name of one of its prompts")
     truncate_dim = settings.get("truncate_dim", int, None)
     settings.warn_of_unread({"__version__", "requirements", "similarity_fn_name"})
-    return ("" if name is None else prompts.get(name, str, "")), truncate_dim
+    prompt = "" if name is None else prompts.get(name, str, "")
+    return prompt, truncate_dim
 
 
 def _read_transformer(files: ModelFiles) -> tuple[int | None, bool]:
-    """The most tokens of a text, and whether it is put in lower case."""
-    settings = files.settings(next(filter(files.has, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0]))
+    """Return the largest number of tokens in a text, and whether texts are put in lower case."""
+    existing = [name for name in _TRANSFORMER_FILES if files.has(name)]
+    settings = files.settings(existing[0] if existing else _TRANSFORMER_FILES[0])
     settings.refuse(
         transformer_task="feature-extraction",
         modality_config={"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
@@ -154,17 +160,18 @@ def _read_transformer(files: ModelFiles) -> tuple[int | None, bool]:
 
 
 def _tokenizer_limit(files: ModelFiles) -> int | None:
-    """The current layout keeps max_seq_length here."""
+    """Return the tokenizer's limit on a text's length. Newer folders have it in place of max_seq_length."""
     settings = files.settings("tokenizer_config.json")
     key = "model_max_length" if "model_max_length" in settings.values else "max_len"
     value = settings.raw(key)
-    if value is None or (type(value) in (int, float) and value > 1e9):  # transformers writes 1e30 for no limit.
+    is_unlimited = type(value) in (int, float) and value > 1e9  # transformers writes 1e30 for no limit.
+    if value is None or is_unlimited:
         return None
     return int(settings.get(key, int))
 
 
 def _read_pooling(files: ModelFiles) -> tuple[tuple[Pooling, ...], bool]:
-    """The modes, and whether the prompt's tokens count."""
+    """Return the pooling modes, and whether the prompt's tokens are included."""
     settings = files.settings("config.json", required=True)
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag, bool, False)]
     named = settings.raw("pooling_mode")
@@ -180,6 +187,7 @@ def _read_pooling(files: ModelFiles) -> tuple[tuple[Pooling, ...], bool]:
 
 
 def _read_dense(files: ModelFiles, inputs: int) -> DenseLayer:
+    """Read a Dense module that takes vectors of the width `inputs`."""
     settings = files.settings("config.json", required=True)
     settings.refuse(use_residual=False, **_ON_THE_POOLED_VECTOR)
     if settings.get("in_features", int) != inputs:
@@ -194,19 +202,25 @@ def _read_dense(files: ModelFiles, inputs: int) -> DenseLayer:
         shapes["linear.bias"] = (outputs,)
     settings.warn_of_unread()
     tensors = load_files(files, [SINGLE_FILE])
-    if {name: tensor.shape for name, tensor in tensors.items()} != shapes or any(
-        tensor.dtype not in dtypes.FLOATS for tensor in tensors.values()
-    ):
+    stored_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    are_floats = all(tensor.dtype in dtypes.FLOATS for tensor in tensors.values())
+    if stored_shapes != shapes or not are_floats:
         wanted = " and ".join(f"{name} {dims.show(shape)}" for name, shape in shapes.items())
         raise ModelError(
             f"{files.model}: {settings.place} calls for exactly {wanted}, in floats, "
             f"but {files.place(SINGLE_FILE)} holds something else; get the model again"
         )
-    return DenseLayer(str(files.directory), tensors["linear.weight"], tensors.get("linear.bias"), activation)
+    return DenseLayer(
+        name=str(files.directory),
+        weight=tensors["linear.weight"],
+        bias=tensors.get("linear.bias"),
+        activation=activation,
+    )
 
 
 def _check_normalize(files: ModelFiles, transformer: ModelFiles) -> None:
-    if files != transformer:  # It may have no directory of its own, and config.json is then the transformer's.
+    # The module may have no directory of its own. The config.json there is then the transformer's.
+    if files != transformer:
         settings = files.settings("config.json")
         settings.refuse(**_ON_THE_POOLED_VECTOR)
         settings.warn_of_unread()

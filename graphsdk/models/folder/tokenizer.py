@@ -1,4 +1,4 @@
-"""A folder's tokenizer and chat template, put together from its files as transformers does."""
+"""Building a folder's tokenizer and chat template from its files, in the way that transformers does."""
 
 import functools
 import re
@@ -14,11 +14,13 @@ from graphsdk.models.settings import Settings
 from graphsdk.support.files import read_bytes
 
 _MAX_TOKENIZER_BYTES = 256 << 20
-_WHOLE_FILE = "tokenizer.json"
-_LEFT_TRUNCATION = rb'"truncation"\s*:\s*\{[^}]{0,200}"direction"\s*:\s*"Left"'  # Parsing the file would be slow.
+_TOKENIZER_JSON = "tokenizer.json"
+# This one setting is searched for in tokenizer.json, because parsing the file would be slow.
+_LEFT_TRUNCATION = rb'"truncation"\s*:\s*\{[^}]{0,200}"direction"\s*:\s*"Left"'
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "PythonBackend", "TokenizersBackend")  # They take tokenizer.json as it is.
 _CLASS_OF_FAMILY = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}
 
+# The groups of keys in tokenizer_config.json that can be ignored without a warning.
 _PROVENANCE = """
     _commit_hash _from_auto backend files_loaded from_slow full_tokenizer_file init_inputs is_local local_files_only
     merges_file name_or_path processor_class revision special_tokens_map_file tokenizer_file trust_remote_code use_fast
@@ -38,37 +40,43 @@ _HARMLESS = set(f"{_PROVENANCE} {_BATCHING} {_OF_OTHER_CLASSES} {_CHAT}".split()
 
 
 class FolderTokenizer:
+    """The tokenizer files of one folder. `config` is the folder's config.json."""
+
     def __init__(self, files: ModelFiles, config: Settings) -> None:
         self._files = files
         self._config = config
         self._settings = files.settings("tokenizer_config.json")
 
     def build(self) -> Any:
-        """A new Tokenizer of the tokenizers library."""
+        """Return a new Tokenizer of the tokenizers library."""
         self._settings.refuse(fast_tokenizer_files=None, fix_mistral_regex=False)
-        has_whole_file = self._whole_file is not None
-        if self._whole_file is not None:
-            tokenizer = parse_tokenizer(self._whole_file, self._files.path(_WHOLE_FILE))
+        if self._tokenizer_json is not None:
+            tokenizer = parse_tokenizer(self._tokenizer_json, self._files.path(_TOKENIZER_JSON))
         else:
             tokenizer = self._from_vocabulary_files()
-        rebuilt = self._class if self._class and self._fits(self._class, tokenizer) else None
-        if rebuilt:
-            rebuilt.set_steps(tokenizer, self._settings)
+
+        applied_class = None
+        if self._class is not None and self._fits(self._class, tokenizer):
+            applied_class = self._class
+            applied_class.set_steps(tokenizer, self._settings)
         elif self._class_name not in _PLAIN_CLASSES:
             warnings.warn(
                 f"{self._files.model}: graphsdk cannot rebuild its tokenizer_class {self._class_name:.60} and takes "
-                f"{_WHOLE_FILE} as it is, so transformers may cut some texts differently",
+                f"{_TOKENIZER_JSON} as it is, so transformers may tokenize some texts differently",
                 stacklevel=2,
             )
         self._tokens.add_to(tokenizer, self._config.get("vocab_size", int, None), self._files.model)
-        ends = {end: self._settings.get(f"add_{end}_token", bool, None) for end in ("bos", "eos")}
-        if rebuilt is BERT:
-            tokenizer.model.unk_token = self._required_token(tokenizer, "unk_token")[0]
+
+        adds_bos = self._settings.get("add_bos_token", bool, None)
+        adds_eos = self._settings.get("add_eos_token", bool, None)
+        if applied_class is BERT:
+            tokenizer.model.unk_token, _ = self._required_token(tokenizer, "unk_token")
             self._set_template(tokenizer, first="cls_token", last="sep_token")
-        elif has_whole_file:
-            self._warn_of_other_ends(tokenizer, ends)
+        elif self._tokenizer_json is not None:
+            self._warn_if_template_differs(tokenizer, {"bos": adds_bos, "eos": adds_eos})
         else:
-            first, last = (f"{end}_token" if is_added else None for end, is_added in ends.items())
+            first = "bos_token" if adds_bos else None
+            last = "eos_token" if adds_eos else None
             self._set_template(tokenizer, first=first, last=last)
         tokenizer.encode_special_tokens = self._settings.get("split_special_tokens", bool, False)
         self._warn_of_unread_keys(tokenizer)
@@ -78,14 +86,15 @@ class FolderTokenizer:
         return {key: token.content for key, token in self._tokens.named.items()}
 
     def truncates_left(self) -> bool:
-        """Whether a text that is too long loses its start, and not its end."""
-        is_left_in_whole_file = re.search(_LEFT_TRUNCATION, self._whole_file or b"")
-        side = self._settings.get("truncation_side", str, "left" if is_left_in_whole_file else "right")
+        """Return whether a text that is too long loses its start, and not its end."""
+        default = "left" if re.search(_LEFT_TRUNCATION, self._tokenizer_json or b"") else "right"
+        side = self._settings.get("truncation_side", str, default)
         if side not in ("left", "right"):
             raise self._settings.invalid("truncation_side", "left or right")
         return bool(side == "left")
 
     def chat_template(self) -> str | None:
+        """Return the default chat template from the first file that has one, or None."""
         self._settings.refuse(sanitize_control_tokens=False)
         for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
             if self._files.has(name):
@@ -103,23 +112,24 @@ class FolderTokenizer:
         return template
 
     @functools.cached_property
-    def _whole_file(self) -> bytes | None:
-        if not self._files.has(_WHOLE_FILE):
+    def _tokenizer_json(self) -> bytes | None:
+        if not self._files.has(_TOKENIZER_JSON):
             return None
-        return read_bytes(self._files.path(_WHOLE_FILE), "tokenizer", _MAX_TOKENIZER_BYTES)
+        return read_bytes(self._files.path(_TOKENIZER_JSON), "tokenizer", _MAX_TOKENIZER_BYTES)
 
     @property
     def _is_byte_level(self) -> bool:
-        return self._whole_file is not None and b'"ByteLevel"' in self._whole_file
+        return self._tokenizer_json is not None and b'"ByteLevel"' in self._tokenizer_json
 
     @functools.cached_property
     def _class_name(self) -> str:
+        """The name of the tokenizer class that transformers would use."""
         family = self._config.get("model_type", str, None)
         declared = self._settings.get("tokenizer_class", str, None) or self._config.get("tokenizer_class", str, None)
         if declared is None or family == "qwen2":  # transformers does not trust what a qwen2 model declares.
             return _CLASS_OF_FAMILY.get(family, _PLAIN_CLASSES[0])
         name = str(declared).removesuffix("Fast")
-        if REBUILT_CLASSES.get(name) is LLAMA and self._is_byte_level:  # a common mistake, which transformers mends
+        if REBUILT_CLASSES.get(name) is LLAMA and self._is_byte_level:  # transformers corrects this common mistake.
             return _PLAIN_CLASSES[0]
         return name
 
@@ -132,13 +142,13 @@ class FolderTokenizer:
         return read_added_tokens(self._files, self._settings, self._class.special_tokens if self._class else {})
 
     def _fits(self, kind: TokenizerClass, tokenizer: Any) -> bool:
-        """A class's steps would garble a vocabulary of another kind."""
-        if self._whole_file is None:
+        """Return whether the class is made for this kind of vocabulary. Its steps would garble any other kind."""
+        if self._tokenizer_json is None:
             return True
         return type(tokenizer.model).__name__ == kind.model and self._is_byte_level == kind.is_byte_level
 
     def _from_vocabulary_files(self) -> Any:
-        """Older folders have these in place of tokenizer.json."""
+        """Build the tokenizer from vocab.txt, or vocab.json and merges.txt, which older folders have."""
         library = tokenizers_module()
         names = ["vocab.txt"] if self._class is BERT else ["vocab.json", "merges.txt"]
         is_readable = self._class not in (None, LLAMA)
@@ -146,7 +156,7 @@ class FolderTokenizer:
             self._files.fetch(*names)
         if not is_readable or not all(map(self._files.has, names)):
             raise ModelError(
-                f"{self._files.model} has no {self._files.place(_WHOLE_FILE)}; "
+                f"{self._files.model} has no {self._files.place(_TOKENIZER_JSON)}; "
                 "load its tokenizer in transformers, and write it into the folder with save_pretrained"
             )
         model = library.models.WordPiece if self._class is BERT else library.models.BPE
@@ -156,6 +166,7 @@ class FolderTokenizer:
             raise ModelError(f"{self._files.model}: cannot read {' and '.join(names)}: {error}") from None
 
     def _required_token(self, tokenizer: Any, key: str) -> tuple[str, int]:
+        """Return the text and the id of a special token that must be in the vocabulary."""
         text = self.special_tokens().get(key)
         number = None if text is None else tokenizer.token_to_id(text)
         if text is None or number is None:
@@ -171,21 +182,21 @@ class FolderTokenizer:
         template = list(filter(None, (first, "$A", last)))
         tokenizer.post_processor = tokenizers_module().processors.TemplateProcessing(template, special_tokens=tokens)
 
-    def _warn_of_other_ends(self, tokenizer: Any, ends: dict[str, bool | None]) -> None:
-        """The template in tokenizer.json overrides add_bos_token and add_eos_token."""
-        framing = tokenizer.encode("").ids
+    def _warn_if_template_differs(self, tokenizer: Any, ends: dict[str, bool | None]) -> None:
+        """Warn if add_bos_token or add_eos_token disagrees with tokenizer.json, whose template overrides them."""
+        added_ids = tokenizer.encode("").ids
         for end, is_asked_for in ends.items():
             text = self.special_tokens().get(f"{end}_token")
             if is_asked_for is None or text is None:
                 continue
             number = tokenizer.token_to_id(text)
-            is_added = number in framing
+            is_added = number in added_ids
             if is_added:
-                framing.remove(number)  # One token may serve as both.
+                added_ids.remove(number)  # One token may serve as both.
             if is_added != is_asked_for:
                 warnings.warn(
-                    f"{self._files.model}: add_{end}_token in {self._settings.place} disagrees with {_WHOLE_FILE}; "
-                    f"like transformers, graphsdk follows {_WHOLE_FILE}",
+                    f"{self._files.model}: add_{end}_token in {self._settings.place} disagrees with {_TOKENIZER_JSON}; "
+                    f"like transformers, graphsdk follows {_TOKENIZER_JSON}",
                     stacklevel=2,
                 )
 

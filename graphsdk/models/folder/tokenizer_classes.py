@@ -1,7 +1,8 @@
-"""The tokenizer classes that transformers builds anew.
+"""The tokenizer classes whose steps transformers rebuilds, instead of reading them from tokenizer.json.
 
-For these it takes only the vocabulary, the merges and the template of special tokens from tokenizer.json. The other
-steps are fixed by the class and by keys of tokenizer_config.json, so the same is done here.
+For these classes it takes only the vocabulary, the merges and the template of special tokens from that file. The
+normalizer, the pre-tokenizer and the decoder follow from the class and from tokenizer_config.json. graphsdk does the
+same, so that it gets the same tokens.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,20 +19,27 @@ _QWEN2_WORDS = (
 
 
 class TokenizerClass(NamedTuple):
+    """What graphsdk knows of one tokenizer class of transformers."""
+
     model: str  # the kind of model in tokenizer.json that it is made for
     is_byte_level: bool
-    special_tokens: Mapping[str, str]  # for keys that the files do not have
-    set_steps: Callable[[Any, Settings], None]
+    special_tokens: Mapping[str, str]  # the defaults, for keys that the files do not have
+    set_steps: Callable[[Any, Settings], None]  # It sets a tokenizer's normalizer, pre-tokenizer and decoder.
 
 
 def _set_llama_steps(tokenizer: Any, settings: Settings) -> None:
     library = tokenizers_module()
     _reset_bpe(tokenizer, byte_fallback=True)
-    adds_space, is_legacy = settings.get("add_prefix_space", bool, True), settings.get("legacy", bool, False)
-    # A legacy tokenizer adds a space after each special token too, and not only at the start of the text.
-    where = "always" if is_legacy else "first"
+    adds_space = settings.get("add_prefix_space", bool, True)
+    is_legacy = settings.get("legacy", bool, False)
+    if not adds_space:
+        prepend_scheme = "never"
+    elif is_legacy:
+        prepend_scheme = "always"  # This adds a space after each special token too.
+    else:
+        prepend_scheme = "first"
     tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = library.pre_tokenizers.Metaspace(_SPACE, where if adds_space else "never", split=False)
+    tokenizer.pre_tokenizer = library.pre_tokenizers.Metaspace(_SPACE, prepend_scheme, split=False)
     decoders = library.decoders
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:

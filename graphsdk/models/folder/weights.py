@@ -12,7 +12,7 @@ from graphsdk.models.settings import Settings
 SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
-# The names of the embedding, without the prefix that a model with a head gives it, and of the head tied to it.
+# For each family: the prefix that a model with a head gives its tensors, the embedding, and the head tied to it.
 _TIED_PAIRS = {
     "llama": ("model.", "embed_tokens.weight", "lm_head.weight"),
     "qwen2": ("model.", "embed_tokens.weight", "lm_head.weight"),
@@ -24,11 +24,12 @@ _HEADS_OF_BERT = r"((bert\.)?pooler|cls|classifier|qa_outputs)\..*"
 
 
 def is_harmless(tensor: str) -> bool:
-    """Whether a stored tensor has no part in logits or hidden states."""
+    """Return whether a stored tensor can be ignored, because it affects neither logits nor hidden states."""
     return bool(re.fullmatch(_RECOMPUTED_BUFFERS, tensor) or re.fullmatch(_HEADS_OF_BERT, tensor))
 
 
 def read_tensors(files: ModelFiles, config: Settings) -> dict[str, Weight]:
+    """Return all of a model's tensors by name. A tied embedding that is stored only as the head is renamed."""
     tensors = load_files(files, _weight_files(files, config))
     prefix, embedding, head = _TIED_PAIRS[config.get("model_type", str)]
     has_embedding = embedding in tensors or prefix + embedding in tensors
@@ -39,6 +40,7 @@ def read_tensors(files: ModelFiles, config: Settings) -> dict[str, Weight]:
 
 
 def load_files(files: ModelFiles, names: list[str]) -> dict[str, Weight]:
+    """Return the tensors of these safetensors files, downloading the files if needed."""
     files.fetch(*names)
     for name in names:
         if not files.has(name):
@@ -50,9 +52,10 @@ def load_files(files: ModelFiles, names: list[str]) -> dict[str, Weight]:
 
 
 def _weight_files(files: ModelFiles, config: Settings) -> list[str]:
+    """Return the names of the files that hold the weights."""
     name = config.get("transformers_weights", str, None)
     if name is None:
-        # Saving one file over several leaves their index behind, so the one file goes first.
+        # Saving a model as one file over a sharded one leaves the old index behind, so the single file is preferred.
         files.fetch(SINGLE_FILE)
         name = _INDEX if files.has(_INDEX) and not files.has(SINGLE_FILE) else SINGLE_FILE
     elif not is_within_folder(name) or not name.endswith((".safetensors", ".safetensors.index.json")):

@@ -1,1 +1,1 @@
-"""Models in GGUF files, as llama.cpp has them."""
+"""Reading and writing models in GGUF files, with the keys and tensor names that llama.cpp uses."""

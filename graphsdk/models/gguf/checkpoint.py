@@ -1,4 +1,4 @@
-"""A GGUF file as a checkpoint. Each of its keys and tensors is followed, known to be harmless, or named."""
+"""The checkpoint of a model in a GGUF file."""
 
 import warnings
 from typing import Any
@@ -10,38 +10,43 @@ from graphsdk.formats.gguf.files import read_gguf
 from graphsdk.ir import ArrayWeight, Weight, dtypes
 from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
-from graphsdk.models.gguf import architecture, extensions, keys, layout, sentences, token_rules, vocabulary
+from graphsdk.models.gguf import architecture, extensions, layout, sentences, token_rules, vocabulary_keys
 from graphsdk.models.gguf.end_tokens import end_tokens_of
+from graphsdk.models.gguf.vocabulary import tokenizer_of
 from graphsdk.models.sampling import TokenRules
-from graphsdk.models.settings import name_some
+from graphsdk.models.settings import GGUF_PLACE, Settings, name_some
 from graphsdk.support.files import PathLike
 
-# These say where a file came from and how it was made. Its advice on sampling is left to the command's flags.
+# These keys say where a file came from and how it was made. Their advice on sampling is left to the caller's options.
 _HARMLESS_PREFIXES = ("general.", "quantize.")
 _CLASSIFIER_PREFIX = "cls."
 
 
 class GgufCheckpoint(Checkpoint):
+    """A model in a GGUF file. Each key and tensor is followed, known to be harmless, or reported by name."""
+
     def __init__(self, model: PathLike) -> None:
-        super().__init__(model, "its metadata")
+        super().__init__(model, GGUF_PLACE)
         self.file = read_gguf(self.path)
-        self.config, unknown_keys = architecture.read_config(self.name, self.file)
+        self._metadata = Settings(self.file.fields, self.name, GGUF_PLACE)  # under GGUF's keys, unlike `settings`
+        self.config, unknown_keys = architecture.read_config(self._metadata, self.file)
         self._is_bert = self.config["model_type"] == "bert"
-        self._vocabulary = vocabulary.read_vocabulary(self.name, self.file.fields)
-        extensions.check_extensions(self.name, self.file.fields)
+        self._vocabulary = vocabulary_keys.read_vocabulary(self._metadata)
+        extensions.check_extensions(self._metadata)
         self._sentence_settings = SentenceSettings()
         if self._is_bert:
-            self._sentence_settings = sentences.read_settings(self.name, self.file.fields)
+            self._sentence_settings = sentences.read_settings(self._metadata)
         self._check_token_count()
         self._check_rope_factors()
         self._warn_of_unknown_keys(unknown_keys)
 
     def _check_token_count(self) -> None:
-        count, rows = len(self._vocabulary.get("tokens", ())), self.config["vocab_size"]
+        count = len(self._vocabulary.get("tokens", ()))
+        rows = self.config["vocab_size"]
         if layout.EMBEDDING in self.file.tensors and count > rows:
             raise ModelError(
-                f"{self.name}: {vocabulary.PREFIX}tokens has {count} tokens, but the model's vocab_size is {rows}; "
-                "get the file again"
+                f"{self.name}: {vocabulary_keys.PREFIX}tokens has {count} tokens, "
+                f"but the model's vocab_size is {rows}; get the file again"
             )
 
     def _check_rope_factors(self) -> None:
@@ -55,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
     def _warn_of_unknown_keys(self, unknown_architecture_keys: list[str]) -> None:
         accounted_for = (*_HARMLESS_PREFIXES, f"{self.config['model_type']}.", extensions.PREFIX)
         others = [key for key in self.file.fields if not key.startswith(accounted_for)]
-        unknown = unknown_architecture_keys + [key for key in others if not vocabulary.is_known_key(key)]
+        unknown = unknown_architecture_keys + [key for key in others if not vocabulary_keys.is_known_key(key)]
         if unknown:
             warnings.warn(
                 f"{self.name} has keys that graphsdk does not know and does not follow: {name_some(unknown)}. "
@@ -70,11 +75,11 @@ class GgufCheckpoint(Checkpoint):
         return layout.reordered(self.config, stored_name, self.file.tensors[stored_name], to_file=False)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
-        """Errors name a tensor as the file does."""
+        """Return a checked tensor as the base class does, but name it in errors as the file does."""
         stored_name = layout.tensor_name(self.config, name) or name
         stored = self.file.tensors.get(stored_name)
         if stored is None and not self._is_bert and layout.LINEAR_BIAS.fullmatch(stored_name):
-            # llama.cpp takes each bias as optional. The view takes no memory, even if the shape proves absurd.
+            # In llama.cpp each bias is optional. This view of zeros takes no memory, even if the shape is huge.
             return ArrayWeight(np.broadcast_to(np.float32(0), shape))
         if stored is None:
             raise ModelError(f"{self.name} lacks the tensor {stored_name}; get the file again")
@@ -102,19 +107,19 @@ class GgufCheckpoint(Checkpoint):
         return self._sentence_settings
 
     def token_rules(self) -> TokenRules:
-        return token_rules.read_rules(self.name, self.file.fields, self.config["max_position_embeddings"])
+        return token_rules.read_rules(self._metadata, self.config["max_position_embeddings"])
 
     def tokenizer(self) -> Any:
-        return vocabulary.tokenizer_of(self.name, self.file.fields)
+        return tokenizer_of(self.name, self.file.fields)
 
     def end_tokens(self) -> list[int]:
-        """Those of the folder that the file was made from, and then the others at which llama.cpp stops."""
+        """Return the end tokens of the folder that the file was made from, then the others at which llama.cpp stops."""
         listed = self.file.fields.get(extensions.END_TOKENS, [])
         return list(dict.fromkeys([*listed, *end_tokens_of(self._vocabulary)]))
 
     def special_tokens(self) -> dict[str, Any]:
-        others = keys.section(self.file.fields, extensions.SPECIAL_TOKENS)
-        return vocabulary.special_tokens_of(self._vocabulary) | others
+        others = self._metadata.with_prefix(extensions.SPECIAL_TOKENS)
+        return vocabulary_keys.special_tokens_of(self._vocabulary) | others
 
     def chat_template(self) -> str | None:
-        return self.file.fields.get(vocabulary.CHAT_TEMPLATE)
+        return self.file.fields.get(vocabulary_keys.CHAT_TEMPLATE)

@@ -1,4 +1,4 @@
-"""Writing a model as a GGUF file of one type, a tensor at a time."""
+"""Writing a model as a GGUF file with its matrices in one type, converting one tensor at a time."""
 
 import math
 import warnings
@@ -24,15 +24,17 @@ _SETTINGS_FILES = ("*.json", "*.jinja", "*/*.json", "*/*.jinja")
 
 
 class Converted(NamedTuple):
+    """The report on one converted tensor."""
+
     name: str
     old: TensorType
     new: DataType
-    error: float  # the norm of the change, over that of the tensor
-    remark: str
+    error: float  # the norm of the change, divided by the norm of the tensor
+    remark: str  # why the tensor did not get the type that was asked for, or ""
 
 
 def _block_type(weight: Weight) -> str | None:
-    """The name of the block format that a weight is stored in, if it is."""
+    """Return the name of the block format in which a weight is stored, or None if it is stored as floats."""
     if weight.dtype in dtypes.BLOCKS:
         return str(weight.dtype)
     if isinstance(weight, Decoded):
@@ -50,27 +52,37 @@ def _refuse_quantized(model: str, tensors: Mapping[str, Weight]) -> None:
 
 
 def check_can_quantize(model: str, tensors: Mapping[str, Weight]) -> None:
-    """Refuse to quantize a quantized model while it loads, unless some of its matrices would be held in fp32."""
-    decoded_types = {_block_type(weight) for weight in tensors.values() if weight.dtype not in dtypes.BLOCKS}
-    if not any(decoded_types):
+    """Check that a model can be quantized while it loads.
+
+    A quantized model is refused, unless it has matrices that would be decoded to fp32. In that case this only warns.
+    """
+    block_types = [_block_type(weight) for weight in tensors.values() if weight.dtype not in dtypes.BLOCKS]
+    decoded_types = {block_type for block_type in block_types if block_type is not None}
+    if not decoded_types:
         _refuse_quantized(model, tensors)
         return
     warnings.warn(
-        f"{model} is already quantized. Its matrices in {', '.join(sorted(filter(None, decoded_types)))} are converted "
+        f"{model} is already quantized. Its matrices in {', '.join(sorted(decoded_types))} are converted "
         "again, which saves memory and loses some more precision; those that graphsdk keeps packed stay as they are",
         stacklevel=2,
     )
 
 
 class Conversion:
-    """Making it checks the model; `write` does the work."""
+    """The conversion of one model. The constructor checks the model and the target, and `write` writes the file."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: DataType, target: Path) -> None:
         architecture.check_family(checkpoint.name, checkpoint.config.get("model_type"))
+        # Building the graph checks the settings, and records which tensors the model uses.
         build_from(checkpoint, capacity=None if is_encoder(checkpoint) else 1)
-        self._model, self._dtype, self._target = checkpoint.name, dtype, target
+        self._model = checkpoint.name
+        self._dtype = dtype
+        self._target = target
         if isinstance(checkpoint, GgufCheckpoint):
-            self._fields, self._kinds, self.tensors, sources = checkpoint.file
+            self._fields = checkpoint.file.fields
+            self._value_types = checkpoint.file.value_types
+            self.tensors = checkpoint.file.tensors
+            sources = checkpoint.file.paths
             _refuse_quantized(checkpoint.name, self.tensors)
             _check_target(target, sources)
         else:
@@ -78,40 +90,47 @@ class Conversion:
             sources = list({weight.stored.path for weight in weights if isinstance(weight, FileWeight)})
             settings = [path for pattern in _SETTINGS_FILES for path in checkpoint.path.glob(pattern)]
             _check_target(target, sources + settings)
-            self._fields, self._kinds, self.tensors = _fields_of(checkpoint), {}, layout.tensors_of(checkpoint)
+            self._fields = _fields_of(checkpoint)
+            self._value_types = {}
+            self.tensors = layout.tensors_of(checkpoint)
         self.old_bytes = sum(path.stat().st_size for path in sources)
 
-    def _choose(self, name: str) -> tuple[DataType, str]:
-        """A tensor's type, and the reason if a matrix does not get the one asked for."""
+    def _choose_type(self, name: str) -> tuple[DataType, str]:
+        """Return the type that a tensor gets, and the reason if it is a matrix that does not get the requested type."""
         shape = self.tensors[name].shape
         if len(shape) != 2 or self._dtype is dtypes.FP32:
             return dtypes.FP32, ""
         if name == layout.TOKEN_TYPES:
-            return dtypes.FP32, "stays in floats: llama.cpp takes it no other way"
+            return dtypes.FP32, "stays in floats: llama.cpp needs this tensor in f32"
         if self._dtype in dtypes.BLOCKS and shape[1] % BLOCK_SIZE:
             return dtypes.FP32, f"stays in floats: rows of {shape[1]} are not a multiple of {BLOCK_SIZE}"
         return self._dtype, ""
 
     def write(self, report: Callable[[Converted], None], advance: Callable[[int], object]) -> None:
-        """`advance` hears of elements as they are done."""
+        """Write the file. `report` is called after each tensor, and `advance` with each count of finished elements."""
         gguf = optional_module("gguf")
-        types = {name: TensorType(self._choose(name)[0], weight.shape) for name, weight in self.tensors.items()}
-        kind = gguf.LlamaFileType[
-            "ALL_F32" if self._dtype is dtypes.FP32 else f"MOSTLY_{blocks.ggml_type(self._dtype).name}"
-        ]
-        new_fields = {"general.file_type": int(kind), "general.quantization_version": gguf.GGML_QUANT_VERSION}
-        kept_kinds = {key: self._kinds[key] for key in self._kinds if key not in new_fields}
+        types = {}
+        for name, weight in self.tensors.items():
+            dtype, _ = self._choose_type(name)
+            types[name] = TensorType(dtype, weight.shape)
+        file_type = "ALL_F32" if self._dtype is dtypes.FP32 else f"MOSTLY_{blocks.ggml_type(self._dtype).name}"
+        new_fields = {
+            "general.file_type": int(gguf.LlamaFileType[file_type]),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        }
+        value_types = {key: value_type for key, value_type in self._value_types.items() if key not in new_fields}
 
         def contents(name: str) -> Array:
-            weight, (dtype, remark) = self.tensors[name], self._choose(name)
+            weight = self.tensors[name]
+            dtype, remark = self._choose_type(name)
             try:
-                array, error = _converted(weight, dtype, advance)
+                array, error = _convert(weight, dtype, advance)
             except RuleError as problem:
                 raise ModelError(f"{self._model}: cannot convert the tensor {name}: {problem}") from None
-            report(Converted(name, weight.type, dtype, error, remark))
+            report(Converted(name, old=weight.type, new=dtype, error=error, remark=remark))
             return array
 
-        write_gguf(self._target, self._fields | new_fields, kept_kinds, types, contents)
+        write_gguf(self._target, self._fields | new_fields, value_types=value_types, types=types, contents=contents)
 
 
 def _check_target(target: Path, inputs: list[Path]) -> None:
@@ -122,6 +141,7 @@ def _check_target(target: Path, inputs: list[Path]) -> None:
 
 
 def _fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return all the keys to write for a model from a folder."""
     fields = architecture.fields_of(checkpoint)
     fields["general.name"] = Path(checkpoint.name).absolute().name.encode(errors="replace").decode()
     fields[extensions.VERSION_KEY] = extensions.VERSION
@@ -132,14 +152,18 @@ def _fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return fields | vocabulary_writer.fields_of(checkpoint)
 
 
-def _converted(weight: Weight, dtype: DataType, advance: Callable[[int], object]) -> tuple[Array, float]:
-    result, change, size = np.empty(dtypes.packed_shape(dtype, weight.shape), dtype.numpy), 0.0, 0.0
+def _convert(weight: Weight, dtype: DataType, advance: Callable[[int], object]) -> tuple[Array, float]:
+    """Return a weight's data in another type, and the relative error that this causes."""
+    result = np.empty(dtypes.packed_shape(dtype, weight.shape), dtype.numpy)
+    squared_error = 0.0
+    squared_norm = 0.0
     for start, stop in row_ranges(weight):
         rows = weight.part(0, start, stop).read()
         result[start:stop] = blocks.encode(rows, dtype)
-        rows = rows.astype(np.float32, copy=False).ravel()
-        kept = blocks.decode(result[start:stop], dtype) if dtype in dtypes.BLOCKS else result[start:stop]
-        change += float(np.square(rows - kept.ravel()).sum(dtype=np.float64))
-        size += float(np.square(rows).sum(dtype=np.float64))
-        advance(rows.size)
-    return result, math.sqrt(change / size) if change else 0.0
+        original = rows.astype(np.float32, copy=False).ravel()
+        rounded = blocks.decode(result[start:stop], dtype) if dtype in dtypes.BLOCKS else result[start:stop]
+        squared_error += float(np.square(original - rounded.ravel()).sum(dtype=np.float64))
+        squared_norm += float(np.square(original).sum(dtype=np.float64))
+        advance(original.size)
+    relative_error = math.sqrt(squared_error / squared_norm) if squared_error else 0.0
+    return result, relative_error

@@ -32,13 +32,13 @@ END_TEXTS = frozenset(
         "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek's, with full-width bars
     }
 )
-# The tokens of code models that end a file. The texts count only where the key is missing.
+# The tokens with which code models end a file. The usual texts are looked for only if the key is missing.
 _FILE_ENDS = {
     "fim_pad_token_id": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep_token_id": ("<|file_sep|>",),
 }
-# A text ends nothing in a vocabulary that has all of the texts beside it: such a model uses it within an answer.
+# A text is no end token if the vocabulary also has all the texts listed with it. Such models use it within an answer.
 _EXCEPTIONS = [
     ("<|end|>", {"<|return|>", "<|call|>"}),
     ("<|end|>", {"<|calls|>", "<|flush|>"}),
@@ -47,7 +47,7 @@ _EXCEPTIONS = [
 
 
 def end_tokens_of(vocabulary: Mapping[str, Any]) -> list[int]:
-    """For the checked keys of a vocabulary, without their prefix."""
+    """Return the ids of the end tokens, for a vocabulary as `read_vocabulary` returns it."""
     ids = {text: index for index, text in enumerate(vocabulary.get("tokens", ()))}
     texts = {text for text in END_TEXTS if text in ids}
     texts -= {text for text, others in _EXCEPTIONS if others <= texts}

@@ -1,28 +1,32 @@
-"""How byte-level BPE cuts a text into words, under the names that llama.cpp has in tokenizer.ggml.pre."""
+"""The pre-tokenizers that split a text into words for byte-level BPE, under their names in tokenizer.ggml.pre."""
 
 from typing import NamedTuple
 
 
 class Splitter(NamedTuple):
-    pattern: str | None = None  # what a word is; None stands for GPT-2's pattern
-    isolates_digits: bool = False
+    """One way to split a text into words, and the tokenizer settings that llama.cpp ties to it."""
+
+    pattern: str | None = None  # the regular expression of a word; None stands for GPT-2's
+    isolates_digits: bool = False  # whether each digit is a word of its own
     ignores_merges: bool = False  # whether a word that is in the vocabulary is taken whole
-    adds_bos: bool = False  # unless the file says otherwise
-    uses_nfc: bool = False  # likewise
+    adds_bos: bool = False  # the default of the key add_bos_token
+    uses_nfc: bool = False  # the default of the key normalizer.nfc
 
 
 _LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_THREE_DIGITS = "|".join([_LETTERS, r"\p{N}{1,3}", _SIGNS, _SPACES])
-_ONE_DIGIT = "|".join([_LETTERS, r"\p{N}", _SIGNS, _SPACES])
+_THREE_DIGITS = "|".join([_LETTERS, r"\p{N}{1,3}", _PUNCTUATION, _SPACES])
+_ONE_DIGIT = "|".join([_LETTERS, r"\p{N}", _PUNCTUATION, _SPACES])
 
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _BY_CASE = "|".join(
     [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]
 )
 
-# `quantize` writes the first name of each splitter.
+# llama.cpp has many names for each splitter. `quantize` writes the first one.
 _NAMES = {
     Splitter(): (
         "gpt-2 phi-2 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe gigachat a.x-4.0 "

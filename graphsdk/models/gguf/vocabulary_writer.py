@@ -13,7 +13,8 @@ from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.gguf import extensions
 from graphsdk.models.gguf.end_tokens import END_KEYS, end_tokens_of
 from graphsdk.models.gguf.splitters import MAIN_NAMES
-from graphsdk.models.gguf.vocabulary import (
+from graphsdk.models.gguf.vocabulary import tokenizer_of
+from graphsdk.models.gguf.vocabulary_keys import (
     BYTE_LEVEL,
     CHAT_TEMPLATE,
     PREFIX,
@@ -26,7 +27,6 @@ from graphsdk.models.gguf.vocabulary import (
     TokenType,
     is_bracketed,
     special_tokens_of,
-    tokenizer_of,
 )
 
 # Texts on which tokenizers tend to differ.
@@ -40,7 +40,10 @@ _SAMPLED_TOKENS = 2000
 
 
 def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """llama.cpp's keys; and the whole tokenizer too, if those do not give it back."""
+    """Return the keys that describe a checkpoint's tokenizer.
+
+    They are llama.cpp's keys. If those do not give the same tokenizer back, all of tokenizer.json is included too.
+    """
     tokenizer = checkpoint.tokenizer()
     if tokenizer.encode_special_tokens:
         raise ModelError(
@@ -48,11 +51,11 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
             "run the model from its folder, or quantize a copy without that setting"
         )
     whole = tokenizer.to_str()
-    parsed = json.loads(whole)
-    vocabulary = _tokens(checkpoint, tokenizer, parsed)
-    vocabulary |= _special_ids(checkpoint, tokenizer, parsed)
-    vocabulary |= _model_keys(checkpoint, tokenizer, parsed, vocabulary)
-    vocabulary |= _normalizer_keys(parsed)
+    tokenizer_json = json.loads(whole)
+    vocabulary = _tokens(checkpoint, tokenizer, tokenizer_json)
+    vocabulary |= _special_ids(checkpoint, tokenizer, tokenizer_json)
+    vocabulary |= _model_keys(checkpoint, tokenizer, tokenizer_json, vocabulary)
+    vocabulary |= _normalizer_keys(tokenizer_json)
     others: dict[str, Any] = {CHAT_TEMPLATE: checkpoint.chat_template()}
     if checkpoint.config["model_type"] != "bert":
         ends = [token for token in checkpoint.end_tokens() if 0 <= token < len(vocabulary["tokens"])]
@@ -63,17 +66,19 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
             if described.get(name) != text:
                 others[extensions.SPECIAL_TOKENS + name] = text
 
+    # The pre-tokenizer's name cannot be read from tokenizer.json, so each one is tried until one behaves the same.
     names = MAIN_NAMES if vocabulary["model"] == BYTE_LEVEL else ["default"]
-    candidates = [{PREFIX + key: value for key, value in (vocabulary | {"pre": name}).items()} for name in names]
+    prefixed = {PREFIX + key: value for key, value in vocabulary.items()}
+    candidates = [prefixed | {f"{PREFIX}pre": name} for name in names]
     if vocabulary["model"] == UNIGRAM:  # graphsdk never rebuilds this kind.
         return candidates[0] | others | {WHOLE_TOKENIZER: whole}
     differences = []
     for fields in candidates:
-        differences.append(_count_differences(checkpoint.name, tokenizer, parsed, fields))
+        differences.append(_count_differences(checkpoint.name, tokenizer, tokenizer_json, fields))
         if differences[-1] == 0:
             return fields | others
     warnings.warn(
-        f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may cut some "
+        f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may split some "
         "texts differently. The file holds the whole tokenizer too, which graphsdk uses",
         stacklevel=2,
     )
@@ -81,60 +86,73 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return closest | others | {WHOLE_TOKENIZER: whole}
 
 
-def _count_differences(model: str, tokenizer: Any, parsed: Mapping[str, Any], fields: Mapping[str, Any]) -> float:
-    """In how many ways the tokenizer that `fields` describe is seen to differ from `tokenizer`."""
+def _count_differences(
+    model: str, tokenizer: Any, tokenizer_json: Mapping[str, Any], fields: Mapping[str, Any]
+) -> float:
+    """Count the differences that tests find between `tokenizer` and the tokenizer that `fields` describe."""
     try:
         rebuilt = tokenizer_of(model, fields)
     except ModelError:
         return float("inf")
-    added = {token.content for one in (tokenizer, rebuilt) for token in one.get_added_tokens_decoder().values()}
+    added = set()
+    for each in (tokenizer, rebuilt):
+        added |= {token.content for token in each.get_added_tokens_decoder().values()}
     size = tokenizer.get_vocab_size()
-    sampled_words = " ".join(tokenizer.decode([token]) for token in range(0, size, 1 + size // _SAMPLED_TOKENS))
-    probes = [*_PROBES, sampled_words, *(f"{token}a {token} b{token}c {token.swapcase()}" for token in sorted(added))]
-    compares_words = parsed["model"]["type"] == "BPE" and not parsed["model"].get("byte_fallback")
+    step = 1 + size // _SAMPLED_TOKENS
+    sampled_words = " ".join(tokenizer.decode([token]) for token in range(0, size, step))
+    added_in_context = [f"{token}a {token} b{token}c {token.swapcase()}" for token in sorted(added)]
+    probes = [*_PROBES, sampled_words, *added_in_context]
+    compares_words = tokenizer_json["model"]["type"] == "BPE" and not tokenizer_json["model"].get("byte_fallback")
 
-    def behaviour(one: Any, text: str) -> tuple[Any, ...]:
-        encoding = one.encode(text)
-        return encoding.ids, encoding.word_ids if compares_words else None, one.decode(encoding.ids)
+    def behaviour(candidate: Any, text: str) -> tuple[Any, ...]:
+        encoding = candidate.encode(text)
+        word_ids = encoding.word_ids if compares_words else None
+        return encoding.ids, word_ids, candidate.decode(encoding.ids)
 
     count = sum(behaviour(rebuilt, text) != behaviour(tokenizer, text) for text in probes)
     if not tokenizer.get_vocab().items() <= rebuilt.get_vocab().items():
         count += 1
-    if compares_words and rebuilt.model.ignore_merges != tokenizer.model.ignore_merges:  # Few words would show it.
+    # This setting is compared directly, because it changes the tokens of only a few words.
+    if compares_words and rebuilt.model.ignore_merges != tokenizer.model.ignore_merges:
         count += 1
     return count
 
 
-def _tokens(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> dict[str, Any]:
-    ids, count = tokenizer.get_vocab(), checkpoint.config["vocab_size"]
+def _tokens(checkpoint: Checkpoint, tokenizer: Any, tokenizer_json: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys for the tokens' texts and types. Ids that the tokenizer does not use get fillers."""
+    ids = tokenizer.get_vocab()
+    count = checkpoint.config["vocab_size"]
     if max(ids.values(), default=count) >= count:
         raise ModelError(f"the tokenizer of {checkpoint.name} does not fit its {count} tokens; get the model again")
-    tokens = [f"[PAD{at}]" for at in range(count)]
+    tokens = [f"[PAD{index}]" for index in range(count)]
     types = [TokenType.UNUSED] * count
-    for token, at in ids.items():
-        is_byte = parsed["model"].get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
-        tokens[at] = token
-        types[at] = TokenType.BYTE if is_byte else TokenType.NORMAL
-    for added in parsed["added_tokens"]:
+    for token, index in ids.items():
+        is_byte = tokenizer_json["model"].get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+        tokens[index] = token
+        types[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in tokenizer_json["added_tokens"]:
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     return {"tokens": tokens, "token_type": list(map(int, types))}
 
 
-def _special_ids(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any]) -> dict[str, Any]:
-    """The tokenizer's own special tokens, which are what a chat template means by bos_token and eos_token."""
+def _special_ids(checkpoint: Checkpoint, tokenizer: Any, tokenizer_json: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys for the tokenizer's special tokens, which are the ones that a chat template refers to."""
     texts = dict(checkpoint.special_tokens())
-    if parsed["model"].get("unk_token"):
-        texts["unk_token"] = parsed["model"]["unk_token"]
+    if tokenizer_json["model"].get("unk_token"):
+        texts["unk_token"] = tokenizer_json["model"]["unk_token"]
     ids: dict[str, Any] = {}
     for name, key in SPECIAL_KEYS.items():
-        if isinstance(texts.get(name), str) and (token := tokenizer.token_to_id(texts[name])) is not None:
+        text = texts.get(name)
+        token = tokenizer.token_to_id(text) if isinstance(text, str) else None
+        if token is not None:
             ids[key] = token
+    # Encode a text to see what is added around it. An added token belongs to no sequence.
     framed = tokenizer.encode("a")
-    for end, at in (("bos", 0), ("eos", -1)):
-        is_added = bool(framed.ids) and framed.sequence_ids[at] is None
+    for end, index in (("bos", 0), ("eos", -1)):
+        is_added = bool(framed.ids) and framed.sequence_ids[index] is None
         ids[f"add_{end}_token"] = is_added
         if is_added:
-            ids[f"{end}_token_id"] = framed.ids[at]
+            ids[f"{end}_token_id"] = framed.ids[index]
     if checkpoint.config["model_type"] == "bert":
         ids["token_type_count"] = bert.token_types(checkpoint)
         if ids["add_eos_token"]:
@@ -143,7 +161,7 @@ def _special_ids(checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, An
 
 
 def _end_keys(model: str, vocabulary: Mapping[str, Any], ends: list[int]) -> dict[str, int]:
-    """Give the end keys that are still free to those end tokens at which llama.cpp would not stop otherwise."""
+    """Return keys for the end tokens at which llama.cpp would not stop otherwise, as far as there are free keys."""
     end_keys = {}
     if ends and "eos_token_id" not in vocabulary:
         end_keys["eos_token_id"] = ends[0]
@@ -153,24 +171,27 @@ def _end_keys(model: str, vocabulary: Mapping[str, Any], ends: list[int]) -> dic
     if len(unknown) > len(free_keys):
         warnings.warn(
             f"llama.cpp's keys cannot hold all the end tokens of {model}, so other tools will not stop at the tokens "
-            f"{unknown[len(free_keys) :]}. graphsdk does",
+            f"{unknown[len(free_keys) :]}. graphsdk does stop at them",
             stacklevel=3,
         )
     return end_keys | dict(zip(free_keys, unknown, strict=False))
 
 
 def _model_keys(
-    checkpoint: Checkpoint, tokenizer: Any, parsed: Mapping[str, Any], vocabulary: Mapping[str, Any]
+    checkpoint: Checkpoint, tokenizer: Any, tokenizer_json: Mapping[str, Any], vocabulary: Mapping[str, Any]
 ) -> dict[str, Any]:
-    model, tokens = parsed["model"], vocabulary["tokens"]
+    """Return the keys that depend on the kind of vocabulary: WordPiece, Unigram, byte-level BPE or SentencePiece."""
+    model = tokenizer_json["model"]
+    tokens = vocabulary["tokens"]
     if model["type"] == "WordPiece":
         return {"model": WORDPIECE, "tokens": list(map(_mark_word_start, tokens, vocabulary["token_type"]))}
     if model["type"] == "Unigram":
-        return _unigram_keys(parsed, len(tokens))
+        return _unigram_keys(tokenizer_json, len(tokens))
     if model["type"] != "BPE":
         raise ModelError(f"{checkpoint.name} has a tokenizer of the kind {model['type']}, which GGUF cannot hold")
     if not model.get("byte_fallback"):
         return {"model": BYTE_LEVEL, "merges": list(map(" ".join, model["merges"]))}
+    # SentencePiece has scores in place of merges. The earlier the merge that makes a token, the higher its score.
     ranks: dict[str, int] = {}
     for rank, (left, right) in enumerate(model["merges"]):
         ranks.setdefault(left + right, rank)
@@ -179,38 +200,41 @@ def _model_keys(
         "scores": [-float(ranks.get(token, len(model["merges"]))) for token in tokens],
         "add_space_prefix": "".join(tokenizer.encode("a", add_special_tokens=False).tokens).startswith(SPACE),
     }
-    for step in _steps(parsed["pre_tokenizer"]):
+    for step in _steps(tokenizer_json["pre_tokenizer"]):
         if step["type"] == "Metaspace":
             sentencepiece["metaspace.prepend_scheme"] = step["prepend_scheme"]
     return sentencepiece
 
 
 def _mark_word_start(token: str, token_type: int) -> str:
+    """Convert a WordPiece token to llama.cpp's spelling, which marks the pieces that start a word."""
     if is_bracketed(token) or token_type == TokenType.CONTROL:
         return token
     return token.removeprefix("##") if token.startswith("##") else SPACE + token
 
 
-def _unigram_keys(parsed: Mapping[str, Any], count: int) -> dict[str, Any]:
-    scores = [float(score) for _, score in parsed["model"]["vocab"]]
+def _unigram_keys(tokenizer_json: Mapping[str, Any], count: int) -> dict[str, Any]:
+    scores = [float(score) for _, score in tokenizer_json["model"]["vocab"]]
     unigram = {
         "model": UNIGRAM,
         "scores": scores + [-1e4] * (count - len(scores)),
-        "unknown_token_id": parsed["model"]["unk_id"],
+        "unknown_token_id": tokenizer_json["model"]["unk_id"],
         "add_space_prefix": True,
         "remove_extra_whitespaces": True,
     }
-    for step in _steps(parsed["normalizer"]):
+    for step in _steps(tokenizer_json["normalizer"]):
         if step.get("precompiled_charsmap"):
             unigram["precompiled_charsmap"] = base64.b64decode(step["precompiled_charsmap"])
     return unigram
 
 
-def _normalizer_keys(parsed: Mapping[str, Any]) -> dict[str, bool]:
+def _normalizer_keys(tokenizer_json: Mapping[str, Any]) -> dict[str, bool]:
     flags = {}
-    if parsed["model"]["type"] == "WordPiece":  # llama.cpp takes this kind for uncased unless it is told.
+    if (
+        tokenizer_json["model"]["type"] == "WordPiece"
+    ):  # Without these keys, llama.cpp assumes that WordPiece is uncased.
         flags = {"lowercase": False, "strip_accents": False}
-    for step in _steps(parsed["normalizer"]):
+    for step in _steps(tokenizer_json["normalizer"]):
         if step["type"] == "BertNormalizer":
             flags["lowercase"] = step["lowercase"]
             flags["strip_accents"] = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
@@ -224,7 +248,7 @@ def _normalizer_keys(parsed: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def _steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
-    """The steps of a normalizer or a pre-tokenizer in tokenizer.json, with sequences flattened."""
+    """Return the steps of a normalizer or a pre-tokenizer in tokenizer.json, with sequences flattened."""
     if stage is None:
         return []
     if stage["type"] != "Sequence":
