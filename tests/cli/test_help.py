@@ -7,8 +7,6 @@ import pytest
 
 from graphsdk.cli.main import build_parser
 
-NOT_CHECKED = ("graphsdk generate", "graphsdk embed")
-
 
 def subcommands(parser):
     for action in parser._actions:
@@ -18,23 +16,32 @@ def subcommands(parser):
                 yield from subcommands(command)
 
 
-COMMANDS = {command.prog: command for command in subcommands(build_parser()) if command.prog not in NOT_CHECKED}
+COMMANDS = {command.prog: command for command in subcommands(build_parser())}
+WITHOUT_EXAMPLES = ("graphsdk generate", "graphsdk embed")
+WITH_EXAMPLES = [name for name in COMMANDS if name not in WITHOUT_EXAMPLES]
+
+
+def arguments_of(parser):
+    return [action for action in parser._actions if not isinstance(action, argparse._SubParsersAction)]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_argument_has_help_and_states_its_default(name):
+def test_each_argument_has_help(name):
+    for action in arguments_of(COMMANDS[name]):
+        assert len((action.help or "").split()) >= 4, f"{name}: explain {action.dest}"
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_each_optional_value_states_its_default(name):
     parser = COMMANDS[name]
     required_groups = [group for group in parser._mutually_exclusive_groups if group.required]
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            continue
-        assert len((action.help or "").split()) >= 4, f"{name}: explain {action.dest}"
+    for action in arguments_of(parser):
         is_required = action.required or any(action in group._group_actions for group in required_groups)
         if action.option_strings and action.nargs != 0 and not is_required:
             assert "default" in action.help or "has no effect" in action.help, f"{name}: {action.dest}'s default"
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_each_command_has_a_description_and_examples_that_parse(name):
     parser = COMMANDS[name]
     assert parser.description[0].isupper() and parser.description.endswith(".")

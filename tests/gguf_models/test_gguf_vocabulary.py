@@ -165,7 +165,7 @@ UNDESCRIBED = {
 def test_a_tokenizer_that_the_keys_cannot_describe_is_kept_whole(capsys, case):
     chat_model(["<a>", "<b>"], "<a>", 0, UNDESCRIBED[case])
     assert main(["quantize", "m", "m.gguf", "f32"]) == 0
-    assert "other tools may cut some texts differently" in capsys.readouterr().err
+    assert "other tools may tokenize some texts differently" in capsys.readouterr().err
     text = "\ufb01ne <b> ab"
     want = transformers.AutoTokenizer.from_pretrained("m").encode(text)
     assert open_checkpoint("m.gguf").tokenizer().encode(text).ids == want

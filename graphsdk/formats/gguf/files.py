@@ -174,8 +174,7 @@ def write_gguf(
 ) -> None:
     """Write a whole file, or none. `contents` is called with each tensor's name, so only one is in memory at a time.
 
-    A field that is None or an empty list is left out. One that `value_types` lacks gets the type that llama.cpp
-    expects.
+    A field that is None or an empty list is left out. One that is not in `value_types` gets llama.cpp's usual type.
     """
     with staging(path.parent, path) as stage:
         with stage.open() as file:

@@ -78,8 +78,8 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
         if differences[-1] == 0:
             return fields | others
     warnings.warn(
-        f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may split some "
-        "texts differently. The file holds the whole tokenizer too, which graphsdk uses",
+        f"llama.cpp's keys cannot describe the tokenizer of {checkpoint.name} exactly, so other tools may tokenize "
+        "some texts differently. The file holds the whole tokenizer too, which graphsdk uses",
         stacklevel=2,
     )
     closest = candidates[differences.index(min(differences))]

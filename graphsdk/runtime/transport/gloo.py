@@ -4,12 +4,10 @@ import datetime
 import time
 from typing import Any
 
-import torch.distributed
-
 from graphsdk.errors import PeerError, name_ranks
 from graphsdk.runtime.transport.base import Lane, Transfers, Transport
 from graphsdk.runtime.transport.control import Control
-from graphsdk.runtime.transport.gloo_internals import GlooGroup
+from graphsdk.runtime.transport.gloo_internals import GlooGroup, Store
 from graphsdk.runtime.transport.rendezvous import connect_ranks
 from graphsdk.runtime.transport.watchdog import Wait, Watchdog, receive_stream, send_stream
 from graphsdk.topology.place import Place, Timeouts
@@ -22,7 +20,7 @@ _UNUSED_TAG = len(Lane)  # A transfer's tag is its lane.
 _Pending = list[tuple[Wait, Any]]  # transfers that have started, each with gloo's handle for it
 
 
-class _ControlStore(torch.distributed.Store):
+class _ControlStore(Store):
     """The store for gloo's set-up keys. It uses the control channels, so it opens no port and leaves no file."""
 
     def __init__(self, control: Control, seconds: float) -> None:

@@ -9,13 +9,18 @@ import datetime
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed
 
 from graphsdk.errors import ConfigError
 from graphsdk.runtime.transport import addresses
+
+if TYPE_CHECKING:  # Only the private module tells the type checker about this public class.
+    from torch._C._distributed_c10d import Store as Store
+else:
+    from torch.distributed import Store
 
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _SHORTEST_TIMEOUT = datetime.timedelta(milliseconds=1)
@@ -29,7 +34,7 @@ class GlooGroup:
         receive: Starts to receive in the same way.
     """
 
-    def __init__(self, store: torch.distributed.Store, *, rank: int, world_size: int, host: str, seconds: float):
+    def __init__(self, store: Store, *, rank: int, world_size: int, host: str, seconds: float) -> None:
         """Connect to all the other ranks, waiting for at most `seconds`. `host` is the IP address to listen on."""
         group_class: Any = getattr(torch.distributed, "ProcessGroupGloo", None)
         # The documented `isend` and `irecv` need the default group, so there is nothing to fall back to.
