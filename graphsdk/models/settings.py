@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.models.value_rules import RULE_OF_TYPE, Rule
+from graphsdk.models.value_rules import RULE_OF_TYPE, ValueRule
 
 REQUIRED: Any = object()  # the default of a key that must be present
 GGUF_PLACE = "its metadata"  # what messages call the keys of a GGUF file
@@ -49,7 +49,9 @@ class Settings:
         """Return the values whose keys start with `prefix`, under their keys without it. They are not checked."""
         return {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
 
-    def check(self, rules: Mapping[str, Rule], *, prefix: str = "", required: Iterable[str] = ()) -> dict[str, Any]:
+    def check(
+        self, rules: Mapping[str, ValueRule], *, prefix: str = "", required: Iterable[str] = ()
+    ) -> dict[str, Any]:
         """Return `with_prefix(prefix)`, after checking that the required keys exist and that all follow their rules."""
         found = self.with_prefix(prefix)
         for key in required:

@@ -149,7 +149,9 @@ class Reader:
                 continue
             if entry.rank >= size:
                 entry.rank_field.error(f"rank {entry.rank} is out of range; {remedy}")
-            elif first := self.earlier_path(("rank_id", entry.rank), entry.rank_field):
+                continue
+            first = self.earlier_path(("rank_id", entry.rank), entry.rank_field)
+            if first:
                 entry.rank_field.error(f"rank {entry.rank} appears twice, also at {first}; {remedy}")
 
     def check_layout(self) -> None:

@@ -28,6 +28,8 @@ _MAX_DIMENSIONS = 4
 
 
 class TensorEntry(NamedTuple):
+    """What the header says about one tensor."""
+
     name: str
     shape: tuple[int, ...]  # in numpy's order, which is the reverse of the file's
     ggml_type: int
@@ -35,6 +37,8 @@ class TensorEntry(NamedTuple):
 
 
 class Header(NamedTuple):
+    """Everything in one file but the tensors' data."""
+
     fields: dict[str, Any]
     value_types: dict[str, list[int]]  # each field's GGUF type, followed for an array by the type of its items
     tensors: list[TensorEntry]

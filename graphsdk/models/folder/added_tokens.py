@@ -28,10 +28,12 @@ class AddedTokens(NamedTuple):
         """
         named_texts = {token.content for token in self.named.values()}
 
+        def is_vocabulary_full() -> bool:
+            return vocabulary_size is not None and tokenizer.get_vocab_size() >= vocabulary_size
+
         def add(token: Any) -> None:
             is_new = tokenizer.token_to_id(token.content) is None
-            is_full = vocabulary_size is not None and tokenizer.get_vocab_size() >= vocabulary_size
-            if is_new and is_full:
+            if is_new and is_vocabulary_full():
                 return
             if token.content in named_texts:
                 token.special = True

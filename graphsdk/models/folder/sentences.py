@@ -115,7 +115,7 @@ def read_sentence_settings(files: ModelFiles, modules: list[Module], width: int)
 def _unsupported_module(module: Module) -> ModelError:
     return ModelError(
         f"{module.files.model}: the module {module.kind:.100} in {_MODULE_LIST} is not implemented in that place; "
-        "graphsdk has Transformer, Pooling, any number of Dense, and Normalize, in this order"
+        "graphsdk supports Transformer, Pooling, any number of Dense, and Normalize, in this order"
     )
 
 

@@ -29,6 +29,8 @@ UNIGRAM = "t5"
 
 
 class TokenType(enum.IntEnum):
+    """The numbers in tokenizer.ggml.token_type."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3

@@ -168,7 +168,10 @@ class Watchdog:
         """Name the rank at the end of this rank's chain of waits, and say what every rank is doing."""
         missing_rank = self.control.rank
         visited = set()
-        while missing_rank not in visited and (wait := _wait_of(missing_rank, statuses)):
+        while missing_rank not in visited:
+            wait = _wait_of(missing_rank, statuses)
+            if wait is None:
+                break
             visited.add(missing_rank)
             missing_rank = wait.peer
 
