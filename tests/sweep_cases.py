@@ -7,8 +7,17 @@ from op_cases import CASES, Case, between, erf, fixed, gelu_tanh, layer_norm, of
 
 import graphsdk as gs
 from graphsdk import ops
-from graphsdk.ops import backward, dropout, fused, optimizers, shape
+from graphsdk.builder import draft_of
+from graphsdk.ops.activations import GeluGrad
+from graphsdk.ops.attention import CachedAttention
+from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
+from graphsdk.ops.creation import DivideSize
 from graphsdk.ops.define import emit_all
+from graphsdk.ops.dropout import ApplyDropout, DropoutMask
+from graphsdk.ops.linalg import FusedMatMul
+from graphsdk.ops.nn import AddLayerNorm
+from graphsdk.ops.reduce import SumOfSquares, SumToShape
+from graphsdk.ops.slicing import StridedSliceGrad
 
 FULL = [np.float32, np.float64]
 SCALE, RATE = 0.5, 0.25
@@ -52,7 +61,7 @@ def adam_node(operator, **settings):
     """The bare node, on inputs in place of variables."""
 
     def function(var, m, v, grad):
-        scalars = {name: var._builder.create_const(x, data_type=var.data_type) for name, x in ADAM.items()}
+        scalars = {name: draft_of(var).constant(x, var.data_type) for name, x in ADAM.items()}
         return emit_all(operator, {"var": var, "m": m, "v": v, "grad": grad, **scalars, **settings})
 
     return function
@@ -119,7 +128,7 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
     ),
     Case(
         "DivideSize",
-        lambda x: shape.DivideSize(ops.Shape(x)[0] * 3, parts=3),
+        lambda x: DivideSize(ops.Shape(x)[0] * 3, parts=3),
         lambda x: np.array(len(x)),
         [(3, 4)],
     ),
@@ -139,38 +148,38 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
     ),
     Case(
         "AttentionWithDropout",
-        lambda *x: dropout.AttentionWithDropout(*x, **TRAINED_HEADS),
+        lambda *x: AttentionWithDropout(*x, **TRAINED_HEADS),
         lambda q, k, v, keep: attention_weights(q, k) * keep / (1 - RATE) @ v,
         [QUERY, KEY, KEY, KEEP],
     ),
     Case(
         "AttentionGrad",
-        lambda q, k, v, keep, dy: backward.AttentionGrad(q, k, v, keep, None, dy, **TRAINED_HEADS),
+        lambda q, k, v, keep, dy: AttentionGrad(q, k, v, keep, None, dy, **TRAINED_HEADS),
         attention_gradients,
         [QUERY, KEY, KEY, KEEP, QUERY],
     ),
     Case(
         "CachedAttention",
-        lambda *x: fused.CachedAttention(*x, ops.Shape(x[3])[2] - 1, scale_value=SCALE),
+        lambda *x: CachedAttention(*x, ops.Shape(x[3])[2] - 1, scale_value=SCALE),
         cached_attention,
         [*[(3, 2, 1, 8)] * 3, KEY, KEY],
     ),
     Case(
         "ApplyDropout",
-        lambda *x: dropout.ApplyDropout(*x, p=RATE),
+        lambda *x: ApplyDropout(*x, p=RATE),
         lambda x, keep: x * keep / (1 - RATE),
         [(3, 4), of(bool, 3, 4)],
     ),
     Case(
         "DropoutMask that keeps all",
-        lambda x: dropout.DropoutMask(ops.Shape(x), np.iinfo(np.int64).min, p=0.0, stream=0),
+        lambda x: DropoutMask(ops.Shape(x), np.iinfo(np.int64).min, p=0.0, stream=0),
         lambda x: np.ones(x.shape, bool),
         [(3, 4)],
     ),
     *(
         Case(
             f"FusedMatMul {name}",
-            lambda *x, name=name: fused.FusedMatMul(*x, adj_x1=False, adj_x2=True, activation=name),
+            lambda *x, name=name: FusedMatMul(*x, adj_x1=False, adj_x2=True, activation=name),
             lambda a, b, bias, activate=activate: activate(a @ b.T + bias),
             [(3, 4), (5, 4), (5,)],
             FULL,
@@ -179,16 +188,16 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
     ),
     Case(
         "AddLayerNorm",
-        lambda *x: fused.AddLayerNorm(*x, epsilon=1e-5),
+        lambda *x: AddLayerNorm(*x, epsilon=1e-5),
         lambda a, b, *parameters: (layer_norm(a + b, *parameters, -1, 1e-5)[0], a + b),
         [(2, 3, 4), (2, 3, 4), (4,), (4,)],
         FULL,
     ),
-    Case("SumOfSquares", fused.SumOfSquares, lambda x: (x * x).sum(), [(3, 4)], FULL),
+    Case("SumOfSquares", SumOfSquares, lambda x: (x * x).sum(), [(3, 4)], FULL),
     *(
         Case(
             f"GeluGrad {form}",
-            lambda *x, form=form: backward.GeluGrad(*x, approximate=form),
+            lambda *x, form=form: GeluGrad(*x, approximate=form),
             lambda dy, x, form=form: dy * gelu_slope(x, form),
             [(3, 4), (3, 4)],
         )
@@ -196,20 +205,20 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
     ),
     Case(
         "SumToShape",
-        lambda x, like: backward.SumToShape(x, ops.Shape(like)),
+        lambda x, like: SumToShape(x, ops.Shape(like)),
         lambda x, _: x.sum((0, 2))[:, None],
         [(2, 3, 4), (3, 1)],
     ),
     Case(
         "StridedSliceGrad",
-        lambda dy, x: backward.StridedSliceGrad(dy[:, 1::2], [0, 1], [0, 0], [1, 2], ops.Shape(x), end_mask=3),
+        lambda dy, x: StridedSliceGrad(dy[:, 1::2], [0, 1], [0, 0], [1, 2], ops.Shape(x), end_mask=3),
         in_odd_columns,
         [(3, 4), (3, 4)],
     ),
-    Case("ApplyAdam", adam_node(optimizers.ApplyAdam, use_locking=False, use_nesterov=False), adam, MOMENTS, FULL),
+    Case("ApplyAdam", adam_node(ops.ApplyAdam, use_locking=False, use_nesterov=False), adam, MOMENTS, FULL),
     Case(
         "ApplyAdamW",
-        adam_node(optimizers.ApplyAdamW, weight_decay=0.5, max_grad_norm=None, amsgrad=False, maximize=False),
+        adam_node(ops.ApplyAdamW, weight_decay=0.5, max_grad_norm=None, amsgrad=False, maximize=False),
         adam_w,
         MOMENTS,
         FULL,

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from graphsdk.ir import Effect, Node, dims
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import TIED_MARK
 from graphsdk.ir.node import WORLD_GROUP, RankSets
-from graphsdk.ops.control import bind_branch
+from graphsdk.ops.control import branches
 
 SEND, RECEIVE = "HcomSend", "HcomReceive"
 # Above this an all-reduce costs its bytes rather than its latency, and packing would only add a copy.
@@ -90,25 +89,21 @@ def communicates(node: Node) -> bool:
     return Effect.COMMUNICATION in node.effect
 
 
-def branches(node: Node) -> dict[str, Graph]:
-    """An If's branches by name, with the shapes of this call."""
-    types = [value.type for value in node.operands[1:]]
-    return {name: bind_branch(node.attrs[name], types) for name in node.subgraphs}
-
-
 def event_of(node: Node) -> Event:
-    attrs, op = node.attrs, node.op.name
-    payload = [value.type for value in (node.outputs if op in (RECEIVE, "MatmulAllReduce") else node.operands)]
+    attrs, collective = node.attrs, node.traits.collective
+    assert collective is not None
+    payload = [value.type for value in (node.outputs if collective.payload == "outputs" else node.operands)]
     counts: list[tuple[int, ...] | None] = [None, None]
     is_static = all(type.is_static for type in payload)
     shapes = tuple(type.shape for type in payload)
-    if op == "HcomAllToAllV":  # Its buffers may differ in size; the counts are what has to fit.
-        counts, payload, shapes = [payload[1].ints, payload[3].ints], payload[:1], (None,)
+    if collective.count_ports:  # Its buffers may differ in size; the counts are what has to fit.
+        counts = [node.input(port).type.ints for port in collective.count_ports]
+        payload, shapes = payload[:1], (None,)
         is_static = None not in counts
     return Event(
         node.name,
         node.label,
-        op,
+        node.op.name,
         attrs["group"],
         tuple(str(type.dtype) for type in payload),
         shapes,
@@ -120,7 +115,7 @@ def event_of(node: Node) -> Event:
         counts[0],
         counts[1],
         is_static,
-        node.annotations.get(TIED_MARK),
+        node.provenance.tied_variable,
     )
 
 
@@ -170,7 +165,11 @@ def depends_on(node: Node, nodes: set[Node]) -> bool:
 
 def _batch_key(node: Node) -> str:
     attrs = node.attrs
-    if node.op.name != "HcomAllReduce" or not attrs["fusion"] or not node.type.is_static:
+    if (
+        not (node.traits.collective and node.traits.collective.can_batch)
+        or not attrs["fusion"]
+        or not node.type.is_static
+    ):
         return ""
     if (attrs["fusion"] == 2 and attrs["fusion_id"] < 0) or node.type.nbytes > MAX_FUSED_TENSOR_BYTES:
         return ""

@@ -4,11 +4,9 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from graphsdk.builder.builder import variable_of
 from graphsdk.ir import Node
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import OWNER_MARK, UPDATE_MARK
-from graphsdk.ops.optimizers import ADAMS
+from graphsdk.ir.node import variable_of
 
 # The owner of state whose optimiser trains a variable with no name. Like that variable, it belongs to its graph.
 THIS_GRAPH = "this graph"
@@ -17,8 +15,8 @@ THIS_GRAPH = "this graph"
 def weight_updates(graph: Graph) -> Iterator[Node]:
     """The Assigns with which `minimize` updates weights, as opposed to its own state."""
     for node in graph.nodes:
-        is_update = node.op.name == "Assign" and UPDATE_MARK in node.annotations
-        if is_update and UPDATE_MARK not in variable_of(node).annotations:
+        is_update = node.is_assign and node.provenance.update_of is not None
+        if is_update and variable_of(node).provenance.update_of is None:
             yield node
 
 
@@ -30,18 +28,20 @@ def state_owners(graph: Graph) -> dict[str, str]:
     """
     trained: dict[str, set[tuple[str, str]]] = {}
     for assign in weight_updates(graph):
-        update = assign.operands[1].node.op.name
-        kind = update if update in ADAMS else ""
-        trained.setdefault(assign.annotations[UPDATE_MARK], set()).add((variable_of(assign).attrs["shared_name"], kind))
+        update = assign.input("value").node
+        kind = update.op.name if update.traits.optimizer_step else ""
+        trained.setdefault(assign.provenance.update_of or "", set()).add(
+            (variable_of(assign).attrs["shared_name"], kind)
+        )
     identities = {name: _identity(name, variables) for name, variables in trained.items()}
 
     owners = {}
     for node in graph.nodes:
-        if node.op.name == "Variable":
-            if OWNER_MARK in node.annotations:
-                owners[node.name] = node.annotations[OWNER_MARK]
-            elif node.annotations.get(UPDATE_MARK) in identities:
-                owners[node.name] = identities[node.annotations[UPDATE_MARK]]
+        if node.is_variable:
+            if node.provenance.state_of is not None:
+                owners[node.name] = node.provenance.state_of
+            elif node.provenance.update_of in identities:
+                owners[node.name] = identities[node.provenance.update_of]
     return owners
 
 

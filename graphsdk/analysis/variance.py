@@ -7,11 +7,11 @@ number. A value is equal within a group if every member has its number and nothi
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from graphsdk.analysis.communication import branches, communicates
+from graphsdk.analysis.communication import communicates
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import SPLIT_MARK
 from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ops.control import branches
 
 SUMS = ("HcomAllReduce", "MatmulAllReduce")
 SAME_ON_EVERY_MEMBER = (*SUMS, "HcomAllGather", "HcomBroadcast", "HcomRankSize")
@@ -86,7 +86,7 @@ class Variance:
             return [Fact(number, scope, node if op in SUMS else None) for number in numbers]
         key = (
             op,
-            node.annotations.get(SPLIT_MARK),
+            node.placement,
             tuple(value is None for value in node.inputs),
             *map(self._attribute, node.attrs.values()),
         )

@@ -1,12 +1,13 @@
-"""Arrays from what users write where a tensor is due."""
+"""Arrays and weights from what users write where a tensor is due."""
 
 from typing import Any
 
 import numpy as np
 
 from graphsdk.errors import RuleError
-from graphsdk.ir import dtypes
+from graphsdk.ir import ArrayWeight, FileWeight, Weight, dtypes
 from graphsdk.ir.dtypes import Array, DataType
+from graphsdk.ir.weights.derived import Dequantized, Interleaved, Quantized, in_memory
 
 
 def is_python_value(value: Any) -> bool:
@@ -17,7 +18,7 @@ def is_python_value(value: Any) -> bool:
 
 
 def view_as_array(value: Any) -> Array:
-    """A numpy view of an array, a list, a number or a torch tensor, without importing torch."""
+    """Return a numpy view of an array, a list, a number or a torch tensor, without importing torch."""
     try:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
@@ -33,13 +34,41 @@ def view_as_array(value: Any) -> Array:
 
 
 def to_array(value: Any, dtype: DataType | None = None, beside: DataType | None = None) -> Array:
-    """A private copy. Python values are fp32 or int64, or take the dtype of the tensor `beside` them."""
+    """Return a private copy. Python values are fp32 or int64, or take the dtype of the tensor `beside` them."""
     array = view_as_array(value)
     if dtype is None:
         dtype = dtypes.from_numpy(array.dtype)
         if is_python_value(value):
-            is_float = dtype in dtypes.FLOATS
-            fitting = dtypes.FLOATS if is_float else dtypes.ANY if dtype is dtypes.BOOL else dtypes.NUMBERS
-            dtype = beside if beside is not None and beside in fitting else dtypes.FP32 if is_float else dtype
+            dtype = _dtype_for_python_value(dtype, beside)
     converted = dtypes.convert(array, dtype)
     return converted.copy() if converted is array else converted
+
+
+def _dtype_for_python_value(natural: DataType, beside: DataType | None) -> DataType:
+    """A bool takes any dtype beside it, an int that of any number, and a float that of any float."""
+    if natural in dtypes.FLOATS:
+        return beside if beside is not None and beside in dtypes.FLOATS else dtypes.FP32
+    fitting = dtypes.ANY if natural is dtypes.BOOL else dtypes.NUMBERS
+    return beside if beside is not None and beside in fitting else natural
+
+
+def as_weight(value: Any, data_type: DataType | None) -> Weight:
+    """Return the value as a weight of this dtype, or of its own. A weight in a file stays there if it can."""
+    wants_blocks = isinstance(data_type, int) and data_type in dtypes.BLOCKS
+    if data_type is not None and wants_blocks and getattr(value, "dtype", None) is not data_type:
+        floats = as_weight(value, dtypes.FP32)
+        dtypes.packed_shape(DataType(data_type), floats.shape)  # It refuses a shape that does not hold whole blocks.
+        return in_memory(Quantized(floats, data_type, "the constant"))
+    if isinstance(value, Weight) and value.dtype in dtypes.BLOCKS:
+        return value if data_type in (None, value.dtype) else as_weight(Dequantized(value), data_type)
+    dtype = None if data_type is None else dtypes.as_data_type(data_type)
+    if not isinstance(value, Weight):
+        return ArrayWeight(to_array(value, dtype))
+    if dtype is None or dtype is value.dtype:
+        return value
+    if isinstance(value, Interleaved):
+        return Interleaved(as_weight(value.source, dtype), *value.settings)
+    is_widening = {dtype, value.dtype} <= dtypes.FLOATS and dtypes.promote(value.dtype, dtype) is dtype
+    if isinstance(value, FileWeight) and is_widening:
+        return FileWeight(value.stored, dtype, value.block)  # Widening cannot fail, so it can wait.
+    return ArrayWeight(to_array(value.read(), dtype))

@@ -1,48 +1,61 @@
 """Making one graph from another. Type rules run again, and names and source lines survive."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphsdk.builder import scopes
-from graphsdk.builder.builder import GraphBuilder
-from graphsdk.builder.tensor import TensorHolder
+from graphsdk.builder.draft import GraphDraft
+from graphsdk.builder.literals import size_vector
+from graphsdk.builder.tensor import TensorHolder, value_of
 from graphsdk.errors import SourceLocation
-from graphsdk.ir import Node, OpDef, TensorType, Value, dtypes
+from graphsdk.ir import Graph, Node, OpDef, Placement, Provenance, TensorType, Value, dtypes
 from graphsdk.ir.dims import Dim
-from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import without_clashes
+
+_UNKNOWN_SOURCE = SourceLocation("<unknown>", 0)
 
 
 class Replay:
-    """The caller visits the old nodes in order, and copies, replaces or skips each."""
+    """Builds a new graph from an old one. The caller visits the old nodes in order, and copies, replaces or skips each.
+
+    Attributes:
+        graph: The old graph.
+        draft: The new one.
+        values: For each old value that has been visited, the new value that stands for it.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.builder = GraphBuilder(graph.name)
-        self.builder._names = {node.name for node in graph.nodes}  # New nodes must not take an old name.
-        self.builder._groups = dict(graph.groups)
+        self.draft = GraphDraft(graph.name)
+        self.draft.reserve_names([node.name for node in graph.nodes])
+        self.draft.groups.update(graph.groups)
         self.values: dict[Value, Value] = {}
-        self._nodes: dict[Node, tuple[Node, ...]] = {}
+        self._new_nodes: dict[Node, tuple[Node, ...]] = {}
 
     def inputs(self, node: Node) -> tuple[Value | None, ...]:
+        """Return the new values that stand for an old node's inputs."""
         values = self.values
         return tuple([value and values[value] for value in node.inputs])
 
     def tensor(self, new: Value) -> TensorHolder:
-        return TensorHolder(self.builder, new.node, new.index)
+        """Return the handle of a new value, which operators can be called on."""
+        return self.draft.tensor(new)
 
-    def sizes(self, shape: Sequence[Dim]) -> Value:
-        """A vector of sizes, which may be expressions in names. The run checks that their divisions are exact."""
+    def tensor_for(self, old: Value) -> TensorHolder:
+        """Return the handle of the new value that stands for an old one."""
+        return self.draft.tensor(self.values[old])
+
+    def sizes(self, shape: Sequence[Dim]) -> TensorHolder:
+        """Add a vector of sizes, which may be expressions in names. The run checks that their divisions are exact."""
         if any(isinstance(size, str) for size in shape):
-            return self.builder._sizes(shape, is_exact=True)._value
-        return self.builder.create_const(list(shape), data_type=dtypes.INT64)._value
+            return size_vector(self.draft, shape, is_exact=True)
+        return self.draft.constant(list(shape), dtypes.INT64)
 
     def copy(self, node: Node, **changes: Any) -> Node:
-        """Add the node under its own name, to stand for the old one. `changes` are those of `add_like`."""
+        """Add the node under its own name, to stand for the old one. `changes` are the keywords of `add_like`."""
         new = self.add_like(node, name=node.name, **changes)
         self.values.update(zip(node.outputs, new.outputs, strict=False))
-        self._nodes[node] = (new,)
+        self._new_nodes[node] = (new,)
         return new
 
     def add_like(
@@ -53,50 +66,85 @@ class Replay:
         op: OpDef | None = None,
         inputs: Sequence[Value | None] | None = None,
         attrs: Mapping[str, Any] | None = None,
-        annotations: Mapping[str, Any] | None = None,
+        provenance: Provenance | None = None,
+        placement: Placement | None = None,
     ) -> Node:
-        """Add a node that is like an old one, but for what is given here. `inputs` are new values."""
-        annotations = node.annotations if annotations is None else annotations
+        """Add a node that is like an old one, except for what is given here. `inputs` are new values."""
         new = Node(
             op or node.op,
-            name or self.builder._fresh_name((op or node.op).name),
+            name or self.draft.fresh_name((op or node.op).name),
             self.inputs(node) if inputs is None else tuple(inputs),
             node.attrs if attrs is None else attrs,
-            self._controls(node),
-            annotations if op is None else without_clashes(annotations, op.attributes),
-            node.source,
+            controls=self._controls(node),
+            annotations=node.annotations if op is None else scopes.without_clashes(node.annotations, op.attributes),
+            source=node.source,
+            provenance=provenance or node.provenance,
+            placement=placement or node.placement,
         )
-        return self.builder._append(new)
+        return self.draft.append(new)
 
-    def replace(self, node: Node, outputs: Sequence[Value]) -> None:
-        """Let new values stand for the node's outputs."""
-        self.values.update(zip(node.outputs, outputs, strict=False))
-        self._nodes[node] = tuple(value.node for value in outputs)
+    def replace(self, node: Node, outputs: Sequence[Value | TensorHolder]) -> None:
+        """Let new values stand for an old node's outputs."""
+        values = [value_of(output) if isinstance(output, TensorHolder) else output for output in outputs]
+        self.values.update(zip(node.outputs, values, strict=False))
+        self._new_nodes[node] = tuple(value.node for value in values)
 
     @contextlib.contextmanager
     def at(self, node: Node) -> Iterator[None]:
-        """Operators that are called inside get the old node's source line, annotations and control edges."""
-        controls = tuple(TensorHolder(self.builder, control) for control in self._controls(node))
-        self.builder._source = node.source or SourceLocation("<unknown>", 0)
-        with scopes.entered(scopes.Scope(node.annotations, controls)):
+        """Give an old node's line, annotations, provenance and control edges to the nodes made in the `with` block."""
+        controls = tuple(TensorHolder(self.draft, control) for control in self._controls(node))
+        self.draft.source = node.source or _UNKNOWN_SOURCE
+        with scopes.entered(scopes.Scope(node.annotations, controls, node.provenance)):
             yield
 
     def finish(self) -> Graph:
-        outputs = [self.values[value] for value in self.graph.outputs]
-        return self.builder._graph(dict(enumerate(zip(outputs, self.graph.output_names, strict=True))))
+        """Return the new graph, whose outputs stand for the old graph's."""
+        return self.draft.to_graph([self.values[value] for value in self.graph.outputs], self.graph.output_names)
 
     def _controls(self, node: Node) -> tuple[Node, ...]:
         if not node.controls:
             return ()
-        return tuple(dict.fromkeys(new for control in node.controls for new in self._nodes.get(control, ())))
+        return tuple(dict.fromkeys(new for control in node.controls for new in self._new_nodes.get(control, ())))
+
+
+def rewrite(graph: Graph, chosen: Collection[Node], change: Callable[[Replay, Node], object]) -> Graph:
+    """Copy the graph, with `change` adding what stands for each chosen node, and drop the nodes that are then dead.
+
+    If no node is chosen, the result is the very graph that was given.
+    """
+    if not chosen:
+        return graph
+    replay = Replay(graph)
+    for node in graph.nodes:
+        if node in chosen:
+            with replay.at(node):
+                change(replay, node)
+        else:
+            replay.copy(node)
+    return remove_dead_nodes(replay.finish())
+
+
+def remove_dead_nodes(graph: Graph) -> Graph:
+    """Return the graph without the nodes that no output and no effect needs. Its inputs all stay."""
+    live = {value.node for value in graph.outputs} | set(graph.inputs)
+    for node in reversed(graph.nodes):
+        if node in live or node.effect:
+            live.add(node)
+            live.update(node.controls, (value.node for value in node.operands))
+    if len(live) == len(graph.nodes):
+        return graph
+    kept = [node for node in graph.nodes if node in live]
+    return Graph(graph.name, kept, graph.outputs, graph.output_names, graph.groups)
 
 
 def specialize(graph: Graph, types: Sequence[TensorType]) -> Graph:
-    """The graph with these shapes for its inputs, so that every rule is checked with what they imply."""
+    """Return the graph with these shapes for its inputs, so that every type rule is checked with what they imply."""
     if all(node.type.shape == type.shape for node, type in zip(graph.inputs, types, strict=True)):
         return graph
     replay = Replay(graph)
     for node in graph.nodes:
-        is_input = node.op.name == "Data"
-        replay.copy(node, attrs={**node.attrs, "shape": types[node.attrs["index"]].shape} if is_input else None)
+        if node.is_input:
+            replay.copy(node, attrs={**node.attrs, "shape": types[node.attrs["index"]].shape})
+        else:
+            replay.copy(node)
     return replay.finish()

@@ -5,27 +5,28 @@ import copy
 import numbers
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from graphsdk.errors import GraphError, caller
-from graphsdk.ir import REGISTRY, Node, Value, dims
+from graphsdk.errors import GraphError, RuleError, caller
+from graphsdk.ir import REGISTRY, Node, TensorType, Value, dims
 from graphsdk.ir.dtypes import DataType
 
 if TYPE_CHECKING:
-    from graphsdk.builder.builder import GraphBuilder
+    from graphsdk.builder.draft import GraphDraft
 
 
 class TensorHolder:
     """One output of a node in a graph that is being built.
 
+    Python's `+ - * / ** @`, unary minus, the comparisons and numpy's basic indexing each add a node.
+
     `==` and `!=` compare elements, like the other comparisons. Where Python needs a truth value from them, as in
     `x in tensors` or for a dict's keys, they say whether the two are the same object.
     """
 
-    __slots__ = ("_builder", "_epoch", "_index", "_node")
+    __slots__ = ("_draft", "_index", "_node")
     __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
 
-    def __init__(self, builder: "GraphBuilder", node: Node, index: int = 0) -> None:
-        self._builder = builder
-        self._epoch = builder._epoch
+    def __init__(self, draft: "GraphDraft", node: Node, index: int = 0) -> None:
+        self._draft = draft
         self._node = node
         self._index = index
 
@@ -37,11 +38,12 @@ class TensorHolder:
 
     @property
     def shape(self) -> dims.Shape | None:
-        """Ints, names and -1 for unknown; None if even the rank is unknown."""
+        """For each dimension a size, a name, or -1 for unknown. It is None if their number is unknown."""
         return self._value.type.shape
 
     @property
     def data_type(self) -> DataType:
+        """The type of the elements."""
         return self._value.type.dtype
 
     @property
@@ -50,16 +52,27 @@ class TensorHolder:
         return self._value.name
 
     def named(self, name: str) -> Self:
-        """Give the node that yields this tensor a name of your own."""
-        self._builder._rename(self, name)
+        """Give the node that yields this tensor a name of your own.
+
+        Args:
+            name: A name that no other node of the graph has. `fetch`, hints and dumps use it.
+
+        Returns:
+            This tensor.
+        """
+        try:
+            node = self._draft.check_own(self)._node
+            if name != node.name:
+                self._draft.rename(node, self._draft.check_unused(name))
+        except RuleError as error:
+            raise GraphError(f"named ({caller()}): {error}") from None
         return self
 
     def __repr__(self) -> str:
         return f"<TensorHolder {self.name} {self._value.type}>" if self._node.outputs else repr(self._node)
 
     def _apply(self, op: str, *operands: Any, **attrs: Any) -> "TensorHolder":
-        # By name, because the operators are defined in terms of this class.
-        return self._builder._call(REGISTRY[op], operands, attrs)[0]
+        return apply_operator(self._draft, op, *operands, **attrs)
 
     def __add__(self, other: Any) -> "TensorHolder":
         return self._apply("Add", self, other)
@@ -133,8 +146,10 @@ class TensorHolder:
             start, stop, step = None, None, None
             if isinstance(item, slice):
                 start, stop, step = item.start, item.stop, item.step
-                masks["begin_mask"] |= bit * (start is None)
-                masks["end_mask"] |= bit * (stop is None)
+                if start is None:
+                    masks["begin_mask"] |= bit
+                if stop is None:
+                    masks["end_mask"] |= bit
             elif item is None or item is Ellipsis:
                 masks["new_axis_mask" if item is None else "ellipsis_mask"] |= bit
             elif isinstance(item, numbers.Integral) and not isinstance(item, bool):
@@ -157,6 +172,26 @@ class TensorHolder:
         raise GraphError("a tensor cannot be unpacked or looped over; index it, or use ops.Split")
 
 
+def node_of(tensor: TensorHolder) -> Node:
+    """Return the node that yields a tensor."""
+    return tensor._node
+
+
+def value_of(tensor: TensorHolder) -> Value:
+    """Return the value of the graph that a tensor is the handle of."""
+    return tensor._value
+
+
+def type_of(tensor: TensorHolder) -> TensorType:
+    """Return what is known of a tensor: its dtype, its shape, and perhaps its elements."""
+    return tensor._value.type
+
+
+def apply_operator(draft: "GraphDraft", op_name: str, *operands: Any, **attrs: Any) -> TensorHolder:
+    """Add a node with one output. The operator is given by name, because `graphsdk.ops` is built on this package."""
+    return draft.add(REGISTRY[op_name], operands, attrs)[0]
+
+
 def _is_operand(value: Any) -> bool:
     return isinstance(value, TensorHolder | numbers.Number | list | tuple | range) or hasattr(value, "__array__")
 
@@ -171,28 +206,27 @@ class _EqualityTest(TensorHolder):
     __slots__ = ("_added", "_context", "_left", "_op_name", "_right", "_source")
 
     def __init__(self, op_name: str, left: TensorHolder, right: Any) -> None:
-        self._builder, self._epoch, self._index = left._builder, left._epoch, 0
-        self._op_name, self._left = op_name, left
+        self._draft = left._draft
+        self._index = 0
+        self._op_name = op_name
+        self._left = left
         self._right = right if isinstance(right, TensorHolder) else copy.copy(right)  # The caller may change an array.
         # The node gets the line and the scopes of the comparison, not those of its first use.
-        self._source = self._builder._source or caller()
+        self._source = self._draft.source or caller()
         self._context = contextvars.copy_context()
         self._added: tuple[Node, int] | None = None  # the node, and its position in the builder
 
     @property
     def _node(self) -> Node:  # type: ignore[override]
-        builder = self._builder
+        draft = self._draft
         if self._added is not None:
             node, position = self._added
-            was_taken_back = builder._nodes[position : position + 1] != [node]  # by a call that was refused
-            if self._epoch is not builder._epoch or not was_taken_back:
+            was_taken_back = draft.nodes[position : position + 1] != [node]  # by a call that was refused
+            if draft.is_closed or not was_taken_back:
                 return node
-        outer_source, builder._source = builder._source, self._source
-        try:
+        with draft.located_at(self._source):
             node = self._context.run(self._apply, self._op_name, self._left, self._right)._node
-        finally:
-            builder._source = outer_source
-        self._added = node, len(builder._nodes) - 1
+        self._added = node, len(draft.nodes) - 1
         return node
 
     def __bool__(self) -> bool:  # type: ignore[override]

@@ -9,8 +9,9 @@ from graphsdk.checker.replicas import check_gradients
 from graphsdk.checker.sums import check_values
 from graphsdk.errors import ConfigError
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.ops.elementwise import select_alignment_problem
+from graphsdk.ops.logic import select_alignment_problem
 from graphsdk.topology.table import checked_nproc
+from graphsdk.transforms.decompose import decompose, is_composite
 
 
 def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
@@ -23,10 +24,7 @@ def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
 
 def _check_for_cards(graphs: Sequence[Graph]) -> list[Finding]:
     """Runs leave this out: it changes none of their results, and the builder has warned of it."""
-    problems = {
-        graph: [(node, select_alignment_problem(node)) for node in graph.walk() if node.op.name == "Select"]
-        for graph in set(graphs)
-    }
+    problems = {graph: [(node, select_alignment_problem(node)) for node in graph.walk()] for graph in set(graphs)}
     places: dict[str, dict[int, str]] = {}
     for rank, graph in enumerate(graphs):
         for node, problem in problems[graph]:
@@ -40,5 +38,13 @@ def check_ranks(graphs: Sequence[Graph]) -> list[Finding]:
     if not any(trace.events for trace in by_graph.values()):
         return []
     traces = {rank: by_graph[graph] for rank, graph in enumerate(graphs)}
-    found = play(traces, len(graphs)) or check_values(graphs, traces) + check_gradients(graphs)
+    found = play(traces, len(graphs)) or check_values(_with_composites_decomposed(graphs), traces) + check_gradients(
+        graphs
+    )
     return sorted(found, key=lambda item: item.severity != "error")
+
+
+def _with_composites_decomposed(graphs: Sequence[Graph]) -> list[Graph]:
+    """A decomposition adds no collective, so the graphs' communication stays as it is."""
+    decomposed = {graph: decompose(graph, is_composite, where_possible=True) for graph in set(graphs)}
+    return [decomposed[graph] for graph in graphs]

@@ -5,15 +5,13 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk.analysis.communication import RECEIVE, SEND, communicates
+from graphsdk.analysis.communication import communicates
 from graphsdk.analysis.optimizers import weight_updates
-from graphsdk.builder.builder import variable_of
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.ir import Node, Weight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import SHARED_GRADIENT_MARK, is_forward
-from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.node import WORLD_GROUP, variable_of
 from graphsdk.ir.weights.base import raw_bytes
 
 _NORM_WEIGHT_PORTS = ("gamma", "beta")
@@ -46,7 +44,7 @@ class Replica(NamedTuple):
 
 def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
     """The variables that are declared replicated, or that `grad` took to be shared by certain ranks."""
-    variables = [node for node in graph.nodes if node.op.name == "Variable"]
+    variables = [node for node in graph.nodes if node.is_variable]
     if not variables:
         return {}
     trained = set(map(variable_of, weight_updates(graph)))
@@ -54,7 +52,7 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
     replicas = {}
     for node in variables:
         declared_set = _declared_set(graph, node, rank) if _is_relied_on(graph, node) else None
-        gradient_groups = node.annotations.get(SHARED_GRADIENT_MARK)
+        gradient_groups = node.provenance.gradient_groups
         if declared_set is not None or gradient_groups is not None:
             replicas[node] = Replica(
                 name=node.attrs["shared_name"] or node.label,
@@ -71,16 +69,16 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
 
 def _stage_of(graph: Graph, rank: int) -> int | None:
     communicating = [node for node in graph.nodes if communicates(node) and not node.subgraphs]
-    exchanges = {node for node in communicating if node.op.name in (SEND, RECEIVE)}
-    if all(map(is_forward, exchanges)):
+    exchanges = {node for node in communicating if node.direction}
+    if all(node.provenance.is_forward for node in exchanges):
         return None
-    groups = {node.attrs["group"] for node in communicating if node not in exchanges and is_forward(node)}
+    groups = {node.attrs["group"] for node in communicating if node not in exchanges and node.provenance.is_forward}
     return _lowest_rank(graph, sorted(groups), rank)
 
 
 def _forward_readers(graph: Graph, variable: Node) -> str:
     readers = filter(None, graph.users[variable.outputs[0]])
-    return " ".join(sorted({reader.op.name for reader in readers if is_forward(reader)}))
+    return " ".join(sorted({reader.op.name for reader in readers if reader.provenance.is_forward}))
 
 
 def _declared_set(graph: Graph, node: Node, rank: int) -> int | None:
@@ -101,7 +99,7 @@ def _is_relied_on(graph: Graph, variable: Node) -> bool:
     """False in a graph that only assigns the variable or sends it, as one does that makes the copies equal."""
     value = variable.outputs[0]
     for user in graph.users[value]:
-        is_only_assigned = user is not None and user.op.name == "Assign" and user.inputs[1] != value
+        is_only_assigned = user is not None and user.is_assign and user.inputs[1] != value
         if user is not None and not is_only_assigned and not communicates(user):
             return True
     return False
@@ -193,7 +191,7 @@ def _contents_of(weight: Weight) -> Contents:
 def check_gradients(graphs: Sequence[Graph]) -> list[Finding]:
     """`unequal_gradients` for a whole world, judged by the variables' first values."""
     differentiated = {
-        graph for graph in set(graphs) if any(SHARED_GRADIENT_MARK in node.annotations for node in graph.nodes)
+        graph for graph in set(graphs) if any(node.provenance.gradient_groups is not None for node in graph.nodes)
     }
     copies: dict[str, dict[int, Replica]] = {}
     weights: dict[tuple[str, int], Weight] = {}

@@ -8,14 +8,6 @@ from graphsdk.analysis.variance import Fact, Site, Variance
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import is_forward
-from graphsdk.ops import linalg
-
-# Their output is a sum of terms wherever their first input is.
-_KEEP_TERMS = {
-    *("Identity", "StopGradient", "Cast", "Neg", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "BroadcastTo"),
-    *("Slice", "StridedSlice"),
-}
 
 
 def check_values(graphs: Sequence[Graph], traces: Mapping[int, Trace]) -> list[Finding]:
@@ -84,14 +76,14 @@ class _Group:
         variance, node = next(iter(nodes.items()))
         if node.attrs.get("reduction", node.attrs.get("reduce_op")) != "sum":
             return None
-        if not is_forward(node):
+        if not node.provenance.is_forward:
             return None  # These count what the forward pass counts.
         users = variance.users.get(node.outputs[0], [])
         if users and all(user is not None and self.is_share(user) for user in users):
             return None  # It is a mean, in which equal terms count once.
         facts = {v: v.facts[n.operands[0]] for v, n in nodes.items()}
         earlier = facts[variance].reduction
-        if earlier and node.op.name != "MatmulAllReduce" and self.all_equal(list(facts.values())):
+        if earlier and not node.traits.addends and self.all_equal(list(facts.values())):
             message = f"{node.name} sums what {earlier.name} already reduced, so it is {self.size} times too large"
             places = {v: f"{n.label} after {(facts[v].reduction or earlier).label}" for v, n in nodes.items()}
             return self.report("already-reduced", message, places)
@@ -106,22 +98,20 @@ class _Group:
     def equal_terms(self, variance: Variance, node: Node) -> Iterator[tuple[int, tuple[Value, Node]]]:
         """The terms of a sum's input that are equal on all ranks, each with the node that adds it."""
         pending: list[tuple[Value | None, Node | None]] = [(node.operands[0], None)]
-        if node.op.name == "MatmulAllReduce":
-            pending = [(value, node) for value in node.inputs[2:4]]
+        if node.traits.addends:
+            pending = [(node.optional_input(port), node) for port in node.traits.addends[0]]
         while pending:
             value, adder = pending.pop()
             if value is None or (value in self.searched[variance] and not self.is_equal(variance.facts[value])):
                 continue
             self.searched[variance].add(value)
-            source, op = value.node, value.node.op.name
+            source = value.node
             if adder is not None and self.is_equal(variance.facts[value]):
                 if not self.is_harmless(value):
                     yield variance.facts[value].number, (value, adder)
-            elif op in ("Add", "Sub") or (op == "AddRmsNorm" and value.index == 2):
-                pending += [(operand, source) for operand in source.operands[:2]]
-            elif op in linalg.MATMULS:
-                pending.append((linalg.bias_of(source), source))
-            elif op in _KEEP_TERMS:
+            elif value.index in source.traits.addends and not source.traits.collective:
+                pending += [(source.optional_input(port), source) for port in source.traits.addends[value.index]]
+            elif source.traits.is_linear:
                 pending.append((source.operands[0], adder))
             elif (scaled := _scaled(source)) and not self.is_share(source):
                 pending.append((scaled[0], adder))
@@ -132,21 +122,21 @@ class _Group:
 
     def is_harmless(self, term: Value) -> bool:
         node = _origin(term).node
-        if node.op.name == "Const":
+        if node.is_constant:
             return not node.attrs["value"].read().any()
         is_zero = node.op.name == "ZerosLike" or (node.op.name == "Fill" and _scalar(node.operands[1]) == 0)
         return is_zero or self.is_share(node)
 
 
 def _origin(value: Value) -> Value:
-    while value.node.op.name in _KEEP_TERMS - {"Neg"}:
+    while value.node.traits.copies_input:
         value = value.node.operands[0]
     return value
 
 
 def _scalar(value: Value) -> float | None:
     node = _origin(value).node
-    if node.op.name == "Const" and math.prod(node.type.sizes) == 1:
+    if node.is_constant and math.prod(node.type.sizes) == 1:
         return float(node.attrs["value"].read().item())
     return None
 

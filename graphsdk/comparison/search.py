@@ -13,7 +13,6 @@ from graphsdk.errors import CheckError, ConfigError, GraphError, name_ranks
 from graphsdk.ir import Node, Value
 from graphsdk.ir.dtypes import BLOCKS, Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.ir.marks import is_forward
 from graphsdk.runtime.request import Feed, Feeds, bind, feed_per_rank
 from graphsdk.runtime.simulation import simulate
 from graphsdk.topology.table import checked_nproc
@@ -169,7 +168,7 @@ class _Search:
         found = next((pair for pair in self.pairs(arrays) if matches(*pair, self.slack)), None)
         if found and found[0].kind == SUMMED:
             cause = f"it is only a partial sum of the reference's {found[1].value.node.label}; an all-reduce is missing"
-            if not is_forward(output.node):
+            if not output.node.provenance.is_forward:
                 cause += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
             return output.node, cause
         self.align(anchor)

@@ -1,11 +1,9 @@
 """A picture of a graph for Graphviz. It cannot be loaded again."""
 
 from graphsdk.ir import Effect, Graph, Node
-from graphsdk.ir.marks import BACKWARD_MARK, UPDATE_MARK
 
 _COLOURS = {"forward": "#dbe9f6", "backward": "#fde3c8", "update": "#dcf0d8"}
 _COLLECTIVE = 'shape=hexagon, color="#b2182b", penwidth=2.5'
-_SOURCES = ("Data", "Variable", "Const")
 _LONGEST_LINE = 200  # Graphviz fails on a node that is thousands of characters wide.
 
 
@@ -21,18 +19,14 @@ def _quoted(*lines: str) -> str:
 
 
 def _phase(node: Node) -> str:
-    return (
-        "backward" if BACKWARD_MARK in node.annotations else "update" if UPDATE_MARK in node.annotations else "forward"
-    )
+    if node.provenance.gradient_of is not None:
+        return "backward"
+    return "forward" if node.provenance.is_forward else "update"
 
 
 def _is_literal(node: Node) -> bool:
     """Shapes, axes and numbers without a name are written on their users, or they would fill the picture."""
-    return (
-        node.op.name == "Const"
-        and node.name.startswith("Const_")
-        and (node.type.known is not None or not node.type.shape)
-    )
+    return node.is_constant and node.name.startswith("Const_") and (node.type.known is not None or not node.type.shape)
 
 
 def _literal(node: Node) -> str:
@@ -58,12 +52,12 @@ def _body(graph: Graph, prefix: str) -> list[str]:
     ids = {node: f"{prefix}{at}" for at, node in enumerate(graph.nodes) if node in kept or not _is_literal(node)}
     lines = []
     for node, own in ids.items():
-        is_collective = "group" in node.attrs
+        is_collective = node.traits.collective is not None
         text = [node.name] if node.name.startswith(f"{node.op.name}_") else [node.name, node.op.name]
-        text += [f"for {node.annotations[BACKWARD_MARK]}"] if BACKWARD_MARK in node.annotations else []
+        text += [f"for {node.provenance.gradient_of}"] if node.provenance.gradient_of else []
         text += [node.attrs["group"]] if is_collective else []
         literals = [_literal(value.node) for value in node.operands if value.node not in ids]
-        look = f", style=filled, {_COLLECTIVE}" if is_collective else ", shape=ellipse" * (node.op.name in _SOURCES)
+        look = f", style=filled, {_COLLECTIVE}" if is_collective else ", shape=ellipse" * (not node.inputs)
         kind = _phase(node) + " collective" * is_collective
         label = _quoted(*text, *[", ".join(literals)] * bool(literals))
         lines.append(f'  {own} [label={label}, class="{kind}", fillcolor="{_COLOURS[_phase(node)]}"{look}];')

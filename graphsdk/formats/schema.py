@@ -2,8 +2,11 @@
 
 import enum
 
-VERSION = 2
-PLAIN_VERSION = 1  # A graph with no block format is written as this.
+# A graph is written in the lowest version that can hold it.
+PLAIN_VERSION = 1
+BLOCKS_VERSION = 2  # It adds block formats.
+RECORDS_VERSION = 3  # It keeps a node's provenance and placement apart from its annotations.
+VERSION = RECORDS_VERSION
 DOMAIN = "ge"
 OP_PREFIX = "ge:"
 CONTROL_PORT = "-1"
@@ -13,6 +16,8 @@ DETAIL_KEY = "graphsdk.detail"
 GROUPS_KEY = "groups"
 SOURCE_KEY = "source"
 ANNOTATIONS_KEY = "annotations"
+PROVENANCE_KEY = "provenance"
+PLACEMENT_KEY = "placement"
 OUTPUT_NAME_KEY = "name"
 CHECKSUM_KEY = "crc32"
 BLOCKS_KEY = "blocks"

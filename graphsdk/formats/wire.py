@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphsdk.errors import SourceLocation
+from graphsdk.formats import node_records
 from graphsdk.formats.assemble import Assembler
 from graphsdk.formats.schema import CONTROL_PORT
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
@@ -25,6 +26,8 @@ def encode(graph: Graph) -> dict[str, Any]:
             {name: _encode_attribute(value) for name, value in node.attrs.items()},
             dict(node.annotations),
             node.source,
+            node_records.provenance_to_json(node.provenance),
+            node_records.placement_to_json(node.placement),
         )
         for node in graph.nodes
     ]
@@ -34,9 +37,18 @@ def encode(graph: Graph) -> dict[str, Any]:
 
 def decode(data: Mapping[str, Any]) -> Graph:
     assembler = Assembler(data["name"], data["groups"])
-    for op, name, edges, attrs, annotations, source in data["nodes"]:
+    for op, name, edges, attrs, annotations, source, provenance, placement in data["nodes"]:
         decoded = {key: _decode_attribute(value) for key, value in attrs.items()}
-        assembler.add(op, name, edges, decoded, annotations, source and SourceLocation(*source))
+        assembler.add(
+            op,
+            name,
+            edges,
+            decoded,
+            annotations=annotations,
+            source=source and SourceLocation(*source),
+            provenance=node_records.provenance_from_json(provenance),
+            placement=node_records.placement_from_json(placement),
+        )
     return assembler.finish(data["outputs"])
 
 

@@ -1,8 +1,10 @@
-"""The intermediate representation: types, operator definitions, nodes and weights."""
+"""The intermediate representation: types, operator definitions, nodes, graphs and weights."""
 
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import Node, Value
-from graphsdk.ir.opdef import REGISTRY, Effect, OpDef, Port, PortKind
+from graphsdk.ir.opdef import REGISTRY, Effect, OpDef, OpTable, Port, PortKind
+from graphsdk.ir.placement import Placement, SplitDimension
+from graphsdk.ir.provenance import Provenance
 from graphsdk.ir.types import TensorType
 from graphsdk.ir.weights.base import ArrayWeight, FileWeight, StoredTensor, Weight
 
@@ -14,8 +16,12 @@ __all__ = [
     "Graph",
     "Node",
     "OpDef",
+    "OpTable",
+    "Placement",
     "Port",
     "PortKind",
+    "Provenance",
+    "SplitDimension",
     "StoredTensor",
     "TensorType",
     "Value",

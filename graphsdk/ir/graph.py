@@ -28,7 +28,7 @@ class Graph:
         self.outputs = tuple(outputs)
         self.output_names = tuple(output_names)
         self.groups = MappingProxyType(dict(groups))
-        self.inputs = tuple(sorted((n for n in nodes if n.op.name == "Data"), key=lambda n: n.attrs["index"]))
+        self.inputs = tuple(sorted((n for n in nodes if n.is_input), key=lambda n: n.attrs["index"]))
 
     @functools.cached_property
     def effect(self) -> Effect:

@@ -1,24 +1,32 @@
-"""A graph is a list of nodes in single-assignment form. List order is communication order."""
+"""Nodes, and the values that flow between them."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphsdk.errors import GraphError, RuleError, SourceLocation
-from graphsdk.ir.dtypes import BLOCKS
+from graphsdk.ir.dtypes import BLOCKS, INDICES
 from graphsdk.ir.opdef import Effect, OpDef
+from graphsdk.ir.placement import Placement
+from graphsdk.ir.provenance import FROM_USER, Provenance
+from graphsdk.ir.rule import DeclarationError
+from graphsdk.ir.traits import Role, Traits
 from graphsdk.ir.types import MAX_RANK, TensorType
 
 if TYPE_CHECKING:
     from graphsdk.ir.graph import Graph
 
-NOTHING: Mapping[str, Any] = MappingProxyType({})
+NO_ANNOTATIONS: Mapping[str, Any] = MappingProxyType({})
 WORLD_GROUP = "hccl_world_group"
+_MAX_INPUTS_SHOWN = 12
+
 # One name can stand for several disjoint sets of ranks, as "tp" does on a TP x DP mesh.
 RankSets = tuple[tuple[int, ...], ...]
 
 
 class Value(NamedTuple):
+    """One output of a node."""
+
     node: "Node"
     index: int  # type: ignore[assignment]
     type: TensorType
@@ -32,9 +40,31 @@ class Value(NamedTuple):
 
 
 class Node:
-    """One use of an operator. Making it runs the type rule, so an ill-typed node cannot exist."""
+    """One use of an operator. Making it runs the type rule, so an ill-typed node cannot exist.
 
-    __slots__ = ("annotations", "attrs", "controls", "inputs", "name", "op", "source", "types")
+    Attributes:
+        inputs: One entry for each port, or for each tensor of a dynamic port. An absent input is None.
+        attrs: The value of each of the operator's attributes.
+        types: The type of each output.
+        controls: The nodes that must run before this one, though it reads none of their outputs.
+        annotations: What the user attached with `attr_scope`. They change no result.
+        source: The user's line that made the node.
+        provenance: What a transform recorded about the node.
+        placement: For a weight that is split over ranks, the part that this node holds.
+    """
+
+    __slots__ = (
+        "annotations",
+        "attrs",
+        "controls",
+        "inputs",
+        "name",
+        "op",
+        "placement",
+        "provenance",
+        "source",
+        "types",
+    )
 
     def __init__(
         self,
@@ -42,9 +72,12 @@ class Node:
         name: str,
         inputs: tuple[Value | None, ...],
         attrs: Mapping[str, Any],
+        *,
         controls: tuple["Node", ...] = (),
-        annotations: Mapping[str, Any] = NOTHING,
+        annotations: Mapping[str, Any] = NO_ANNOTATIONS,
         source: SourceLocation | None = None,
+        provenance: Provenance = FROM_USER,
+        placement: Placement | None = None,
     ) -> None:
         self.op = op
         self.name = name
@@ -53,30 +86,47 @@ class Node:
         self.controls = controls
         self.annotations = annotations
         self.source = source
+        self.provenance = provenance
+        self.placement = placement
         try:
-            for at, value in enumerate(inputs):
-                if (
-                    value is not None
-                    and value.type.dtype in BLOCKS
-                    and op.port_of_each(len(inputs))[at].name != op.packed
-                ):
+            self._check_block_formats()
+            self.types = self._infer_types()
+        except RuleError as error:
+            raise GraphError(self.explain(error)) from None
+
+    def _check_block_formats(self) -> None:
+        for index, value in enumerate(self.inputs):
+            if value is not None and value.type.dtype in BLOCKS:
+                port = self.op.port_of_each(len(self.inputs))[index]
+                if port.name != self.op.traits.packed_port:
                     raise RuleError(
                         f"it cannot read {value.type.dtype} there; Cast {value.node.name} to a float type first"
                     )
-            inferred = op.infer(*op.by_port([value and value.type for value in inputs]), **attrs)
-            types = inferred if isinstance(inferred, list) else [inferred]
-            if any(type.shape is not None and len(type.shape) > MAX_RANK for type in types):
+
+    def _infer_types(self) -> tuple[TensorType, ...]:
+        """Run the type rule, and then the rule for known values.
+
+        A node whose elements are known is never run. So only the second rule can make them known: a type rule that
+        returns its input's type does not hand on the input's elements.
+        """
+        rules = self.op.rules
+        input_types = self.op.by_port([value and value.type for value in self.inputs])
+        inferred = rules.type(input_types, self.attrs)
+        types = []
+        for type in inferred if isinstance(inferred, list) else [inferred]:
+            if type.shape is not None and len(type.shape) > MAX_RANK:
                 raise RuleError(f"a tensor has at most {MAX_RANK} dimensions")
-        except RuleError as error:
-            raise GraphError(self.explain(error)) from None
-        self.types = tuple(types)
+            types.append(type if type.known is None else type.with_shape(type.shape))
+        if rules.known_values and types[0].dtype in INDICES and types[0].shape is not None:
+            types[0] = types[0].with_known(rules.known_values(input_types, self.attrs, y=types[0]))
+        return tuple(types)
 
     def __repr__(self) -> str:
         return f"<{self.op.name} node {self.name!r}>"
 
     @property
     def outputs(self) -> list[Value]:
-        """Made on demand: stored, they would form cycles, and weights would wait for the garbage collector."""
+        """The outputs. They are made on demand: if stored, they would form cycles that keep weights alive."""
         return [Value(self, index, type) for index, type in enumerate(self.types)]
 
     @property
@@ -86,11 +136,73 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        """The inputs that are connected."""
+        """The inputs that are connected. To get a particular one, use `input`."""
         return [value for value in self.inputs if value is not None]
+
+    def input(self, port: str) -> Value:
+        """Return the input at a port that is connected."""
+        value = self.optional_input(port)
+        if value is None:
+            raise DeclarationError(f"the input {port} of {self.label} is absent; read it with optional_input")
+        return value
+
+    def optional_input(self, port: str) -> Value | None:
+        """Return the input at a port, or None if it is absent."""
+        value = self.op.by_port(self.inputs)[self.op.port_number(port)]
+        if isinstance(value, list):
+            raise DeclarationError(f"the input {port} of {self.label} is a list; read it with input_list")
+        return value
+
+    def input_list(self, port: str) -> list[Value]:
+        """Return the connected inputs at a port of any kind."""
+        return [value for index in self.input_indexes(port) if (value := self.inputs[index])]
+
+    def input_indexes(self, port: str) -> list[int]:
+        """Return the positions in `inputs` of the connected inputs at a port."""
+        wanted = self.op.ports[self.op.port_number(port)]
+        ports = self.op.port_of_each(len(self.inputs))
+        return [index for index, own in enumerate(ports) if own is wanted and self.inputs[index] is not None]
+
+    def static_ints(self, port: str) -> tuple[int, ...]:
+        """Return the elements of a shape or a list of axes. They are known by the time that a kernel is made."""
+        ints = self.input(port).type.ints
+        if ints is None:
+            raise DeclarationError(f"the elements of the input {port} of {self.label} are not known yet")
+        return ints
+
+    @property
+    def traits(self) -> Traits:
+        return self.op.traits
+
+    @property
+    def is_input(self) -> bool:
+        return self.op.traits.role is Role.INPUT
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op.traits.role is Role.CONSTANT
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op.traits.role is Role.VARIABLE
+
+    @property
+    def is_assign(self) -> bool:
+        return self.op.traits.role is Role.ASSIGN
+
+    @property
+    def is_if(self) -> bool:
+        return self.op.traits.role is Role.IF
+
+    @property
+    def direction(self) -> str | None:
+        """The side of a point-to-point transfer, "send" or "receive", and None for any other node."""
+        collective = self.op.traits.collective
+        return collective.direction if collective else None
 
     @property
     def subgraphs(self) -> dict[str, "Graph"]:
+        """The branches of an If by attribute name, as they were declared."""
         return {name: self.attrs[name] for name in self.op.subgraph_attributes}
 
     @property
@@ -104,10 +216,22 @@ class Node:
     def label(self) -> str:
         """The node as messages name it, with the user's file and line."""
         kind = "" if self.name.startswith(self.op.name) else f"{self.op.name} "
-        return f"{kind}{self.name}" + (f" ({self.source})" if self.source else "")
+        place = f" ({self.source})" if self.source else ""
+        return f"{kind}{self.name}{place}"
 
     def explain(self, problem: object) -> str:
+        """Return a message about a problem at this node, with the types of its inputs."""
         ports = self.op.port_of_each(len(self.inputs))
-        operands = [f"{port.name}: {value.type}" for port, value in zip(ports, self.inputs, strict=True) if value]
-        shown = ", ".join(operands[:12] + ["..."] * (len(operands) > 12))
-        return f"{self.label}: {problem}" + (f"\n  in {self.op.name}({shown})" if operands else "")
+        shown = [f"{port.name}: {value.type}" for port, value in zip(ports, self.inputs, strict=True) if value]
+        if not shown:
+            return f"{self.label}: {problem}"
+        if len(shown) > _MAX_INPUTS_SHOWN:
+            shown[_MAX_INPUTS_SHOWN:] = ["..."]
+        return f"{self.label}: {problem}\n  in {self.op.name}({', '.join(shown)})"
+
+
+def variable_of(node: Node) -> Node:
+    """Return the node at the start of a chain of Assigns."""
+    while node.is_assign:
+        node = node.input("ref").node
+    return node

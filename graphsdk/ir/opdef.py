@@ -1,18 +1,17 @@
-"""What the SDK knows about one operator."""
+"""The definition of one operator: its ports, attributes, traits and rules."""
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from graphsdk.errors import RuleError, suggestion
-from graphsdk.ir.types import TensorType
+from graphsdk.ir.rule import DeclarationError, Rule
+from graphsdk.ir.traits import Role, Traits
 
 T = TypeVar("T")
-# Called with one type for each port (a list for a dynamic port) and the attributes as keywords.
-TypeRule = Callable[..., TensorType | list[TensorType]]
 
-REQUIRED: Any = object()
+REQUIRED: Any = object()  # the default of an attribute that has none
 
 
 class Effect(enum.Flag):
@@ -30,6 +29,8 @@ class PortKind(enum.Enum):
 
 
 class Port(NamedTuple):
+    """One input of an operator. A dynamic port takes a list of tensors."""
+
     name: str
     kind: PortKind
     optional: bool
@@ -39,57 +40,121 @@ class Port(NamedTuple):
 class Attribute(NamedTuple):
     convert: Callable[[Any], Any]
     default: Any
+    is_subgraph: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass
+class Rules:
+    """The rules that an operator has declared. `graphsdk.ops.define.Operator` describes each."""
+
+    type: Rule
+    known_values: Rule | None = None
+    decomposition: Rule | None = None
+    gradient: Rule | None = None
+    sharding: Rule | None = None
+    local_node: Rule | None = None
+    slicing: Rule | None = None
+
+
 class OpDef:
-    name: str
-    ports: tuple[Port, ...]
-    attributes: Mapping[str, Attribute]
-    infer: TypeRule
-    effect: Effect = Effect.NONE
-    packed: str | None = None  # the port that takes a constant in a block format
-    subgraph_attributes: tuple[str, ...] = ()
+    """What the package knows about one operator. There is one such object for each, so they compare by identity."""
+
+    def __init__(
+        self, name: str, ports: Sequence[Port], attributes: Mapping[str, Attribute], traits: Traits, rules: Rules
+    ) -> None:
+        self.name = name
+        self.ports = tuple(ports)
+        self.attributes = attributes
+        self.traits = traits
+        self.rules = rules
+        self.port_numbers = {port.name: number for number, port in enumerate(ports)}
+        self.has_lists = any(port.dynamic for port in ports)
+        self.subgraph_attributes = tuple(name for name, attribute in attributes.items() if attribute.is_subgraph)
+        self.effect = Effect.NONE
+        if traits.collective:
+            self.effect = Effect.COMMUNICATION
+        elif traits.role is Role.ASSIGN:
+            self.effect = Effect.STATE
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 
-    @property
-    def has_lists(self) -> bool:
-        return any(port.dynamic for port in self.ports)
-
     def port_of_each(self, count: int) -> Sequence[Port]:
-        """The port of each of a node's inputs. An operator's dynamic ports all have one length."""
+        """Return the port of each of a node's `count` inputs. An operator's dynamic ports all have one length."""
         if count == len(self.ports):
             return self.ports
-        lists = sum(port.dynamic for port in self.ports)
-        length, rest = divmod(count - len(self.ports) + lists, lists or 1)
-        if not lists or rest or length < 0:
-            raise RuleError(f"{count} inputs do not fit its ports ({', '.join(p.name for p in self.ports)})")
-        return [port for port in self.ports for _ in range(length if port.dynamic else 1)]
+        list_count = sum(port.dynamic for port in self.ports)
+        in_lists = count - (len(self.ports) - list_count)
+        if not list_count or in_lists < 0 or in_lists % list_count:
+            raise RuleError(f"{count} inputs do not fit its ports ({', '.join(self.port_numbers)})")
+        return [port for port in self.ports for _ in range(in_lists // list_count if port.dynamic else 1)]
 
     def by_port(self, inputs: Sequence[T]) -> Sequence[T | list[T]]:
-        """Flat inputs with those of each dynamic port gathered in a list."""
+        """Return one entry for each port from a node's flat inputs, with those of a dynamic port in a list."""
         if not self.has_lists:
             return inputs
         pairs = list(zip(self.port_of_each(len(inputs)), inputs, strict=True))
         grouped = [[item for owner, item in pairs if owner is port] for port in self.ports]
         return [items if port.dynamic else items[0] for port, items in zip(self.ports, grouped, strict=True)]
 
+    def port_number(self, name: str) -> int:
+        if name not in self.port_numbers:
+            raise DeclarationError(f"{self.name} has no port {name!r}{suggestion(name, self.port_numbers)}")
+        return self.port_numbers[name]
+
     def convert_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Check the given attributes, add the defaults, and return them in the frozen form that nodes hold."""
         for name in given:
             if name not in self.attributes:
                 raise RuleError(f"there is no attribute {name!r}{suggestion(name, self.attributes)}")
         converted = {}
-        for name, (convert, default) in self.attributes.items():
-            value = given.get(name, default)
+        for name, attribute in self.attributes.items():
+            value = given.get(name, attribute.default)
             if value is REQUIRED:
                 raise RuleError(f"the attribute {name} is required")
             try:
-                converted[name] = convert(value)
+                converted[name] = attribute.convert(value)
             except RuleError as error:
                 raise RuleError(f"{name} {error}") from None
         return converted
 
 
+# Every operator, by name. It serves files, and the builder, which `graphsdk.ops` is built on.
 REGISTRY: dict[str, OpDef] = {}
+
+
+class OpTable(Mapping[OpDef, T]):
+    """Something that a stage keeps for some operators, such as their kernels.
+
+    Its keys are the operators themselves, so a typo is a NameError. A second entry for one operator is refused.
+    """
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._entries: dict[OpDef, T] = {}
+
+    def register(self, *ops: OpDef) -> Callable[[T], T]:
+        """Return a decorator that makes its function the entry of each of these operators."""
+
+        def add(entry: T) -> T:
+            for op in ops:
+                if not isinstance(op, OpDef):
+                    raise DeclarationError(f"a {self._what} belongs to an operator, such as ops.Add; got {op!r}")
+                if op in self._entries:
+                    raise DeclarationError(f"{op.name} already has a {self._what}")
+                self._entries[op] = entry
+            return entry
+
+        return add
+
+    def __getitem__(self, op: OpDef) -> T:
+        return self._entries[op]
+
+    def __contains__(self, op: object) -> bool:
+        return op in self._entries
+
+    def __iter__(self) -> Iterator[OpDef]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)

@@ -21,6 +21,8 @@ def is_possible_shape(sizes: Sequence[int]) -> bool:
 
 
 class TensorType(NamedTuple):
+    """The dtype and shape of a tensor, as far as they are known."""
+
     dtype: DataType
     shape: Shape | None  # None: not even the rank is known
     # The elements of a short integer scalar or vector, None where one is unknown. GE passes shapes and
@@ -53,6 +55,15 @@ class TensorType(NamedTuple):
 
     def with_shape(self, shape: Shape | None) -> "TensorType":
         return TensorType(self.dtype, shape)
+
+    def with_known(self, known: Elements | None) -> "TensorType":
+        """Return this integer type with these elements, if it is a short list and its dtype holds them."""
+        if known is None or len(known) > MAX_KNOWN_ELEMENTS or self.shape not in ((), (len(known),)):
+            return self
+        limit = 2 ** (8 * self.dtype.itemsize - 1)
+        if any(isinstance(element, int) and not -limit <= element < limit for element in known):
+            return self
+        return self._replace(known=known)
 
     def with_dtype(self, dtype: DataType) -> "TensorType":
         return TensorType(dtype, self.shape)

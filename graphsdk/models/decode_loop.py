@@ -203,7 +203,7 @@ def _agree_across_servers(session: Session, task: DecodeTask, commit: str | None
 @contextlib.contextmanager
 def _reporting_load_progress(graph: Graph, report: Emit) -> Iterator[None]:
     """While the block runs, report from a thread how many bytes of the graph's weights have been read."""
-    weights = [origin(node.attrs["value"]) for node in graph.nodes if node.op.name == "Const"]
+    weights = [origin(node.attrs["value"]) for node in graph.nodes if node.is_constant]
     total_bytes = sum(weight.nbytes for weight in weights if isinstance(weight, FileWeight))
     read_before = FileWeight.bytes_read
     is_done = threading.Event()

@@ -11,7 +11,7 @@ from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.settings import Settings
-from graphsdk.ops.attention import causal_mask
+from graphsdk.ops.rules.attention_types import causal_mask
 
 Tensor = TensorHolder
 

@@ -1,50 +1,15 @@
-"""GE's operators, under GE's names, and a few of graphsdk's own. docs/operators.md lists them."""
+"""x"""
 
+from graphsdk.ops import fixed  # noqa: F401
+from graphsdk.ops.activations import Gelu, GeluV2, Relu, Sigmoid, Swish, Tanh
+from graphsdk.ops.arithmetic import Abs, Add, Div, Maximum, Minimum, Mul, Neg, Pow, RealDiv, Round, Sub
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
+from graphsdk.ops.attention_training import DropoutAttention
 from graphsdk.ops.control import If
-from graphsdk.ops.dropout import Dropout, DropoutAttention
-from graphsdk.ops.elementwise import (
-    Abs,
-    Add,
-    Cast,
-    Cos,
-    Div,
-    Equal,
-    Erf,
-    Exp,
-    Gelu,
-    GeluV2,
-    Greater,
-    GreaterEqual,
-    Identity,
-    Less,
-    LessEqual,
-    Log,
-    LogicalAnd,
-    LogicalNot,
-    LogicalOr,
-    MaskedFill,
-    Maximum,
-    Minimum,
-    Mul,
-    Neg,
-    NotEqual,
-    Pow,
-    RealDiv,
-    Relu,
-    Round,
-    Rsqrt,
-    Select,
-    SelectV2,
-    Sigmoid,
-    Sin,
-    Sqrt,
-    StopGradient,
-    Sub,
-    Swish,
-    Tanh,
-    ZerosLike,
-)
+from graphsdk.ops.copies import Cast, Identity, StopGradient
+from graphsdk.ops.creation import BroadcastTo, Fill, Range, Shape, ZerosLike
+from graphsdk.ops.dropout import Dropout
+from graphsdk.ops.functions import Cos, Erf, Exp, Log, Rsqrt, Sin, Sqrt
 from graphsdk.ops.hcom import (
     HcomAllGather,
     HcomAllReduce,
@@ -59,34 +24,31 @@ from graphsdk.ops.hcom import (
     HcomSend,
     MatmulAllReduce,
 )
-from graphsdk.ops.indexing import (
-    GatherElements,
-    GatherV2,
-    Scatter,
-    ScatterElements,
-    Slice,
-    StridedSlice,
-    UnsortedSegmentSum,
-)
+from graphsdk.ops.indexing import GatherElements, GatherV2, Scatter, ScatterElements, UnsortedSegmentSum
+from graphsdk.ops.joining import ConcatV2, Split, SplitV
 from graphsdk.ops.linalg import BatchMatMul, BatchMatMulV2, MatMul, MatMulV2
+from graphsdk.ops.logic import (
+    Equal,
+    Greater,
+    GreaterEqual,
+    Less,
+    LessEqual,
+    LogicalAnd,
+    LogicalNot,
+    LogicalOr,
+    MaskedFill,
+    NotEqual,
+    Select,
+    SelectV2,
+)
 from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
-from graphsdk.ops.reduce import ArgMax, ArgMaxV2, ReduceMax, ReduceMean, ReduceMin, ReduceSum, TopKV2
-from graphsdk.ops.shape import (
-    BroadcastTo,
-    ConcatV2,
-    Fill,
-    Range,
-    Reshape,
-    Shape,
-    Split,
-    SplitV,
-    Squeeze,
-    Transpose,
-    Unsqueeze,
-)
+from graphsdk.ops.reduce import ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from graphsdk.ops.search import ArgMax, ArgMaxV2, TopKV2
+from graphsdk.ops.shape import Reshape, Squeeze, Transpose, Unsqueeze
+from graphsdk.ops.slicing import Slice, StridedSlice
 from graphsdk.ops.state import Assign
 
 __all__ = [

@@ -1,181 +1,57 @@
-"""Attention."""
+"""Attention.
 
-import functools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+A layout names an operand's dimensions: B is the batch, S the sequence, N the heads, D the size of a head, and H is N
+and D together. With "BNSD_BSND", the inputs are BNSD and the output is BSND.
+"""
 
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
+from graphsdk import ops
+from graphsdk.builder import type_of
 from graphsdk.errors import require
-from graphsdk.ir import TensorType, dims, dtypes
-from graphsdk.ir.dims import Dim
-from graphsdk.ops import rules
-from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
+from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ops.attention_training import AttentionGrad
+from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
+from graphsdk.ops.rules import attention_types, checks
+from graphsdk.ops.rules.attention_steps import AttentionSteps
+from graphsdk.ops.rules.attention_types import WHOLE_PAST, AttentionLayout, Attributes, SparseMode, is_present
+from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.labels import Label, shape
+from graphsdk.ops.rules.tensors import known_shape
 
-CAUSAL_MASK_SIZE = 2048
-WHOLE_PAST = 214748647  # GE's default, which has nine digits
-SOFT_MASK_WEIGHT = -10000.0
-MAX_HEADS, MAX_HEAD_SIZE, MAX_GROUP = 256, 512, 64
-
-
-@functools.cache
-def causal_mask() -> dtypes.Array:
-    """The one mask that sparse modes 2 to 4 take. Nobody may write to it."""
-    return np.triu(np.ones((CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE), bool), 1)
+Inputs = Mapping[str, Any]
 
 
-def window(mode: int, attrs: Mapping[str, Any]) -> tuple[float, float]:
-    """How far back and ahead a query sees in a sparse mode, from its own place among the keys."""
-    return (
-        (math.inf, math.inf)
-        if mode == 1
-        else (math.inf, 0)
-        if mode in (2, 3)
-        else (attrs["pre_tokens"], attrs["next_tokens"])
-    )
+def _refuse_int8_output(node: Node) -> str | None:
+    return "it works in int8; train in floats" if node.type.dtype is dtypes.INT8 else None
 
 
-class Heads(NamedTuple):
-    """An operand's sizes, whatever its layout."""
-
-    batch: Dim
-    length: Dim
-    size: Dim
+def _check_absent(reason: str, inputs: Inputs, *ports: str) -> None:
+    checks.check_absent(reason, **{port: inputs[port] for port in ports})
 
 
-def _heads(name: str, operand: TensorType, layout: str, count: int) -> Heads:
-    if layout == "BSH":
-        batch, length, hidden = rules.shape_of(f"in layout BSH, {name}", operand, 3)
-        return Heads(batch, length, dims.divide(hidden, count, f"with {count} heads, {name}'s last dimension"))
-    batch, second, third, size = rules.shape_of(f"in layout {layout}, {name}", operand, 4)
-    length, heads = (second, third) if layout == "BSND" else (third, second)
-    dims.merge(heads, count, f"in layout {layout}, {name}'s head dimension and its number of heads")
-    return Heads(batch, length, size)
-
-
-def _at_least(size: Dim, needed: Dim) -> bool:
-    return not (dims.is_static(size) and dims.is_static(needed)) or int(size) >= int(needed)
-
-
-def _one_or(size: Dim, other: Dim) -> bool:
-    return not dims.differ(size, 1) or not dims.differ(size, other)
-
-
-def is_present(mask: TensorType) -> bool:
-    """An empty mask counts as absent."""
-    return 0 not in (mask.shape or ())
-
-
-def _check_operands(
-    query: TensorType, key: TensorType, value: TensorType, layout: str, num_heads: int, kv_heads: int
-) -> tuple[Heads, Heads]:
-    require(query.dtype is not dtypes.INT8, "an int8 query is not implemented; use a float type")
-    rules.check_dtype(dtypes.FLOATS, query=query)
-    rules.check_dtype(frozenset({query.dtype}), key=key, value=value)
-    require(1 <= num_heads <= MAX_HEADS, f"num_heads must be from 1 to {MAX_HEADS}; got {num_heads}")
-    require(
-        kv_heads > 0 and num_heads % kv_heads == 0 and num_heads // kv_heads <= MAX_GROUP,
-        f"num_key_value_heads ({kv_heads}) must divide num_heads ({num_heads}), at most {MAX_GROUP} times",
-    )
-    rules.check_shape(key.shape, value=value)
-    q, k = _heads("query", query, layout, num_heads), _heads("key", key, layout, kv_heads)
-    size = dims.merge(q.size, k.size, "the head sizes of query and key")
-    require(_at_least(MAX_HEAD_SIZE, size), f"a head has at most {MAX_HEAD_SIZE} elements, not {size}")
-    return Heads(dims.merge(q.batch, k.batch, "the batch sizes of query and key"), q.length, size), k
-
-
-def _check_mask(mask: TensorType, query: TensorType, q: Heads, k: Heads, mode: int, inner_precise: int) -> None:
-    rules.check_dtype(frozenset({dtypes.BOOL, dtypes.INT8, dtypes.UINT8, dtypes.FP16}), atten_mask=mask)
-    if mask.dtype is dtypes.FP16:
-        require(
-            query.dtype is not dtypes.BF16 and mode < 2 and (query.dtype is not dtypes.FP16 or inner_precise == 1),
-            "a float16 atten_mask needs sparse_mode 0 or 1, a query that is not bfloat16, and for a float16 "
-            "query inner_precise=1; use a bool mask",
-        )
-    if mask.shape is None:
-        return
-    require(2 <= len(mask.shape) <= 4, "atten_mask must have 2, 3 or 4 dimensions")
-    if mode >= 2:
-        expected = (1,) * (len(mask.shape) - 2) + (CAUSAL_MASK_SIZE,) * 2
-        rules.check_shape(expected, **{f"in sparse_mode {mode}, whatever the length, atten_mask": mask})
-        return
-    *leading, rows, columns = mask.shape
-    require(not leading or _one_or(leading[0], q.batch), f"atten_mask's first dimension must be 1 or {q.batch}")
-    require(len(leading) < 2 or not dims.differ(leading[1], 1), "all heads share atten_mask; its dimension 1 is 1")
-    require(
-        _at_least(rows, q.length) and _at_least(columns, k.length),
-        f"atten_mask must cover {q.length} queries by {k.length} keys",
-    )
-
-
-def _check_shift(shift: TensorType, query: TensorType, q: Heads, k: Heads, num_heads: int) -> None:
-    rules.check_dtype(
-        frozenset({query.dtype} if query.dtype in dtypes.HALVES else {query.dtype, dtypes.FP16}), pse_shift=shift
-    )
-    batch, heads, rows, columns = rules.shape_of("pse_shift", shift, 4)
-    require(
-        _one_or(batch, q.batch)
-        and not dims.differ(heads, num_heads)
-        and _at_least(rows, q.length)
-        and _at_least(columns, k.length),
-        f"pse_shift must be [1 or {q.batch}, {num_heads}, at least {q.length}, at least {k.length}]",
-    )
-
-
-def _check_lengths(name: str, lengths: TensorType | None, batch: Dim, limit: Dim) -> None:
-    if lengths is None:
-        return
-    rules.check_dtype(dtypes.INDICES, **{name: lengths})
-    require(len(lengths.shape or ()) <= 1, f"{name} must be a number or a flat list")
-    count = lengths.shape[0] if lengths.shape else 1
-    require(count == 1 or _at_least(count, batch), f"{name} must hold one length, or one for each of {batch} batches")
-    for length in (lengths.ints or ())[: int(batch) if dims.is_static(batch) else 1]:
-        require(length >= 0 and _at_least(limit, length), f"{name} holds {length}; lengths run from 0 to {limit}")
-
-
-def _check_window(mode: int, pre: int, following: int, q: Heads, k: Heads) -> None:
-    if mode in (0, 4):
-        require(pre + following >= 0, "pre_tokens + next_tokens cannot be negative: the window would be empty")
-    if mode == 0:
-        require(following >= 0 or _at_least(q.length, 1 - following), "-next_tokens must be below the query length")
-        require(pre >= 0 or _at_least(k.length, 1 - pre), "-pre_tokens must be below the key length")
-
-
-def _output_type(result: TensorType, scale: TensorType | None, offset: TensorType | None, width: Dim) -> TensorType:
-    if scale is None:
-        rules.refuse("needs quant_scale2", quant_offset2=offset)
-        return result
-    rules.check_dtype(frozenset({dtypes.FP32, result.dtype}), quant_scale2=scale)
-    rules.check_dtype(frozenset({scale.dtype}), quant_offset2=offset)
-    rules.check_shape(scale.shape, quant_offset2=offset)
-    count = dims.UNKNOWN if scale.shape is None else dims.product(scale.shape)
-    require(_one_or(count, width), f"quant_scale2 must hold 1 or {width} elements, not {count}")
-    return result.with_dtype(dtypes.INT8)
-
-
-def prompt_attention_type(
-    *operands: Any, num_heads: int, input_layout: str, sparse_mode: int, **attrs: Any
+def _output_type(
+    query: TensorType, sizes: attention_types.AttentionSizes, inputs: Inputs, attrs: Attributes
 ) -> TensorType:
-    query, key, value, shift, mask, lengths, kv_lengths, deq1, quant1, deq2, scale, offset = operands
-    q, k = _check_operands(query, key, value, input_layout, num_heads, attrs["num_key_value_heads"] or num_heads)
-    rules.refuse("is for int8 inputs", deq_scale1=deq1, quant_scale1=quant1, deq_scale2=deq2)
-    if mask is not None and is_present(mask):
-        _check_mask(mask, query, q, k, sparse_mode, attrs["inner_precise"])
-        _check_window(sparse_mode, attrs["pre_tokens"], attrs["next_tokens"], q, k)
-    else:
-        require(sparse_mode == 0, f"sparse_mode {sparse_mode} needs an atten_mask")
-    if shift is not None:
-        _check_shift(shift, query, q, k, num_heads)
-    _check_lengths("actual_seq_lengths", lengths, q.batch, q.length)
-    _check_lengths("actual_seq_lengths_kv", kv_lengths, q.batch, k.length)
-    shape = rules.shape_of("query", query, 3 if input_layout == "BSH" else 4)
-    if input_layout == "BNSD_BSND":
-        shape = (q.batch, q.length, num_heads, q.size)
-    return _output_type(query.with_shape(shape), scale, offset, dims.product((num_heads, q.size)))
+    output = attention_types.output_type(query, sizes, attrs)
+    channels = dims.product((attrs["num_heads"], sizes.head_size))
+    return attention_types.quantized_type(output, inputs["quant_scale2"], inputs["quant_offset2"], channels)
 
 
-@operator(prompt_attention_type)
+def _prompt_type(
+    query: TensorType, key: TensorType, value: TensorType, inputs: Inputs, attrs: Attributes
+) -> TensorType:
+    sizes = attention_types.check_operands(query, key, value, attrs)
+    _check_absent("is for int8 inputs", inputs, "deq_scale1", "quant_scale1", "deq_scale2")
+    attention_types.check_mask(inputs["atten_mask"], query, sizes, attrs)
+    attention_types.check_shift(inputs["pse_shift"], query, sizes, attrs["num_heads"])
+    for port, limit in (("actual_seq_lengths", sizes.queries), ("actual_seq_lengths_kv", sizes.keys)):
+        attention_types.check_lengths(port, inputs[port], sizes.batch, limit)
+    return _output_type(query, sizes, inputs, attrs)
+
+
+@operator(_prompt_type, no_gradient=_refuse_int8_output)
 def PromptFlashAttention(
     query: Operand,
     key: Operand,
@@ -194,16 +70,14 @@ def PromptFlashAttention(
     scale_value: float = 1.0,
     pre_tokens: int = WHOLE_PAST,
     next_tokens: int = 0,
-    input_layout: Literal["BSH", "BSND", "BNSD", "BNSD_BSND"] = "BSH",
+    input_layout: AttentionLayout = "BSH",
     num_key_value_heads: int = 0,
-    sparse_mode: Literal[0, 1, 2, 3, 4] = 0,
+    sparse_mode: SparseMode = 0,
     inner_precise: Literal[0, 1, 2, 3] = 1,
 ) -> Tensor:
-    """softmax(mask(scale_value * Q K^T + pse_shift)) V, in memory that is linear in the length.
+    """Computes softmax(mask(scale_value * query key^T + pse_shift)) value, in memory that is linear in the length.
 
-    There is no implicit 1/sqrt(D). In a mask, true or 1 hides a key; a float16 mask adds -10000 times
-    itself to the score. With i the query's position, j the key's, and d the key length less the query
-    length, these keys are visible:
+    With i the query's position, j the key's, and d the key length less the query length, these keys are visible:
 
     | sparse_mode | atten_mask | Visible |
     |---|---|---|
@@ -214,47 +88,107 @@ def PromptFlashAttention(
     | 3 | the triangle | j <= i + d |
     | 4 | the triangle | i + d - pre_tokens <= j <= i + d + next_tokens |
 
-    So a mask in mode 0 is causal unless next_tokens is raised; use mode 1 for a padding mask. The
-    triangle is `np.triu(np.ones((2048, 2048), bool), 1)` for any length, and any other mask is refused.
-    A row with no visible key gives 0, as do rows past the actual length. Arithmetic is fp32 or better
-    for every inner_precise. With quant_scale2 the output is int8: round(out * quant_scale2 +
-    quant_offset2), ties to even, saturated. int8 inputs and the TND layout are not implemented.
+    So a mask in mode 0 is causal unless next_tokens is raised. For a padding mask, use mode 1. The triangle is
+    `np.triu(np.ones((2048, 2048), bool), 1)` for any length, and in its modes any other mask is refused. A row with no
+    visible key gives 0.
+
+    Args:
+        pse_shift: A bias on the scores, of the shape [1 or batch, heads, queries, keys].
+        atten_mask: True or 1 hides a key. A float16 mask adds -10000 times itself to the score.
+        actual_seq_lengths: The number of queries in each batch. The rows past it give 0.
+        actual_seq_lengths_kv: The number of keys in each batch.
+        deq_scale1: It is for int8 inputs, which are not implemented. So are `quant_scale1` and `deq_scale2`.
+        quant_scale2: With it, the output is int8: round(output * quant_scale2 + `quant_offset2`), with ties to even,
+            saturated. It holds one number, or one for each element of each head.
+        num_heads: The number of query heads.
+        scale_value: The factor on the scores. There is no implicit 1/sqrt(D).
+        input_layout: The order of the dimensions. GE's TND is not implemented.
+        num_key_value_heads: The number of key and value heads, which divides num_heads. 0 stands for num_heads.
+        inner_precise: It changes no result, because the arithmetic is always fp32 or better.
     """
     return emit(PromptFlashAttention, locals())
 
 
-def _incremental_attention(
-    query: TensorType, key: list[TensorType], value: list[TensorType], *operands: Any, num_heads: int, **attrs: Any
-) -> TensorType:
-    shift, mask, lengths, deq1, quant1, deq2, scale, offset, antiquant_scale, antiquant_offset, table, padding = (
-        operands
+@PromptFlashAttention.decomposition
+def _prompt_decomposition(query: Tensor, key: Tensor, value: Tensor, inputs: Inputs, attrs: Attributes) -> Tensor:
+    steps = AttentionSteps(attrs)
+    query, key, value = steps.grouped_operands(query, key, value)
+    weights = steps.weights(
+        query,
+        key,
+        mask=inputs["atten_mask"],
+        shift=inputs["pse_shift"],
+        query_lengths=inputs["actual_seq_lengths"],
+        key_lengths=inputs["actual_seq_lengths_kv"],
     )
-    rules.refuse("is for int8 inputs", dequant_scale1=deq1, quant_scale1=quant1, dequant_scale2=deq2)
-    rules.refuse("is not implemented", antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)
-    rules.refuse("is not implemented", block_table=table, kv_padding_size=padding)
+    return steps.output(weights, value, inputs["quant_scale2"], inputs["quant_offset2"])
+
+
+@PromptFlashAttention.gradient
+def _prompt_gradient(
+    dy: Tensor, query: Tensor, key: Tensor, value: Tensor, atten_mask: Tensor | None, inputs: Inputs, attrs: Attributes
+) -> Gradients | None:
+    if any(inputs[port] is not None for port in ("pse_shift", "actual_seq_lengths", "actual_seq_lengths_kv")):
+        return None  # AttentionGrad does not take these, so the decomposition serves.
+    settings = {name: setting for name, setting in attrs.items() if name != "inner_precise"}
+    dquery, dkey, dvalue = AttentionGrad(query, key, value, None, atten_mask, dy, p=0.0, **settings)
+    return {"query": dquery, "key": dkey, "value": dvalue}
+
+
+def _head_labels(quant_scale2: TensorType | None, attrs: Attributes) -> Iterator[Label]:
+    if dims.product(shape(quant_scale2)) != 1:  # A scale for each channel would have to be split too.
+        return
+    in_inputs = attention_types.head_dimension(attention_types.input_layout_of(attrs["input_layout"]))
+    in_output = attention_types.head_dimension(attention_types.output_layout_of(attrs["input_layout"]))
+    heads, kv_heads = attrs["num_heads"], attention_types.kv_head_count(attrs)
+    yield Label({"query": in_inputs, "pse_shift": 1}, {0: in_output}, heads, counts={"num_heads": heads})
+    yield Label(
+        {"key": in_inputs, "value": in_inputs}, {}, kv_heads, follows=0, counts={"num_key_value_heads": kv_heads}
+    )
+
+
+def _batch_label(inputs: Inputs, ports_with_batch: Sequence[str]) -> Iterator[Label]:
+    batch = shape(inputs["query"])[0]
+    not_shared = [port for port in ports_with_batch if shape(inputs[port])[:1] not in ((), (1,))]
+    if all(shape(inputs[port])[0] == batch for port in not_shared):
+        yield Label(dict.fromkeys(["query", "key", "value", *not_shared], 0), {0: 0}, batch)
+
+
+@PromptFlashAttention.sharding
+def _prompt_sharding(inputs: Inputs, attrs: Attributes) -> Iterator[Label]:
+    yield from _head_labels(inputs["quant_scale2"], attrs)
+    mask = ["atten_mask"] if len(shape(inputs["atten_mask"])) > 2 else []
+    yield from _batch_label(inputs, [*mask, "pse_shift", "actual_seq_lengths", "actual_seq_lengths_kv"])
+
+
+def _incremental_type(
+    query: TensorType, key: list[TensorType], value: list[TensorType], inputs: Inputs, attrs: Attributes
+) -> TensorType:
+    _check_absent("is for int8 inputs", inputs, "dequant_scale1", "quant_scale1", "dequant_scale2")
+    _check_absent("is not implemented", inputs, "antiquant_scale", "antiquant_offset", "block_table", "kv_padding_size")
     require(key, "key and value must hold at least one tensor")
-    layout, kv_heads = attrs["input_layout"], attrs["num_key_value_heads"] or num_heads
-    shape = rules.shape_of("query", query, 3 if layout == "BSH" else 4)
-    batch, one = shape[0], query
-    if len(key) > 1:
+    query_shape = checks.shape_with_rank("query", query, 3 if attrs["input_layout"] == "BSH" else 4)
+    batch, query_of_pair = query_shape[0], query
+    has_key_for_each_batch = len(key) > 1
+    if has_key_for_each_batch:
         batch = dims.merge(batch, len(key), "the batch size and the number of keys")
-        one = query.with_shape((1, *shape[1:]))
-    for pair in zip(key, value, strict=True):
-        q, k = _check_operands(one, *pair, layout, num_heads, kv_heads)
-        q = q._replace(batch=batch, length=dims.merge(q.length, 1, "the query's length and 1"))
-        if shift is not None:
-            _check_shift(shift, query, q, k, num_heads)
-        if mask is not None and is_present(mask):
-            rules.check_dtype(frozenset({dtypes.BOOL, dtypes.INT8, dtypes.UINT8}), atten_mask=mask)
-            by_batch = mask.with_shape(
-                mask.shape and (mask.shape[0], 1, *mask.shape[1:]) if len(mask.shape or ()) == 2 else mask.shape
-            )
-            _check_mask(by_batch, query, q, k, 1, 1)
-    _check_lengths("actual_seq_lengths", lengths, batch, k.length if len(key) == 1 else dims.UNKNOWN)
-    return _output_type(query.with_shape(shape), scale, offset, dims.product((num_heads, q.size)))
+        query_of_pair = query.with_shape((1, *query_shape[1:]))
+    mask = inputs["atten_mask"]
+    for own_key, own_value in zip(key, value, strict=True):
+        sizes = attention_types.check_operands(query_of_pair, own_key, own_value, attrs)
+        sizes = sizes._replace(batch=batch, queries=dims.merge(sizes.queries, 1, "the query's length and 1"))
+        attention_types.check_shift(inputs["pse_shift"], query, sizes, attrs["num_heads"])
+        if is_present(mask):
+            checks.check_dtype(attention_types.HARD_MASK_DTYPES, atten_mask=mask)
+            lacks_query_dim = len(mask.shape or ()) == 2
+            with_query_dim = mask.with_shape((mask.shape[0], 1, mask.shape[1])) if lacks_query_dim else mask
+            attention_types.check_mask_shape(with_query_dim, sizes, sparse_mode=1)
+    longest = dims.UNKNOWN if has_key_for_each_batch else sizes.keys
+    attention_types.check_lengths("actual_seq_lengths", inputs["actual_seq_lengths"], batch, longest)
+    return _output_type(query, sizes, inputs, attrs)
 
 
-@operator(_incremental_attention)
+@operator(_incremental_type, no_gradient=_refuse_int8_output)
 def IncreFlashAttention(
     query: Operand,
     key: Sequence[Operand],
@@ -279,10 +213,91 @@ def IncreFlashAttention(
     block_size: Literal[0] = 0,
     inner_precise: Literal[0, 1, 2, 3] = 1,
 ) -> Tensor:
-    """PromptFlashAttention for one query in each batch, with no window.
+    """Computes PromptFlashAttention for one query in each batch, with no window.
 
-    key and value are lists: one tensor for the whole batch, or one for each batch, whose lengths may differ.
-    actual_seq_lengths counts keys here. A mask is [B, keys], [B, 1, keys] or [B, 1, 1, keys]. Paged and int8
-    caches are not implemented.
+    `pse_shift`, `quant_scale2`, `quant_offset2`, `num_heads`, `scale_value`, `input_layout`, `num_key_value_heads` and
+    `inner_precise` are as in that operator.
+
+    Args:
+        key: A list, as `value` is. It has one tensor for the whole batch, or one for each batch, of any length.
+        atten_mask: Its shape is [batch, keys], [batch, 1, keys] or [batch, 1, 1, keys].
+        actual_seq_lengths: The number of keys in each batch.
+        dequant_scale1: It is for int8 inputs, which are not implemented. So are `quant_scale1` and `dequant_scale2`.
+        antiquant_scale: It is for an int8 cache, which is not implemented. So is `antiquant_offset`.
+        block_table: It is for a paged cache, which is not implemented. So are `kv_padding_size` and `block_size`.
     """
     return emit(IncreFlashAttention, locals())
+
+
+@IncreFlashAttention.decomposition
+def _incremental_decomposition(
+    query: Tensor, key: list[Tensor], value: list[Tensor], atten_mask: Tensor | None, inputs: Inputs, attrs: Attributes
+) -> Tensor:
+    if atten_mask is not None and len(known_shape(atten_mask)) == 2:
+        atten_mask = atten_mask[:, None]
+
+    def for_batch(x: Any, batch: int) -> Any:
+        """Pick what goes with the key and the value at this place in their lists."""
+        if x is None or len(key) == 1 or not known_shape(x) or not is_present(type_of(x)):
+            return x
+        return ops.GatherV2(x, ops.Minimum(ops.Shape(x)[:1] - 1, batch), 0)  # One entry may serve all batches.
+
+    steps = AttentionSteps(attrs)
+    outputs = []
+    for batch in range(len(key)):
+        own_query, own_key, own_value = steps.grouped_operands(for_batch(query, batch), key[batch], value[batch])
+        weights = steps.weights(
+            own_query,
+            own_key,
+            mask=for_batch(atten_mask, batch),
+            shift=for_batch(inputs["pse_shift"], batch),
+            key_lengths=for_batch(inputs["actual_seq_lengths"], batch),
+        )
+        outputs.append(steps.output(weights, own_value, inputs["quant_scale2"], inputs["quant_offset2"]))
+    return ops.ConcatV2(outputs, 0)
+
+
+@IncreFlashAttention.sharding
+def _incremental_sharding(key: list[TensorType], inputs: Inputs, attrs: Attributes) -> Iterator[Label]:
+    yield from _head_labels(inputs["quant_scale2"], attrs)
+    if len(key) == 1:
+        yield from _batch_label(inputs, ["atten_mask", "pse_shift", "actual_seq_lengths"])
+
+
+def _cached_attention_type(
+    query: TensorType,
+    key: TensorType,
+    value: TensorType,
+    key_cache: TensorType,
+    value_cache: TensorType,
+    position: TensorType,
+) -> list[TensorType]:
+    checks.check_dtype(dtypes.INDICES, position=position)
+    checks.check_scalar(position=position)
+    batch, heads, length, head_size = checks.shape_with_rank("query", query, 4)
+    kv_heads = checks.shape_with_rank("key_cache", key_cache, 4)[1]
+    checks.check_shape((batch, kv_heads, length, head_size), key=key, value=value)
+    return [query.with_shape((batch, length, heads, head_size)), key_cache, value_cache]
+
+
+@operator(
+    _cached_attention_type,
+    internal=True,
+    updated_ports={1: "key_cache", 2: "value_cache"},
+    no_gradient="use the graph from before compilation",
+)
+def CachedAttention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    key_cache: Operand,
+    value_cache: Operand,
+    position: Auxiliary,
+    *,
+    scale_value: float,
+) -> list[Tensor]:
+    """Writes key and value into the caches at `position`, and attends causally. Only a pass adds it.
+
+    The inputs are BNSD. The outputs are the result in BSND, and the two caches.
+    """
+    return emit_all(CachedAttention, locals())

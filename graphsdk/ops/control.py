@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 
 from graphsdk.builder import specialize
+from graphsdk.builder.streams import with_new_streams
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import TensorType, dims
-from graphsdk.ir.graph import Graph
-from graphsdk.ops.define import Auxiliary, OutputCount, Tensor, builder_of, check_count, emit_all, operator
-from graphsdk.ops.dropout import with_new_streams
+from graphsdk.ir import Graph, Node, TensorType, dims
+from graphsdk.ir.traits import Role
+from graphsdk.ops.define import Auxiliary, OutputCount, Tensor, check_output_count, draft_among, emit_all, operator
 
 MAX_NESTING = 8
 
 
-def bind_branch(branch: Graph, given: Sequence[TensorType]) -> Graph:
-    """The branch with what its caller knows of the inputs' shapes."""
+def branches(node: Node) -> dict[str, Graph]:
+    """Return the branches of an If by attribute name, with the shapes of this call. Any other node has none."""
+    if not node.is_if:
+        return {}
+    types = [value.type for value in node.input_list("input")]
+    return {name: _with_input_types(branch, types) for name, branch in node.subgraphs.items()}
+
+
+def _with_input_types(branch: Graph, given: Sequence[TensorType]) -> Graph:
     require(len(branch.inputs) <= len(given), f"the branch {branch.name!r} takes {len(branch.inputs)} inputs")
     types = []
     for index, (node, operand) in enumerate(zip(branch.inputs, given, strict=False)):
@@ -24,46 +31,56 @@ def bind_branch(branch: Graph, given: Sequence[TensorType]) -> Graph:
 
 
 def _without_names(type: TensorType) -> TensorType:
-    """A branch's names for its sizes are its own: the same name can stand for another size outside."""
+    """Forget a branch's names for its sizes, because the same name can stand for another size outside it."""
     if type.shape is None:
         return type
-    return type.with_shape(tuple(dims.UNKNOWN if isinstance(dim, str) else dim for dim in type.shape))
+    return type.with_shape(tuple(dims.UNKNOWN if isinstance(size, str) else size for size in type.shape))
 
 
-def _if(cond: TensorType, inputs: list[TensorType], *, then_branch: Graph, else_branch: Graph) -> list[TensorType]:
+def _if_type(input: list[TensorType], then_branch: Graph, else_branch: Graph) -> list[TensorType]:
     for branch in (then_branch, else_branch):
         require(branch.depth < MAX_NESTING, f"branches nest at most {MAX_NESTING} deep")
         require(
-            all(node.op.name != "Variable" for node in branch.nodes),
+            not any(node.is_variable for node in branch.nodes),
             f"the branch {branch.name!r} has a variable; pass its value in, and Assign the If's output",
         )
-    first, second = (bind_branch(branch, inputs).outputs for branch in (then_branch, else_branch))
-    require(len(first) == len(second), f"the branches have {len(first)} and {len(second)} outputs")
-    results = []
-    for index, (a, b) in enumerate((a.type, b.type) for a, b in zip(first, second, strict=True)):
-        require(
-            a.dtype is b.dtype and not dims.shapes_differ(a.shape, b.shape),
-            f"output {index} is {a} in one branch and {b} in the other; they must match",
-        )
-        if a.shape is None or b.shape is None:
-            results.append(a.with_shape(None))
-        else:
-            pairs = zip(a.shape, b.shape, strict=True)
-            results.append(a.with_shape(tuple(x if x == y else dims.UNKNOWN for x, y in pairs)))
-    return results
+    then_outputs = _with_input_types(then_branch, input).outputs
+    else_outputs = _with_input_types(else_branch, input).outputs
+    require(
+        len(then_outputs) == len(else_outputs), f"the branches have {len(then_outputs)} and {len(else_outputs)} outputs"
+    )
+    pairs = enumerate(zip(then_outputs, else_outputs, strict=True))
+    return [_common_type(index, first.type, second.type) for index, (first, second) in pairs]
 
 
-@operator(_if)
+def _common_type(index: int, first: TensorType, second: TensorType) -> TensorType:
+    require(
+        first.dtype is second.dtype and not dims.shapes_differ(first.shape, second.shape),
+        f"output {index} is {first} in one branch and {second} in the other; they must match",
+    )
+    if first.shape is None or second.shape is None:
+        return first.with_shape(None)
+    pairs = zip(first.shape, second.shape, strict=True)
+    return first.with_shape(tuple(size if size == other else dims.UNKNOWN for size, other in pairs))
+
+
+# It has no rules but its type rule. Each stage applies itself to the branches instead.
+@operator(_if_type, role=Role.IF)
 def If(
     cond: Auxiliary, input: Sequence[Auxiliary], output_num: OutputCount, then_branch: Graph, else_branch: Graph
 ) -> list[Tensor]:
-    """Runs one of two graphs, whose input i is `input[i]`.
+    """Runs one of two graphs, and gives its outputs.
 
-    A scalar condition is true if it is not zero. Any other is true if it is not empty, whatever it holds.
+    Args:
+        cond: A scalar is true if it is not zero. Any other tensor is true if it is not empty, whatever it holds.
+        input: The list of tensors that the branches get, by the index of their inputs.
+        output_num: The number of outputs that each branch has.
+        then_branch: The graph that runs if the condition is true.
+        else_branch: The graph that runs otherwise.
     """
     if isinstance(then_branch, Graph):
-        check_count(If, output_num, len(then_branch.outputs), "that of the branches")
-    builder = builder_of([cond, input])
-    if builder is not None and isinstance(then_branch, Graph) and isinstance(else_branch, Graph):
-        then_branch, else_branch = with_new_streams([then_branch, else_branch], builder)
+        check_output_count(output_num, len(then_branch.outputs), "that of the branches")
+    draft = draft_among([cond, input])
+    if draft is not None and isinstance(then_branch, Graph) and isinstance(else_branch, Graph):
+        then_branch, else_branch = with_new_streams([then_branch, else_branch], draft)
     return emit_all(If, locals())

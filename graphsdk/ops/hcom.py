@@ -1,137 +1,229 @@
-"""Collectives. `group` is "hccl_world_group" or a name from `create_group`; ranks count within the group."""
+"""Collectives, which communicate between ranks.
+
+`group` is "hccl_world_group" or a name from `create_group`, and ranks count within the group. `fusion` and `fusion_id`
+are hints about which messages may travel together, and change no result.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from graphsdk.builder import GraphBuilder
-from graphsdk.builder.builder import MAX_GROUP_NAME
+from graphsdk import ops
+from graphsdk.builder import GraphBuilder, draft_of, type_of
+from graphsdk.builder.draft import MAX_GROUP_NAME
 from graphsdk.errors import require
-from graphsdk.ir import Effect, TensorType, dims, dtypes
+from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
-from graphsdk.ir.opdef import TypeRule
-from graphsdk.ops import linalg, rules
-from graphsdk.ops.define import Auxiliary, Operand, OutputCount, Static, Tensor, check_count, emit, emit_all, operator
+from graphsdk.ir.traits import Collective
+from graphsdk.ops import linalg
+from graphsdk.ops.define import (
+    Auxiliary,
+    Operand,
+    OutputCount,
+    Static,
+    Tensor,
+    check_output_count,
+    emit,
+    emit_all,
+    operator,
+)
+from graphsdk.ops.rules import checks
+from graphsdk.ops.rules.gradients import Gradients, OutputGradients, or_zero, or_zeros
+from graphsdk.ops.rules.tensors import count_up_to, element_count, shape_of, size_of
 
 Reduction = Literal["sum", "max", "min", "prod"]
 Fusion = Literal[0, 1, 2]
+Attributes = Mapping[str, Any]
+
 _REDUCIBLE = dtypes.FLOATS | dtypes.SIGNED
 
-
-def _collective(infer: TypeRule) -> TypeRule:
-    def checked(*operands: Any, **attrs: Any) -> TensorType | list[TensorType]:
-        require(0 < len(attrs["group"]) <= MAX_GROUP_NAME, f"group must have 1 to {MAX_GROUP_NAME} characters")
-        require(attrs.get("rank_size", 1) > 0, "rank_size must be at least 1")
-        for name in ("root_rank", "dest_rank", "src_rank", "sr_tag"):
-            require(attrs.get(name, 0) >= 0, f"{name} cannot be negative")
-        return infer(*operands, **attrs)
-
-    return checked
+# About the gradients here: where a collective leaves the same value on all ranks, `grad` gives each rank that value's
+# whole gradient. So the way back needs no sum, only this rank's part.
 
 
-def _moved(x: TensorType, allowed: frozenset[DataType] = dtypes.NUMBERS) -> TensorType:
-    rules.check_dtype(allowed, x=x)
-    return x.with_shape(x.shape)  # What this rank knows of the elements says nothing of the result.
+def _check_attributes(attrs: Attributes) -> None:
+    require(0 < len(attrs["group"]) <= MAX_GROUP_NAME, f"group must have 1 to {MAX_GROUP_NAME} characters")
+    require(attrs.get("rank_size", 1) > 0, "rank_size must be at least 1")
+    for name in ("root_rank", "dest_rank", "src_rank", "sr_tag"):
+        require(attrs.get(name, 0) >= 0, f"{name} cannot be negative")
 
 
-def _blocks(x: TensorType, allowed: frozenset[DataType] = dtypes.NUMBERS) -> TensorType:
+def _check_has_rows(x: TensorType, allowed: frozenset[DataType]) -> None:
     require(x.shape != (), "x cannot be a scalar; Reshape it to [1]")
-    return _moved(x, allowed)
+    checks.check_dtype(allowed, x=x)
 
 
-@_collective
-def _reduced(x: TensorType, **_: Any) -> TensorType:
-    return _moved(x, _REDUCIBLE)
+def _check_is_sum(reduction: Reduction) -> None:
+    require(reduction == "sum", f"its reduction is {reduction!r}, and only 'sum' can be differentiated")
 
 
-@operator(_reduced, Effect.COMMUNICATION)
+def _own_rank(beside: Tensor, group: str) -> Tensor:
+    return draft_of(beside).add(HcomRankId, (), {"group": group})[0]
+
+
+def _reduced_type(x: TensorType, attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    checks.check_dtype(_REDUCIBLE, x=x)
+    return x
+
+
+@operator(_reduced_type, collective=Collective(same_result=True, all_reduces=True, can_batch=True), fresh_output=True)
 def HcomAllReduce(x: Operand, reduction: Reduction, group: str, fusion: Fusion = 1, fusion_id: int = -1) -> Tensor:
-    """The element-wise reduction over the group, with the same bits on every rank.
+    """Gives the element-wise `reduction` of x over the `group`, with the same bits on every rank.
 
-    Small all-reduces that do not depend on each other travel together: never with fusion=0, wherever
-    they can with 1, and only among equal `fusion_id`s with 2. Results are the same either way.
+    Small all-reduces that do not depend on each other travel together. With `fusion=0` this one never does, with 1 it
+    does wherever it can, and with 2 only beside those of the same `fusion_id`. The results are the same either way.
     """
     return emit(HcomAllReduce, locals())
 
 
-@operator(_reduced, Effect.COMMUNICATION)
+@HcomAllReduce.gradient
+def _all_reduce_gradient(dy: Tensor, reduction: Reduction) -> Gradients:
+    _check_is_sum(reduction)
+    return {"x": dy}
+
+
+@operator(_reduced_type, collective=Collective())
 def HcomReduce(
     x: Operand, root_rank: int, reduction: Reduction, group: str, fusion: Fusion = 0, fusion_id: int = -1
 ) -> Tensor:
-    """The element-wise reduction on the root, and zeros on the other ranks."""
+    """Gives the element-wise `reduction` of x over the `group` on `root_rank`, and zeros on the other ranks.
+
+    `fusion` and `fusion_id` change nothing here.
+    """
     return emit(HcomReduce, locals())
 
 
-@_collective
-def _all_gather(x: TensorType, *, rank_size: int, **_: Any) -> TensorType:
-    shape = _blocks(x).shape
-    return x.with_shape(shape and (dims.product((shape[0], rank_size)), *shape[1:]))
+@HcomReduce.gradient
+def _reduce_gradient(dy: Tensor, root_rank: int, reduction: Reduction, group: str) -> Gradients:
+    _check_is_sum(reduction)
+    return {"x": HcomBroadcast([dy], 1, root_rank, group)[0]}
 
 
-@operator(_all_gather, Effect.COMMUNICATION)
+def _all_gather_type(x: TensorType, rank_size: int, attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    _check_has_rows(x, dtypes.NUMBERS)
+    return x.with_shape(x.shape and (dims.product((x.shape[0], rank_size)), *x.shape[1:]))
+
+
+@operator(_all_gather_type, collective=Collective(same_result=True), same_in_fixed_point=True)
 def HcomAllGather(x: Operand, rank_size: int, group: str, fusion: Fusion = 0, fusion_id: int = -1) -> Tensor:
-    """Every rank's x, joined along dimension 0 in rank order."""
+    """Gives the x of every rank of the `group`, joined along dimension 0 in rank order.
+
+    `rank_size` is the number of ranks in the group. `fusion` and `fusion_id` change nothing here.
+    """
     return emit(HcomAllGather, locals())
 
 
-@_collective
-def _reduce_scatter(x: TensorType, *, rank_size: int, **_: Any) -> TensorType:
-    shape = _blocks(x, _REDUCIBLE).shape
-    return x.with_shape(shape and (dims.divide(shape[0], rank_size, "dimension 0"), *shape[1:]))
+@HcomAllGather.gradient
+def _all_gather_gradient(dy: Tensor, rank_size: int, group: str) -> Gradients:
+    blocks = ops.Reshape(dy, [rank_size, -1], axis=0, num_axes=1)
+    return {"x": ops.GatherV2(blocks, _own_rank(dy, group), 0)}
 
 
-@operator(_reduce_scatter, Effect.COMMUNICATION)
+def _reduce_scatter_type(x: TensorType, rank_size: int, attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    _check_has_rows(x, _REDUCIBLE)
+    return x.with_shape(x.shape and (dims.divide(x.shape[0], rank_size, "dimension 0"), *x.shape[1:]))
+
+
+@operator(_reduce_scatter_type, collective=Collective())
 def HcomReduceScatter(
     x: Operand, reduction: Reduction, group: str, rank_size: int, fusion: Fusion = 0, fusion_id: int = -1
 ) -> Tensor:
-    """Reduces over the group; rank r keeps block r of dimension 0."""
+    """Takes the element-wise `reduction` of x over the `group`, and gives rank r block r of its dimension 0.
+
+    `rank_size` is the number of ranks in the group. `fusion` and `fusion_id` change nothing here.
+    """
     return emit(HcomReduceScatter, locals())
 
 
-@_collective
-def _broadcast(x: list[TensorType], **_: Any) -> list[TensorType]:
+@HcomReduceScatter.gradient
+def _reduce_scatter_gradient(dy: Tensor, reduction: Reduction, group: str, rank_size: int) -> Gradients:
+    _check_is_sum(reduction)
+    return {"x": HcomAllGather(dy, rank_size, group)}
+
+
+def _broadcast_type(x: list[TensorType], attrs: Attributes) -> list[TensorType]:
+    _check_attributes(attrs)
     require(x, "x must hold at least one tensor")
-    return list(map(_moved, x))
+    for tensor in x:
+        checks.check_dtype(dtypes.NUMBERS, x=tensor)
+    return list(x)
 
 
-@operator(_broadcast, Effect.COMMUNICATION)
+@operator(_broadcast_type, collective=Collective(same_result=True), same_in_fixed_point=True)
 def HcomBroadcast(
     x: Sequence[Operand], y_num: OutputCount, root_rank: int, group: str, fusion: Fusion = 0, fusion_id: int = -1
 ) -> list[Tensor]:
-    """The root's list of tensors, on every rank."""
+    """Gives every rank of the `group` the list of tensors x that `root_rank` has.
+
+    y_num is the list's length. `fusion` and `fusion_id` change nothing here.
+    """
     if isinstance(x, list | tuple):
-        check_count(HcomBroadcast, y_num, len(x), "the number of tensors")
+        check_output_count(y_num, len(x), "the number of tensors")
     return emit_all(HcomBroadcast, locals())
 
 
-@operator(_collective(lambda x, **_: _blocks(x)), Effect.COMMUNICATION)
+@HcomBroadcast.gradient
+def _broadcast_gradient(dys: OutputGradients, ys: list[Tensor], root_rank: int, group: str) -> Gradients:
+    is_root = ops.Equal(_own_rank(ys[0], group), root_rank)
+    return {"x": [ops.SelectV2(is_root, dy, 0) for dy in or_zeros(dys, ys)]}
+
+
+def _all_to_all_type(x: TensorType, attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    _check_has_rows(x, dtypes.NUMBERS)
+    return x
+
+
+@operator(_all_to_all_type, collective=Collective(equal_blocks=True), same_in_fixed_point=True)
 def HcomAllToAll(x: Operand, group: str) -> Tensor:
-    """Cuts x's elements into one block for each rank. Block j of rank i becomes block i of rank j."""
+    """Splits the elements of x into one block for each rank of the `group`, and exchanges them.
+
+    Block j of rank i becomes block i of rank j.
+    """
     return emit(HcomAllToAll, locals())
 
 
-@_collective
-def _all_to_all_v(send_data: TensorType, *lists: TensorType, **_: Any) -> TensorType:
-    rules.check_dtype(dtypes.NUMBERS, send_data=send_data)
-    names = ("send_counts", "send_displacements", "recv_counts", "recv_displacements")
-    values = [rules.ints(name, operand) for name, operand in zip(names, lists, strict=True)]
-    for name, operand, numbers in zip(names, lists, values, strict=True):
-        rules.check_shape(rules.shape_of(names[0], lists[0], 1), **{name: operand})
-        require(min(numbers or [0]) >= 0, f"{name} cannot hold a negative number")
-    send_counts, send_starts, counts, starts = values
-    if send_counts and send_starts and send_data.is_static:
-        end = max(count and start + count for start, count in zip(send_starts, send_counts, strict=True))
+@HcomAllToAll.gradient
+def _all_to_all_gradient(dy: Tensor, group: str) -> Gradients:
+    return {"x": HcomAllToAll(dy, group)}
+
+
+def _all_to_all_v_type(send_data: TensorType, inputs: Mapping[str, Any], attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    checks.check_dtype(dtypes.NUMBERS, send_data=send_data)
+    ports = ("send_counts", "send_displacements", "recv_counts", "recv_displacements")
+    lists = {port: checks.static_ints(port, inputs[port]) for port in ports}
+    for port, numbers in lists.items():
+        checks.check_shape(checks.shape_with_rank("send_counts", inputs["send_counts"], 1), **{port: inputs[port]})
+        require(min(numbers or [0]) >= 0, f"{port} cannot hold a negative number")
+
+    if send_data.is_static:
+        sent = _blocks(lists["send_displacements"], lists["send_counts"])
+        end = max((stop for start, stop in sent if start < stop), default=0)
         held = int(dims.product(send_data.sizes))
         require(end <= held, f"the blocks to send reach element {end}, but send_data holds {held}")
-    if not counts or not starts:
+    received = _blocks(lists["recv_displacements"], lists["recv_counts"])
+    if not received:
         return send_data.with_shape((dims.UNKNOWN,))
-    spans = [(start, start + count) for start, count in zip(starts, counts, strict=True)]
-    filled = sorted(span for span in spans if span[0] < span[1])
-    require(all(a[1] <= b[0] for a, b in itertools.pairwise(filled)), "the blocks to receive overlap")
-    return send_data.with_shape((max(end for _, end in spans),))
+    filled = sorted((start, stop) for start, stop in received if start < stop)
+    are_apart = all(earlier_stop <= start for (_, earlier_stop), (start, _) in itertools.pairwise(filled))
+    require(are_apart, "the blocks to receive overlap")
+    return send_data.with_shape((max(stop for _, stop in received),))
 
 
-@operator(_all_to_all_v, Effect.COMMUNICATION)
+def _blocks(starts: Sequence[int] | None, counts: Sequence[int] | None) -> list[tuple[int, int]]:
+    """Return the start and the stop of each block, or nothing if they are known only in the run."""
+    if starts is None or counts is None:
+        return []
+    return [(start, start + count) for start, count in zip(starts, counts, strict=True)]
+
+
+@operator(
+    _all_to_all_v_type, collective=Collective(count_ports=("send_counts", "recv_counts")), same_in_fixed_point=True
+)
 def HcomAllToAllV(
     send_data: Operand,
     send_counts: Static,
@@ -140,89 +232,159 @@ def HcomAllToAllV(
     recv_displacements: Static,
     group: str,
 ) -> Tensor:
-    """An all-to-all of uneven blocks, counted in elements. The output is flat, with zeros in any gaps."""
+    """Exchanges blocks of uneven sizes between the ranks of the `group`. The output is flat, with zeros in any gaps.
+
+    Args:
+        send_counts: For each rank, the number of elements of `send_data` to send to it.
+        send_displacements: Where each of those blocks starts.
+        recv_counts: For each rank, the number of elements to receive from it.
+        recv_displacements: Where each of those blocks starts in the output.
+    """
     return emit(HcomAllToAllV, locals())
 
 
-@_collective
-def sent_type(x: TensorType, **_: Any) -> list[TensorType]:
-    _moved(x)
+@HcomAllToAllV.gradient
+def _all_to_all_v_gradient(
+    dy: Tensor,
+    send_data: Tensor,
+    send_counts: Tensor,
+    send_displacements: Tensor,
+    recv_counts: Tensor,
+    recv_displacements: Tensor,
+    group: str,
+) -> Gradients:
+    """Blocks that were sent may overlap, and those to receive may not. So they come back packed, and are added."""
+    packed_places = count_up_to(dy, ops.ReduceSum(send_counts, [0]))
+    ranks = count_up_to(dy, size_of(send_counts, 0))
+    packed_ends = ops.ReduceSum(ops.SelectV2(ranks[:, None] >= ranks, send_counts, 0), [1])
+    packed = HcomAllToAllV(dy, recv_counts, recv_displacements, send_counts, packed_ends - send_counts, group)
+    rank_of_place = ops.ReduceSum(ops.Cast(packed_places[:, None] >= packed_ends, dst_type=ranks.data_type), [1])
+    sources = packed_places + ops.GatherV2(send_displacements - packed_ends + send_counts, rank_of_place, 0)
+    flat = ops.UnsortedSegmentSum(packed, sources, element_count(send_data))
+    return {"send_data": ops.Reshape(flat, shape_of(send_data))}
+
+
+def _no_output_type(x: TensorType, attrs: Attributes) -> list[TensorType]:
+    _check_attributes(attrs)
+    checks.check_dtype(dtypes.NUMBERS, x=x)
     return []
 
 
-@operator(sent_type, Effect.COMMUNICATION)
+@operator(_no_output_type, collective=Collective(direction="send"), same_in_fixed_point=True)
 def HcomSend(x: Operand, group: str, sr_tag: int, dest_rank: int) -> Tensor:
-    """Sends x, and waits for the HcomReceive with the same tag. The handle serves only for control edges."""
+    """Sends x to `dest_rank` of the `group`, and waits for the HcomReceive with the same `sr_tag`.
+
+    It has no output. The handle that it gives serves only for control edges.
+    """
     return emit(HcomSend, locals())
 
 
-@_collective
-def _receive(*, shape: tuple[int, ...], dtype: DataType, **_: Any) -> TensorType:
+@HcomSend.gradient
+def _send_gradient(x: Tensor, group: str, sr_tag: int, dest_rank: int) -> Gradients:
+    require(type_of(x).is_static, "its gradient is received, which needs a fixed shape; Reshape x to one")
+    attrs = {"group": group, "sr_tag": sr_tag, "src_rank": dest_rank, "shape": x.shape, "dtype": x.data_type}
+    return {"x": draft_of(x).add(HcomReceive, (), attrs)[0]}
+
+
+def _receive_type(shape: tuple[int, ...], dtype: DataType, attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
     require(min(shape, default=0) >= 0, "shape must give every size")
     require(dtype in dtypes.NUMBERS, "dtype cannot be bool")
     return TensorType(dtype, shape)
 
 
-@operator(_receive, Effect.COMMUNICATION)
+@operator(_receive_type, collective=Collective(direction="receive", payload="outputs"))
 def HcomReceive(
     builder: GraphBuilder, group: str, sr_tag: int, src_rank: int, shape: Sequence[int], dtype: DataType
 ) -> Tensor:
-    """What the HcomSend with the same tag sends. The shape and dtype must be the sender's."""
+    """Gives what the HcomSend with the same `sr_tag` sends from `src_rank` of the `group`.
+
+    It has no input, so it takes the `builder`. The `shape` and the `dtype` must be the sender's.
+    """
     return emit(HcomReceive, locals())
 
 
-_number = _collective(lambda **_: TensorType(dtypes.INT64, ()))
+@HcomReceive.gradient
+def _receive_gradient(dy: Tensor | None, y: Tensor, group: str, sr_tag: int, src_rank: int) -> Gradients:
+    HcomSend(or_zero(dy, y), group, sr_tag, src_rank)
+    return {}
 
 
-@operator(_number, Effect.COMMUNICATION)
+def _number_type(attrs: Attributes) -> TensorType:
+    _check_attributes(attrs)
+    return TensorType(dtypes.INT64, ())
+
+
+@operator(_number_type, collective=Collective())
 def HcomRankId(builder: GraphBuilder, group: str) -> Tensor:
-    """This rank's place in the group, as an int64 scalar. It sends nothing, but all members must have the node.
+    """Gives this rank's place in the `group`, as an int64 scalar of the `builder`.
 
-    This is graphsdk's own operator; GE has none like it.
+    It sends nothing, but all members must have the node. This is graphsdk's own operator, and GE has none like it.
     """
     return emit(HcomRankId, locals())
 
 
-@operator(_number, Effect.COMMUNICATION)
+@operator(_number_type, collective=Collective(same_result=True))
 def HcomRankSize(builder: GraphBuilder, group: str) -> Tensor:
-    """The number of ranks in the group, as an int64 scalar. All members must have the node.
+    """Gives the number of ranks in the `group`, as an int64 scalar of the `builder`.
 
-    This is graphsdk's own operator; GE has none like it.
+    It sends nothing, but all members must have the node. This is graphsdk's own operator, and GE has none like it.
     """
     return emit(HcomRankSize, locals())
 
 
-@_collective
-def _matmul_all_reduce(*operands: Any, **attrs: Any) -> TensorType:
-    x1, x2, bias, x3, antiquant_scale, antiquant_offset, dequant, per_token, comm_scale_1, comm_scale_2 = operands
-    rules.refuse(
-        "is not implemented",
-        antiquant_scale=antiquant_scale,
-        antiquant_offset=antiquant_offset,
-        comm_quant_scale_1=comm_scale_1,
-        comm_quant_scale_2=comm_scale_2,
-    )
-    rules.check_dtype(dtypes.FLOATS | {dtypes.INT8}, x1=x1)
-    rules.check_dtype(frozenset({x1.dtype}), x2=x2)
-    shape = linalg.product_shape(x1, x2.with_shape(rules.shape_of("x2", x2, 2)), attrs)
-    dtype = x1.dtype
-    if dtype is dtypes.INT8:
-        require(dequant is not None, "int8 operands need dequant_scale")
-        rules.check_dtype(dtypes.FLOATS, dequant_scale=dequant, pertoken_scale=per_token)
-        rules.check_dtype(frozenset({dtypes.INT32}), bias=bias)
-        rules.check_broadcasts_to(shape and (1, shape[-1]), dequant_scale=dequant)
-        rules.check_shape(shape and (dims.product(shape[:-1]),), pertoken_scale=per_token)
-        dtype = dtypes.BF16 if dtypes.BF16 in (dequant.dtype, x3 and x3.dtype) else dtypes.FP16
+@operator(_no_output_type, collective=Collective(), internal=True, stops_gradient=True, same_in_fixed_point=True)
+def HcomCheckLoss(x: Operand, group: str) -> Tensor:
+    """Fails the run unless all ranks of the group have the same x, as the backward pass takes for granted."""
+    return emit(HcomCheckLoss, locals())
+
+
+def _matmul_all_reduce_type(
+    x1: TensorType,
+    x2: TensorType,
+    bias: TensorType | None,
+    x3: TensorType | None,
+    dequant_scale: TensorType | None,
+    pertoken_scale: TensorType | None,
+    inputs: Mapping[str, Any],
+    attrs: Attributes,
+) -> TensorType:
+    _check_attributes(attrs)
+    unimplemented = ("antiquant_scale", "antiquant_offset", "comm_quant_scale_1", "comm_quant_scale_2")
+    checks.check_absent("is not implemented", **{port: inputs[port] for port in unimplemented})
+    checks.check_dtype(dtypes.FLOATS | {dtypes.INT8}, x1=x1)
+    checks.check_same_dtype(x1, x2=x2)
+    matrix = x2.with_shape(checks.shape_with_rank("x2", x2, 2))
+    sizes = linalg.product_shape(x1, matrix, attrs["is_trans_a"], attrs["is_trans_b"])
+    if x1.dtype is dtypes.INT8:
+        require(dequant_scale is not None, "int8 operands need dequant_scale")
+        checks.check_dtype(dtypes.FLOATS, dequant_scale=dequant_scale, pertoken_scale=pertoken_scale)
+        checks.check_dtype(frozenset({dtypes.INT32}), bias=bias)
+        checks.check_broadcasts_to(sizes and (1, sizes[-1]), dequant_scale=dequant_scale)
+        checks.check_shape(sizes and (dims.product(sizes[:-1]),), pertoken_scale=pertoken_scale)
+        has_bf16 = any(operand is not None and operand.dtype is dtypes.BF16 for operand in (dequant_scale, x3))
+        dtype = dtypes.BF16 if has_bf16 else dtypes.FP16
     else:
-        rules.refuse("is for int8 operands", dequant_scale=dequant, pertoken_scale=per_token)
-        rules.check_dtype(dtypes.FLOATS, bias=bias)
-    rules.check_dtype(dtypes.FLOATS, x3=x3)
-    rules.check_shape(shape and shape[-1:], bias=bias)
-    rules.check_shape(shape, x3=x3)
-    return TensorType(dtype, shape)
+        checks.check_absent("is for int8 operands", dequant_scale=dequant_scale, pertoken_scale=pertoken_scale)
+        checks.check_dtype(dtypes.FLOATS, bias=bias)
+        dtype = x1.dtype
+    checks.check_dtype(dtypes.FLOATS, x3=x3)
+    checks.check_shape(sizes and sizes[-1:], bias=bias)
+    checks.check_shape(sizes, x3=x3)
+    return TensorType(dtype, sizes)
 
 
-@operator(_matmul_all_reduce, Effect.COMMUNICATION)
+def _refuse_int8_operands(node: Node) -> str | None:
+    return "it works in int8; train in floats" if node.input("x1").type.dtype is dtypes.INT8 else None
+
+
+@operator(
+    _matmul_all_reduce_type,
+    collective=Collective(payload="outputs", same_result=True, all_reduces=True),
+    transpose_flags=("is_trans_a", "is_trans_b"),
+    addends={0: ("bias", "x3")},
+    no_gradient=_refuse_int8_operands,
+)
 def MatmulAllReduce(
     x1: Operand,
     x2: Operand,
@@ -242,9 +404,19 @@ def MatmulAllReduce(
     comm_turn: int = 0,
     antiquant_group_size: Literal[0] = 0,
 ) -> Tensor:
-    """allreduce(x1 x2 + bias + x3), so bias and x3 count once for each rank.
+    """Gives the sum of x1 x2 + bias + x3 over the `group`. So bias and x3 count once for each rank.
 
-    With int8 operands it is allreduce(dequant_scale * pertoken_scale * (x1 x2 + bias) + x3), in fp16, or
-    in bf16 if dequant_scale or x3 is. The antiquant and comm_quant inputs are not implemented.
+    With int8 operands, it sums dequant_scale * pertoken_scale * (x1 x2 + bias) + x3. The result is then fp16, or bf16
+    if dequant_scale or x3 is.
+
+    Args:
+        antiquant_scale: It is not implemented, and neither are `antiquant_offset`, `antiquant_group_size`,
+            `comm_quant_scale_1` and `comm_quant_scale_2`.
+        reduce_op: It must be "sum".
+        is_trans_a: Whether x1 is transposed first. `is_trans_b` says so of x2.
+        comm_turn: A scheduling hint for a card, which changes no result.
     """
     return emit(MatmulAllReduce, locals())
+
+
+MatmulAllReduce.gradient(linalg.matmul_gradient)

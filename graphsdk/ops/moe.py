@@ -1,13 +1,20 @@
-"""Mixture of experts."""
+"""The parts of a mixture of experts: choosing the experts, quantizing their inputs, and their grouped product."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
-from graphsdk.ops import rules
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
+from graphsdk.ops.linalg import matrix_sizes
+from graphsdk.ops.rules import checks
+from graphsdk.ops.rules.labels import never_split
+from graphsdk.ops.rules.tensors import at_least_fp32, count_up_to, element_count, shape_of, size_of
+
+MAX_CHOSEN_EXPERTS = 1024
+_WORKS_IN_INT8 = "it works in int8; train in floats"
 
 
 class DynamicQuantOutput(NamedTuple):
@@ -15,22 +22,22 @@ class DynamicQuantOutput(NamedTuple):
     scale: Tensor
 
 
-def _dynamic_quant(
-    x: TensorType, smooth_scales: TensorType | None, group_index: TensorType | None, *, dst_type: DataType
+def _dynamic_quant_type(
+    x: TensorType, smooth_scales: TensorType | None, group_index: TensorType | None, dst_type: DataType
 ) -> list[TensorType]:
     require(dst_type is dtypes.INT8, f"dst_type = {dst_type} is not implemented; use int8")
-    rules.check_dtype(dtypes.FLOATS, x=x, smooth_scales=smooth_scales)
-    rules.check_dtype(dtypes.INDICES, group_index=group_index)
+    checks.check_dtype(dtypes.FLOATS, x=x, smooth_scales=smooth_scales)
+    checks.check_dtype(dtypes.INDICES, group_index=group_index)
     require(x.shape is None or len(x.shape) >= 2, "x must have at least 2 dimensions")
     width = x.shape[-1] if x.shape else dims.UNKNOWN
     require(width != 0, "x's last dimension is empty")
     require(group_index is None or smooth_scales is not None, "group_index needs smooth_scales")
-    groups = () if group_index is None else rules.shape_of("group_index", group_index, 1)
-    rules.check_shape((*groups, width), smooth_scales=smooth_scales)
+    groups = () if group_index is None else checks.shape_with_rank("group_index", group_index, 1)
+    checks.check_shape((*groups, width), smooth_scales=smooth_scales)
     return [x.with_dtype(dtypes.INT8), TensorType(dtypes.FP32, x.shape and x.shape[:-1])]
 
 
-@operator(_dynamic_quant)
+@operator(_dynamic_quant_type, no_gradient=_WORKS_IN_INT8)
 def DynamicQuant(
     x: Operand,
     smooth_scales: Operand | None = None,
@@ -38,10 +45,14 @@ def DynamicQuant(
     *,
     dst_type: DataType = DataType.DT_INT8,
 ) -> DynamicQuantOutput:
-    """With t = x * smooth_scales: scale = max|t| / 127 for each row, and y = round(t / scale).
+    """Quantizes each row of x to int8, with a scale of its own.
 
-    A row of zeros gives scale 0 and y 0. `group_index` holds running totals of rows, the last being all
-    of them; group e uses row e of smooth_scales.
+    With t = x * smooth_scales, it gives scale = max|t| / 127 and y = round(t / scale). A row of zeros gives 0 for both.
+
+    Args:
+        group_index: The running totals of the rows of some groups, of which the last is the number of all rows. Group
+            e uses row e of smooth_scales.
+        dst_type: It must be int8.
     """
     return DynamicQuantOutput(*emit_all(DynamicQuant, locals()))
 
@@ -52,54 +63,75 @@ class GatingOutput(NamedTuple):
     row_idx: Tensor
 
 
-def _gating(x: TensorType, finished: TensorType | None, *, k: int) -> list[TensorType]:
-    rules.check_dtype(dtypes.FLOATS, x=x)
-    rules.check_dtype(frozenset({dtypes.BOOL}), finished=finished)
+def _gating_type(x: TensorType, finished: TensorType | None, k: int) -> list[TensorType]:
+    checks.check_dtype(dtypes.FLOATS, x=x)
+    checks.check_dtype(checks.ONLY_BOOL, finished=finished)
     require(x.shape is None or len(x.shape) in (2, 3), "x must have 2 or 3 dimensions")
-    limit = min(int(x.shape[-1]), 1024) if x.shape and dims.is_static(x.shape[-1]) else 1024
+    limit = MAX_CHOSEN_EXPERTS
+    if x.shape and dims.is_static(x.shape[-1]):
+        limit = min(limit, int(x.shape[-1]))
     require(1 <= k <= limit, f"k must be from 1 to {limit}; got {k}")
-    rules.check_shape(x.shape and x.shape[:-1], finished=finished)
-    shape = x.shape and (*x.shape[:-1], k)
-    return [x.with_shape(shape), TensorType(dtypes.INT32, shape), TensorType(dtypes.INT32, shape)]
+    checks.check_shape(x.shape and x.shape[:-1], finished=finished)
+    sizes = x.shape and (*x.shape[:-1], k)
+    return [x.with_shape(sizes), TensorType(dtypes.INT32, sizes), TensorType(dtypes.INT32, sizes)]
 
 
-@operator(_gating)
+@operator(_gating_type)
 def MoeGatingTopKSoftmax(x: Operand, finished: Auxiliary | None = None, *, k: int) -> GatingOutput:
-    """The top k of softmax(x) over the E experts, not renormalised; of equal ones, the lower expert first.
+    """Gives the k largest of softmax(x) over the E experts, which are not renormalised, and those experts' indices.
 
-    A finished row gets expert_idx = E. With T rows, row_idx[t, j] = j T + t.
+    Of equal weights, the lower expert comes first. A row that is `finished` gets expert_idx = E. With T rows,
+    row_idx[t, j] = j T + t.
     """
     return GatingOutput(*emit_all(MoeGatingTopKSoftmax, locals()))
 
 
-def _finalize_routing(*operands: Any, dtype: DataType, output_bs: int, **attrs: Any) -> TensorType:
-    x, w, scale, bias, per_token, group_list, shared, logit, row_index, offset = operands
-    require(dtype is dtypes.FP32, f"dtype = {dtype} is not implemented; use float32")
-    rules.refuse("is for int4 weights, which are not implemented", offset=offset)
-    rules.check_dtype(frozenset({dtypes.INT8}), x=x, w=w)
-    rules.check_dtype(dtypes.FLOATS, scale=scale, bias=bias, pertoken_scale=per_token, shared_input=shared, logit=logit)
-    rules.check_dtype(dtypes.INDICES, group_list=group_list, row_index=row_index)
-    rows, inner = rules.shape_of("x", x, 2)[:: -1 if attrs["transpose_x"] else 1]
-    experts, *matrix = rules.shape_of("w", w, 3)
-    depth, columns = matrix[:: -1 if attrs["transpose_w"] else 1]
-    dims.merge(inner, depth, "the contracted dimensions")
-    rules.check_shape((experts, columns), scale=scale, bias=bias)
-    rules.check_shape((rows,), pertoken_scale=per_token, logit=logit, row_index=row_index)
-    rules.check_shape((experts,), group_list=group_list)
-    require(group_list is not None or not dims.differ(experts, 1), "several experts need a group_list")
-    require(
-        output_bs >= 0 and attrs["shared_input_offset"] >= 0, "output_bs and shared_input_offset cannot be negative"
-    )
-    height = output_bs or rows
-    if shared is not None:
-        rules.check_shape((dims.UNKNOWN, columns), shared_input=shared)
-        if shared.is_static and dims.is_static(height):
-            end = attrs["shared_input_offset"] + shared.sizes[0]
-            require(end <= int(height), f"shared_input reaches row {end}, but the output has {height}")
-    return TensorType(dtypes.FP32, (height, columns))
+MoeGatingTopKSoftmax.sharding(never_split)  # row_idx counts all the rows.
 
 
-@operator(_finalize_routing)
+@MoeGatingTopKSoftmax.decomposition
+def _gating_decomposition(x: Tensor, finished: Tensor | None, k: int) -> GatingOutput:
+    weights, experts = ops.TopKV2(ops.SoftmaxV2(at_least_fp32(x)), k)
+    if finished is not None:
+        experts = ops.SelectV2(ops.Unsqueeze(finished, axes=[-1]), size_of(x, -1), experts)
+    by_choice = ops.Reshape(count_up_to(x, element_count(weights)), [k, -1])
+    rows = ops.Reshape(ops.Transpose(by_choice, [1, 0]), shape_of(weights))
+    return GatingOutput(weights, experts, rows)
+
+
+def _finalize_routing_type(
+    x: TensorType, w: TensorType, inputs: Mapping[str, Any], attrs: Mapping[str, Any]
+) -> TensorType:
+    def given(*ports: str) -> dict[str, TensorType | None]:
+        return {port: inputs[port] for port in ports}
+
+    require(attrs["dtype"] is dtypes.FP32, f"dtype = {attrs['dtype']} is not implemented; use float32")
+    checks.check_absent("is for int4 weights, which are not implemented", **given("offset"))
+    checks.check_dtype(frozenset({dtypes.INT8}), x=x, w=w)
+    checks.check_dtype(dtypes.FLOATS, **given("scale", "bias", "pertoken_scale", "shared_input", "logit"))
+    checks.check_dtype(dtypes.INDICES, **given("group_list", "row_index"))
+
+    rows, x_depth = matrix_sizes(checks.shape_with_rank("x", x, 2), attrs["transpose_x"])
+    w_shape = checks.shape_with_rank("w", w, 3)
+    experts = w_shape[0]
+    w_depth, columns = matrix_sizes(w_shape, attrs["transpose_w"])
+    dims.merge(x_depth, w_depth, "the contracted dimensions")
+    checks.check_shape((experts, columns), **given("scale", "bias"))
+    checks.check_shape((rows,), **given("pertoken_scale", "logit", "row_index"))
+    checks.check_shape((experts,), **given("group_list"))
+    require(inputs["group_list"] is not None or not dims.differ(experts, 1), "several experts need a group_list")
+
+    shared, shared_offset = inputs["shared_input"], attrs["shared_input_offset"]
+    require(attrs["output_bs"] >= 0 and shared_offset >= 0, "output_bs and shared_input_offset cannot be negative")
+    output_rows = attrs["output_bs"] or rows
+    checks.check_shape((dims.UNKNOWN, columns), shared_input=shared)
+    if shared is not None and shared.is_static and dims.is_static(output_rows):
+        end = shared_offset + shared.sizes[0]
+        require(end <= int(output_rows), f"shared_input reaches row {end}, but the output has {output_rows}")
+    return TensorType(dtypes.FP32, (output_rows, columns))
+
+
+@operator(_finalize_routing_type, no_gradient=_WORKS_IN_INT8)
 def GroupedMatmulFinalizeRouting(
     x: Operand,
     w: Operand,
@@ -121,11 +153,18 @@ def GroupedMatmulFinalizeRouting(
     group_list_type: Literal[0, 1] = 1,
     tuning_config: Sequence[int] = (0,),
 ) -> Tensor:
-    """Each expert's int8 product, weighted and added into the row of its token.
+    """Computes each expert's int8 product, weights it, and adds it into the row of its token.
 
-    Runs of x's rows belong to experts 0, 1, ...; group_list holds their lengths (type 1) or running
-    totals (type 0), and rows after the last run are left out. y has `output_bs` rows (0: as many as x)
-    and starts as shared_input_weight * shared_input from row shared_input_offset on. For row i of
-    expert e: y[row_index[i]] += logit[i] * ((x[i] w[e]) * scale[e] * pertoken_scale[i] + bias[e]).
+    The output y starts as shared_input_weight * shared_input, from the row shared_input_offset on. Then, for row i of x
+    and its expert e, y[row_index[i]] += logit[i] * ((x[i] w[e]) * scale[e] * pertoken_scale[i] + bias[e]).
+
+    Args:
+        group_list: Consecutive rows of x belong to the experts 0, 1, ... It holds the number of rows of each, or with
+            `group_list_type=0` their running totals. Rows after the last expert's are left out.
+        offset: It is for int4 weights, which are not implemented.
+        dtype: It must be float32.
+        transpose_x: Whether x is stored transposed. `transpose_w` says so of each expert's matrix.
+        output_bs: The number of rows of y. 0 stands for as many as x has.
+        tuning_config: A scheduling hint for a card, which changes no result.
     """
     return emit(GroupedMatmulFinalizeRouting, locals())

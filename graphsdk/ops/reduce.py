@@ -1,14 +1,22 @@
-"""Reductions and searches along dimensions."""
+"""Sums, means, maxima and minima over dimensions.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Each takes x and a list of `axes`. With `keep_dims`, those dimensions stay, with size 1. An empty list reduces nothing,
+or everything if `noop_with_empty_axes` is False.
+"""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from graphsdk import ops
+from graphsdk.builder import with_provenance
 from graphsdk.errors import require
 from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
-from graphsdk.ir.opdef import TypeRule
-from graphsdk.ops import rules
-from graphsdk.ops.define import Operand, Static, Tensor, emit, emit_all, operator
+from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
+from graphsdk.ops.rules import checks, labels
+from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.labels import Label, NodePart
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, element_count, known_ints, shape_of, sum_all
 
 # How many fp32 terms a plain loop adds with an error of about 1e-5 at worst. Along the last dimensions it does
 # better, because each vector lane keeps a total of its own.
@@ -25,102 +33,145 @@ def is_long_sum(shape: dims.Shape, axes: Sequence[int], *, is_vectorized: bool =
 
 
 def reduced_axes(rank: int, axes: Sequence[int], noop_with_empty_axes: bool) -> tuple[int, ...]:
-    return rules.axes(axes, rank) if axes or noop_with_empty_axes else tuple(range(rank))
+    """Return the dimensions that a reduction removes, as numbers from 0 up."""
+    return checks.normalize_axes(axes, rank) if axes or noop_with_empty_axes else tuple(range(rank))
 
 
-def _reduction(allowed: frozenset[DataType], needs_elements: bool = False) -> TypeRule:
-    def infer(x: TensorType, axes: TensorType, *, keep_dims: bool, noop_with_empty_axes: bool) -> TensorType:
-        rules.check_dtype(allowed, x=x)
-        listed = rules.ints("axes", axes)
+def _reduction_type(allowed: frozenset[DataType], *, needs_elements: bool = False) -> Callable[..., TensorType]:
+    def infer(x: TensorType, axes: TensorType, keep_dims: bool, noop_with_empty_axes: bool) -> TensorType:
+        checks.check_dtype(allowed, x=x)
+        listed = checks.static_ints("axes", axes)
         if listed is None or x.shape is None:
-            return x.with_shape(rules.unknown_dims(x.shape) if keep_dims else None)
-        gone = reduced_axes(len(x.shape), listed, noop_with_empty_axes)
-        require(not needs_elements or all(x.shape[at] != 0 for at in gone), "a dimension to reduce is empty")
-        return x.with_shape(
-            tuple(1 if at in gone else d for at, d in enumerate(x.shape) if keep_dims or at not in gone)
-        )
+            return x.with_shape(checks.unknown_sizes(x.shape) if keep_dims else None)
+        reduced = reduced_axes(len(x.shape), listed, noop_with_empty_axes)
+        if needs_elements:
+            require(all(x.shape[dim] != 0 for dim in reduced), "a dimension to reduce is empty")
+        if keep_dims:
+            return x.with_shape(tuple(1 if dim in reduced else size for dim, size in enumerate(x.shape)))
+        return x.with_shape(tuple(size for dim, size in enumerate(x.shape) if dim not in reduced))
 
     return infer
 
 
-@operator(_reduction(dtypes.NUMBERS))
+def _reduction_sharding(across_ranks: Literal["sum", "max", "min"]) -> Callable[..., Iterator[Label]]:
+    def rule(x: TensorType, axes: TensorType, keep_dims: bool, noop_with_empty_axes: bool) -> Iterator[Label]:
+        if axes.ints is None:
+            return
+        reduced = reduced_axes(len(labels.shape(x)), axes.ints, noop_with_empty_axes)
+        for dim, size in enumerate(labels.shape(x)):
+            if dim not in reduced:
+                dropped_before = 0 if keep_dims else sum(other < dim for other in reduced)
+                yield Label({"x": dim}, {0: dim - dropped_before}, size)
+            elif x.dtype not in dtypes.UNSIGNED:  # HcomAllReduce takes no unsigned integers.
+                yield Label({"x": dim}, {}, size, across_ranks)
+
+    return rule
+
+
+def _with_kept_dims(reduced: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
+    """Return a reduction's result, or its gradient, in a shape that broadcasts to its input's."""
+    return reduced if keep_dims or reduced.shape == () else ops.Unsqueeze(reduced, axes=known_ints(axes))
+
+
+@operator(_reduction_type(dtypes.NUMBERS), sums_elements=True)
 def ReduceSum(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The sum over `axes`. Empty axes reduce nothing, or everything if noop_with_empty_axes is False."""
+    """Computes the sum of x over `axes`, which stay with size 1 under `keep_dims`.
+
+    Empty axes reduce nothing, or everything if `noop_with_empty_axes` is False.
+    """
     return emit(ReduceSum, locals())
 
 
-@operator(_reduction(dtypes.FLOATS))
+ReduceSum.sharding(_reduction_sharding("sum"))
+
+
+@ReduceSum.gradient
+def _sum_gradient(dy: Tensor, x: Tensor, axes: Tensor, keep_dims: bool) -> Gradients:
+    return {"x": ops.BroadcastTo(_with_kept_dims(dy, axes, keep_dims), shape_of(x))}
+
+
+@operator(_reduction_type(dtypes.FLOATS), sums_elements=True)
 def ReduceMean(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The mean of floats, with axes as in ReduceSum."""
+    """Computes the mean of the floats x. `axes`, `keep_dims` and `noop_with_empty_axes` are as in ReduceSum."""
     return emit(ReduceMean, locals())
 
 
-@operator(_reduction(dtypes.NUMBERS, needs_elements=True))
+ReduceMean.sharding(_reduction_sharding("sum"))
+
+
+@ReduceMean.gradient
+def _mean_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor, keep_dims: bool) -> Gradients:
+    count = element_count(x) / ops.Maximum(element_count(y), 1)
+    return _sum_gradient(as_dtype(at_least_fp32(dy) / count, x.data_type), x, axes, keep_dims)
+
+
+@ReduceMean.local_node
+def _mean_part(part: NodePart) -> list[Tensor]:
+    """Each rank's mean is weighted by its share of the elements, so that their sum is the whole mean."""
+    (mean,) = part.add()
+    for _, interval in part.reduced_cuts:
+        with with_provenance(mean_share=interval.share.as_integer_ratio()):
+            mean = mean * float(interval.share)
+    return [mean]
+
+
+@operator(_reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
 def ReduceMax(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The largest element, or NaN if there is one, with axes as in ReduceSum."""
+    """Gives the largest element of x, or NaN if there is one.
+
+    `axes`, `keep_dims` and `noop_with_empty_axes` are as in ReduceSum.
+    """
     return emit(ReduceMax, locals())
 
 
-@operator(_reduction(dtypes.NUMBERS, needs_elements=True))
+@operator(_reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
 def ReduceMin(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
-    """The smallest element, or NaN if there is one, with axes as in ReduceSum."""
+    """Gives the smallest element of x, or NaN if there is one.
+
+    `axes`, `keep_dims` and `noop_with_empty_axes` are as in ReduceSum.
+    """
     return emit(ReduceMin, locals())
 
 
-def _arg_max(x: TensorType, dimension: TensorType, *, dtype: DataType) -> TensorType:
-    rules.check_dtype(dtypes.NUMBERS, x=x)
-    require(dtype in dtypes.INDICES, f"dtype must be int32 or int64, not {dtype}")
-    dim = rules.one_int("dimension", dimension)
-    if dim is None or x.shape is None:
-        return TensorType(dtype, None)
-    at = rules.axis(dim, len(x.shape))
-    require(x.shape[at] != 0, "the dimension to search is empty")
-    return TensorType(dtype, rules.with_dim(x.shape, at))
+ReduceMax.sharding(_reduction_sharding("max"))
+ReduceMin.sharding(_reduction_sharding("min"))
 
 
-@operator(_arg_max)
-def ArgMaxV2(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
-    """The index of the largest element along a dimension; the first, if there are several. NaN is the largest."""
-    return emit(ArgMaxV2, locals())
+@ReduceMax.gradient
+@ReduceMin.gradient
+def _extreme_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor, attrs: Mapping[str, Any]) -> Gradients:
+    """Elements that tie for the extreme share the gradient equally."""
+    is_extreme = ops.Equal(x, _with_kept_dims(y, axes, attrs["keep_dims"]))
+    tie_count = ReduceSum(as_dtype(is_extreme, dtypes.INT32), axes, **{**attrs, "keep_dims": True})
+    return {"x": ops.SelectV2(is_extreme, _with_kept_dims(dy, axes, attrs["keep_dims"]) / tie_count, 0)}
 
 
-@operator(_arg_max)
-def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
-    """The same as ArgMaxV2, which is GE's name for this signature."""
-    return emit(ArgMax, locals())
+def _sum_to_shape_type(x: TensorType, shape: TensorType) -> TensorType:
+    checks.check_dtype(dtypes.FLOATS | {dtypes.INT64}, x=x)
+    result = x.with_shape(checks.static_shape("shape", shape))
+    checks.check_broadcasts_to(x.shape, shape=result)
+    return result
 
 
-class TopKOutput(NamedTuple):
-    values: Tensor
-    indices: Tensor
+@operator(_sum_to_shape_type, internal=True, sums_elements=True)
+def SumToShape(x: Operand, shape: Static) -> Tensor:
+    """Sums x over what broadcasting from `shape` repeated. It serves where only the feeds tell what that is."""
+    return emit(SumToShape, locals())
 
 
-def _top_k(x: TensorType, k: TensorType, *, dim: int, indices_dtype: DataType, **_: Any) -> list[TensorType]:
-    rules.check_dtype(dtypes.NUMBERS, x=x)
-    rules.check_scalar(k=k)
-    require(indices_dtype in dtypes.INDICES, f"indices_dtype must be int32 or int64, not {indices_dtype}")
-    (count,) = rules.sizes("k", k) or (dims.UNKNOWN,)
-    shape = None
-    if x.shape is not None:
-        at = rules.axis(dim, len(x.shape))
-        if dims.is_static(count) and dims.is_static(x.shape[at]):
-            require(int(count) <= int(x.shape[at]), f"k is {count}, but there are only {x.shape[at]} elements")
-        shape = rules.with_dim(x.shape, at, count)
-    return [x.with_shape(shape), TensorType(indices_dtype, shape)]
+@SumToShape.gradient
+def _sum_to_shape_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return {"x": ops.BroadcastTo(dy, shape_of(x))}
 
 
-@operator(_top_k)
-def TopKV2(
-    x: Operand,
-    k: Static,
-    *,
-    sorted: bool = True,
-    dim: int = -1,
-    largest: bool = True,
-    indices_dtype: DataType = DataType.DT_INT32,
-) -> TopKOutput:
-    """The k largest or smallest elements, always in order. Of equal ones, the lower index comes first.
+@operator(
+    lambda x: x.with_shape(()), internal=True, fresh_output=True, no_gradient="use the graph from before compilation"
+)
+def SumOfSquares(x: Operand) -> Tensor:
+    """Computes the sum of x * x, with no tensor of squares. Only a pass adds it."""
+    return emit(SumOfSquares, locals())
 
-    NaN counts as larger than infinity.
-    """
-    return TopKOutput(*emit_all(TopKV2, locals()))
+
+@SumOfSquares.decomposition
+def _sum_of_squares_decomposition(x: Tensor) -> Tensor:
+    return sum_all(x * x)

@@ -1,133 +1,61 @@
-"""Operators that make, change, join and cut shapes."""
+"""Operators that give the same elements another shape or order."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
+from graphsdk.builder import draft_of
+from graphsdk.builder.literals import size_vector
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import TensorType, dims, dtypes
-from graphsdk.ir.dtypes import DataType
-from graphsdk.ops import rules
-from graphsdk.ops.define import Operand, OutputCount, Static, Tensor, check_count, emit, emit_all, operator
-
-MAX_PARTS = 65536
-
-
-def _shape(x: TensorType, *, dtype: DataType) -> TensorType:
-    require(dtype in dtypes.INDICES, f"dtype must be int32 or int64, not {dtype}")
-    if x.shape is None:
-        return TensorType(dtype, (dims.UNKNOWN,))
-    return rules.with_known(TensorType(dtype, (len(x.shape),)), tuple(map(dims.to_element, x.shape)))
+from graphsdk.ir import TensorType, dims
+from graphsdk.ir.types import Elements
+from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
+from graphsdk.ops.rules import checks, labels
+from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.labels import Label, NodePart
+from graphsdk.ops.rules.tensors import known_ints, shape_of
 
 
-@operator(_shape, packed="x")
-def Shape(x: Operand, *, dtype: DataType = DataType.DT_INT32) -> Tensor:
-    """x's sizes as a vector."""
-    return emit(Shape, locals())
-
-
-def shape_of(x: Tensor) -> Static:
-    """x's shape, for an operator that takes one."""
-    return list(x.shape or ()) if x._value.type.is_static else Shape(x, dtype=dtypes.INT64)
-
-
-def size_of(x: Tensor, dim: int) -> int | Tensor:
-    return int(x.shape[dim]) if x.shape and dims.is_static(x.shape[dim]) else Shape(x, dtype=dtypes.INT64)[dim]
-
-
-def _divide_size(size: TensorType, *, parts: int) -> TensorType:
-    rules.check_scalar(size=size)
-    require(parts > 0, "parts must be at least 1")
-    (whole,) = rules.sizes("size", size) or (dims.UNKNOWN,)
-    part = dims.divide(whole, parts, "the size")
-    return TensorType(dtypes.INT64, (), (dims.to_element(part),))
-
-
-@operator(_divide_size)
-def DivideSize(size: Static, *, parts: int) -> Tensor:
-    """size / parts, as an int64 scalar. A remainder is an error, so unlike Div's, the result keeps a name: "n/2"."""
-    return emit(DivideSize, locals())
-
-
-def _range(start: TensorType, limit: TensorType, delta: TensorType, *, is_closed: bool) -> TensorType:
-    rules.check_scalar(start=start, limit=limit, delta=delta)
-    first, last = ((rules.elements(name, x) or (None,))[0] for name, x in (("start", start), ("limit", limit)))
-    step = rules.one_int("delta", delta)
-    require(step != 0, "delta cannot be 0")
-    if is_closed and step is not None:
-        last = dims.plus(last, 1 if step > 0 else -1)
-    if isinstance(first, int) and isinstance(last, int) and step is not None:
-        return TensorType(dtypes.INT64, (len(range(first, last, step)),))
-    counts_to_limit = (first, step) == (0, 1) and not dims.may_be_negative(last)
-    return TensorType(dtypes.INT64, (dims.from_element(last) if counts_to_limit else dims.UNKNOWN,))
-
-
-@operator(_range)
-def Range(start: Static, limit: Static, delta: Static, *, is_closed: bool = False) -> Tensor:
-    """Python's range, in int64. The limit may be a named size. With `is_closed`, the limit itself can be reached."""
-    return emit(Range, locals())
-
-
-def count_up_to(like: Tensor, size: int | Tensor) -> Tensor:
-    """0, 1, ... in the builder of `like`."""
-    return Range(like._builder.create_const(0), size, 1)
-
-
-def count_of(x: Tensor) -> Tensor:
-    """The number of elements, as an int64 scalar that does not keep x alive."""
-    if x._value.type.is_static:
-        return x._builder.create_const(math.prod(x._value.type.sizes))
-    sizes = Shape(x if x.shape is not None else Reshape(x, [-1]), dtype=dtypes.INT64)
-    return math.prod((sizes[dim] for dim in range(1, len(x.shape or ()))), start=sizes[0])
-
-
-def positions_in(x: Tensor) -> Tensor:
-    """0, 1, ... in x's shape."""
-    return Reshape(count_up_to(x, count_of(x)), shape_of(x))
-
-
-def _fill(sizes: TensorType, value: TensorType) -> TensorType:
-    rules.check_scalar(value=value)
-    return value.with_shape(rules.sizes("dims", sizes))
-
-
-@operator(_fill)
-def Fill(dims: Static, value: Operand) -> Tensor:
-    """A tensor of shape `dims`, full of the scalar `value`."""
-    return emit(Fill, locals())
-
-
-def _reshape(x: TensorType, shape: TensorType, *, axis: int, num_axes: int) -> TensorType:
-    target = rules.elements("shape", shape)
-    whole = (axis, num_axes) == (0, -1)
-    if target is None or (x.shape is None and not whole):
+def _reshape_type(x: TensorType, shape: TensorType, axis: int, num_axes: int) -> TensorType:
+    target = checks.static_elements("shape", shape)
+    replaces_all = axis == 0 and num_axes == -1
+    if target is None or (x.shape is None and not replaces_all):
         return x.with_shape(None)
     require(target.count(-1) <= 1, "shape may hold only one -1")
     require(not any(isinstance(size, int) and size < -1 for size in target), "shape cannot hold a size below -1")
-    new = tuple(map(dims.from_element, target))
     if x.shape is None:
-        return x.with_shape(new)
+        return x.with_shape(tuple(map(dims.from_element, target)))
     start = axis if axis >= 0 else len(x.shape) + axis + 1
     stop = len(x.shape) if num_axes == -1 else start + num_axes
     require(0 <= start <= stop <= len(x.shape), f"axis {axis} and num_axes {num_axes} reach outside x")
-    count = dims.product(x.shape[start:stop])
+    new_sizes = _sizes_holding(dims.product(x.shape[start:stop]), target)
+    return x.with_shape(x.shape[:start] + new_sizes + x.shape[stop:])
+
+
+def _sizes_holding(count: dims.Dim, target: Elements) -> dims.Shape:
+    """Return the target shape for this many elements, with its -1 worked out."""
+    sizes = tuple(map(dims.from_element, target))
     if -1 in target:
-        at = target.index(-1)
-        rest = dims.product(rules.with_dim(new, at))
-        require(rest != 0, "-1 cannot be worked out beside a size of 0; give every size")
-        new = rules.with_dim(new, at, dims.divide(count, rest, f"to fill {dims.show(new)}, the element count"))
-    elif dims.differ(count, dims.product(new)):
-        raise RuleError(f"{count} elements do not fill the shape {dims.show(new)}, which holds {dims.product(new)}")
-    elif count != dims.product(new):
-        new = rules.unless_minus_one(new)
-    return rules.with_known(x.with_shape(x.shape[:start] + new + x.shape[stop:]), x.known)
+        open_dim = target.index(-1)
+        others = dims.product(checks.replace_dim(sizes, open_dim))
+        require(others != 0, "-1 cannot be worked out beside a size of 0; give every size")
+        rest = dims.divide(count, others, f"to fill {dims.show(sizes)}, the element count")
+        return checks.replace_dim(sizes, open_dim, rest)
+    capacity = dims.product(sizes)
+    if dims.differ(count, capacity):
+        raise RuleError(f"{count} elements do not fill the shape {dims.show(sizes)}, which holds {capacity}")
+    return sizes if count == capacity else tuple(map(checks.unknown_if_maybe_negative, sizes))
 
 
-@operator(_reshape)
+@operator(_reshape_type, copies_input=True, same_in_fixed_point=True)
 def Reshape(x: Operand, shape: Static, *, axis: int = 0, num_axes: int = -1) -> Tensor:
-    """`shape` may hold names and one -1, and 0 is a size of zero. It replaces `num_axes` dims from `axis` on."""
+    """Gives the elements of x in another shape.
+
+    `shape` may hold names and one -1, and 0 is a size of zero. It replaces `num_axes` dimensions from `axis` on, which
+    by default is all of them.
+    """
     if isinstance(x, Tensor) and (axis, num_axes) == (0, -1) and _regroups_named_sizes(x, shape):
-        shape = x._builder._sizes(list(shape), is_exact=True)  # type: ignore[arg-type]
+        shape = size_vector(draft_of(x), cast(Sequence[Any], shape), is_exact=True)
     return emit(Reshape, locals())
 
 
@@ -143,130 +71,101 @@ def _regroups_named_sizes(x: Tensor, shape: Static) -> bool:
     return dims.product(sizes) == dims.product(x.shape) != dims.UNKNOWN
 
 
-def _transpose(x: TensorType, perm: TensorType) -> TensorType:
-    order = rules.ints("perm", perm)
-    if order is None:
-        return x.with_shape(rules.unknown_dims(x.shape))
-    shape = rules.shape_of(f"for a perm of length {len(order)}, x", x, len(order))
-    return x.with_shape(tuple(shape[axis] for axis in rules.axes(order, len(order))))
-
-
-@operator(_transpose)
-def Transpose(x: Operand, perm: Static) -> Tensor:
-    """Output dimension i is input dimension perm[i]."""
-    return emit(Transpose, locals())
-
-
-def _unsqueeze(x: TensorType, *, axes: Sequence[int]) -> TensorType:
+def _unsqueeze_type(x: TensorType, axes: Sequence[int]) -> TensorType:
     if x.shape is None:
         return x
     rank = len(x.shape) + len(axes)
-    new, old = set(rules.axes(axes, rank)), iter(x.shape)
-    return rules.with_known(x.with_shape(tuple(1 if at in new else next(old) for at in range(rank))), x.known)
+    added = set(checks.normalize_axes(axes, rank))
+    old_sizes = iter(x.shape)
+    return x.with_shape(tuple(1 if dim in added else next(old_sizes) for dim in range(rank)))
 
 
-@operator(_unsqueeze)
+@operator(_unsqueeze_type, copies_input=True, same_in_fixed_point=True)
 def Unsqueeze(x: Operand, *, axes: Sequence[int] = ()) -> Tensor:
-    """Adds dimensions of size 1 at these positions of the output."""
+    """Adds dimensions of size 1 to x. `axes` are their positions in the output."""
     return emit(Unsqueeze, locals())
 
 
-def _squeeze(x: TensorType, *, axis: Sequence[int]) -> TensorType:
+def _squeeze_type(x: TensorType, axis: Sequence[int]) -> TensorType:
     if x.shape is None or not (axis or x.is_static):
         return x.with_shape(None)
-    dropped = rules.axes(axis, len(x.shape)) or [at for at, dim in enumerate(x.shape) if dim == 1]
-    for at in dropped:
-        require(not dims.differ(x.shape[at], 1), f"dimension {at} must have size 1, not {x.shape[at]}")
-    return rules.with_known(x.with_shape(tuple(d for at, d in enumerate(x.shape) if at not in dropped)), x.known)
+    dropped = checks.normalize_axes(axis, len(x.shape)) or [dim for dim, size in enumerate(x.shape) if size == 1]
+    for dim in dropped:
+        require(not dims.differ(x.shape[dim], 1), f"dimension {dim} must have size 1, not {x.shape[dim]}")
+    return x.with_shape(tuple(size for dim, size in enumerate(x.shape) if dim not in dropped))
 
 
-@operator(_squeeze)
+@operator(_squeeze_type, copies_input=True, same_in_fixed_point=True)
 def Squeeze(x: Operand, *, axis: Sequence[int] = ()) -> Tensor:
-    """Drops these dimensions of size 1, or by default all such."""
+    """Drops dimensions of size 1 from x: those that `axis` lists, or by default all."""
     return emit(Squeeze, locals())
 
 
-def _broadcast_to(x: TensorType, shape: TensorType) -> TensorType:
-    target = rules.sizes("shape", shape)
-    rules.check_broadcasts_to(target, x=x)
-    return x.with_shape(target)
+@Reshape.known_values
+@Unsqueeze.known_values
+@Squeeze.known_values
+def _reshape_values(x: TensorType) -> Elements | None:
+    return x.known
 
 
-@operator(_broadcast_to)
-def BroadcastTo(x: Operand, shape: Static) -> Tensor:
-    """x repeated to `shape`, as numpy broadcasts."""
-    return emit(BroadcastTo, locals())
+@Reshape.gradient
+@Unsqueeze.gradient
+@Squeeze.gradient
+def _reshape_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return {"x": Reshape(dy, shape_of(x))}
 
 
-def _concat(x: list[TensorType], concat_dim: TensorType, *, N: int) -> TensorType:
-    require(len(x) == N > 0, f"N must be the number of tensors, which is {len(x)}; got {N}")
-    require(len({part.dtype for part in x}) == 1, "the tensors must have one dtype; Cast them first")
-    dim = rules.one_int("concat_dim", concat_dim)
-    ranked = [part.shape for part in x if part.shape is not None]
-    if dim is None or not ranked:
-        return x[0].with_shape(rules.unknown_dims(ranked[0]) if ranked else None)
-    shapes = [rules.shape_of("each tensor", part, len(ranked[0])) for part in x]
-    at = rules.axis(dim, len(ranked[0]))
-    result = rules.with_dim(shapes[0], at, dims.total(shape[at] for shape in shapes))
-    for shape in shapes[1:]:
-        pairs = enumerate(zip(result, shape, strict=True))
-        result = tuple(a if i == at else dims.merge(a, b, f"the sizes of dimension {i}") for i, (a, b) in pairs)
-    joined = x[0].with_shape(result)
-    if joined.dtype not in dtypes.INDICES or len(result) != 1 or not any(part.known for part in x):
-        return joined
-    return rules.with_known(joined, tuple(e for part in x for e in rules.elements("x", part) or ()))
+@Reshape.sharding
+@Unsqueeze.sharding
+@Squeeze.sharding
+def _reshape_sharding(x: TensorType, y: TensorType) -> Iterator[Label]:
+    """Two dimensions can be split together if the same elements lie before both, as those of [9, 64] and [576] do."""
+    old, new = labels.shape(x), labels.shape(y)
+    if new.count(dims.UNKNOWN) > 1 or 0 in old:
+        return
+    for old_dim, old_size in enumerate(old):
+        for new_dim, new_size in enumerate(new):
+            start_together = _same_count(old[:old_dim], new[:new_dim]) or _same_count(old[old_dim:], new[new_dim:])
+            if start_together and old_size != 1 and new_size != 1:
+                are_numbers = dims.is_static(old_size) and dims.is_static(new_size)
+                units = math.gcd(int(old_size), int(new_size)) if are_numbers else dims.UNKNOWN
+                yield Label({"x": old_dim}, {0: new_dim}, units)
 
 
-@operator(_concat)
-def ConcatV2(x: Sequence[Operand], concat_dim: Static, *, N: int = 1) -> Tensor:
-    """Joins a list of tensors along a dimension. N, the length of the list, may be left out."""
-    if N == 1 and isinstance(x, list | tuple):
-        N = len(x)
-    return emit(ConcatV2, locals())
+def _same_count(first: dims.Shape, second: dims.Shape) -> bool:
+    return dims.product(first) == dims.product(second) != dims.UNKNOWN
 
 
-def _split_axis(x: TensorType, split_dim: TensorType, num_split: int) -> int | None:
-    require(1 <= num_split <= MAX_PARTS, f"num_split must be from 1 to {MAX_PARTS}; got {num_split}")
-    dim = rules.one_int("split_dim", split_dim)
-    return None if dim is None or x.shape is None else rules.axis(dim, len(x.shape))
+@Reshape.local_node
+@Unsqueeze.local_node
+@Squeeze.local_node
+def _reshape_part(part: NodePart, x: Tensor) -> list[Tensor]:
+    return part.add_as(Reshape, x=x, shape=part.output_sizes())
 
 
-def _split(split_dim: TensorType, x: TensorType, *, num_split: int) -> list[TensorType]:
-    at = _split_axis(x, split_dim, num_split)
-    if at is None or x.shape is None:
-        return [x.with_shape(rules.unknown_dims(x.shape))] * num_split
-    size = dims.divide(x.shape[at], num_split, f"dimension {at}")
-    return [x.with_shape(rules.with_dim(x.shape, at, size))] * num_split
+def _transpose_type(x: TensorType, perm: TensorType) -> TensorType:
+    order = checks.static_ints("perm", perm)
+    if order is None:
+        return x.with_shape(checks.unknown_sizes(x.shape))
+    sizes = checks.shape_with_rank(f"for a perm of length {len(order)}, x", x, len(order))
+    return x.with_shape(tuple(sizes[axis] for axis in checks.normalize_axes(order, len(order))))
 
 
-@operator(_split)
-def Split(split_dim: Static, x: Operand, y_num: OutputCount, *, num_split: int) -> list[Tensor]:
-    """Cuts x into equal parts. The dimension comes first."""
-    check_count(Split, y_num, num_split, "num_split")
-    return emit_all(Split, locals())
+@operator(_transpose_type, copies_input=True, same_in_fixed_point=True)
+def Transpose(x: Operand, perm: Static) -> Tensor:
+    """Reorders the dimensions of x, so that dimension i of the output is dimension perm[i] of x."""
+    return emit(Transpose, locals())
 
 
-def _split_v(x: TensorType, size_splits: TensorType, split_dim: TensorType, *, num_split: int) -> Any:
-    at = _split_axis(x, split_dim, num_split)
-    given = rules.elements("size_splits", size_splits)
-    require(given is None or len(given) == num_split, f"size_splits must hold num_split = {num_split} sizes")
-    if at is None or x.shape is None:
-        return [x.with_shape(rules.unknown_dims(x.shape))] * num_split
-    parts = list(given or [None] * num_split)
-    require(parts.count(-1) <= 1, "size_splits may hold only one -1")
-    if -1 in parts:
-        used = dims.to_element(dims.total(dims.from_element(part) for part in parts if part != -1))
-        parts[parts.index(-1)] = dims.plus(dims.to_element(x.shape[at]), dims.times(used, -1))
-    require(not any(isinstance(part, int) and part < 0 for part in parts), "size_splits leaves a negative size")
-    sizes = list(map(dims.from_element, parts))
-    dims.merge(dims.total(sizes), x.shape[at], f"the sum of size_splits and dimension {at}")
-    if dims.total(sizes) != x.shape[at]:
-        sizes = list(rules.unless_minus_one(sizes))
-    return [x.with_shape(rules.with_dim(x.shape, at, size)) for size in sizes]
+@Transpose.gradient
+def _transpose_gradient(dy: Tensor, perm: Tensor) -> Gradients:
+    order = known_ints(perm)
+    inverse = sorted(range(len(order)), key=lambda dim: order[dim] % len(order))
+    return {"x": Transpose(dy, inverse)}
 
 
-@operator(_split_v)
-def SplitV(x: Operand, size_splits: Static, split_dim: Static, y_num: OutputCount, *, num_split: int) -> list[Tensor]:
-    """Cuts x into parts of the given sizes, one of which may be -1 for the rest."""
-    check_count(SplitV, y_num, num_split, "num_split")
-    return emit_all(SplitV, locals())
+@Transpose.sharding
+def _transpose_sharding(x: TensorType, perm: TensorType) -> Iterator[Label]:
+    sizes = labels.shape(x)
+    for new_dim, old_dim in enumerate(perm.ints or ()):
+        yield Label({"x": old_dim % len(sizes)}, {0: new_dim}, sizes[old_dim])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.builder import GraphBuilder, scopes
+from graphsdk.builder import GraphBuilder, fresh_scope
 from graphsdk.errors import ConfigError, FileError, RuleError, suggestion
 from graphsdk.formats.safetensors import read_header
 from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight, dtypes
@@ -64,7 +64,7 @@ def save_checkpoint(
 
 def _any_rank(runner: Runner, is_true: bool) -> bool:
     """It also keeps the ranks from going on before the file is there."""
-    with scopes.entered():
+    with fresh_scope():
         builders = [GraphBuilder("checkpoint_saved") for _ in range(runner.world_size)]
         flags = [[ops.HcomAllReduce(b.create_const(int(is_true)), "max", WORLD_GROUP)] for b in builders]
         return bool(run_each(runner, builders, flags)[0][0])

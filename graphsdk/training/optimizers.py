@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.builder import GraphBuilder, TensorHolder
+from graphsdk.builder import TensorHolder, draft_of, node_of, value_of
 from graphsdk.errors import ConfigError
 from graphsdk.ir import ArrayWeight, dtypes
-from graphsdk.ops.elementwise import as_dtype
+from graphsdk.ops.rules.tensors import as_dtype
 
 Tensor = TensorHolder
 SLOTS = ("m", "v", "momentum")  # The state for a variable is named "<variable>/<slot>".
@@ -36,22 +36,22 @@ class Update:
     """What an optimiser works with. In a step that is skipped, the gradients are zero and `is_taken` is false."""
 
     def __init__(self, variables: Sequence[Tensor], is_taken: Tensor | None, name: str) -> None:
-        self.builder: GraphBuilder = variables[0]._builder
+        self.draft = draft_of(variables[0])
         self.dtype = functools.reduce(dtypes.promote, (x.data_type for x in variables), dtypes.FP32)
         self._is_taken, self._name = is_taken, name
 
     def unless_skipped(self, value: Any, otherwise: Any) -> Tensor:
         if not isinstance(value, Tensor):
-            value = self.builder.create_const(value, data_type=self.dtype)
+            value = self.draft.constant(value, dtype=self.dtype)
         return value if self._is_taken is None else ops.SelectV2(self._is_taken, value, otherwise)
 
     def scalar(self, name: str, first: float) -> Tensor:
-        return self.builder.create_variable(first, name=f"{self._name}/{name}", data_type=self.dtype, replicated=True)
+        return self.draft.variable(first, name=f"{self._name}/{name}", dtype=self.dtype, replicated=True)
 
     def slot(self, variable: Tensor, name: str) -> Tensor:
-        attrs = variable._node.attrs
-        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), variable._value.type.sizes)
-        return self.builder.create_variable(
+        attrs = node_of(variable).attrs
+        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), value_of(variable).type.sizes)
+        return self.draft.variable(
             ArrayWeight(zeros),
             name=f"{attrs['shared_name']}/{name}" if attrs["shared_name"] else None,
             replicated=attrs["replicated_in"] or attrs["replicated"],
@@ -66,7 +66,7 @@ class Optimizer(abc.ABC):
         if not isinstance(self.lr, Tensor):
             check_range("lr, unless it is a tensor,", self.lr, 0)
         elif self.lr.data_type not in dtypes.FLOATS or self.lr.shape not in (None, (), (1,)):
-            raise ConfigError(f"lr must be one float, but it is {self.lr._value.type}")
+            raise ConfigError(f"lr must be one float, but it is {value_of(self.lr).type}")
 
     def rate(self, update: Update) -> Tensor:
         lr = self.lr
@@ -124,12 +124,12 @@ class Adam(Optimizer):
         powers = [update.scalar(f"beta{at}_power", first) for at, first in enumerate(first_powers, 1)]
         for power, beta in zip(powers, betas, strict=True):
             ops.Assign(power, power * beta)
-        epsilon = update.builder.create_const(self.epsilon, data_type=update.dtype)
+        epsilon = update.draft.constant(self.epsilon, dtype=update.dtype)
         return [*(update.unless_skipped(power, 0) for power in powers), self.rate(update), *betas, epsilon]
 
     def standing_still(self, update: Update) -> list[Tensor]:
         """Settings with which a step changes nothing: no lr, and betas of 1."""
-        return [update.builder.create_const(value, data_type=update.dtype) for value in (0, 0, 0, 1, 1, self.epsilon)]
+        return [update.draft.constant(value, dtype=update.dtype) for value in (0, 0, 0, 1, 1, self.epsilon)]
 
     def apply(self, update: Update, trained: Sequence[Trained]) -> None:
         settings = self.settings(update, self.betas)
@@ -152,7 +152,7 @@ class AdamW(Adam):
 
     def apply(self, update: Update, trained: Sequence[Trained]) -> None:
         settings = self.settings(update, (1, 1))
-        none, decay = (update.builder.create_const(share, data_type=update.dtype) for share in (0, self.weight_decay))
+        none, decay = (update.draft.constant(share, dtype=update.dtype) for share in (0, self.weight_decay))
         for variable, grad, is_decayed, is_frozen in trained:
             power1, power2, lr, beta1, beta2, epsilon = self.standing_still(update) if is_frozen else settings
             m, v = update.slot(variable, "m"), update.slot(variable, "v")

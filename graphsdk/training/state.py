@@ -3,21 +3,20 @@
 import collections
 import dataclasses
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from graphsdk import ops
 from graphsdk.analysis.optimizers import state_owners
-from graphsdk.builder import GraphBuilder, TensorHolder, scopes
+from graphsdk.builder import GraphBuilder, TensorHolder, draft_of, fresh_scope, with_provenance
 from graphsdk.errors import ConfigError, GraphError, suggestion
-from graphsdk.ir import REGISTRY, Node, Weight, dtypes
+from graphsdk.ir import Node, Weight, dtypes
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.ir.marks import OWNER_MARK, SPLIT_MARK
 from graphsdk.ir.node import WORLD_GROUP
-from graphsdk.ops.elementwise import as_dtype
+from graphsdk.ops.rules.tensors import as_dtype
+from graphsdk.ops.state import Variable
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.session import Session
 from graphsdk.training.optimizers import SLOTS
@@ -55,7 +54,7 @@ class Spread:
     def is_declared_equal(self, rank: int) -> bool:
         """Whether this rank's graph says that its part is the same as on other ranks."""
         node = self.parts[rank][0]
-        return bool(node.attrs["replicated"] or node.attrs["replicated_in"]) or SPLIT_MARK in node.annotations
+        return bool(node.attrs["replicated"] or node.attrs["replicated_in"]) or node.placement is not None
 
 
 def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spread]:
@@ -63,7 +62,7 @@ def locate(runner: Runner, graphs: Graphs, split: Split | None) -> dict[str, Spr
         raise ConfigError(f"the first argument is the Session or Executor that holds the variables; got {runner!r:.60}")
     per_rank, holders = graph_per_rank(graphs, runner.world_size), dict[str, dict[int, Node]]()
     for rank, graph in enumerate(per_rank):
-        for node in (node for node in graph.nodes if node.op.name == "Variable"):
+        for node in (node for node in graph.nodes if node.is_variable):
             if not node.attrs["shared_name"]:
                 raise GraphError(f"{node.label} has no name to be found by; pass name= to create_variable")
             holders.setdefault(parse_state_name(node.attrs["shared_name"])[0], {})[rank] = node
@@ -101,9 +100,9 @@ def _how_to_split(name: str) -> str:
 
 def _marked(node: Node) -> tuple[tuple[int, ...], Block]:
     shape, block = list(node.type.sizes), [(0, size) for size in node.type.sizes]
-    for numbers in re.findall(r"dimension (\d+), (\d+):(\d+) of (\d+)", node.annotations.get(SPLIT_MARK, "")):
-        dim, start, stop, shape[int(numbers[0])] = map(int, numbers)
-        block[dim] = start, stop
+    for split in node.placement.splits if node.placement else ():
+        shape[split.dim] = split.whole_size
+        (block[split.dim],) = split.segments
     return tuple(shape), tuple(block)
 
 
@@ -131,9 +130,9 @@ def _variable(builder: GraphBuilder, spread: Spread, rank: int, first: Weight | 
     """A node that stands for this rank's part. It promises nothing about other ranks."""
     node = spread.parts[rank][0]
     attrs = {"value": node.attrs["value"] if first is None else first, "shared_name": node.attrs["shared_name"]}
-    marks = {SPLIT_MARK: node.annotations.get(SPLIT_MARK), OWNER_MARK: spread.owners[rank]}
-    with scopes.marked({mark: value for mark, value in marks.items() if value is not None}):
-        return builder._call(REGISTRY["Variable"], (), attrs, builder._fresh_name(node.name))[0]
+    draft = draft_of(builder)
+    with with_provenance(state_of=spread.owners[rank]):
+        return draft.add(Variable, (), attrs, name=draft.fresh_name(node.name), placement=node.placement)[0]
 
 
 def run_each(
@@ -183,7 +182,7 @@ def _read_parts(
     """The parts that these ranks hold of these variables."""
     wanted = sorted(wanted, key=lambda pair: pair[1])
     are_all_here = runner.world_size == 1 or (isinstance(runner, Executor) and len(runner.ranks) == runner.world_size)
-    with scopes.entered():
+    with fresh_scope():
         builders = [GraphBuilder("read_variables") for _ in range(runner.world_size)]
         outputs: list[list[TensorHolder]] = [[] for _ in builders]
         for name, holder in wanted:
@@ -220,7 +219,7 @@ def _copies_differ(name: str, spread: Spread, rank: int) -> ConfigError:
 
 def write_variables(runner: Runner, spreads: Mapping[str, Spread], weights: Mapping[str, Weight]) -> None:
     """Each rank reads only its own parts."""
-    with scopes.entered():
+    with fresh_scope():
         builders = [GraphBuilder("write_variables") for _ in range(runner.world_size)]
         for name, spread in spreads.items():
             for rank, (_, block) in spread.parts.items():

@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder import scopes
+from graphsdk.builder import draft_of, node_of, with_provenance
 from graphsdk.errors import require
 from graphsdk.ir import dtypes
-from graphsdk.ir.marks import UPDATE_MARK
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
-from graphsdk.ops.elementwise import as_dtype, widened
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, sum_all
 from graphsdk.training.optimizers import Optimizer, Tensor, Trained, Update, check_range
-from graphsdk.transforms.grad.backward import Differentiation, Groups
+from graphsdk.transforms.grad.differentiation import Differentiation, Groups
 from graphsdk.transforms.grad.mesh import Axes
-from graphsdk.transforms.grad.rules import sum_all
 
 _SCALE_LIMITS = (2.0**-24, 2.0**64)  # From 0 or inf it could never recover.
 
@@ -73,14 +71,14 @@ def minimize(
             check_range(limit_name, limit, 0, above=True)
     trained = _trained(loss, variables)
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
-    spared = {loss._builder._own(x)._node for x in no_decay}
-    differentiation, builder = Differentiation(loss, trained, sum_over), loss._builder
+    spared = {node_of(draft_of(loss).check_own(x)) for x in no_decay}
+    differentiation = Differentiation(loss, trained, sum_over)
     scale = norm = is_taken = None
     if loss_scale is not None:
-        with scopes.marked({UPDATE_MARK: name}):
-            scale = builder.create_variable(float(loss_scale.initial), name=f"{name}/loss_scale", replicated=True)
+        with with_provenance(update_of=name):
+            scale = draft_of(loss).variable(float(loss_scale.initial), name=f"{name}/loss_scale", replicated=True)
     grads = differentiation.gradients(scale)
-    with scopes.marked({UPDATE_MARK: name}):
+    with with_provenance(update_of=name):
         if loss_scale is not None and scale is not None:
             grads = [grad / scale for grad in grads]
             norm = _norm(grads, differentiation)
@@ -95,7 +93,7 @@ def minimize(
         update = Update(trained, is_taken, name)
         grads = [update.unless_skipped(grad, 0) for grad in grads]
         entries = [
-            Trained(x, grad, is_decayed=x._node not in spared, is_frozen=not differentiation.has_gradient(x))
+            Trained(x, grad, is_decayed=node_of(x) not in spared, is_frozen=not differentiation.has_gradient(x))
             for x, grad in zip(trained, grads, strict=True)
         ]
         optimizer.apply(update, entries)
@@ -104,20 +102,20 @@ def minimize(
 
 def _trained(loss: Tensor, variables: Sequence[Tensor] | None) -> list[Tensor]:
     if variables is None:
-        nodes, builder = Differentiation(loss, [], ()).nodes, loss._builder
-        assigned = {node.operands[0].node for node in builder._nodes if node.op.name == "Assign"}
-        found = (node for node in nodes if node.op.name == "Variable" and node not in assigned)
-        variables = [Tensor(builder, node) for node in found if node.type.dtype in dtypes.FLOATS]
+        nodes, draft = Differentiation(loss, [], ()).nodes, draft_of(loss)
+        assigned = {node.operands[0].node for node in draft.nodes if node.is_assign}
+        found = (node for node in nodes if node.is_variable and node not in assigned)
+        variables = [draft.tensor(node.outputs[0]) for node in found if node.type.dtype in dtypes.FLOATS]
     require(isinstance(variables, list | tuple), f"variables must be a list; got {variables!r:.60}")
     require(variables, "there is nothing to train; make the weights with create_variable")
     for x in variables:
-        require(isinstance(x, Tensor) and x._node.op.name == "Variable", f"{x!r:.60} is not from create_variable")
+        require(isinstance(x, Tensor) and node_of(x).is_variable, f"{x!r:.60} is not from create_variable")
         require(
             x.data_type not in dtypes.HALVES,
-            f"small updates would vanish in {x._node.label}, which is {x.data_type}; "
+            f"small updates would vanish in {node_of(x).label}, which is {x.data_type}; "
             "keep it in float32, and Cast it where it is used",
         )
-    require(len({x._node for x in variables}) == len(variables), "variables holds one of them twice")
+    require(len({node_of(x) for x in variables}) == len(variables), "variables holds one of them twice")
     return list(variables)
 
 
@@ -125,7 +123,7 @@ def _norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Tensor:
     """That of the single-device program's gradients, in which a replicated variable counts once."""
     mesh, squares = differentiation.mesh, dict[Axes, list[Tensor]]()
     for x, grad in zip(differentiation.xs, grads, strict=True):
-        squares.setdefault(differentiation.shared_axes(x), []).append(sum_all(widened(grad) * grad))
+        squares.setdefault(differentiation.shared_axes(x), []).append(sum_all(at_least_fp32(grad) * grad))
     first, *rest = (mesh.share(sum(own[1:], own[0]), axes) for axes, own in squares.items())
     if differentiation.exchanges:  # The stages of a pipeline each have some of the variables.
         return ops.Sqrt(ops.HcomAllReduce(sum(rest, first), "sum", WORLD_GROUP))
@@ -133,7 +131,7 @@ def _norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Tensor:
 
 
 def _adapt(scale: Tensor, is_taken: Tensor, settings: LossScale, name: str) -> None:
-    clean = scale._builder.create_variable(0, name=f"{name}/clean_steps", replicated=True)
+    clean = draft_of(scale).variable(0, name=f"{name}/clean_steps", replicated=True)
     count = ops.SelectV2(is_taken, clean + 1, 0)
     grows = count >= int(settings.interval)
     changed = ops.SelectV2(is_taken, ops.SelectV2(grows, scale * settings.growth, scale), scale * settings.backoff)

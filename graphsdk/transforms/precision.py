@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from graphsdk.builder import Replay
-from graphsdk.builder.builder import as_weight
+from graphsdk.builder import Replay, value_of
+from graphsdk.builder.constants import as_weight
 from graphsdk.errors import GraphError
 from graphsdk.ir import PortKind, Value, Weight, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
-from graphsdk.ops.elementwise import as_dtype
+from graphsdk.ops.rules.tensors import as_dtype
 
 
 def in_float64(graph: Graph) -> Graph:
@@ -16,7 +16,7 @@ def in_float64(graph: Graph) -> Graph:
     replay = Replay(graph)
 
     def cast(value: Value, dtype: DataType) -> Value:
-        return as_dtype(replay.tensor(value), dtype)._value
+        return value_of(as_dtype(replay.tensor(value), dtype))
 
     for node in graph.nodes:
         attrs = {name: False if name == "half_to_float" else _widened(value) for name, value in node.attrs.items()}

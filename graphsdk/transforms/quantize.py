@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from graphsdk.builder import Replay
+from graphsdk.builder import Replay, rewrite, value_of
 from graphsdk.errors import GraphError
 from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.dtypes import BLOCK_SIZE, DataType
@@ -10,8 +10,9 @@ from graphsdk.ir.graph import Graph, Program
 from graphsdk.ir.weights.blocks import short_name, storage_type
 from graphsdk.ir.weights.derived import Quantized, Transposed
 from graphsdk.ops import linalg
-from graphsdk.ops.elementwise import as_dtype
-from graphsdk.transforms.optimize.basic import fold_transposes, rewrite
+from graphsdk.ops.rules.tensors import as_dtype
+from graphsdk.transforms.decompose import decompose, is_composite
+from graphsdk.transforms.optimize.basic import fold_transposes
 
 G = TypeVar("G", Graph, Program)
 
@@ -31,7 +32,7 @@ def quantize(graph: G, type: str | DataType) -> G:
 
 
 def _quantized(graph: Graph, dtype: DataType) -> Graph:
-    graph = fold_transposes(graph)
+    graph = fold_transposes(decompose(graph, _may_multiply_by_weight, where_possible=True))
     flips = {node: flip for node in graph.nodes if (flip := _needs_flip(graph, node, dtype)) is not None}
 
     def change(replay: Replay, node: Node) -> None:
@@ -42,19 +43,26 @@ def _quantized(graph: Graph, dtype: DataType) -> Graph:
             replay.copy(node, attrs={name: quantize(branch, dtype) for name, branch in node.attrs.items()})
         else:
             inputs, attrs = list(replay.inputs(node)), dict(node.attrs)
-            if node.op.name in linalg.MATMULS and flips[node.operands[1].node]:
-                flag = linalg.transpose_flags(attrs)[1]
+            if node.traits.matmul and flips[node.operands[1].node]:
+                assert node.traits.transpose_flags is not None
+                _, flag = node.traits.transpose_flags
                 attrs[flag] = not attrs[flag]
             result = replay.tensor(replay.copy(node, inputs=inputs, attrs=attrs).outputs[0])
-            replay.replace(node, [as_dtype(result, node.type.dtype)._value])
+            replay.replace(node, [value_of(as_dtype(result, node.type.dtype))])
 
     users = {user for node in flips for user in graph.users[node.outputs[0]] if user}
     return rewrite(graph, {*flips, *users, *(node for node in graph.nodes if node.subgraphs)}, change)
 
 
+def _may_multiply_by_weight(node: Node) -> bool:
+    """Whether only the node's decomposition can tell what it does with a constant matrix."""
+    reads_matrix = any(value.node.is_constant and len(value.type.sizes) == 2 for value in node.operands)
+    return reads_matrix and is_composite(node) and not node.traits.elementwise
+
+
 def _needs_flip(graph: Graph, node: Node, dtype: DataType) -> bool | None:
     """Whether the weight must be stored transposed; None if the node is no weight that can be quantized."""
-    if node.op.name != "Const" or node.type.dtype not in dtypes.FLOATS or len(node.type.sizes) != 2:
+    if not node.is_constant or node.type.dtype not in dtypes.FLOATS or len(node.type.sizes) != 2:
         return None
     value = node.outputs[0]
     along = {_block_dimension(user, value) for user in graph.users[value]}
@@ -67,6 +75,6 @@ def _needs_flip(graph: Graph, node: Node, dtype: DataType) -> bool | None:
 def _block_dimension(user: Node | None, weight: Value) -> int | None:
     if user is None or user.inputs.count(weight) > 1:
         return None
-    if user.op.name in linalg.MATMULS and user.inputs[1] == weight and user.operands[0].type.dtype in dtypes.FLOATS:
-        return int(linalg.transposes(user.attrs)[1])
+    if user.traits.matmul and user.inputs[1] == weight and user.operands[0].type.dtype in dtypes.FLOATS:
+        return int(linalg.transposes(user)[1])
     return 1 if user.op.name == "GatherV2" and user.operands[2].type.ints in ((0,), (-2,)) else None

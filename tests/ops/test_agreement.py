@@ -11,7 +11,8 @@ from support import TARGETS, bfloat16, compiled_for, compute, compute_on, graph_
 
 import graphsdk as gs
 from graphsdk import ops, training
-from graphsdk.ops import fused
+from graphsdk.builder import draft_of
+from graphsdk.ops.attention import CachedAttention
 
 each_target = pytest.mark.parametrize("target", TARGETS)
 NAN, INF = math.nan, math.inf
@@ -107,8 +108,8 @@ def test_attention_to_a_few_keys_does_not_hide_nan(target):
 @pytest.mark.parametrize("count", [1, 3])
 def test_attention_with_a_cache_does_not_hide_nan(engine, count):
     def function(q, k):
-        caches = [q._builder.create_variable(np.zeros((1, 1, 9, 8), np.float32)) for _ in "kv"]
-        out, *updated = fused.CachedAttention(q, k, k, *caches, ops.Shape(q)[0] - 1, scale_value=1.0)
+        caches = [draft_of(q).variable(np.zeros((1, 1, 9, 8), np.float32)) for _ in "kv"]
+        out, *updated = CachedAttention(q, k, k, *caches, ops.Shape(q)[0] - 1, scale_value=1.0)
         for cache, new in zip(caches, updated, strict=True):
             ops.Assign(cache, new)
         return out
@@ -198,7 +199,7 @@ def test_an_mlp_in_torchs_layout_trains_on_onnxruntime_and_as_an_export():
     x = torch.randn(5, 4)
 
     def linear(x, layer):
-        weight, bias = (x._builder.create_variable(p.detach().numpy().copy()) for p in layer.parameters())
+        weight, bias = (draft_of(x).variable(p.detach().numpy().copy()) for p in layer.parameters())
         return ops.MatMul(x, weight, bias, transpose_x2=True)
 
     def step(x):

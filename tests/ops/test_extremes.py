@@ -21,9 +21,7 @@ each_target = pytest.mark.parametrize("target", TARGETS)
 
 LONG = 400_000
 # These are held to relative accuracy, on every combination of extreme values.
-ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Maximum", "Minimum", "Select", "Round", "Cast", "Neg"}
-ELEMENTWISE |= {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Abs", "Relu", "Sin", "Cos"}
-ELEMENTWISE |= {"Exp", "Log", "Sqrt", "Rsqrt", "Tanh", "Erf", "Sigmoid", "Gelu", "GeluV2", "Swish", "SelectV2"}
+ELEMENTWISE = {name for name, op in REGISTRY.items() if op.traits.elementwise}
 KEEP_SIGNED_ZEROS = {"Add", "Sub", "Mul", "Div", "RealDiv", "Neg", "Abs", "Sqrt", "Select", "SelectV2", "Cast"}
 # Their steps square or multiply the inputs, and must not overflow in fp32 where float64 does not.
 WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "DynamicQuant", "RotaryMul")
@@ -104,7 +102,9 @@ def test_no_operator_is_missing():
     covered = {node.op.name for graph in GRAPHS.values() for node in graph.nodes}
     # Collectives and fixed point have one kernel for both engines and no export. Their own tests have their extremes.
     elsewhere = {name for name, op in REGISTRY.items() if op.effect is Effect.COMMUNICATION or name in vars(fixed)}
-    assert set(REGISTRY) - covered - elsewhere == {"Variable", "Assign"}  # They compute nothing.
+    assert set(REGISTRY) - covered - elsewhere == {"Variable", "Assign"}, (
+        "only these two, which compute nothing, need no row"
+    )
 
 
 def all_combinations(case, dtype):

@@ -11,7 +11,6 @@ from support import assert_close, assert_same_bits, bfloat16, compute, feed_of, 
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.ir import REGISTRY, Effect, dims
-from graphsdk.ops import fixed
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -66,13 +65,9 @@ def test_folds_and_survives_a_dump(case):
 
 def test_every_compute_operator_has_a_case():
     covered = {node.op.name for c in CASES for node in graph_of(c.function, c.arrays(0, c.dtypes[0])).nodes}
-    with_own_tests = {"Variable", "If", "PromptFlashAttention", "IncreFlashAttention"}
-    with_own_tests |= {"ApplyAdam", "ApplyAdamW"}
-    internal = {"FusedMatMul", "AddLayerNorm", "CachedAttention", "DropoutMask", "ApplyDropout", "AttentionWithDropout"}
-    internal |= {name for name in vars(fixed) if name in REGISTRY}
-    internal |= {"SumOfSquares", "GeluGrad", "SumToShape", "StridedSliceGrad", "AttentionGrad", "DivideSize"}
-    assert {name for name, op in REGISTRY.items() if op.effect is Effect.NONE} - covered == with_own_tests | internal
-    assert set(REGISTRY) - set(ops.__all__) == {"Data", "Const", "Variable", "HcomCheckLoss"} | internal
+    with_own_tests = {"If", "PromptFlashAttention", "IncreFlashAttention", "ApplyAdam", "ApplyAdamW"}
+    public = {name for name, op in REGISTRY.items() if op.effect is Effect.NONE and not op.traits.internal}
+    assert public - covered - with_own_tests == set(), "give each of these a row in tests/op_cases.py"
 
 
 @pytest.mark.parametrize(

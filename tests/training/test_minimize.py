@@ -7,6 +7,7 @@ from support import WORLD, assert_close, assert_same_bits
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
+from graphsdk.builder import draft_of
 
 rng = np.random.default_rng(0)
 UP, DOWN, BIAS = rng.standard_normal((8, 12)) / 3, rng.standard_normal((12, 8)) / 3, rng.standard_normal(8)
@@ -171,8 +172,8 @@ def test_a_step_that_fails_changes_nothing():
         (lambda w: training.minimize(w, training.SGD(1), [w, w]), "twice"),
         (lambda w: training.minimize(w, training.SGD(1), clip_norm=0), "clip_norm must be a number above 0"),
         (lambda w: training.minimize(w, training.SGD(1), loss_scale=128), "must be a training.LossScale"),
-        (lambda w: training.minimize(w._builder.create_const(1.0), training.SGD(1)), "nothing to train"),
-        (lambda w: training.minimize(w._builder.create_variable(np.float16(1)), training.SGD(1)), "keep it in float32"),
+        (lambda w: training.minimize(draft_of(w).constant(1.0), training.SGD(1)), "nothing to train"),
+        (lambda w: training.minimize(draft_of(w).variable(np.float16(1)), training.SGD(1)), "keep it in float32"),
         (lambda w: training.SGD(-1), "lr, unless it is a tensor, must be a number at least 0"),
         (lambda w: training.Adam(w), r"lr must be one float, but it is float32\[2\]"),
         (lambda w: training.AdamW(1, betas=(0.9, 1)), "each of betas must be a number at least 0 and below 1"),

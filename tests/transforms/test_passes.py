@@ -8,6 +8,7 @@ from support import assert_same_bits, compute, feed_of, graph_of, widened
 
 import graphsdk as gs
 from graphsdk import DataType, ops
+from graphsdk.builder import draft_of
 from graphsdk.transforms.optimize import PASS_NAMES, general_passes
 
 rng = np.random.default_rng(0)
@@ -45,7 +46,7 @@ def stage(name, graph, feeds, monkeypatch, **options):
             lambda x: ops.Transpose(x, [1, 0]) @ ops.Transpose(x[:, :3], [-1, 0]),
             "StridedSlice MatMul",
         ),
-        ("FoldConstants", lambda x: x @ ops.Exp(x._builder.create_const(W)), "MatMul"),
+        ("FoldConstants", lambda x: x @ ops.Exp(draft_of(x).constant(W)), "MatMul"),
         ("FuseBias", lambda x: ROW + x @ W, "BatchMatMulV2"),
         ("FuseBias", lambda x: [(y := x @ W) + ROW, y], "MatMul Add"),
         ("MergeMatmuls", lambda x: [x @ W + ROW, x @ V + ROW[:2] * 2, x @ (W * 2)], "BatchMatMulV2 SplitV MatMul"),
@@ -82,7 +83,7 @@ def test_only_buffers_that_nobody_else_sees_are_reused(monkeypatch):
 
     graph, feed = graph_of(function, [X]), X.copy()
     (after,), results = stage("AfterReuseBuffers", graph, {"x0": feed}, monkeypatch)
-    assert {node.name: node.annotations["_reuses_input"] for node in after.nodes if node.annotations} == {
+    assert {n.name: n.provenance.reuses_input for n in after.nodes if n.provenance.reuses_input is not None} == {
         "Relu_0": 0,
         "Sub_0": 1,
     }
@@ -93,7 +94,7 @@ def test_only_buffers_that_nobody_else_sees_are_reused(monkeypatch):
 @pytest.mark.parametrize("layout", ["BNSD", "BNSD_BSND"])
 def test_attention_is_fused_with_its_cache_only_where_that_is_the_same(monkeypatch, extra, layout):
     def function(q, k, at):
-        caches = [q._builder.create_variable(np.ones((1, 1, 9, 8), np.float32)) for _ in "kv"]
+        caches = [draft_of(q).variable(np.ones((1, 1, 9, 8), np.float32)) for _ in "kv"]
         keys, values = (ops.Assign(c, ops.Scatter(c, at, new, axis=2)) for c, new in zip(caches, (k, -k), strict=True))
         mask, length = np.triu(np.ones((2048, 2048), bool), 1), at + (ops.Shape(q)[2] + extra)
         attrs = {"num_heads": 2, "num_key_value_heads": 1, "sparse_mode": 3, "input_layout": layout, "scale_value": 0.3}

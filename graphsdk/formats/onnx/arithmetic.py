@@ -2,15 +2,23 @@
 
 import math
 
+from graphsdk import ops
 from graphsdk.formats.onnx import integers
 from graphsdk.formats.onnx.emitter import Emitter, lowers, rank_of, wide
-from graphsdk.ir import Node, Value, dtypes
+from graphsdk.ir import Node, OpDef, Value, dtypes
 from graphsdk.ops import linalg
-from graphsdk.ops.elementwise import is_natural, log_of_base
-from graphsdk.ops.fused import GELU_CUBIC, GELU_LINEAR, activation_of
+from graphsdk.ops.activations import GELU_CUBIC, GELU_LINEAR
+from graphsdk.ops.functions import is_natural, log_of_base
+from graphsdk.ops.linalg import MATMULS, FusedMatMul, activation_of
 
-_TESTS = {"Equal": "Equal", "NotEqual": "Equal", "Less": "Less", "Greater": "Greater"}
-_TESTS |= {"LessEqual": "LessOrEqual", "GreaterEqual": "GreaterOrEqual"}
+_TESTS: dict[OpDef, str] = {
+    ops.Equal: "Equal",
+    ops.NotEqual: "Equal",
+    ops.Less: "Less",
+    ops.LessEqual: "LessOrEqual",
+    ops.Greater: "Greater",
+    ops.GreaterEqual: "GreaterOrEqual",
+}
 
 
 def _working_dtype(node: Node) -> dtypes.DataType:
@@ -22,7 +30,7 @@ def _promoted(e: Emitter, node: Node) -> list[str]:
     return [e.get(value, _working_dtype(node)) for value in node.operands[-2:]]
 
 
-@lowers("Add", "Sub", "Mul", "Div", "RealDiv")
+@lowers(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.RealDiv)
 def _arithmetic(e: Emitter, node: Node) -> str:
     kind, dtype = node.op.name.removeprefix("Real"), _working_dtype(node)
     x1, x2 = (e.operand(value, dtype) for value in node.operands)
@@ -31,7 +39,7 @@ def _arithmetic(e: Emitter, node: Node) -> str:
     return e.op(kind, x1, x2)
 
 
-@lowers("Pow")
+@lowers(ops.Pow)
 def _power(e: Emitter, node: Node) -> str:
     base, exponent = _promoted(e, node)
     if e.dtypes[base] in dtypes.FLOATS:
@@ -39,7 +47,7 @@ def _power(e: Emitter, node: Node) -> str:
     return integers.power(e, base, node.operands[1])
 
 
-@lowers("Maximum", "Minimum")
+@lowers(ops.Maximum, ops.Minimum)
 def _extreme(e: Emitter, node: Node) -> str:
     (x1, x2), is_maximum = _promoted(e, node), node.op.name == "Maximum"
     if e.dtypes[x1] is dtypes.INT64:  # The Max and Min of onnxruntime 1.28 misorder values from 2^31 on.
@@ -49,21 +57,21 @@ def _extreme(e: Emitter, node: Node) -> str:
 
 @lowers(*_TESTS)
 def _comparison(e: Emitter, node: Node) -> str:
-    result = e.test(_TESTS[node.op.name], *_promoted(e, node))
+    result = e.test(_TESTS[node.op], *_promoted(e, node))
     return e.op("Not", result) if node.op.name == "NotEqual" else result
 
 
-@lowers("LogicalAnd", "LogicalOr", "LogicalNot")
+@lowers(ops.LogicalAnd, ops.LogicalOr, ops.LogicalNot)
 def _logical(e: Emitter, node: Node) -> str:
     return e.op(node.op.name.removeprefix("Logical"), *map(e.get, node.operands))
 
 
-@lowers("Neg", "Abs", "Sqrt", "Sin", "Cos", "Tanh", "Erf")
+@lowers(ops.Neg, ops.Abs, ops.Sqrt, ops.Sin, ops.Cos, ops.Tanh, ops.Erf)
 def _unary(e: Emitter, node: Node) -> str:
     return e.op(node.op.name, e.widened(node.operands[0]))
 
 
-@lowers("Exp", "Log")
+@lowers(ops.Exp, ops.Log)
 def _exp_or_log(e: Emitter, node: Node) -> str:
     x = e.widened(node.operands[0])
     if is_natural(node.attrs):
@@ -75,12 +83,12 @@ def _exp_or_log(e: Emitter, node: Node) -> str:
     return e.op("Div", e.op("Log", argument), log_base)
 
 
-@lowers("Identity", "StopGradient", "Cast", "Assign")
+@lowers(ops.Identity, ops.StopGradient, ops.Cast, ops.Assign)
 def _same(e: Emitter, node: Node) -> str:
     return e.get(node.operands[-1])
 
 
-@lowers("Rsqrt")
+@lowers(ops.Rsqrt)
 def _rsqrt(e: Emitter, node: Node) -> str:
     return e.op("Reciprocal", e.op("Sqrt", e.widened(node.operands[0])))
 
@@ -90,12 +98,12 @@ def _one_plus_exp(e: Emitter, x: str) -> str:
     return e.op("Add", e.op("Exp", x), e.const(1, x))
 
 
-@lowers("Sigmoid")
+@lowers(ops.Sigmoid)
 def _sigmoid(e: Emitter, node: Node) -> str:
     return e.op("Reciprocal", _one_plus_exp(e, e.op("Neg", e.widened(node.operands[0]))))
 
 
-@lowers("Swish")
+@lowers(ops.Swish)
 def _swish(e: Emitter, node: Node) -> str:
     x = e.widened(node.operands[0])
     return e.op("Div", x, _one_plus_exp(e, e.op("Mul", x, e.const(-node.attrs["scale"], x))))
@@ -111,12 +119,12 @@ def activate(e: Emitter, x: str, activation: str) -> str:
     return e.op("Mul", y, y) if activation == "squared_relu" else y
 
 
-@lowers("Relu", "Gelu", "GeluV2")
+@lowers(ops.Relu, ops.Gelu, ops.GeluV2)
 def _activation(e: Emitter, node: Node) -> str:
     return activate(e, e.widened(node.operands[0]), activation_of(node))
 
 
-@lowers("Round")
+@lowers(ops.Round)
 def _round(e: Emitter, node: Node) -> str:
     value, decimals = node.operands[0], node.attrs["decimals"]
     if value.type.dtype in dtypes.INDICES:
@@ -130,7 +138,7 @@ def _round(e: Emitter, node: Node) -> str:
 
 
 def _may_hold_negative_zero(value: Value) -> bool:
-    if value.node.op.name == "Const" and value.type.shape == ():
+    if value.node.is_constant and value.type.shape == ():
         scalar = float(value.node.attrs["value"].read())
         return scalar == 0 and math.copysign(1, scalar) < 0
     return value.type.dtype in dtypes.FLOATS
@@ -148,21 +156,21 @@ def _choose(e: Emitter, condition: str, choices: list[str], values: list[Value])
     return e.op("Mul", e.where(opposite, one, if_true), e.where(condition, one, if_false))
 
 
-@lowers("Select", "SelectV2")
+@lowers(ops.Select, ops.SelectV2)
 def _select(e: Emitter, node: Node) -> str:
     return _choose(e, e.get(node.operands[0]), _promoted(e, node), node.operands[1:])
 
 
-@lowers("MaskedFill")
+@lowers(ops.MaskedFill)
 def _masked_fill(e: Emitter, node: Node) -> str:
     x, mask, value = node.operands
     filling = e.cast(e.get(value, x.type.dtype), wide(x.type.dtype))
     return _choose(e, e.get(mask), [filling, e.widened(x)], [value, x])
 
 
-@lowers(*linalg.MATMULS, "FusedMatMul")
+@lowers(*MATMULS, FusedMatMul)
 def _matmul(e: Emitter, node: Node) -> str:
-    dtype, flips = wide(node.type.dtype), linalg.transposes(node.attrs)
+    dtype, flips = wide(node.type.dtype), linalg.transposes(node)
     pairs = zip(node.operands[:2], flips, strict=True)
     y = e.op("MatMul", *(e.swap_last(e.get(x, dtype), rank_of(x)) if flip else e.get(x, dtype) for x, flip in pairs))
     return after_product(e, node, y)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from graphsdk import ops
 from graphsdk.formats.onnx import layers, reductions
 from graphsdk.formats.onnx.emitter import Emitter, Unsupported, lowers, rank_of, shape_known, wide
 from graphsdk.ir import Node, Value, dims, dtypes
-from graphsdk.ops.attention import SOFT_MASK_WEIGHT, is_present, window
+from graphsdk.ops.rules.attention_types import SOFT_MASK_WEIGHT, is_present, window
 
 Ports = Mapping[str, Any]
 
@@ -88,7 +89,7 @@ def _finish(e: Emitter, node: Node, ports: Ports, out: str) -> str:
     return e.op("Reshape", out, e.op("Concat", e.shape(out, end=2), width, axis=0), allowzero=1)
 
 
-@lowers("PromptFlashAttention")
+@lowers(ops.PromptFlashAttention)
 def _prompt_attention(e: Emitter, node: Node) -> str:
     ports, layout, heads = _ports(node), node.attrs["input_layout"], node.attrs["num_heads"]
     q = _heads_first(e, ports["query"], layout, heads)
@@ -100,7 +101,7 @@ def _prompt_attention(e: Emitter, node: Node) -> str:
     return _finish(e, node, ports, _attend(e, node, q, k, v, extras, mode))
 
 
-@lowers("IncreFlashAttention")
+@lowers(ops.IncreFlashAttention)
 def _incremental_attention(e: Emitter, node: Node) -> str:
     ports, layout, heads = _ports(node), node.attrs["input_layout"], node.attrs["num_heads"]
     q, count = _heads_first(e, ports["query"], layout, heads), len(ports["key"])
@@ -122,7 +123,7 @@ def _run_of_each_row(e: Emitter, totals: str, rows: str) -> str:
     return e.op("ReduceSum", e.cast(has_ended, dtypes.INT64), e.ints(1), keepdims=0)
 
 
-@lowers("DynamicQuant")
+@lowers(ops.DynamicQuant)
 def _dynamic_quant(e: Emitter, node: Node) -> list[str]:
     value, smooth, groups = node.inputs
     x = e.widened(node.operands[0])
@@ -139,7 +140,7 @@ def _dynamic_quant(e: Emitter, node: Node) -> list[str]:
     return [y, e.op("Squeeze", scale, e.ints(-1))]
 
 
-@lowers("MoeGatingTopKSoftmax")
+@lowers(ops.MoeGatingTopKSoftmax)
 def _gating(e: Emitter, node: Node) -> list[str]:
     x, finished, k = e.widened(node.operands[0]), node.inputs[1], node.attrs["k"]
     shape = shape_known(node.operands[0])
@@ -150,7 +151,7 @@ def _gating(e: Emitter, node: Node) -> list[str]:
     return [weights, experts, e.op("Reshape", rows, e.shape(weights), allowzero=1)]
 
 
-@lowers("GroupedMatmulFinalizeRouting")
+@lowers(ops.GroupedMatmulFinalizeRouting)
 def _finalize_routing(e: Emitter, node: Node) -> str:
     ports, attrs = _ports(node), node.attrs
     if not dims.is_static(experts := (ports["w"].type.shape or [dims.UNKNOWN])[0]):

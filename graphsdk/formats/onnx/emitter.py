@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from graphsdk.errors import RuleError
-from graphsdk.ir import ArrayWeight, Node, Value, Weight, dims, dtypes
+from graphsdk.ir import ArrayWeight, Node, OpDef, OpTable, Value, Weight, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.weights.derived import Dequantized
 
@@ -20,19 +20,12 @@ INT64_MAX = 2**63 - 1  # as the end of a Slice, the end of the dimension
 
 # A rule gives the names of a node's outputs, in any dtype; they are cast to the right one afterwards.
 Rule = Callable[["Emitter", Node], str | Sequence[str | None]]
-RULES: dict[str, Rule] = {}
+RULES: OpTable[Rule] = OpTable("rule for ONNX")
+lowers = RULES.register
 
 
 class Unsupported(RuleError):
     """This node has no lowering."""
-
-
-def lowers(*op_names: str, into: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        into.update(dict.fromkeys(op_names, rule))
-        return rule
-
-    return register
 
 
 def wide(dtype: DataType) -> DataType:
@@ -74,7 +67,7 @@ def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 class Emitter:
-    def __init__(self, rules: Mapping[str, Rule], is_used: Callable[[Value], bool] = lambda _: True) -> None:
+    def __init__(self, rules: Mapping[OpDef, Rule], is_used: Callable[[Value], bool] = lambda _: True) -> None:
         self.rules = rules
         self.is_used = is_used
         self.nodes: list[onnx.NodeProto] = []
@@ -87,14 +80,14 @@ class Emitter:
         self._numbers = itertools.count()
 
     def lower(self, node: Node) -> None:
-        if node.op.name not in self.rules:
+        if node.op not in self.rules:
             raise Unsupported("standard ONNX has no such operator")
         self._prefix = node.name
         if node.inputs and all(type.is_static and 0 in type.sizes for type in node.types):
             # onnxruntime's optimiser mistakes some empty shapes, as when it drops an Expand from 1 to 0.
             self.names |= {value: self.const(np.empty(value.type.sizes), value.type.dtype) for value in node.outputs}
             return
-        results = self.rules[node.op.name](self, node)
+        results = self.rules[node.op](self, node)
         for value, name in zip(node.outputs, [results] if isinstance(results, str) else results, strict=False):
             if name is not None:
                 self.names[value] = self.cast(name, value.type.dtype)
@@ -146,7 +139,7 @@ class Emitter:
         """A value for an Add, Sub, Mul or Div. It is opaque if it is a float that may be constant and tiny."""
         name = self.get(value, dtype)
         is_tiny = value.type.is_static and math.prod(value.type.sizes) <= 1
-        return self.opaque(name) if is_tiny and dtype in dtypes.FLOATS and value.node.op.name != "Data" else name
+        return self.opaque(name) if is_tiny and dtype in dtypes.FLOATS and not value.node.is_input else name
 
     def fresh(self, dtype: DataType) -> str:
         self.dtypes[name := f"{self._prefix}#{next(self._numbers)}"] = dtype

@@ -2,32 +2,51 @@
 
 from collections.abc import Sequence
 
+from graphsdk import ops
 from graphsdk.formats.onnx import arithmetic, layers, movement, packed, reductions  # noqa: F401  (they fill RULES)
-from graphsdk.formats.onnx.emitter import MICROSOFT, RULES, Emitter, Rule, Unsupported, lowers, rank_of, shape_known
-from graphsdk.ir import Node, Value, dims, dtypes
-from graphsdk.ops.linalg import MATMULS
-from graphsdk.ops.reduce import is_long_sum
+from graphsdk.formats.onnx.emitter import MICROSOFT, RULES, Emitter, Rule, Unsupported, rank_of, shape_known
+from graphsdk.ir import Node, OpTable, Value, dims, dtypes
+from graphsdk.ops.attention import CachedAttention
+from graphsdk.ops.linalg import MATMULS, FusedMatMul
+from graphsdk.ops.reduce import SumToShape, is_long_sum
 
 # These stay on torch. Its kernels refuse bad indices, lengths and divisors by name and attend in linear memory, which
 # the standard lowerings do not, and they need no extra steps for NaN and for exact integers.
-_ON_TORCH = {"GatherV2", "GatherElements", "ScatterElements", "Scatter", "If", "Shape", "Round", "Assign", "SumToShape"}
-_ON_TORCH |= {"ReduceMax", "ReduceMin", "ArgMax", "ArgMaxV2", "TopKV2"}
-_ON_TORCH |= {"PromptFlashAttention", "IncreFlashAttention"}
-_ON_TORCH |= {"DynamicQuant", "MoeGatingTopKSoftmax", "GroupedMatmulFinalizeRouting"}
-FLOATS_ONLY = {"Div", "RealDiv", "Pow", "ReduceSum", "Maximum", "Minimum"}
-INEXACT_IN_DOUBLE = {"Sin", "Cos"}  # Near their zeros, onnxruntime's have no correct digit.
+_ON_TORCH = {
+    ops.GatherV2,
+    ops.GatherElements,
+    ops.ScatterElements,
+    ops.Scatter,
+    ops.If,
+    ops.Shape,
+    ops.Round,
+    ops.Assign,
+    SumToShape,
+    ops.ReduceMax,
+    ops.ReduceMin,
+    ops.ArgMax,
+    ops.ArgMaxV2,
+    ops.TopKV2,
+    ops.PromptFlashAttention,
+    ops.IncreFlashAttention,
+    ops.DynamicQuant,
+    ops.MoeGatingTopKSoftmax,
+    ops.GroupedMatmulFinalizeRouting,
+}
+FLOATS_ONLY = {ops.Div, ops.RealDiv, ops.Pow, ops.ReduceSum, ops.Maximum, ops.Minimum}
+INEXACT_IN_DOUBLE = {ops.Sin, ops.Cos}  # Near their zeros, onnxruntime's have no correct digit.
 
-ENGINE_RULES: dict[str, Rule] = {name: rule for name, rule in RULES.items() if name not in _ON_TORCH}
+_OWN_RULES: OpTable[Rule] = OpTable("rule for the onnxruntime engine")
 
 
-@lowers(*MATMULS, "FusedMatMul", into=ENGINE_RULES)
+@_OWN_RULES.register(*MATMULS, FusedMatMul)
 def _matmul(e: Emitter, node: Node) -> str | Sequence[str | None]:
     if node.operands[1].type.dtype in dtypes.BLOCKS:
         return arithmetic.after_product(e, node, packed.product(e, node))
-    return RULES[node.op.name](e, node)
+    return RULES[node.op](e, node)
 
 
-@lowers("RmsNorm", "AddRmsNorm", into=ENGINE_RULES)
+@_OWN_RULES.register(ops.RmsNorm, ops.AddRmsNorm)
 def _rms_norm(e: Emitter, node: Node) -> Sequence[str | None]:
     *addends, gamma = node.operands
     is_plain = (
@@ -49,7 +68,7 @@ def last_key_input(attention: Node) -> str:
     return f"last key of {attention.name}"
 
 
-@lowers("CachedAttention", into=ENGINE_RULES)
+@_OWN_RULES.register(CachedAttention)
 def _cached_attention(e: Emitter, node: Node) -> list[str]:
     query, key, value, key_cache, value_cache, _ = node.operands
     batch, heads, _, size = query.type.shape or ()
@@ -79,13 +98,13 @@ def _cached_attention(e: Emitter, node: Node) -> list[str]:
     return [split, *caches]
 
 
-@lowers("Reshape", into=ENGINE_RULES)
+@_OWN_RULES.register(ops.Reshape)
 def _reshape(e: Emitter, node: Node) -> str | Sequence[str | None]:
     """Joining heads that were only just split gives what they were split from."""
     x, shape = node.operands[0], node.operands[0].type.shape or ()
     if (flat := e.flat.get(e.get(x))) and node.type.shape == (*shape[:2], dims.product(shape[2:])):
         return flat
-    return RULES["Reshape"](e, node)
+    return RULES[node.op](e, node)
 
 
 def _tokens_first(e: Emitter, value: Value) -> str:
@@ -121,3 +140,6 @@ def is_doubled(node: Node) -> bool:
         and node.inputs[0] == node.inputs[1]
         and node.operands[2].type.ints in ((1,), (-1,))
     )
+
+
+ENGINE_RULES = {op: rule for op, rule in RULES.items() if op not in _ON_TORCH} | dict(_OWN_RULES)

@@ -18,7 +18,7 @@ def quotient(e: Emitter, dividend: str, divisor: str) -> str:
 
 def power(e: Emitter, base: str, exponent: Value) -> str:
     """Square and multiply, with one step for each bit that the exponent may have."""
-    if exponent.node.op.name == "Const":
+    if exponent.node.is_constant:
         bit_count = int(exponent.node.attrs["value"].read().max(initial=1)).bit_length()
     else:
         bit_count = 8 * exponent.type.dtype.itemsize - (exponent.type.dtype in dtypes.SIGNED)

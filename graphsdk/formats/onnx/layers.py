@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from graphsdk import ops
 from graphsdk.formats.onnx import reductions
 from graphsdk.formats.onnx.emitter import Emitter, lowers, rank_of, shape_known, wide
 from graphsdk.ir import Node, dims, dtypes
+from graphsdk.ops.nn import AddLayerNorm
 from graphsdk.ops.reduce import is_long_sum
 
 
@@ -20,7 +22,7 @@ def softmax(e: Emitter, x: str, shape: dims.Shape, axes: Sequence[int]) -> str:
     return e.op("Div", weights, reductions.total(e, weights, shape, axes))
 
 
-@lowers("SoftmaxV2")
+@lowers(ops.SoftmaxV2)
 def _softmax(e: Emitter, node: Node) -> str:
     return softmax(e, e.widened(node.operands[0]), shape_known(node.operands[0]), node.attrs["axes"])
 
@@ -34,7 +36,7 @@ def _norm_input(e: Emitter, node: Node) -> str:
     return e.cast(e.op("Add", *(e.operand(value, common) for value in node.operands[:2])), dtype)
 
 
-@lowers("RmsNorm", "AddRmsNorm")
+@lowers(ops.RmsNorm, ops.AddRmsNorm)
 def rms_norm(e: Emitter, node: Node) -> list[str]:
     total, gamma, shape = _norm_input(e, node), node.operands[-1], shape_known(node.operands[0])
     x = e.cast(total, wide(node.type.dtype))
@@ -43,7 +45,7 @@ def rms_norm(e: Emitter, node: Node) -> list[str]:
     return [e.op("Mul", e.op("Mul", x, rstd), e.operand(gamma, e.dtypes[x])), rstd, total]
 
 
-@lowers("LayerNorm", "AddLayerNorm")
+@lowers(ops.LayerNorm, AddLayerNorm)
 def _layer_norm(e: Emitter, node: Node) -> list[str | None]:
     total, shape, epsilon = _norm_input(e, node), shape_known(node.operands[0]), node.attrs["epsilon"]
     x = e.cast(total, wide(node.type.dtype))
@@ -63,7 +65,7 @@ def _layer_norm(e: Emitter, node: Node) -> list[str | None]:
     return [e.op("Add", e.op("Mul", normal, gamma), beta), *(rest or [mean, variance])]
 
 
-@lowers("RotaryMul")
+@lowers(ops.RotaryMul)
 def _rotary(e: Emitter, node: Node) -> str:
     x, cos, sin = (e.get(value, wide(node.type.dtype)) for value in node.operands)
     a, b = e.equal_parts(x, 2, axis=-1)

@@ -7,16 +7,16 @@ from pathlib import Path
 import onnx
 
 from graphsdk.analysis.communication import communicates
-from graphsdk.builder.builder import variable_of
+from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import GraphError
 from graphsdk.formats.onnx import arithmetic, attention, layers, movement, reductions  # noqa: F401  (they fill RULES)
 from graphsdk.formats.onnx.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupported
 from graphsdk.formats.pbtxt.writer import WeightFile, describe_value
 from graphsdk.ir import TensorType, Weight
 from graphsdk.ir.graph import Graph
+from graphsdk.ir.node import variable_of
 from graphsdk.support.files import PathLike, as_path, staging
 from graphsdk.transforms.decompose import decompose
-from graphsdk.transforms.optimize.basic import remove_dead_nodes
 
 _MAX_INLINE_BYTES = 1 << 30  # protobuf ends at 2 GiB
 
@@ -48,7 +48,7 @@ def write_model(graph: Graph, path: PathLike) -> Path:
         raise GraphError(
             f"cannot export {node.label}: standard ONNX has no collectives; export the single-device graph"
         )
-    e, inputs, outputs = _lower(decompose(remove_dead_nodes(graph), RULES))
+    e, inputs, outputs = _lower(decompose(remove_dead_nodes(graph), lambda node: node.op not in RULES))
     target = as_path(path)
     is_large = sum(weight.nbytes for weight in e.weights.values()) > _MAX_INLINE_BYTES
     with staging(target.parent, target) as stage:
@@ -62,7 +62,7 @@ def write_model(graph: Graph, path: PathLike) -> Path:
 
 def _lower(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, TensorType]]:
     e = Emitter(RULES, lambda value: bool(graph.users.get(value, True)))
-    assigned = {variable_of(node): node.outputs[0] for node in graph.nodes if node.op.name == "Assign"}
+    assigned = {variable_of(node): node.outputs[0] for node in graph.nodes if node.is_assign}
     inputs = {e.bind(node.outputs[0], node.name): node.type for node in (*graph.inputs, *assigned)}
     e.weights |= {node.name: node.attrs["value"] for node in assigned}
     results = [
@@ -77,7 +77,7 @@ def _lower(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, Tens
     e.enable_opaque(next(iter(inputs), None) or e.ints(0))
     for node in graph.nodes:
         try:
-            if node.op.name not in ("Data", "Variable"):
+            if not (node.is_input or node.is_variable):
                 e.lower(node)
         except Unsupported as error:
             raise GraphError(f"cannot export {node.explain(error)}") from None

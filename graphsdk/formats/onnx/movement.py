@@ -2,11 +2,14 @@
 
 import onnx
 
-from graphsdk.analysis.communication import branches
+from graphsdk import ops
 from graphsdk.formats.onnx.emitter import INT64_MAX, Emitter, Unsupported, ints_of, lowers, rank_of, shape_known, wide
 from graphsdk.ir import Node, Value, dims, dtypes
-from graphsdk.ops.indexing import slice_key
+from graphsdk.ops.control import branches
+from graphsdk.ops.creation import DivideSize
 from graphsdk.ops.reduce import is_long_sum
+from graphsdk.ops.slicing import slice_key
+from graphsdk.ops.state import Const
 
 
 def _movable(e: Emitter, value: Value) -> str:
@@ -14,22 +17,22 @@ def _movable(e: Emitter, value: Value) -> str:
     return e.widened(value) if value.type.dtype is dtypes.BF16 else e.get(value)
 
 
-@lowers("Const")
+@lowers(Const)
 def _const(e: Emitter, node: Node) -> list[str]:
     return []
 
 
-@lowers("Shape")
+@lowers(ops.Shape)
 def _shape(e: Emitter, node: Node) -> str:
     return e.shape(e.get(node.operands[0]))
 
 
-@lowers("DivideSize")
+@lowers(DivideSize)
 def _divide_size(e: Emitter, node: Node) -> str:
     return e.op("Squeeze", e.op("Div", e.vector(node.operands[0]), e.ints(node.attrs["parts"])))
 
 
-@lowers("Range")
+@lowers(ops.Range)
 def _range(e: Emitter, node: Node) -> str:
     start, limit, delta = (e.op("Squeeze", e.vector(value)) for value in node.operands)
     if node.attrs["is_closed"]:
@@ -40,22 +43,22 @@ def _range(e: Emitter, node: Node) -> str:
     return e.op("Max", numbers)
 
 
-@lowers("ZerosLike")
+@lowers(ops.ZerosLike)
 def _zeros_like(e: Emitter, node: Node) -> str:
     return e.filled(0, dtypes.INT32, e.shape(e.get(node.operands[0])))
 
 
-@lowers("Fill")
+@lowers(ops.Fill)
 def _fill(e: Emitter, node: Node) -> str:
     return e.op("Expand", e.op("Squeeze", _movable(e, node.operands[1])), e.vector(node.operands[0]))
 
 
-@lowers("BroadcastTo")
+@lowers(ops.BroadcastTo)
 def _broadcast_to(e: Emitter, node: Node) -> str:
     return e.op("Expand", _movable(e, node.operands[0]), e.vector(node.operands[1]))
 
 
-@lowers("Reshape")
+@lowers(ops.Reshape)
 def _reshape(e: Emitter, node: Node) -> str:
     value, axis, count = node.operands[0], node.attrs["axis"], node.attrs["num_axes"]
     x, target = e.get(value), e.vector(node.operands[1])
@@ -71,7 +74,7 @@ def _reshape(e: Emitter, node: Node) -> str:
     return e.op("Reshape", x, e.op("Concat", e.shape(x, end=start), target, e.shape(x, stop), axis=0), allowzero=1)
 
 
-@lowers("Transpose")
+@lowers(ops.Transpose)
 def _transpose(e: Emitter, node: Node) -> str:
     x, given = e.get(node.operands[0]), ints_of(node.operands[1])
     perm = [axis % len(given) for axis in given]
@@ -79,18 +82,18 @@ def _transpose(e: Emitter, node: Node) -> str:
     return x if perm == sorted(perm) else e.op("Transpose", x, perm=perm)
 
 
-@lowers("Squeeze", "Unsqueeze")
+@lowers(ops.Squeeze, ops.Unsqueeze)
 def _squeeze(e: Emitter, node: Node) -> str:
     x, axes = e.get(node.operands[0]), node.attrs.get("axes", node.attrs.get("axis"))
     return e.op(node.op.name, x, e.ints(*axes)) if axes else e.op("Squeeze", x) if node.op.name == "Squeeze" else x
 
 
-@lowers("ConcatV2")
+@lowers(ops.ConcatV2)
 def _concat(e: Emitter, node: Node) -> str:
     return e.op("Concat", *map(e.get, node.operands[:-1]), axis=ints_of(node.operands[-1])[0])
 
 
-@lowers("Split", "SplitV")
+@lowers(ops.Split, ops.SplitV)
 def _split(e: Emitter, node: Node) -> list[str]:
     count = len(node.types)
     if node.op.name == "Split":
@@ -102,14 +105,14 @@ def _split(e: Emitter, node: Node) -> list[str]:
     return e.multi("Split", [x, sizes], [e.dtypes[x]] * count, axis=axis)
 
 
-@lowers("Slice")
+@lowers(ops.Slice)
 def _slice(e: Emitter, node: Node) -> str:
     starts, sizes = map(e.vector, node.operands[1:])
     ends = e.where(e.test("Equal", sizes, e.ints(-1)), e.ints(INT64_MAX), e.op("Add", starts, sizes))
     return e.op("Slice", e.get(node.operands[0]), starts, ends)
 
 
-@lowers("StridedSlice")
+@lowers(ops.StridedSlice)
 def _strided_slice(e: Emitter, node: Node) -> str:
     source, x = node.operands[0].type.shape or (), e.get(node.operands[0])
     begin, end, strides = node.operands[1:]
@@ -125,7 +128,7 @@ def _strided_slice(e: Emitter, node: Node) -> str:
                 )
             )
             return e.op("Slice", x, starts, stops, e.ints(*range(len(steps))), e.ints(*steps))
-    key = slice_key(rank_of(node.operands[0]), *map(ints_of, node.operands[1:]), **node.attrs)
+    key = slice_key(rank_of(node.operands[0]), ints_of(begin), ints_of(end), ints_of(strides), node.attrs)
     entries = [item for item in key if item is not None]
     bounds = []
     for axis, item in enumerate(entries):
@@ -147,7 +150,7 @@ def _strided_slice(e: Emitter, node: Node) -> str:
     return e.op("Unsqueeze", x, e.ints(*added)) if added else x
 
 
-@lowers("GatherV2")
+@lowers(ops.GatherV2)
 def _gather(e: Emitter, node: Node) -> str:
     table, picks, axis_input = node.operands
     x, indices, (axis,) = e.get(table), e.get(picks, dtypes.INT64), ints_of(axis_input)
@@ -165,12 +168,12 @@ def _gather(e: Emitter, node: Node) -> str:
     )
 
 
-@lowers("GatherElements")
+@lowers(ops.GatherElements)
 def _gather_elements(e: Emitter, node: Node) -> str:
     return e.op("GatherElements", *map(e.get, node.operands), axis=node.attrs["dim"])
 
 
-@lowers("ScatterElements")
+@lowers(ops.ScatterElements)
 def _scatter_elements(e: Emitter, node: Node) -> str:
     data, indices, updates = node.operands
     axis, reduction, dtype = node.attrs["axis"], node.attrs["reduction"], wide(data.type.dtype)
@@ -180,7 +183,7 @@ def _scatter_elements(e: Emitter, node: Node) -> str:
     return e.op("ScatterElements", e.get(data, dtype), e.get(indices), used, axis=axis, reduction=reduction)
 
 
-@lowers("Scatter")
+@lowers(ops.Scatter)
 def _scatter(e: Emitter, node: Node) -> str:
     var, starts, updates = _movable(e, node.operands[0]), e.vector(node.operands[1]), _movable(e, node.operands[2])
     rank = rank_of(node.operands[0])
@@ -190,7 +193,7 @@ def _scatter(e: Emitter, node: Node) -> str:
     return e.op("ScatterElements", var, places, updates, axis=axis)
 
 
-@lowers("If")
+@lowers(ops.If)
 def _if(e: Emitter, node: Node) -> list[str]:
     cond, *arguments = node.operands
     truth = e.op("Size", e.get(cond), dtype=dtypes.INT64) if rank_of(cond) else e.get(cond)
@@ -201,7 +204,7 @@ def _if(e: Emitter, node: Node) -> list[str]:
         for data, name in zip(branch.inputs, names, strict=False):
             e.bind(data.outputs[0], name)
         for inner in branch.nodes:
-            if inner.op.name != "Data":
+            if not inner.is_input:
                 e.lower(inner)
         results = e.as_outputs([e.get(value) for value in branch.outputs])
         outputs = [onnx.helper.make_tensor_value_info(n, dtypes.onnx_number(e.dtypes[n]), None) for n in results]

@@ -12,7 +12,7 @@ _INT8_ACTIVATIONS = 4  # the accuracy level that rounds each block of x to int8,
 
 
 def fits(node: Node) -> bool:
-    is_product = node.op.name in (*linalg.MATMULS, "FusedMatMul") and linalg.transposes(node.attrs) == (False, True)
+    is_product = node.traits.transpose_flags is not None and linalg.transposes(node) == (False, True)
     return is_product and node.type.dtype is not dtypes.FP64 and node.operands[0].type.shape is not None
 
 

@@ -8,10 +8,11 @@ negative axis of an empty tensor.
 import math
 from collections.abc import Sequence
 
+from graphsdk import ops
 from graphsdk.formats.onnx import integers
 from graphsdk.formats.onnx.emitter import Emitter, ints_of, lowers, rank_of, shape_known
 from graphsdk.ir import Node, dims, dtypes
-from graphsdk.ops.reduce import is_long_sum, reduced_axes
+from graphsdk.ops.reduce import SumToShape, is_long_sum, reduced_axes
 
 
 def _float_sum(e: Emitter, x: str, shape: dims.Shape, axes: Sequence[int]) -> str:
@@ -56,7 +57,7 @@ def extreme(e: Emitter, kind: str, x: str, axes: Sequence[int]) -> str:
     return e.where(any_along(e, e.test("IsNaN", x), axes), e.const(math.nan, x), found)
 
 
-@lowers("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+@lowers(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin)
 def _reduce(e: Emitter, node: Node) -> str:
     value, shape = node.operands[0], shape_known(node.operands[0])
     axes = reduced_axes(len(shape), ints_of(node.operands[1]), node.attrs["noop_with_empty_axes"])
@@ -71,7 +72,7 @@ def _reduce(e: Emitter, node: Node) -> str:
     return result if node.attrs["keep_dims"] else e.op("Squeeze", result, e.ints(*axes))
 
 
-@lowers("SumToShape")
+@lowers(SumToShape)
 def _sum_to_shape(e: Emitter, node: Node) -> str:
     x, target = node.operands[0], e.vector(node.operands[1])
     padded = e.op("Concat", e.ints(*[1] * (rank_of(x) - rank_of(node.outputs[0]))), target, axis=0)
@@ -80,7 +81,7 @@ def _sum_to_shape(e: Emitter, node: Node) -> str:
     return e.op("Reshape", summed, target, allowzero=1)
 
 
-@lowers("ArgMax", "ArgMaxV2")
+@lowers(ops.ArgMax, ops.ArgMaxV2)
 def _arg_max(e: Emitter, node: Node) -> str:
     x, axis = e.widened(node.operands[0]), ints_of(node.operands[1])[0] % rank_of(node.operands[0])
     index = e.op("ArgMax", x, axis=axis, dtype=dtypes.INT64)
@@ -109,7 +110,7 @@ def top_k(e: Emitter, x: str, k: str, axis: int, largest: bool = True) -> list[s
     return [e.op("GatherElements", x, indices, axis=axis), indices]
 
 
-@lowers("TopKV2")
+@lowers(ops.TopKV2)
 def _top_k(e: Emitter, node: Node) -> list[str]:
     x, k = node.operands
     return top_k(e, e.widened(x), e.vector(k), node.attrs["dim"] % rank_of(x), node.attrs["largest"])

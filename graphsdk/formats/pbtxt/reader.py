@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto
 
 from graphsdk.errors import FileError, GraphError, RuleError, SourceLocation, require
-from graphsdk.formats import schema
+from graphsdk.formats import node_records, schema
 from graphsdk.formats.assemble import Assembler
 from graphsdk.formats.schema import Detail
 from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight, dtypes
@@ -55,18 +55,19 @@ def to_graph(model: onnx.ModelProto, path: PathLike) -> Graph:
             "weights, attributes and the outputs' edges. `graphsdk info` and `graphsdk view` read it; to run the "
             "graph, build it with graphsdk"
         )
-    format_version(model, path)
+    version = format_version(model, path)
     if detail_of(model) != str(int(Detail.FULL)):
         raise FileError(f"{path} was dumped with DUMP_GE_GRAPH={detail_of(model)} and lacks weights; dump it with 1")
     try:
-        return _Reader(Path(path).resolve().parent).graph(model.graph, "")
+        return _Reader(Path(path).resolve().parent, version).graph(model.graph, "")
     except (RuleError, GraphError) as error:
         raise FileError(f"cannot load {path}: {error}") from None
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, version: int) -> None:
         self.folder = folder
+        self.version = version
 
     def graph(self, proto: onnx.GraphProto, prefix: str) -> Graph:
         assembler = Assembler(proto.name, _json(properties(proto.metadata_props), schema.GROUPS_KEY, dict))
@@ -77,6 +78,8 @@ class _Reader:
                 require(len(attrs) == len(node.attribute), "it has an attribute twice")
                 annotated = _json(metadata, schema.ANNOTATIONS_KEY, list)
                 require(all(isinstance(key, str) and key in attrs for key in annotated), "an annotation is missing")
+                provenance = node_records.provenance_from_json(_json(metadata, schema.PROVENANCE_KEY, dict))
+                placement = node_records.placement_from_json(_json(metadata, schema.PLACEMENT_KEY, list))
             except RuleError as error:
                 raise RuleError(f"node {node.name!r}: {error}") from None
             annotations = {key: attrs.pop(key) for key in dict.fromkeys(annotated)}
@@ -85,7 +88,19 @@ class _Reader:
                 attrs["shape"] = [_size(size) for size in attrs["shape"]]
             file, _, line = metadata.get(schema.SOURCE_KEY, "").rpartition(":")
             source = SourceLocation(file, int(line)) if line.isdecimal() and len(line) < 10 else None
-            assembler.add(op, node.name, [edge.removeprefix(prefix) for edge in node.input], attrs, annotations, source)
+            edges = [edge.removeprefix(prefix) for edge in node.input]
+            added = assembler.add(
+                op,
+                node.name,
+                edges,
+                attrs,
+                annotations=annotations,
+                source=source,
+                provenance=provenance,
+                placement=placement,
+            )
+            if self.version < schema.RECORDS_VERSION:
+                node_records.migrate_annotations(added)
         names = [properties(output.metadata_props).get(schema.OUTPUT_NAME_KEY) for output in proto.output]
         return assembler.finish([(o.name.removeprefix(prefix), n) for o, n in zip(proto.output, names, strict=True)])
 

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from onnx import AttributeProto
 
 from graphsdk.errors import FileError
-from graphsdk.formats import schema
+from graphsdk.formats import node_records, schema
 from graphsdk.formats.schema import Detail
 from graphsdk.ir import Graph, Node, TensorType, Weight, dims, dtypes
 from graphsdk.ir.weights.base import raw_bytes
@@ -72,12 +72,18 @@ class WeightFile:
             raise
 
 
+def _lowest_version(graph: Graph) -> int:
+    if any(map(node_records.needs_records, graph.walk())):
+        return schema.RECORDS_VERSION
+    has_blocks = any(type.dtype in dtypes.BLOCKS for node in graph.walk() for type in node.types)
+    return schema.BLOCKS_VERSION if has_blocks else schema.PLAIN_VERSION
+
+
 def to_text(graph: Graph, detail: Detail, weights: WeightFile) -> bytes:
     model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="graphsdk")
     model.opset_import.add(domain="", version=_STANDARD_OPSET)
     model.opset_import.add(domain=schema.DOMAIN, version=1)
-    is_packed = any(type.dtype in dtypes.BLOCKS for node in graph.walk() for type in node.types)
-    model.metadata_props.add(key=schema.VERSION_KEY, value=str(schema.VERSION if is_packed else schema.PLAIN_VERSION))
+    model.metadata_props.add(key=schema.VERSION_KEY, value=str(_lowest_version(graph)))
     model.metadata_props.add(key=schema.DETAIL_KEY, value=str(int(detail)))
     _Writer(detail, weights).graph(model.graph, graph, "")
     text = text_format.MessageToString(model, as_utf8=False).encode()
@@ -124,6 +130,10 @@ class _Writer:
                 self.attribute(proto.attribute.add(name=name), value)
         if node.annotations and self.detail is not Detail.STRUCTURE:
             proto.metadata_props.add(key=schema.ANNOTATIONS_KEY, value=json.dumps(list(node.annotations)))
+        if provenance := node_records.provenance_to_json(node.provenance):
+            proto.metadata_props.add(key=schema.PROVENANCE_KEY, value=json.dumps(provenance))
+        if placement := node_records.placement_to_json(node.placement):
+            proto.metadata_props.add(key=schema.PLACEMENT_KEY, value=json.dumps(placement))
         if node.source:
             # Without its folder, so that the bytes do not depend on where the project lies.
             file = os.path.basename(node.source.file).encode(errors="replace").decode()

@@ -27,7 +27,7 @@ class Commit:
         for node in updates:
             state = tuple(own[value.node] for value in node.operands[:3])
             sources = (*state, *(given[value] for value in node.operands[3:]))
-            steps.append(Step(IN_PLACE_KERNELS[node.op.name](node), sources, state, (), (node,)))
+            steps.append(Step(IN_PLACE_KERNELS[node.op](node), sources, state, (), (node,)))
         count = len(own) + len(given)
         self.plan = Plan([None] * count, list(range(count)), steps, [])
         self._settings = {step.inputs[3:-1]: step.nodes[0] for step in steps}

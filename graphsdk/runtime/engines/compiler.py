@@ -15,12 +15,14 @@ from graphsdk.ir import Node, Weight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.runtime.backend import Backend
-from graphsdk.runtime.engines.kernels import KERNELS
-from graphsdk.runtime.engines.plan import NodeError, kernel_inputs, outputs_of, resolved
+from graphsdk.runtime.engines.evaluation import evaluate, lacks_kernel
+from graphsdk.runtime.engines.plan import NodeError
 from graphsdk.runtime.engines.tensors import slow_matmul_dtypes, to_array, to_tensor
-from graphsdk.runtime.request import Shapes, with_fetches, with_shapes
+from graphsdk.runtime.feeds import Shapes, with_shapes
+from graphsdk.runtime.fetches import with_fetches
 from graphsdk.support.log import logger
 from graphsdk.support.lru_cache import LRUCache
+from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.optimize import FOLD_CONSTANTS, PASS_NAMES, REUSE_BUFFERS, buffers, general_passes
 from graphsdk.transforms.optimize.basic import fold_constants
 
@@ -83,6 +85,8 @@ class Compiler:
 
     def _optimize(self, graph: Graph, recipe: Recipe, skipped: Sequence[str]) -> _General:
         dump_stage(graph, FIRST_STAGE)
+        if not recipe.as_written:
+            graph = decompose(graph, lacks_kernel, where_possible=True)
         for name, run in general_passes(_evaluate, slow_matmul_dtypes()).items():
             if name not in skipped:
                 graph = run(graph)
@@ -97,9 +101,8 @@ class Compiler:
 
 def _evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
     tensors = [None if array is None else to_tensor(array) for array in arrays]
-    concrete = resolved(node, tensors)
     try:
-        results = KERNELS[node.op.name](concrete)(*kernel_inputs(node, tensors))
+        results = evaluate(node, tensors)
     except RuleError as error:
         raise NodeError(node.explain(error)) from None
-    return [to_array(tensor.contiguous()) for tensor in outputs_of(results)]
+    return [to_array(tensor.contiguous()) for tensor in results]

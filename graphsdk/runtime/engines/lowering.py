@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from graphsdk.analysis.agreement import Agreement
-from graphsdk.analysis.communication import branch_events, branches, communicates, depends_on, event_of
+from graphsdk.analysis.communication import branch_events, communicates, depends_on, event_of
+from graphsdk.builder import remove_dead_nodes
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.graph import Graph
-from graphsdk.ops.fixed import SATURATING
+from graphsdk.ops.control import branches
 from graphsdk.runtime.engines.compiler import Compiled
+from graphsdk.runtime.engines.evaluation import make_kernel
 from graphsdk.runtime.engines.handshake import guard
-from graphsdk.runtime.engines.kernels import KERNELS, Kernel
+from graphsdk.runtime.engines.kernels import Kernel
 from graphsdk.runtime.engines.kernels.elementwise import overwriting
 from graphsdk.runtime.engines.kernels.fixed import Tell, saturating_kernel
 from graphsdk.runtime.engines.kernels.hcom import COLLECTIVES, fused_all_reduce
@@ -22,13 +24,12 @@ from graphsdk.runtime.engines.tensors import TORCH, address_of
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
 from graphsdk.support.lru_cache import LRUCache
-from graphsdk.transforms.optimize.basic import remove_dead_nodes
 
 _ABSENT = 0  # the slot that stays None
 _MAX_KEPT_SUM_BYTES = 32 << 10  # Up to here an all-reduce keeps its result's memory from run to run.
 
 
-_Call = tuple[Kernel, Sequence[Value | None], Sequence[Value], tuple[Node, ...]]  # with its inputs, outputs and nodes
+_Call = tuple[Kernel, Sequence[Value | None], Sequence[Value], tuple[Node, ...], str]  # inputs, outputs, nodes, engine
 
 
 class Lowering:
@@ -65,7 +66,7 @@ class Lowering:
         def find(value: Value | None) -> int:
             if value is None or value in slot_of:
                 return slot_of[value]
-            if value.node.op.name == "Const":
+            if value.node.is_constant:
                 tensor = self._tensor_of(value.node.attrs["value"])
             else:
                 tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
@@ -74,16 +75,16 @@ class Lowering:
 
         input_slots = [place(node.outputs[0]) for node in inputs]
         calls = [
-            (kernel, tuple(map(find, sources)), tuple(map(place, targets)), nodes)
-            for kernel, sources, targets, nodes in self._calls(graph, agreement)
+            (kernel, tuple(map(find, sources)), tuple(map(place, targets)), nodes, engine)
+            for kernel, sources, targets, nodes, engine in self._calls(graph, agreement)
         ]
         output_slots = list(map(find, outputs))
         kept = {_ABSENT, *output_slots}
         steps = []
-        for kernel, sources, targets, nodes in reversed(calls):
+        for kernel, sources, targets, nodes, engine in reversed(calls):
             last_uses = tuple(slot for slot in {*sources, *targets} if slot not in kept and slots[slot] is None)
             kept.update(last_uses)
-            steps.append(Step(kernel, sources, targets[0] if len(targets) == 1 else targets, last_uses, nodes))
+            steps.append(Step(kernel, sources, targets[0] if len(targets) == 1 else targets, last_uses, nodes, engine))
         return Plan(slots, input_slots, steps[::-1], output_slots)
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_Call]:
@@ -94,7 +95,7 @@ class Lowering:
             if engine and stretch:
                 kernel, sources, targets, buffers = engine.stretch(stretch)
                 self.lasting.update(map(address_of, buffers))
-                yield kernel, sources, targets, tuple(stretch)
+                yield kernel, sources, targets, tuple(stretch), "onnxruntime"
                 stretch.clear()
 
         for nodes in _schedule(graph, agreement.batches if agreement else ()):
@@ -109,16 +110,16 @@ class Lowering:
             else:
                 yield from finish_stretch()
                 call = self._call(nodes, agreement is None or node.name in agreement.guarded)
-                yield *call, [value for member in nodes for value in member.outputs], nodes
+                yield *call, [value for member in nodes for value in member.outputs], nodes, "torch"
         yield from finish_stretch()
 
     def _needs_no_call(self, node: Node) -> bool:
         if node in self._postponed:
             return True
-        if node.op.name == "Assign":  # The state already holds the value, and nobody asks for it.
+        if node.is_assign:  # The state already holds the value, and nobody asks for it.
             return node.operands[1].node in self._in_place and not self._compiled.graph.users[node.outputs[0]]
         is_known = len(node.types) == 1 and node.type.ints is not None and not node.effect
-        return is_known or node.op.name in ("Data", "Variable", "Const")
+        return is_known or node.is_input or node.is_variable or node.is_constant
 
     def _members(self, group: str) -> Sequence[int]:
         return self._compiled.trace.members(group, self._transport.rank, self._transport.world_size) or ()
@@ -129,15 +130,15 @@ class Lowering:
             kernel = fused_all_reduce(nodes, Group(self._transport, self._members(node.attrs["group"])))
             return self._announced(node, kernel), [member.inputs[0] for member in nodes]
         if node in self._in_place:
-            return IN_PLACE_KERNELS[node.op.name](node), node.inputs
+            return IN_PLACE_KERNELS[node.op](node), node.inputs
         if (index := self._compiled.reuse.get(node)) is not None:
             readers = self._compiled.graph.users[node.operands[index]]
             if self._scheduled.issuperset(readers):  # One of them may be waiting for a batch of all-reduces.
                 return overwriting(node, index), node.inputs
-        if node.op.name in FIRST_OUTPUT_KERNELS and is_resolved(node) and not self._in_branches:
+        if node.op in FIRST_OUTPUT_KERNELS and is_resolved(node) and not self._in_branches:
             users = self._compiled.graph.users
             if not any(users.get(value, True) for value in node.outputs[1:]):
-                return FIRST_OUTPUT_KERNELS[node.op.name](node), node.inputs
+                return FIRST_OUTPUT_KERNELS[node.op](node), node.inputs
         if is_resolved(node):
             return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
         made: LRUCache[Kernel] = LRUCache()
@@ -149,14 +150,14 @@ class Lowering:
         return late, node.inputs
 
     def _kernel(self, node: Node, is_guarded: bool) -> Kernel:
-        if node.subgraphs:
+        if node.is_if:
             return self._if(node)
-        if node.op.name in SATURATING:
+        if node.traits.saturates:
             return saturating_kernel(node, self._tell_overflow)
         if not communicates(node):
-            return KERNELS[node.op.name](node)
+            return make_kernel(node)
         transport, members = self._transport, self._members(node.attrs["group"])
-        event, kernel = event_of(node), COLLECTIVES[node.op.name](node, Group(transport, members))
+        event, kernel = event_of(node), COLLECTIVES[node.op](node, Group(transport, members))
         if not is_guarded:
             if self._keeps_result(node):
                 out = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])

@@ -21,6 +21,7 @@ class Step(NamedTuple):
     output: int | tuple[int, ...]
     last_uses: tuple[int, ...]  # slots to clear afterwards
     nodes: tuple[Node, ...]  # one, but for a batch of all-reduces or an onnxruntime session
+    engine: str = "torch"
 
 
 class Plan(NamedTuple):
@@ -35,7 +36,7 @@ class Plan(NamedTuple):
             slots[slot] = tensor
         try:
             for step in self.steps:
-                kernel, sources, target, last_uses, _ = step
+                kernel, sources, target, last_uses, _, _ = step
                 if observer is not None:
                     result = observer(step, [slots[slot] for slot in sources])
                 elif len(sources) == 2:  # Spelling out the usual cases takes a third off a tiny step.

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from graphsdk.analysis.agreement import Agreement
-from graphsdk.builder.builder import variable_of
 from graphsdk.checker.findings import Finding
 from graphsdk.checker.replicas import Replica
 from graphsdk.errors import RunError
 from graphsdk.ir import FileWeight, Node
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
+from graphsdk.ir.node import variable_of
 from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.engines import observers
 from graphsdk.runtime.engines.commit import Commit
@@ -45,10 +45,10 @@ class _Prepared:
         self.replicas = replicas  # by the name of the node
         names = [replica.name for replica in replicas.values()]
         self.offer = Offer(compiled.trace, transport.rank, transport.world_size, names)
-        self.variables = [node for node in self.graph.nodes if node.op.name == "Variable"]
+        self.variables = [node for node in self.graph.nodes if node.is_variable]
         self.in_place = {var: node for var, node in state_updated_in_place(self.graph).items() if is_resolved(node)}
         self.commit = Commit(self.graph, self.variables)
-        assigns = (node for node in self.graph.nodes if node.op.name == "Assign" and node not in self.commit.nodes)
+        assigns = (node for node in self.graph.nodes if node.is_assign and node not in self.commit.nodes)
         assigned = {variable_of(node): node.outputs[0] for node in assigns}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
         self.agreement: Agreement | None = None  # the one that the next two were made for
@@ -225,7 +225,7 @@ def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler
     for node, tensor in zip([*prepared.graph.inputs, *prepared.variables], inputs, strict=True):
         observers.refuse_non_finite(node, tensor)
     for node in prepared.graph.walk():
-        if node.op.name == "Const":
+        if node.is_constant:
             observers.refuse_non_finite(node, compiler.tensor(node.attrs["value"]), allow_inf=True)
 
 

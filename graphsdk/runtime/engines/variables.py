@@ -7,9 +7,8 @@ import torch
 
 from graphsdk.analysis.optimizers import THIS_GRAPH, state_owners
 from graphsdk.errors import GraphError, RunError
-from graphsdk.ir import Node
+from graphsdk.ir import Node, Placement
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import SPLIT_MARK
 from graphsdk.runtime.engines.tensors import TORCH, address_of, to_tensor
 
 
@@ -19,7 +18,7 @@ class _Slot:
     def __init__(self) -> None:
         self.tensor: torch.Tensor | None = None  # None until the first read
         self.is_lost = False
-        self.split: str | None = None  # the part that `shard` said it is
+        self.split: Placement | None = None  # the part that `shard` said it is
 
 
 class Variables:
@@ -39,7 +38,7 @@ class Variables:
         """By the name of the node."""
         if graph not in self._slots:
             owners = state_owners(graph)
-            variables = (node for node in graph.nodes if node.op.name == "Variable")
+            variables = (node for node in graph.nodes if node.is_variable)
             self._slots[graph] = {node.name: self._find_slot(node, owners.get(node.name)) for node in variables}
         return self._slots[graph]
 
@@ -84,7 +83,7 @@ def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
 
 def _check_split(slot: _Slot, node: Node, is_same_shape: bool) -> None:
     """A graph that was not sharded may well be written for the part that this rank holds."""
-    own, held = node.annotations.get(SPLIT_MARK), slot.split
+    own, held = node.placement, slot.split
     if own != held and ((own and held) or not is_same_shape):
         raise GraphError(
             f"{node.label} is held as another graph split it ({held or 'whole'}), not as this one does "

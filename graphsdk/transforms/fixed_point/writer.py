@@ -5,19 +5,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder import Replay, TensorHolder
-from graphsdk.builder.call import Call
+from graphsdk.builder import Replay, TensorHolder, value_of
 from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import MOVE_MARK, SHARE_MARK
 from graphsdk.ops import fixed, linalg
-from graphsdk.ops.backward import SumToShape
-from graphsdk.ops.elementwise import as_dtype
-from graphsdk.ops.shape import count_of, shape_of
-from graphsdk.transforms.optimize.fusion import squares
+from graphsdk.ops.arithmetic import is_square
+from graphsdk.ops.reduce import SumToShape
+from graphsdk.ops.rules.tensors import as_dtype, element_count, shape_of
 
 Tensor = TensorHolder
-SUMS = ("ReduceSum", "ReduceMean", "SumToShape", "UnsortedSegmentSum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +35,7 @@ def is_float(value: Value) -> bool:
 class Writer:
     def __init__(self, graph: Graph, format: Format) -> None:
         self.replay, self.format, self.bits = Replay(graph), format, {"frac_bits": format.frac_bits}
-        self.builder = self.replay.builder
+        self.draft = self.replay.draft
         self.rounded: dict[str, Any] = {**self.bits, "rounding": format.rounding}
         self.summed: dict[Value, Wide] = {}  # the results of collectives that sum, before their rounding
 
@@ -64,18 +60,18 @@ class Writer:
         node = value.node
         if not _is_product(value):
             return self.widened(value)
-        if MOVE_MARK not in node.annotations:
+        if not node.provenance.only_moves:
             return fixed.WideMul(*self.factors(node))
         if node.op.name == "Cast":
             return self.terms(node.operands[0])
         if value not in self.summed:
             inputs = [self.terms(x) if is_float(x) else self.plain(x) for x in node.operands]
-            results = Call(self.builder, node, ()).again(*inputs)
+            results = self.draft.add(node.op, node.op.by_port(inputs), node.attrs)
             self.summed.update(zip(node.outputs, map(Wide, results), strict=True))
         return self.summed[value].limbs
 
     def total(self, node: Node) -> Wide:
-        """One of SUMS."""
+        """Return the exact result of an operator that sums elements."""
         x, op = node.operands[0], node.op.name
         terms, given = self.terms(x), list(map(self.plain, node.operands[1:]))
         if op == "UnsortedSegmentSum":
@@ -83,17 +79,17 @@ class Writer:
         if op == "SumToShape":
             return Wide(SumToShape(terms, ops.ConcatV2([as_dtype(given[0], dtypes.INT64), [2]], 0)))
         axes, attrs = given[0], {**node.attrs, "noop_with_empty_axes": True}
-        if (listed := axes._value.type.ints) == () and not node.attrs["noop_with_empty_axes"]:
+        if (listed := value_of(axes).type.ints) == () and not node.attrs["noop_with_empty_axes"]:
             limbs = ops.ReduceSum(ops.Reshape(terms, [-1, 2]), [0])
             if node.attrs["keep_dims"]:
                 limbs = ops.Reshape(limbs, ops.ConcatV2([ops.Shape(self.plain(x)) * 0 + 1, ops.Shape(limbs)], 0))
         else:  # An axis that counts from the end has one more dimension behind it.
             moved = ops.SelectV2(axes < 0, axes - 1, axes) if listed is None else [at - (at < 0) for at in listed]
             limbs = ops.ReduceSum(terms, moved, **attrs)
-        return Wide(limbs, count_of(terms) / ops.Maximum(count_of(limbs), 1) if op == "ReduceMean" else None)
+        return Wide(limbs, element_count(terms) / ops.Maximum(element_count(limbs), 1) if op == "ReduceMean" else None)
 
     def product(self, node: Node, addends: Sequence[Value | None] = ()) -> Tensor:
-        flip1, flip2 = linalg.transposes(node.attrs)
+        flip1, flip2 = linalg.transposes(node)
         limbs = fixed.WideMatMul(*self.factors(node), adj_x1=flip1, adj_x2=flip2)
         return sum((self.widened(addend) for addend in addends if addend), limbs)
 
@@ -102,11 +98,13 @@ class Writer:
         node, op = value.node, value.node.op.name
         if value in self.summed:
             return self.summed[value]
-        if op in linalg.MATMULS and is_float(value):
+        if node.traits.matmul and is_float(value):
             return Wide(self.product(node, [linalg.bias_of(node)]))
-        if op == "Mul" and SHARE_MARK in node.annotations:
+        if node.provenance.mean_share:
             return self._share(node)
-        if op in SUMS and op != "ReduceMean":  # The ranks of a graph by hand may each divide by another count.
+        if (
+            node.traits.sums_elements and op != "ReduceMean"
+        ):  # The ranks of a graph by hand may each divide by another count.
             return self.total(node)
         if op in ("Identity", "Cast", "ZerosLike", "Reshape") and is_float(node.operands[0]):
             limbs, divisor = self.part(node.operands[0])
@@ -117,7 +115,7 @@ class Writer:
 
     def _share(self, node: Node) -> Wide:
         """`shard` weights a rank's mean by its share of the elements. Here that becomes a sum over all of them."""
-        source, (own, whole) = node.operands[0].node, node.annotations[SHARE_MARK]
+        source, (own, whole) = node.operands[0].node, node.provenance.mean_share or (1, 1)
         limbs, count = self.total(source) if source.op.name == "ReduceMean" else self._share(source)
         assert count is not None
         return Wide(limbs, count * whole / own)
@@ -125,6 +123,6 @@ class Writer:
 
 def _is_product(value: Value) -> bool:
     node = value.node
-    if MOVE_MARK in node.annotations:
+    if node.provenance.only_moves:
         return is_float(value) and any(map(_is_product, node.operands))
-    return is_float(value) and (node.op.name == "Mul" or squares(node))
+    return is_float(value) and (node.op.name == "Mul" or is_square(node))

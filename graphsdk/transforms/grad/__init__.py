@@ -1,6 +1,5 @@
-"""Gradients as ordinary nodes. docs/architecture.md explains how."""
+"""Gradients as ordinary nodes. Each operator's rule stands with it in `graphsdk.ops`, and this package applies them."""
 
-from graphsdk.transforms.grad import arithmetic, collectives, layers, movement  # noqa: F401  (they fill RULES)
-from graphsdk.transforms.grad.backward import grad
+from graphsdk.transforms.grad.differentiation import grad
 
 __all__ = ["grad"]

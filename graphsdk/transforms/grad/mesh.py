@@ -14,18 +14,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from graphsdk import ops
-from graphsdk.analysis.communication import RECEIVE, SEND, communicates
+from graphsdk.analysis.communication import communicates
 from graphsdk.analysis.variance import SAME_ON_EVERY_MEMBER
-from graphsdk.builder import TensorHolder
+from graphsdk.builder import TensorHolder, draft_of
 from graphsdk.errors import GraphError
 from graphsdk.ir import Node, PortKind, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
-from graphsdk.transforms.grad.rules import FLAT
 
 Axes = frozenset[str]
 NONE: Axes = frozenset()
-# With these, a rank's own graph can pick that rank's part by a constant.
-_PICKING = ("Slice", "StridedSlice", "Split", "SplitV")
 
 
 class Mesh:
@@ -73,7 +70,7 @@ class Mesh:
     def share(self, x: TensorHolder, axes: Axes) -> TensorHolder:
         """Of a value that is equal along these axes, the part that makes it count once in a sum."""
         for group in self.groups(axes):
-            x = x / ops.HcomRankSize(x._builder, group)
+            x = x / draft_of(x).add(ops.HcomRankSize, (), {"group": group})[0]
         return x
 
 
@@ -87,7 +84,7 @@ def _lies_in(inner: RankSets, outer: RankSets) -> bool:
 
 def collective_groups(node: Node) -> list[str]:
     inner = [other for graph in node.subgraphs.values() for other in graph.walk()]
-    return [n.attrs["group"] for n in (node, *inner) if "group" in n.attrs and n.op.name not in (SEND, RECEIVE)]
+    return [n.attrs["group"] for n in (node, *inner) if n.traits.collective and not n.direction]
 
 
 class Sharing:
@@ -110,7 +107,7 @@ class Sharing:
                     "their sum"
                 )
             # That a shape, an index or a comparison is equal says nothing of the values behind it.
-            for value in node.operands if node.op.name not in FLAT else ():
+            for value in node.operands if node.traits.passes_gradient else ():
                 if value.type.dtype in dtypes.FLOATS:
                     needed[value.node] = needed.get(value.node, NONE) | (need - own)
         for node in nodes:
@@ -122,10 +119,10 @@ class Sharing:
             self.of_value.update(dict.fromkeys(node.outputs, self.of_node[node] | gained))
 
     def _from_inputs(self, node: Node) -> Axes:
-        if node.op.name in ("Data", "Variable"):
+        if node.is_input or node.is_variable:
             return self.mesh.axes if node.attrs["replicated"] else self.mesh.of(node.attrs["replicated_in"] or ())
-        if not node.inputs or node.op.name == SEND:
-            return self.mesh.axes if communicates(node) and node.op.name not in (SEND, RECEIVE) else NONE
+        if not node.inputs or node.direction == "send":
+            return self.mesh.axes if communicates(node) and not node.direction else NONE
         ports = zip(node.op.port_of_each(len(node.inputs)), node.inputs, strict=True)
-        values = [v for port, v in ports if v and (port.kind is not PortKind.STATIC or node.op.name in _PICKING)]
+        values = [v for port, v in ports if v and (port.kind is not PortKind.STATIC or node.op.rules.slicing)]
         return self.mesh.axes.intersection(*(self.of_value[value] for value in values))

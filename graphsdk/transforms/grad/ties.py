@@ -10,23 +10,22 @@ have the loss, which must be equal on those, and each contributes its share of i
 from collections.abc import Collection, Iterable, Sequence
 
 from graphsdk import ops
-from graphsdk.builder import GraphBuilder, scopes
+from graphsdk.builder import GraphDraft, node_of, with_provenance
 from graphsdk.ir import dtypes
-from graphsdk.ir.marks import TIED_MARK
-from graphsdk.ops.backward import HcomCheckLoss
-from graphsdk.ops.elementwise import as_dtype, widened
-from graphsdk.transforms.grad.rules import Tensor, sum_all
+from graphsdk.ops.define import Tensor
+from graphsdk.ops.hcom import HcomCheckLoss
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, sum_all
 
 
 class Ties:
-    def __init__(self, builder: GraphBuilder, groups: Iterable[str], y: Tensor | None, summed: Collection[str]) -> None:
+    def __init__(self, draft: GraphDraft, groups: Iterable[str], y: Tensor | None, summed: Collection[str]) -> None:
         """Add the nodes that count the losses in each group. In the groups of `summed`, each rank's y is its own."""
         self._loss_counts: dict[str, Tensor] = {}  # for the groups that share this rank's y
         for group in sorted(groups):
             if y is None or group in summed:
-                _count_losses(builder, group, None)
+                _count_losses(draft, group, None)
             else:
-                self._loss_counts[group] = _count_losses(builder, group, y)
+                self._loss_counts[group] = _count_losses(draft, group, y)
 
     def share_of(self, seed: Tensor) -> Tensor:
         """This rank's part of the gradient of y."""
@@ -39,7 +38,7 @@ class Ties:
         whole = list(dxs)
         for at in sorted(range(len(xs)), key=lambda at: _tied_name(xs[at])):
             for group in sorted(groups_of[at]):
-                with scopes.marked({TIED_MARK: _tied_name(xs[at])}):
+                with with_provenance(tied_variable=_tied_name(xs[at])):
                     whole[at] = ops.HcomAllReduce(whole[at], "sum", group)
             for group, count in self._loss_counts.items():
                 if group not in groups_of[at]:  # Each copy of the loss has a copy of this value to itself.
@@ -47,16 +46,16 @@ class Ties:
         return whole
 
 
-def _count_losses(builder: GraphBuilder, group: str, y: Tensor | None) -> Tensor:
-    count = ops.HcomAllReduce(builder.create_const(0 if y is None else 1), "sum", group)
-    loss = builder.create_const(0.0) if y is None else as_dtype(sum_all(widened(y)), dtypes.FP32)
+def _count_losses(draft: GraphDraft, group: str, y: Tensor | None) -> Tensor:
+    count = ops.HcomAllReduce(draft.constant(0 if y is None else 1), "sum", group)
+    loss = draft.constant(0.0) if y is None else as_dtype(sum_all(at_least_fp32(y)), dtypes.FP32)
     mean = ops.HcomAllReduce(loss, "sum", group) / ops.Maximum(count, 1)
     HcomCheckLoss(mean if y is None else loss, group)
     return count
 
 
 def _tied_name(x: Tensor) -> str:
-    node = x._node
-    if node.op.name == "Variable":
+    node = node_of(x)
+    if node.is_variable:
         return str(node.attrs["shared_name"]) or "a variable with no name"
-    return node.name if node.op.name == "Data" else "a computed value"
+    return node.name if node.is_input else "a computed value"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from graphsdk.builder import remove_dead_nodes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.transforms.optimize import basic, fusion
@@ -13,7 +14,7 @@ REUSE_BUFFERS = "ReuseBuffers"  # It needs the feeds' shapes, so it runs last, a
 def general_passes(evaluate: basic.Evaluator, slow: Collection[DataType]) -> dict[str, Callable[[Graph], Graph]]:
     """Those that run once for each graph, in order."""
     return {
-        "RemoveDeadNodes": basic.remove_dead_nodes,
+        "RemoveDeadNodes": remove_dead_nodes,
         "FoldTransposes": basic.fold_transposes,
         "WidenMatmuls": lambda graph: basic.widen_matmuls(graph, slow),
         "SimplifyCasts": basic.simplify_casts,

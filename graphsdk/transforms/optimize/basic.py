@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.builder import Replay
-from graphsdk.ir import REGISTRY, ArrayWeight, Node, Value, dtypes
+from graphsdk.builder import Replay, remove_dead_nodes, rewrite, value_of
+from graphsdk.ir import ArrayWeight, Node, Value, dtypes
 from graphsdk.ir.dtypes import Array, DataType
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.marks import MOVE_MARK
-from graphsdk.ops.fixed import SATURATING
-from graphsdk.ops.linalg import MATMULS, transpose_flags
+from graphsdk.ops.state import Const
 
 # Computes one node. It is an argument because the kernels lie above this layer.
 Evaluator = Callable[[Node, Sequence[Array | None]], Sequence[Array]]
@@ -20,18 +18,6 @@ Evaluator = Callable[[Node, Sequence[Array | None]], Sequence[Array]]
 _ALWAYS_FOLDED_BYTES = 1 << 20
 _MAX_FOLDED_GROWTH = 4
 _MAX_COMPARED_BYTES = 256
-
-
-def remove_dead_nodes(graph: Graph) -> Graph:
-    live = {value.node for value in graph.outputs} | set(graph.inputs)
-    for node in reversed(graph.nodes):
-        if node in live or node.effect:
-            live.add(node)
-            live.update(node.controls, (value.node for value in node.operands))
-    if len(live) == len(graph.nodes):
-        return graph
-    kept = [node for node in graph.nodes if node in live]
-    return Graph(graph.name, kept, graph.outputs, graph.output_names, graph.groups)
 
 
 def widen_matmuls(graph: Graph, slow: Collection[DataType]) -> Graph:
@@ -43,40 +29,26 @@ def widen_matmuls(graph: Graph, slow: Collection[DataType]) -> Graph:
     def is_widened(node: Node) -> bool:
         if node.type.dtype is not dtypes.FP32:
             return node.type.dtype in slow
-        return node.operands[1].type.dtype is dtypes.FP16 and MOVE_MARK in node.operands[0].node.annotations
+        return node.operands[1].type.dtype is dtypes.FP16 and node.operands[0].node.provenance.only_moves
 
     def widen(replay: Replay, node: Node) -> None:
-        wide = [v and ops.Cast(replay.tensor(v), dst_type=dtypes.FP32)._value for v in replay.inputs(node)]
+        wide = [v and value_of(ops.Cast(replay.tensor(v), dst_type=dtypes.FP32)) for v in replay.inputs(node)]
         product = replay.tensor(replay.copy(node, inputs=wide).outputs[0])
-        replay.replace(node, [ops.Cast(product, dst_type=node.type.dtype)._value])
+        replay.replace(node, [value_of(ops.Cast(product, dst_type=node.type.dtype))])
 
-    products = (node for node in graph.nodes if node.op.name in MATMULS and not reads_blocks(node))
+    products = (node for node in graph.nodes if node.traits.matmul and not reads_blocks(node))
     return rewrite(graph, set(filter(is_widened, products)), widen)
 
 
 def reads_blocks(node: Node) -> bool:
-    return node.op.packed is not None and any(value.type.dtype in dtypes.BLOCKS for value in node.operands)
-
-
-def rewrite(graph: Graph, chosen: Collection[Node], change: Callable[[Replay, Node], object]) -> Graph:
-    """Copy the graph, with `change` adding what stands for each chosen node."""
-    if not chosen:
-        return graph
-    replay = Replay(graph)
-    for node in graph.nodes:
-        if node in chosen:
-            with replay.at(node):
-                change(replay, node)
-        else:
-            replay.copy(node)
-    return remove_dead_nodes(replay.finish())
+    return node.traits.packed_port is not None and any(value.type.dtype in dtypes.BLOCKS for value in node.operands)
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
     first: dict[Hashable, Node] = {}
     twins: dict[Node, Node] = {}
     for node in graph.nodes:
-        if node.op.name not in ("Data", "Variable") and not (node.effect or node.controls):
+        if not (node.is_input or node.is_variable) and not (node.effect or node.controls):
             inputs = tuple([value and (twins.get(value.node, value.node), value.index) for value in node.inputs])
             if (
                 twin := first.setdefault((node.op, inputs, *map(_attribute_key, node.attrs.values())), node)
@@ -134,32 +106,32 @@ def fold_transposes(graph: Graph) -> Graph:
 
     def absorb(replay: Replay, node: Node) -> None:
         inputs, attrs = list(replay.inputs(node)), dict(node.attrs)
-        for index, flag in enumerate(transpose_flags(attrs)):
+        for index, flag in enumerate(node.traits.transpose_flags or ()):
             if swaps_last_two(node.operands[index]):
                 inputs[index], attrs[flag] = replay.values[node.operands[index].node.operands[0]], not attrs[flag]
         replay.copy(node, inputs=inputs, attrs=attrs)
 
-    products = (node for node in graph.nodes if node.op.name in MATMULS)
+    products = (node for node in graph.nodes if node.traits.matmul)
     return rewrite(graph, {node for node in products if any(map(swaps_last_two, node.operands[:2]))}, absorb)
 
 
 def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
     constant: set[Node] = set()
     for node in graph.nodes:
-        if node.op.name == "Const" or _is_foldable(node, constant):
+        if node.is_constant or _is_foldable(node, constant):
             constant.add(node)
-    if all(node.op.name == "Const" for node in constant):
+    if all(node.is_constant for node in constant):
         return graph
     wanted = {v for node in graph.nodes if node not in constant for v in node.operands} | set(graph.outputs)
     last_user = {v: node for node in graph.nodes if node in constant for v in node.operands}
     arrays: dict[Value, Array] = {}
 
     def read(value: Value) -> Array:
-        return value.node.attrs["value"].read() if value.node.op.name == "Const" else arrays[value]
+        return value.node.attrs["value"].read() if value.node.is_constant else arrays[value]
 
     replay = Replay(graph)
     for node in graph.nodes:
-        if node not in constant or node.op.name == "Const":
+        if node not in constant or node.is_constant:
             replay.copy(node)
             continue
         if _is_known(node):
@@ -172,10 +144,10 @@ def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
                 arrays.pop(value, None)
         for value, array in zip(node.outputs, results, strict=True):
             if value in wanted and len(node.outputs) == 1:
-                replay.copy(node, op=REGISTRY["Const"], inputs=(), attrs={"value": ArrayWeight(array)})
+                replay.copy(node, op=Const, inputs=(), attrs={"value": ArrayWeight(array)})
             elif value in wanted:
                 with replay.at(node):
-                    replay.values[value] = replay.builder.create_const(ArrayWeight(array))._value
+                    replay.values[value] = value_of(replay.draft.constant(ArrayWeight(array)))
     return remove_dead_nodes(replay.finish())
 
 
@@ -184,7 +156,7 @@ def _is_known(node: Node) -> bool:
 
 
 def _is_foldable(node: Node, constant: set[Node]) -> bool:
-    if not node.inputs or node.effect or node.controls or node.subgraphs or node.op.name in SATURATING:
+    if not node.inputs or node.effect or node.controls or node.subgraphs or node.traits.saturates:
         return False
     if _is_known(node):
         return True

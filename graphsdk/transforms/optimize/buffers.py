@@ -2,29 +2,10 @@
 
 import collections
 
-from graphsdk.builder.builder import variable_of
+from graphsdk.builder import rewrite
 from graphsdk.ir import Node, dtypes
 from graphsdk.ir.graph import Graph
-from graphsdk.ops.linalg import MATMULS
-from graphsdk.ops.optimizers import ADAMS
-from graphsdk.transforms.optimize.basic import rewrite
-
-REUSE_MARK = "_reuses_input"
-IN_PLACE = ("Add", "Sub", "Mul", "Div", "Neg", "Relu", "Exp", "Log", "Sqrt", "Tanh", "Sigmoid")
-# On floats, the first output of these is always new memory, never a view or an input passed on.
-_ALLOCATING = {*IN_PLACE, *MATMULS, "FusedMatMul", "Gelu", "GeluV2", "Swish", "SoftmaxV2", "RotaryMul", "HcomAllReduce"}
-_ALLOCATING |= {
-    "RmsNorm",
-    "AddRmsNorm",
-    "LayerNorm",
-    "AddLayerNorm",
-    "GeluGrad",
-    "ApplyDropout",
-    "UnsortedSegmentSum",
-    "SumOfSquares",
-}
-# For each operator that updates state: from the output that is a next value, to the input that is the old one.
-_UPDATES = {"Scatter": {0: 0}, "CachedAttention": {1: 3, 2: 4}}
+from graphsdk.ir.node import variable_of
 
 
 def reusable_inputs(graph: Graph) -> dict[Node, int]:
@@ -32,12 +13,12 @@ def reusable_inputs(graph: Graph) -> dict[Node, int]:
     found = {}
     for node in graph.nodes:
         if (
-            node.op.name in IN_PLACE
+            node.traits.can_overwrite_input
             and node.type.is_static
             and {v.type.dtype for v in node.operands} <= dtypes.FLOATS & {node.type.dtype}
         ):
             for index, value in enumerate(node.operands):
-                is_fresh = value.node.op.name in _ALLOCATING and value.index == 0
+                is_fresh = value.node.traits.fresh_output and value.index == 0
                 users = graph.users[value]
                 if is_fresh and value.type == node.type and users[-1] is node and all(map(_only_reads, users)):
                     found[node] = index
@@ -46,30 +27,32 @@ def reusable_inputs(graph: Graph) -> dict[Node, int]:
 
 
 def _only_reads(node: Node | None) -> bool:
-    if node is not None and node.op.name in ("ReduceSum", "ReduceMean"):
+    if node is not None and node.traits.sums_elements and not node.traits.fresh_output:
         return node.type.is_static and node.type.shape != node.operands[0].type.shape  # or it passes its input on
-    return node is not None and node.op.name in _ALLOCATING and not node.effect
+    return node is not None and node.traits.fresh_output and not node.effect
 
 
 def mark_reuse(graph: Graph) -> Graph:
-    """The graph with `reusable_inputs` as annotations, for a dump. Plans never trust an annotation."""
+    """The graph with `reusable_inputs` in the nodes' provenance, for a dump. A plan works them out anew."""
     found = reusable_inputs(graph)
     return rewrite(
-        graph, found, lambda replay, node: replay.copy(node, annotations={**node.annotations, REUSE_MARK: found[node]})
+        graph,
+        found,
+        lambda replay, node: replay.copy(node, provenance=node.provenance._replace(reuses_input=found[node])),
     )
 
 
 def state_updated_in_place(graph: Graph) -> dict[Node, Node]:
     """The variables that may be overwritten, each with the node that alone reads it and gives its next value."""
-    assigns = [node for node in graph.nodes if node.op.name == "Assign"]
+    assigns = [node for node in graph.nodes if node.is_assign]
     counts = collections.Counter(map(variable_of, assigns))
     found: dict[Node, list[Node]] = {}
     for ref, new in (assign.operands for assign in assigns):
-        old = _UPDATES.get(new.node.op.name, {}).get(new.index)
-        if old is not None and new.node.inputs[old] == ref and counts[ref.node] == 1 and len(graph.users[ref]) == 2:
+        old = new.node.traits.updated_ports.get(new.index)
+        if old is not None and new.node.input(old) == ref and counts[ref.node] == 1 and len(graph.users[ref]) == 2:
             found.setdefault(new.node, []).append(ref.node)
     return {
-        variable: node for node, own in found.items() if len(own) == len(_UPDATES[node.op.name]) for variable in own
+        variable: node for node, own in found.items() if len(own) == len(node.traits.updated_ports) for variable in own
     }
 
 
@@ -78,14 +61,14 @@ def final_updates(graph: Graph) -> dict[Node, list[Node]]:
 
     They can wait until the rest of the run has succeeded, and then overwrite the variables.
     """
-    counts = collections.Counter(variable_of(node) for node in graph.nodes if node.op.name == "Assign")
+    counts = collections.Counter(variable_of(node) for node in graph.nodes if node.is_assign)
     found = {}
-    for node in (node for node in graph.nodes if node.op.name in ADAMS):
+    for node in (node for node in graph.nodes if node.traits.optimizer_step):
         assigns = [
             user
             for ref, new in zip(node.operands, node.outputs, strict=False)
             for user in graph.users[new]
-            if user and user.op.name == "Assign" and user.operands == [ref, new] and counts[ref.node] == 1
+            if user and user.is_assign and user.operands == [ref, new] and counts[ref.node] == 1
         ]
         uses = sum(len(graph.users[value]) for own in (node, *assigns) for value in own.outputs)
         if len(assigns) == uses == 3:

@@ -10,33 +10,38 @@ from collections.abc import Hashable
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.builder import Replay
-from graphsdk.ir import REGISTRY, Node, Value, Weight, dims, dtypes
+from graphsdk.builder import Replay, rewrite, value_of
+from graphsdk.ir import Node, OpDef, Value, Weight, dims, dtypes
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import Joined
-from graphsdk.ops import fused, linalg
-from graphsdk.ops.attention import causal_mask
-from graphsdk.transforms.optimize.basic import rewrite
+from graphsdk.ops import linalg
+from graphsdk.ops.arithmetic import is_square
+from graphsdk.ops.attention import CachedAttention
+from graphsdk.ops.linalg import FusedMatMul
+from graphsdk.ops.nn import AddLayerNorm
+from graphsdk.ops.reduce import SumOfSquares
+from graphsdk.ops.rules.attention_types import causal_mask
+from graphsdk.ops.state import Const
 
 # In a half type the graph rounds between a product and what follows, and fusing would leave that out.
 _UNROUNDED = (dtypes.FP32, dtypes.FP64)
 
 
-def _nodes(graph: Graph, *op_names: str) -> list[Node]:
-    return [node for node in graph.nodes if node.op.name in op_names and not node.controls]
+def _nodes(graph: Graph, *wanted: OpDef) -> list[Node]:
+    return [node for node in graph.nodes if node.op in wanted and not node.controls]
 
 
-def _feeds_only(graph: Graph, value: Value, user: Node, *op_names: str) -> bool:
-    return value.node.op.name in op_names and not value.node.controls and set(graph.users[value]) == {user}
+def _feeds_only(graph: Graph, value: Value, user: Node, *wanted: OpDef) -> bool:
+    return value.node.op in wanted and not value.node.controls and set(graph.users[value]) == {user}
 
 
 def _adjoints(node: Node) -> dict[str, bool]:
-    return dict(zip(("adj_x1", "adj_x2"), linalg.transposes(node.attrs), strict=True))
+    return dict(zip(("adj_x1", "adj_x2"), linalg.transposes(node), strict=True))
 
 
 def fuse_bias(graph: Graph) -> Graph:
     found = {}
-    for add in _nodes(graph, "Add"):
+    for add in _nodes(graph, ops.Add):
         for product, bias in (add.operands, add.operands[::-1]):
             if _feeds_only(graph, product, add, *linalg.MATMULS) and not linalg.bias_of(product.node):
                 shape = product.type.shape
@@ -47,7 +52,7 @@ def fuse_bias(graph: Graph) -> Graph:
     def fuse(replay: Replay, add: Node) -> None:
         product, bias = found[add]
         inputs = [*replay.inputs(product)[:2], replay.values[bias], None]
-        replay.copy(add, op=REGISTRY["BatchMatMulV2"], inputs=inputs, attrs=_adjoints(product) | {"offset_x": 0})
+        replay.copy(add, op=ops.BatchMatMulV2, inputs=inputs, attrs=_adjoints(product) | {"offset_x": 0})
 
     return rewrite(graph, found, fuse)
 
@@ -57,25 +62,23 @@ def merge_matmuls(graph: Graph) -> Graph:
     kinds: dict[Hashable, list[Node]] = {}
     for node in _nodes(graph, *linalg.MATMULS):
         x, *weights = node.operands
-        if all(_feeds_only(graph, weight, node, "Const") for weight in weights) and len(weights[0].type.sizes) == 2:
-            depth = weights[0].type.sizes[linalg.transposes(node.attrs)[1]]
-            kinds.setdefault((x, linalg.transposes(node.attrs), depth, *(w.type.dtype for w in weights)), []).append(
-                node
-            )
+        if all(_feeds_only(graph, weight, node, Const) for weight in weights) and len(weights[0].type.sizes) == 2:
+            depth = weights[0].type.sizes[linalg.transposes(node)[1]]
+            kinds.setdefault((x, linalg.transposes(node), depth, *(w.type.dtype for w in weights)), []).append(node)
     teams = {node: team for team in kinds.values() if len(team) > 1 for node in team}
     parts: dict[Node, Value] = {}
 
     def merge(replay: Replay, node: Node) -> None:
         if node not in parts:
-            team, dim = teams[node], int(not linalg.transposes(node.attrs)[1])
+            team, dim = teams[node], int(not linalg.transposes(node)[1])
             inputs = list(replay.inputs(node))
             for index in range(1, len(node.operands)):
                 weights = [member.operands[index].node.attrs["value"] for member in team]
-                inputs[index] = replay.builder.create_const(Joined(weights, dim if index == 1 else 0))._value
+                inputs[index] = value_of(replay.draft.constant(Joined(weights, dim if index == 1 else 0)))
             product = replay.tensor(replay.add_like(node, inputs=inputs).outputs[0])
             widths = [member.operands[1].type.sizes[dim] for member in team]
             pieces = ops.SplitV(product, widths, -1, len(team), num_split=len(team))
-            parts.update((member, piece._value) for member, piece in zip(team, pieces, strict=True))
+            parts.update((member, value_of(piece)) for member, piece in zip(team, pieces, strict=True))
         replay.replace(node, [parts[node]])
 
     return rewrite(graph, teams, merge)
@@ -83,12 +86,12 @@ def merge_matmuls(graph: Graph) -> Graph:
 
 def fuse_activation(graph: Graph) -> Graph:
     found = {}
-    for node in _nodes(graph, "Relu", "Gelu", "GeluV2"):
+    for node in _nodes(graph, ops.Relu, ops.Gelu, ops.GeluV2):
         product = node.operands[0]
         if _feeds_only(graph, product, node, *linalg.MATMULS) and product.type.dtype in _UNROUNDED:
-            name = fused.activation_of(node)
+            name = linalg.activation_of(node)
             user, *_ = graph.users[node.outputs[0]] or [None]
-            if name == "relu" and user and _feeds_only(graph, node.outputs[0], user, "Relu") and squares(user):
+            if name == "relu" and user and _feeds_only(graph, node.outputs[0], user, ops.Relu) and is_square(user):
                 found[user] = product.node, "squared_relu"
             else:
                 found[node] = product.node, name
@@ -98,7 +101,7 @@ def fuse_activation(graph: Graph) -> Graph:
         inputs = [*replay.inputs(product), None][:3]
         replay.copy(
             node,
-            op=REGISTRY[fused.FusedMatMul.__name__],
+            op=FusedMatMul,
             inputs=inputs,
             attrs=_adjoints(product) | {"activation": activation},
         )
@@ -106,33 +109,22 @@ def fuse_activation(graph: Graph) -> Graph:
     return rewrite(graph, found, fuse)
 
 
-def squares(node: Node) -> bool:
-    """Whether it is x * x or x ** 2."""
-    if node.op.name not in ("Mul", "Pow"):
-        return False
-    x, other = node.operands
-    if node.op.name == "Mul":
-        return x == other
-    is_scalar = other.node.op.name == "Const" and other.type == x.type.with_shape(())
-    return is_scalar and other.node.attrs["value"].read().item() == 2
-
-
 def fuse_squares(graph: Graph) -> Graph:
     found = {
         node: square.node
-        for node in _nodes(graph, "ReduceSum")
+        for node in _nodes(graph, ops.ReduceSum)
         if node.type.shape == ()
         and node.type.dtype in _UNROUNDED
-        and _feeds_only(graph, square := node.operands[0], node, "Mul", "Pow")
-        and squares(square.node)
+        and _feeds_only(graph, square := node.operands[0], node, ops.Mul, ops.Pow)
+        and is_square(square.node)
     }
-    op = REGISTRY[fused.SumOfSquares.__name__]
+    op = SumOfSquares
     return rewrite(graph, found, lambda replay, n: replay.copy(n, op=op, inputs=replay.inputs(found[n])[:1], attrs={}))
 
 
 def fuse_add_norm(graph: Graph) -> Graph:
     found = set()
-    for norm in _nodes(graph, "RmsNorm", "LayerNorm"):
+    for norm in _nodes(graph, ops.RmsNorm, ops.LayerNorm):
         total, *parameters = norm.operands
         if total.node.op.name != "Add" or total.node.controls or graph.users[total][0] is not norm:
             continue
@@ -153,7 +145,10 @@ def fuse_add_norm(graph: Graph) -> Graph:
         add = norm.operands[0].node
         inputs, attrs = [*replay.inputs(add), *replay.inputs(norm)[1:]], {"epsilon": norm.attrs["epsilon"]}
         replay.replace(
-            add, replay.copy(norm, op=REGISTRY[f"Add{norm.op.name}"], inputs=inputs, attrs=attrs).outputs[-1:]
+            add,
+            replay.copy(
+                norm, op=ops.AddRmsNorm if norm.op is ops.RmsNorm else AddLayerNorm, inputs=inputs, attrs=attrs
+            ).outputs[-1:],
         )
 
     return rewrite(graph, found, fuse)
@@ -163,11 +158,9 @@ def fuse_cached_attention(graph: Graph) -> Graph:
     """Causal attention over two caches that were just extended by its own tokens, as every decoder has it."""
     is_triangle = functools.cache(_is_triangle)
     found = {}
-    for node in _nodes(graph, "PromptFlashAttention"):
+    for node in _nodes(graph, ops.PromptFlashAttention):
         query, key, value, shift, mask, query_lengths, lengths, *others = node.inputs
-        is_causal = (
-            node.attrs["sparse_mode"] == 3 and mask and mask.node.op.name == "Const" and node.attrs["scale_value"] > 0
-        )
+        is_causal = node.attrs["sparse_mode"] == 3 and mask and mask.node.is_constant and node.attrs["scale_value"] > 0
         is_bare = not any([shift, query_lengths, *others]) and node.attrs["input_layout"] in ("BNSD", "BNSD_BSND")
         if is_causal and is_bare and query and key and value and mask and lengths and key != value:
             scatters = [_cache_update(graph, cache, node, query, lengths) for cache in (key, value)]
@@ -185,25 +178,25 @@ def fuse_cached_attention(graph: Graph) -> Graph:
             return
         (key_cache, position, key), (value_cache, _, value) = map(replay.inputs, found[node])
         inputs = [replay.values[node.operands[0]], key, value, key_cache, value_cache, position]
-        op = REGISTRY[fused.CachedAttention.__name__]
+        op = CachedAttention
         out, *caches = replay.copy(node, op=op, inputs=inputs, attrs={"scale_value": node.attrs["scale_value"]}).outputs
         for old, ref, cache in zip(node.operands[1:3], (key_cache, value_cache), caches, strict=True):
             replay.copy(old.node, inputs=[ref, cache])
         if node.attrs["input_layout"] == "BNSD":
-            replay.replace(node, [ops.Transpose(replay.tensor(out), [0, 2, 1, 3])._value])
+            replay.replace(node, [value_of(ops.Transpose(replay.tensor(out), [0, 2, 1, 3]))])
 
     return rewrite(graph, {*found, *assigns}, fuse)
 
 
 def _cache_update(graph: Graph, cache: Value, attention: Node, query: Value, lengths: Value) -> Node | None:
     """The Scatter behind an assigned cache, if it ends exactly at the attention's key length."""
-    if not _feeds_only(graph, cache, attention, "Assign") or any(cache.node in node.controls for node in graph.nodes):
+    if not _feeds_only(graph, cache, attention, ops.Assign) or any(cache.node in node.controls for node in graph.nodes):
         return None
     ref, updated = cache.node.operands
     if (
-        not _feeds_only(graph, updated, cache.node, "Scatter")
+        not _feeds_only(graph, updated, cache.node, ops.Scatter)
         or len(graph.users[ref]) != 2
-        or ref.node.op.name != "Variable"
+        or not ref.node.is_variable
     ):
         return None
     var, position, updates = updated.node.operands

@@ -7,14 +7,15 @@ from typing import Any, Literal
 import numpy as np
 
 from graphsdk.analysis.communication import communicates
+from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph, Program
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.topology.table import checked_nproc
-from graphsdk.transforms.optimize.basic import remove_dead_nodes
+from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.shard.emit import Axis, RankWriter
-from graphsdk.transforms.shard.labels import labels_of
+from graphsdk.transforms.shard.labels import has_sharding_rule, labels_of
 from graphsdk.transforms.shard.planner import AxisPlan, Planner
 from graphsdk.transforms.shard.report import describe
 from graphsdk.transforms.shard.unfuse import unfuse
@@ -85,9 +86,12 @@ def plan(
     sizes = _mesh(nproc, mesh)
     if not isinstance(hints or {}, Mapping):
         raise ConfigError(f"hints must be a dict by name, such as {{'x': 0}}; got {hints!r:.60}")
-    pinned = {_value(graph, name) for name in hints or {}}
+    for name in hints or {}:
+        _value(graph, name)
     graph = remove_dead_nodes(graph)
     if math.prod(sizes.values()) > 1:
+        graph = decompose(graph, lambda node: _is_split_as_decomposition(node, hints or {}), where_possible=True)
+        pinned = {graph.values_by_name[name] for name in hints or {} if name in graph.values_by_name}
         graph = unfuse(graph, _constant_nodes(graph), pinned)
     by_axis = _hints_by_axis(graph, hints or {}, sizes)
     labels, constant = {node: labels_of(node) for node in graph.nodes}, _constant_nodes(graph)
@@ -102,6 +106,12 @@ def plan(
         if name in plans
     ]
     return graph, axes, grid.size
+
+
+def _is_split_as_decomposition(node: Node, hints: Hints) -> bool:
+    """A decomposition keeps the name of a single output only, so a node stays whole if a hint names one of several."""
+    has_hint = node.name in hints or any(value.name in hints for value in node.outputs)
+    return not has_sharding_rule(node) and (len(node.types) == 1 or not has_hint)
 
 
 def _mesh(nproc: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
@@ -126,7 +136,7 @@ def _constant_nodes(graph: Graph) -> set[Node]:
     """Weights, and what is computed from weights alone."""
     constant = set()
     for node in graph.nodes:
-        if node.op.name != "Data" and all(value.node in constant for value in node.operands):
+        if not node.is_input and all(value.node in constant for value in node.operands):
             constant.add(node)
     return constant
 

@@ -1,107 +1,73 @@
-"""Making a node that computes only a piece of what another does, from inputs that are already cut."""
+"""Computing one rank's part of a node, and moving between a whole value and its parts."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder import Replay, TensorHolder, scopes
-from graphsdk.ir import REGISTRY, Node, Value, dims, dtypes
+from graphsdk.builder import Replay, TensorHolder
+from graphsdk.ir import Node, Value, dims, dtypes
 from graphsdk.ir.dims import Dim
-from graphsdk.ir.marks import SHARE_MARK
-from graphsdk.ops import linalg
-from graphsdk.transforms.shard.labels import ATTENTIONS, TRAINING_ATTENTIONS, Label, shape
+from graphsdk.ops.rules.labels import Interval, NodePart
+from graphsdk.ops.rules.tensors import known_shape
+from graphsdk.transforms.shard.labels import NodeLabel
 
 
-class Span(NamedTuple):
-    """A part of a dimension, in fractions of its size, so that it means the same for heads and for their columns."""
+def add_part(
+    replay: Replay,
+    add_like: Callable[..., Node],
+    node: Node,
+    inputs: Sequence[Value | None],
+    cuts: Sequence[tuple[NodeLabel, Interval]],
+) -> list[TensorHolder]:
+    """Add one rank's part of a node, on inputs that are already split. Under a reduced label the result is partial.
 
-    start: Fraction
-    stop: Fraction
-
-    def bounds(self, size: Dim) -> tuple[int, int]:
-        return int(self.start * int(size)), int(self.stop * int(size))
-
-    def of(self, size: Dim) -> Dim:
-        share = self.stop - self.start
-        return dims.from_element(dims.over(dims.times(dims.to_element(size), share.numerator), share.denominator))
-
-
-Cuts = Sequence[tuple[Label, Span]]
-Make = Callable[..., Node]  # Replay.copy, or something like it
-
-
-def localize(replay: Replay, make: Make, node: Node, inputs: list[Value | None], cuts: Cuts) -> list[TensorHolder]:
-    """The node's outputs under these cuts. Where a label is reduced, they are partial and lack any bias."""
-    op, attrs, new_op = node.op.name, dict(node.attrs), node.op
-    partial = [(label, span) for label, span in cuts if label.reduction]
-    local = list(shape(node.outputs[0])) if node.types else []
-    for label, span in cuts:
-        if 0 in label.outputs:
-            local[label.outputs[0]] = span.of(local[label.outputs[0]])
-    if cuts and op in ("Reshape", "Squeeze", "Unsqueeze"):
-        new_op, attrs, inputs = REGISTRY["Reshape"], {"axis": 0, "num_axes": -1}, [inputs[0], replay.sizes(local)]
-    elif cuts and op in ("Fill", "BroadcastTo", "Slice", "StridedSliceGrad"):
-        inputs[0 if op == "Fill" else -1] = replay.sizes(local)
-    elif op in ATTENTIONS:
-        for label, span in cuts:
-            if label.inputs.get(0) != 0:
-                attrs["num_heads" if label.leader is None else "num_key_value_heads"] = span.of(label.units)
-    elif op in TRAINING_ATTENTIONS:
-        for span in (span for label, span in cuts if label.inputs[0] != 0):
-            attrs |= {name: span.of(attrs[name]) for name in ("num_heads", "num_key_value_heads")}
-    elif partial and op in linalg.MATMULS and linalg.bias_of(node):
-        inputs[2] = None
-    elif partial and op == "GatherV2":
-        return [_look_up_own_rows(replay, make, node, inputs, *partial[0])]
-    outputs = [replay.tensor(value) for value in make(node, op=new_op, inputs=inputs, attrs=attrs).outputs]
-    for _, span in partial if op == "ReduceMean" else ():
-        share = span.stop - span.start
-        with scopes.marked({SHARE_MARK: share.as_integer_ratio()}):
-            outputs = [outputs[0] * float(share)]
+    `add_like` is `replay.copy` or `replay.add_like`.
+    """
+    if not cuts:
+        return [replay.tensor(value) for value in add_like(node, inputs=inputs).outputs]
+    part = NodePart(replay, add_like, node, inputs, [(label.declared, interval) for label, interval in cuts])
+    rule = node.op.rules.local_node
+    outputs: list[TensorHolder] = part.add() if rule is None else rule(part.inputs, part.attrs, part=part)
     return outputs
 
 
-def _look_up_own_rows(
-    replay: Replay, make: Make, node: Node, inputs: list[Value | None], label: Label, span: Span
-) -> TensorHolder:
-    """Rows that another rank holds come out as zeros. An index that nobody holds is still an error."""
-    table, picks, axis = inputs
-    assert table is not None and picks is not None
-    start, stop = span.bounds(label.units)
-    indices = replay.tensor(picks)
-    tests = [ops.Less(indices, start)] if span.start > 0 else []
-    tests += [ops.GreaterEqual(indices, stop)] if span.stop < 1 else []
-    if not tests:
-        return replay.tensor(make(node, inputs=inputs).outputs[0])
-    elsewhere = ops.LogicalOr(*tests) if len(tests) == 2 else tests[0]
-    own = ops.SelectV2(elsewhere, 0, indices - start if start else indices)
-    rows = replay.tensor(make(node, inputs=[table, own._value, axis]).outputs[0])
-    trailing = len(shape(table)) - 1 - label.inputs[0]
-    return ops.MaskedFill(rows, elsewhere[(..., *[None] * trailing)] if trailing else elsewhere, 0)
+def slice_of(x: TensorHolder, dim: int, interval: Interval) -> TensorHolder:
+    """Return one part of a whole value."""
+    size = known_shape(x)[dim]
+    if dims.is_static(size):
+        return _along(x, dim, slice(*interval.bounds(size)))
+    count = int(1 / interval.share)  # A named size is split evenly, which Split checks in each run.
+    return ops.Split(dim, x, count, num_split=count)[int(interval.start * count)]
 
 
-def slice_of(x: TensorHolder, dim: int, span: Span) -> TensorHolder:
-    assert x.shape is not None
-    if dims.is_static(x.shape[dim]):
-        return x[(slice(None),) * dim + (slice(*span.bounds(x.shape[dim])),)]
-    count = int(1 / (span.stop - span.start))  # Named sizes are cut evenly, which Split checks in each run.
-    return ops.Split(dim, x, count, num_split=count)[int(span.start * count)]
+def _along(x: TensorHolder, dim: int, part: slice) -> TensorHolder:
+    return x[(slice(None),) * dim + (part,)]
 
 
-def gather(x: TensorHolder, dim: int, size: Dim, spans: Sequence[Span], group: str) -> TensorHolder:
-    """The whole value from each rank's span. HcomAllGather joins only equal blocks, and only on dimension 0."""
+def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Interval], group: str) -> TensorHolder:
+    """Return the whole value from each rank's part. HcomAllGather joins only equal blocks, and only on dimension 0."""
     if x.data_type is dtypes.BOOL:
-        return ops.Cast(gather(ops.Cast(x, dst_type=dtypes.UINT8), dim, size, spans, group), dst_type=dtypes.BOOL)
-    assert x.shape is not None
-    before, count = (slice(None),) * dim, len(spans)
-    if all(span == (Fraction(at, count), Fraction(at + 1, count)) for at, span in enumerate(spans)):
-        joined = ops.HcomAllGather(x, count, group)
-        if dim and set(x.shape[:dim]) == {1}:  # The blocks already lie as they should.
-            return ops.Reshape(joined, [*x.shape[:dim], dims.product((x.shape[dim], count))], num_axes=dim + 1)
-        return ops.ConcatV2(ops.Split(0, joined, count, num_split=count), dim) if dim else joined
-    longest, own = max(int(span.of(size)) for span in spans), int(x.shape[dim])
-    if own < longest:
-        x = ops.ConcatV2([x] * -(-longest // own), dim)[(*before, slice(longest))]
-    blocks = dict(zip(spans, ops.Split(0, ops.HcomAllGather(x, count, group), count, num_split=count), strict=True))
-    return ops.ConcatV2([block[(*before, slice(span.of(size)))] for span, block in blocks.items()], dim)
+        as_bytes = gather(ops.Cast(x, dst_type=dtypes.UINT8), dim, whole_size, intervals, group)
+        return ops.Cast(as_bytes, dst_type=dtypes.BOOL)
+    count = len(intervals)
+    if all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals)):
+        return _gather_equal_parts(x, dim, count, group)
+
+    # Each part is padded to the longest, by repeating it, and the padding is dropped again after the exchange.
+    longest = max(int(interval.size(whole_size)) for interval in intervals)
+    own_size = int(known_shape(x)[dim])
+    if own_size < longest:
+        x = _along(ops.ConcatV2([x] * -(-longest // own_size), dim), dim, slice(longest))
+    blocks = ops.Split(0, ops.HcomAllGather(x, count, group), count, num_split=count)
+    distinct = dict(zip(intervals, blocks, strict=True))  # Several ranks can hold the same part.
+    return ops.ConcatV2([_along(block, dim, slice(own.size(whole_size))) for own, block in distinct.items()], dim)
+
+
+def _gather_equal_parts(x: TensorHolder, dim: int, count: int, group: str) -> TensorHolder:
+    joined = ops.HcomAllGather(x, count, group)
+    if dim == 0:
+        return joined
+    sizes = known_shape(x)
+    if set(sizes[:dim]) == {1}:  # The blocks already lie as they should.
+        return ops.Reshape(joined, [*sizes[:dim], dims.product((sizes[dim], count))], num_axes=dim + 1)
+    return ops.ConcatV2(ops.Split(0, joined, count, num_split=count), dim)

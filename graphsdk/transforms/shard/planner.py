@@ -11,15 +11,15 @@ import statistics
 from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
 
+from graphsdk import ops
 from graphsdk.errors import GraphError
 from graphsdk.ir import Node, Value, dims
 from graphsdk.ir.graph import Graph
-from graphsdk.ops.linalg import MATMULS
-from graphsdk.transforms.shard.labels import Label, shape
-from graphsdk.transforms.shard.local import Span
+from graphsdk.ops.rules.labels import Interval
+from graphsdk.transforms.shard.labels import NodeLabel, shape
 
-Spans = tuple[Span, ...]  # by position along the axis; several ranks can have the same
-Placement = tuple[int, Spans]  # a dimension, and who has which part of it
+Spans = tuple[Interval, ...]  # by position along the axis; several ranks can have the same
+Split = tuple[int, Spans]  # a dimension, and who has which part of it
 
 _NOMINAL_SIZE = 16  # stands for a named dimension in costs
 _LARGE_TABLE_BYTES = 64 << 20
@@ -27,8 +27,8 @@ _LARGE_TABLE_BYTES = 64 << 20
 
 @dataclasses.dataclass
 class AxisPlan:
-    cuts: dict[Node, list[tuple[Label, Spans]]]
-    pins: dict[Value, Placement | None]  # None is replicated
+    cuts: dict[Node, list[tuple[NodeLabel, Spans]]]
+    pins: dict[Value, Split | None]  # None is replicated
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +61,7 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
-        labels: Mapping[Node, list[Label]],
+        labels: Mapping[Node, list[NodeLabel]],
         constant: set[Node],
         size: int,
         hints: Mapping[Value, int | None],
@@ -78,8 +78,8 @@ class Planner:
                 for end in ends:
                     self.sides.join(end, (node, at))
                     self.whole.join(end, (node, at))
-                if label.leader is not None:
-                    self.whole.join((node, at), (node, label.leader))
+                if label.follows is not None:
+                    self.whole.join((node, at), (node, label.follows))
         self.strands: dict[Hashable, _Strand] = {}
         for node in graph.nodes:
             for at in range(len(labels[node])):
@@ -107,7 +107,7 @@ class Planner:
                     f"the hint for {value.node.name!r} cannot be followed: dimension {dim} does not split "
                     f"over {self.size} ranks without cutting a head or a block; choose another dimension"
                 )
-        busy = {node for strand in forced for node, _ in strand.labels if node.op.name != "Const"}
+        busy = {node for strand in forced for node, _ in strand.labels if not node.is_constant}
         self.weigh()
         free = [
             s
@@ -120,12 +120,12 @@ class Planner:
             for node, at in strand.labels:
                 label, cuts = self.labels[node][at], plan.cuts.setdefault(node, [])
                 # Hints can ask for two cuts of one node. The first wins, and values are moved to suit it.
-                if not cuts if label.leader is None else cuts and cuts[0][0] is self.labels[node][label.leader]:
+                if not cuts if label.follows is None else cuts and cuts[0][0] is self.labels[node][label.follows]:
                     cuts.append((label, spans[self.sides.find((node, at))]))
         return plan
 
     def is_free(self, strand: _Strand, busy: set[Node], taken: set[tuple[Node, int]]) -> bool:
-        leading = [node for node, at in strand.labels if self.labels[node][at].leader is None]
+        leading = [node for node, at in strand.labels if self.labels[node][at].follows is None]
         return len(set(leading)) == len(leading) and not any(
             node in busy
             or (node, id(self.labels[node][at])) in taken
@@ -148,11 +148,13 @@ class Planner:
         if any(0 in own for own in sizes.values()):
             return None
         followers = {
-            self.sides.find((node, at)) for node, at in strand.labels if self.labels[node][at].leader is not None
+            self.sides.find((node, at)) for node, at in strand.labels if self.labels[node][at].follows is not None
         }
         fine = math.gcd(*(count for side, count in units.items() if side not in followers)) or coarse
         is_one_to_many = all(count == coarse for side, count in units.items() if side in followers) and followers
-        leaders = {self.sides.find((node, 0)) for node, at in strand.labels if self.labels[node][at].leader is not None}
+        leaders = {
+            self.sides.find((node, 0)) for node, at in strand.labels if self.labels[node][at].follows is not None
+        }
         inner = fine // coarse if is_one_to_many and leaders.isdisjoint(followers) else 1
         if coarse * inner < 2:
             return None
@@ -164,12 +166,12 @@ class Planner:
         needs_whole: dict[Value, set[int]] = {value: set() for value in self.graph.outputs}
         for node in self.graph.nodes:
             for index, value in enumerate(node.inputs):
-                if value is not None and node.op.name != "Shape":
+                if value is not None and not node.traits.reads_only_shape:
                     cut_along = {label.inputs[index] for label in self.labels[node] if index in label.inputs}
                     needs_whole[value] = needs_whole.get(value, cut_along) & cut_along
         for node in self.graph.nodes:
             weight, work = None, 0
-            if node.op.name in MATMULS and self.labels[node] and (weight := self.weight_operand(node)) is not None:
+            if node.traits.matmul and self.labels[node] and (weight := self.weight_operand(node)) is not None:
                 depth = shape(node.inputs[1])[self.labels[node][-1].inputs[1]]
                 work = elements(node.outputs[0]) * (int(depth) if dims.is_static(depth) else _NOMINAL_SIZE)
                 widths += (
@@ -183,7 +185,7 @@ class Planner:
                 strand = self.strand((node, at))
                 strand.gain += work * (weight in label.inputs)
                 strand.traffic += 2 * elements(node.outputs[0]) if label.reduction else 0  # twice a gather's
-                for index, dim in label.outputs.items() if node.op.name != "Const" else ():
+                for index, dim in label.outputs.items() if not node.is_constant else ():
                     value = node.outputs[index]
                     if dim not in needs_whole.get(value, {dim}) or self.hints.get(value, dim) != dim:
                         strand.traffic += elements(value)
@@ -199,14 +201,16 @@ class Planner:
         source = node.operands[1].node
         while source.op.name in ("Cast", "Transpose", "Identity"):
             source = source.operands[0].node
-        return 1 if source.op.name == "Data" else None
+        return 1 if source.is_input else None
 
     def embedding_tables(self) -> set[Value]:
         """Those worth an all-reduce: the vocabulary's, which is tied or else the largest, and any that is large."""
         nodes = self.graph.nodes
         tables = [n.operands[0] for n in nodes if n.op.name == "GatherV2" and n.operands[0].node in self.constant]
         tables = [table for table in tables if len(shape(table)) == 2 and table.type.is_static]
-        multiplied = {value for node in nodes if node.op.name in (*MATMULS, "Transpose") for value in node.operands}
+        multiplied = {
+            value for node in nodes if node.traits.matmul or node.op is ops.Transpose for value in node.operands
+        }
         vocabulary = sorted(tables, key=lambda table: (table in multiplied, elements(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
 
@@ -219,11 +223,11 @@ def _shares(groups: int, inner: int, ranks: int) -> Spans:
         return [range(at * size + min(at, extra), (at + 1) * size + min(at + 1, extra)) for at in range(hands)]
 
     if groups >= ranks:
-        return tuple(Span(Fraction(own.start, groups), Fraction(own.stop, groups)) for own in deal(groups, ranks))
+        return tuple(Interval(Fraction(own.start, groups), Fraction(own.stop, groups)) for own in deal(groups, ranks))
     return tuple(
-        Span((group + part.start) / groups, (group + part.stop) / groups)
+        Interval((group + part.start) / groups, (group + part.stop) / groups)
         for group, team in enumerate(deal(ranks, groups))
-        for part in (_shares(inner, 1, len(team)) if inner > 1 else [Span(Fraction(0), Fraction(1))] * len(team))
+        for part in (_shares(inner, 1, len(team)) if inner > 1 else [Interval(Fraction(0), Fraction(1))] * len(team))
     )
 
 

@@ -18,7 +18,7 @@ def describe(graph: Graph, writers: Sequence[RankWriter]) -> str:
     weights = [
         (node.name, node.type, _split(node, first.layouts[node.outputs[0]], first))
         for node in graph.nodes
-        if node.op.name in ("Const", "Variable") and node.type.known is None and node.type.shape
+        if (node.is_constant or node.is_variable) and node.type.known is None and node.type.shape
     ]
     collectives = [
         (node.name, node.operands[0].type, _size(node.operands[0].type), first.reasons[node.name])

@@ -1,129 +1,124 @@
 """Taking fused projections apart.
 
-Each rank needs its heads of each of Q, K and V, which no single cut of a fused weight gives. So where a product
-with a weight is only ever sliced, each slice becomes a product of its own.
+Each rank needs its heads of each of Q, K and V, which no single split of a fused weight gives. So where a product with
+a weight is only ever sliced, each slice becomes a product of its own.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder import Replay, TensorHolder
-from graphsdk.ir import Node, Value, dims
-from graphsdk.ir.graph import Graph
-from graphsdk.ops.indexing import slice_key
-from graphsdk.ops.linalg import MATMULS
-from graphsdk.transforms.optimize.basic import rewrite
-from graphsdk.transforms.shard.labels import Label, labels_of, shape, whole_dimensions
-from graphsdk.transforms.shard.local import Span, localize, slice_of
+from graphsdk.builder import Replay, TensorHolder, node_of, rewrite, value_of
+from graphsdk.ir import Graph, Node, Value, dims
+from graphsdk.ops.rules.labels import Interval
+from graphsdk.transforms.shard.labels import NodeLabel, labels_of, shape
+from graphsdk.transforms.shard.local import add_part, slice_of
 
 _MAX_DISTANCE = 8  # nodes between the product and its slices
 
+Readers = Mapping[Value, list[Node | None]]  # None stands for a use that needs the value whole
 
-def unfuse(graph: Graph, constant: set[Node], pinned: set[Value]) -> Graph:
-    users: dict[Value, list[Node | None]] = {value: [None] for value in (*graph.outputs, *pinned)}
+
+class _Slices(NamedTuple):
+    """What a node takes of a value: an interval of one dimension for each of its outputs."""
+
+    value: Value
+    dim: int
+    intervals: list[Interval]
+
+
+def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
+    """Return the graph with a product for each slice of a fused one. `constant` are the nodes that hold weights."""
+    readers: dict[Value, list[Node | None]] = {value: [None] for value in (*graph.outputs, *hinted)}
     for node in graph.nodes:
-        for value in node.operands if node.op.name != "Shape" else ():
-            users.setdefault(value, []).append(node)
-    chosen: dict[Node, tuple[Value, int, list[Span]]] = {}
-    for value, nodes in users.items():
-        slicings = {node: slicing for node in nodes if node and (slicing := _slicing(node, value))}
-        cut = {dim for dim, _ in slicings.values()}
-        spans = [span for _, own in slicings.values() for span in own]
-        is_only_sliced = len(slicings) == len(nodes) and len(cut) == 1 and len(spans) > 1
-        if is_only_sliced and _reaches_weight(value, cut.pop(), spans, users, constant, pinned):
-            chosen |= {node: (value, *slicing) for node, slicing in slicings.items()}
+        if not node.traits.reads_only_shape:
+            for value in node.operands:
+                readers.setdefault(value, []).append(node)
+
+    chosen: dict[Node, _Slices] = {}
+    for value, nodes in readers.items():
+        slices = {node: own for node in nodes if node and (own := _slices_of(node, value))}
+        sliced_dims = {own.dim for own in slices.values()}
+        intervals = [interval for own in slices.values() for interval in own.intervals]
+        is_only_sliced = len(slices) == len(nodes) and len(sliced_dims) == 1 and len(intervals) > 1
+        if is_only_sliced and _comes_from_weight(value, sliced_dims.pop(), intervals, readers, constant, hinted):
+            chosen |= slices
 
     def take_apart(replay: Replay, node: Node) -> None:
-        value, dim, spans = chosen[node]
-        pieces = [_piece(replay, value, dim, span, _MAX_DISTANCE) for span in spans]
+        value, dim, intervals = chosen[node]
+        pieces = [_compute_piece(replay, value, dim, interval, _MAX_DISTANCE) for interval in intervals]
         if len(shape(node.outputs[0])) < len(shape(value)):
             pieces = [ops.Squeeze(pieces[0], axis=[dim])]
-        # In fixed point, a sum takes a Mul's products unrounded, but not a slice of them.
-        pieces = [ops.Identity(piece) if piece._node.op.name in ("Mul", "Pow") else piece for piece in pieces]
-        replay.replace(node, [piece._value for piece in pieces])
+        # In fixed point, a sum takes a Mul's products unrounded, but not a slice of them. That must stay so.
+        pieces = [ops.Identity(piece) if node_of(piece).op in (ops.Mul, ops.Pow) else piece for piece in pieces]
+        replay.replace(node, pieces)
 
     return rewrite(graph, chosen, take_apart)
 
 
-def _slicing(node: Node, value: Value) -> tuple[int, list[Span]] | None:
-    """The dimension and the parts, if the node does nothing but take fixed runs of one dimension."""
-    source, op = shape(value), node.op.name
-    if op not in ("Split", "SplitV", "Slice", "StridedSlice") or value != node.inputs[op == "Split"] or not source:
+def _slices_of(node: Node, value: Value) -> _Slices | None:
+    """Return what the node takes of the value, if it does nothing but take fixed ranges of one dimension."""
+    rule = node.op.rules.slicing
+    if rule is None or node.input("x") != value or not shape(value):
         return None
-    if not all(other.type.ints is not None for other in node.operands if other != value):
+    if any(other.type.ints is None for other in node.operands if other != value):
         return None
-    if op in ("Split", "SplitV"):
-        cut = [(node.operands[0 if op == "Split" else 2].type.ints or (0,))[0] % len(source)]
-    else:
-        cut = [dim for dim in range(len(source)) if dim not in whole_dimensions(node)]
-    if len(cut) != 1 or not dims.is_static(source[cut[0]]) or not source[cut[0]]:
+    slicing = rule(node.op.by_port([own and own.type for own in node.inputs]), node.attrs, y=node.type, node=node)
+    if slicing is None:
         return None
-    runs = list(_runs(node, cut[0], int(source[cut[0]])))
-    if not runs or not all(len(run) and run.step == 1 for run in runs):
+    dim, ranges = slicing
+    if not all(len(part) > 0 and part.step == 1 for part in ranges):
         return None
-    return cut[0], [
-        Span(Fraction(run.start, int(source[cut[0]])), Fraction(run.stop, int(source[cut[0]]))) for run in runs
-    ]
+    size = value.type.sizes[dim]
+    return _Slices(value, dim, [Interval(Fraction(part.start, size), Fraction(part.stop, size)) for part in ranges])
 
 
-def _runs(node: Node, dim: int, size: int) -> Iterator[range]:
-    numbers = [value.type.ints or () for value in node.operands[1:]]
-    if node.op.name == "StridedSlice":
-        key = slice_key(len(shape(node.inputs[0])), *numbers, **node.attrs)
-        if None not in key:
-            item: Any = key[dim]
-            yield range(size)[item] if isinstance(item, slice) else range(item % size, item % size + 1)
-        return
-    start = numbers[0][dim] if node.op.name == "Slice" else 0
-    for type in node.types:
-        yield range(start, start := start + type.sizes[dim])
-
-
-def _label(value: Value, dim: int, spans: list[Span]) -> Label | None:
-    """The producer's label through this dimension, if these spans cut none of its units."""
-    for label in labels_of(value.node) if len(value.node.types) == 1 and not value.node.effect else ():
-        fits = dims.is_static(label.units) and all(
-            (end * int(label.units)).denominator == 1 for s in spans for end in s
-        )
-        if label.outputs.get(0) == dim and fits and "num_heads" not in value.node.attrs:
-            return label
+def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> NodeLabel | None:
+    """Return the label of the value's node through this dimension, if the intervals cut none of its units."""
+    if len(value.node.types) != 1 or value.node.effect:
+        return None
+    for label in labels_of(value.node):
+        if label.outputs.get(0) == dim and dims.is_static(label.units) and not label.declared.counts:
+            bounds = (bound for interval in intervals for bound in interval)
+            if all((bound * int(label.units)).denominator == 1 for bound in bounds):
+                return label
     return None
 
 
-def _reaches_weight(
-    value: Value,
-    dim: int,
-    spans: list[Span],
-    users: Mapping[Value, list[Node | None]],
-    constant: set[Node],
-    pinned: set[Value],
+def _comes_from_weight(
+    value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], hinted: set[Value]
 ) -> bool:
+    """Whether the dimension leads back, through values that nothing else reads, to the weight of a product."""
     for _ in range(_MAX_DISTANCE):
-        if (label := _label(value, dim, spans)) is None:
+        label = _label_through(value, dim, intervals)
+        if label is None:
             return False
-        inputs = {value.node.inputs[index]: at for index, at in label.inputs.items()}
-        varying = [other for other in inputs if other and other.node not in constant]
-        if value.node.op.name in MATMULS:
-            return not varying and pinned.isdisjoint(inputs)
-        if len(varying) != 1 or len(users[varying[0]]) != 1:
+        input_dims = {value.node.inputs[index]: own for index, own in label.inputs.items()}
+        activations = [other for other in input_dims if other and other.node not in constant]
+        if value.node.traits.matmul:
+            return not activations and hinted.isdisjoint(input_dims)
+        if len(activations) != 1 or len(readers[activations[0]]) != 1:
             return False
-        value, dim = varying[0], inputs[varying[0]]
+        value = activations[0]
+        dim = input_dims[value]
     return False
 
 
-def _piece(replay: Replay, value: Value, dim: int, span: Span, reach: int) -> TensorHolder:
-    node, builder = value.node, replay.builder
-    if node.op.name == "Const":
-        start, stop = span.bounds(shape(value)[dim])
-        name = builder._fresh_name(f"{node.name}[{start}:{stop}]")
-        return builder.create_const(node.attrs["value"].part(dim, start, stop), name=name)
-    if not reach or not node.inputs or (label := _label(value, dim, [span])) is None:
-        return slice_of(replay.tensor(replay.values[value]), dim, span)
+def _compute_piece(replay: Replay, value: Value, dim: int, interval: Interval, reach: int) -> TensorHolder:
+    """Add the nodes that compute only an interval of the value, going back through at most `reach` nodes."""
+    node = value.node
+    if node.is_constant:
+        start, stop = interval.bounds(shape(value)[dim])
+        name = replay.draft.fresh_name(f"{node.name}[{start}:{stop}]")
+        return replay.draft.constant(node.attrs["value"].part(dim, start, stop), name=name)
+    label = _label_through(value, dim, [interval]) if reach and node.inputs else None
+    if label is None:
+        return slice_of(replay.tensor_for(value), dim, interval)
     inputs = list(replay.inputs(node))
-    for index, at in label.inputs.items():
+    remaining = reach if node.traits.matmul else reach - 1
+    for index, input_dim in label.inputs.items():
         operand = node.inputs[index]
         assert operand is not None
-        inputs[index] = _piece(replay, operand, at, span, reach - (node.op.name not in MATMULS))._value
-    return localize(replay, replay.add_like, node, inputs, [(label, span)])[0]
+        inputs[index] = value_of(_compute_piece(replay, operand, input_dim, interval, remaining))
+    return add_part(replay, replay.add_like, node, inputs, [(label, interval)])[0]

@@ -11,6 +11,7 @@ from support import WORLD, feed_of, graph_of
 
 import graphsdk as gs
 from graphsdk import ops
+from graphsdk.builder import draft_of
 from graphsdk.runtime.engines.kernels import integers
 
 LARGEST = 2**31 - 1
@@ -56,7 +57,7 @@ def test_floats_round_to_even_as_feeds_constants_and_variables():
     raw = [0.5, 1.5, 2.5, -0.5, -1.5, 2.5001, LARGEST + 0.25]
 
     def function(x):
-        return [x, x._builder.create_const(np.array(raw) / 2**24), x._builder.create_variable(np.array(raw) / 2**24)]
+        return [x, draft_of(x).constant(np.array(raw) / 2**24), draft_of(x).variable(np.array(raw) / 2**24)]
 
     results, report = raw_results(function, [raw])
     assert ([got.tolist() for got in results], len(report)) == ([[0, 2, 2, 0, -2, 3, LARGEST]] * 3, 0)

@@ -1,6 +1,7 @@
 """`gs.fixed_point` on whole graphs: operators, reports, training, and the same bits on any number of ranks."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -12,28 +13,20 @@ from support import DATA, WORLD, assert_same_bits, feed_of, graph_of, is_float, 
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
+from graphsdk.builder import draft_of
 from graphsdk.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-REFUSED = {
-    "Div",
-    "RealDiv",
-    "Pow",
-    "Exp",
-    "Log",
-    "Sqrt",
-    "Sin",
-    "Cos",
-    "Erf",
-    "Gelu",
-    "GeluV2",
-    "Swish",
-    "Round",
-    "SoftmaxV2",
-}
-REFUSED |= {"RmsNorm", "AddRmsNorm", "LayerNorm", "RotaryMul", "DynamicQuant", "MoeGatingTopKSoftmax"}
-REFUSED |= {"GroupedMatmulFinalizeRouting", "SparseSoftmaxCrossEntropyWithLogits"}
+# docs/fixed-point.md promises these, so they may not come to be refused.
+CONVERTED = """
+    Add Sub Mul Neg Abs Relu Maximum Minimum Sigmoid Tanh Rsqrt Log Softplus Mish Identity StopGradient ZerosLike Cast
+    Equal NotEqual Less LessEqual Greater GreaterEqual Select SelectV2 MaskedFill Shape Fill BroadcastTo Reshape
+    Squeeze Unsqueeze Transpose ConcatV2 Split SplitV Slice StridedSlice GatherV2 GatherElements ScatterElements
+    Scatter UnsortedSegmentSum ReduceSum ReduceMean ReduceMax ReduceMin ArgMax ArgMaxV2 TopKV2 MatMul MatMulV2
+    BatchMatMul BatchMatMulV2 MseLoss
+"""
+REFUSED_SETTINGS = ("ScatterElements mul", "Log to a base")
 
 
 def assert_only_integers(graph):
@@ -46,15 +39,14 @@ def assert_only_integers(graph):
 def test_every_operator_follows_floats_or_is_refused_by_name(case):
     arrays = case.arrays(0, case.dtypes[0])
     graph, feeds = graph_of(case.function, arrays), feed_of(arrays)
-    refused = {
-        node.op.name for node in graph.nodes if node.types[0].dtype.numpy.kind == "f" or node.op.name == "DynamicQuant"
-    } & REFUSED
-    if (refused and case.name != "Div by another dtype") or case.name == "ScatterElements mul":
-        with pytest.raises(
-            gs.GraphError, match=rf"fixed_point: {min(refused, default='ScatterElements')}_0 \(.*no fixed-point form"
-        ):
-            gs.fixed_point(graph)
+    try:
+        gs.fixed_point(graph)
+    except gs.GraphError as error:
+        assert re.match(rf"fixed_point: {graph.outputs[0].node.name} \(.*no fixed-point form", str(error))
+        assert case.name in REFUSED_SETTINGS or graph.outputs[0].node.op.name not in CONVERTED.split()
+        assert case.name != "Div by another dtype"
         return
+    assert case.name not in REFUSED_SETTINGS
     expected = case.reference(*map(widened, arrays))
     shapes = [lambda i, a: a.shape, lambda i, a: None, lambda i, a: [f"n{size}" for size in a.shape]]
     for shape_of, engine in zip(shapes, ("onnxruntime", "torch", "torch"), strict=True):
@@ -108,7 +100,7 @@ def test_branches_and_integers_beside_floats():
 )
 def test_refusals(call, message):
     with pytest.raises(gs.GraphSDKError, match=message):
-        call(graph_of(lambda x: x + x._builder.create_variable(100.0, name="w"), [np.float32(0)]))
+        call(graph_of(lambda x: x + draft_of(x).variable(100.0, name="w"), [np.float32(0)]))
 
 
 def overflowing():
@@ -195,7 +187,7 @@ def test_an_adam_step_is_that_of_floats(options):
     var, m, v, grad = rng.uniform([[-1], [-1], [0.1], [-1]], 1, (4, 50))
 
     def step(grad):
-        state = [grad._builder.create_variable(x) for x in (var, m, v)]
+        state = [draft_of(grad).variable(x) for x in (var, m, v)]
         if "maximize" in options:
             return ops.ApplyAdamW(*state, 0.5, 0.9, 0.1, 0.3, 0.8, 0.99, 0.2, grad, **options)
         return ops.ApplyAdam(*state, 0.5, 0.9, 0.1, 0.8, 0.99, 0.2, grad, **options)

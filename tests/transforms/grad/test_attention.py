@@ -82,7 +82,7 @@ def test_matches_autograd_in_every_combination(seed, is_named):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_blocks, "_BLOCK_ROWS", 3)
         patch.setattr(attention_blocks, "_BLOCK_ELEMENTS", 50)
-        for form in (graph, decompose(graph, ())):
+        for form in (graph, decompose(graph, lambda node: True)):
             for got, want in zip(gs.simulate(form, feed_of(problem.arrays))[0], problem.by_torch(), strict=True):
                 assert_close(got, want, 100)
 

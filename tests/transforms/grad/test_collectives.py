@@ -8,6 +8,7 @@ from support import WORLD, assert_close, feed_of, gradients_of, graph_of
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
+from graphsdk.builder import draft_of
 
 each_size = pytest.mark.parametrize("size", [2, 3])
 pytestmark = pytest.mark.filterwarnings("error::graphsdk.CheckWarning")
@@ -226,7 +227,7 @@ def test_sharding_random_graphs_with_gradients(seed):
 @pytest.mark.parametrize("hints", [None, {"x0": 0}], ids=["tp", "dp"])
 def test_sharding_a_graph_with_gradients(world, size, hints):
     def build(x, target):
-        weights = [x._builder.create_const(array) for array in MLP[1:4]]
+        weights = [draft_of(x).constant(array) for array in MLP[1:4]]
         return gs.grad(mlp(x, *weights, target), [x, *weights, target])
 
     arrays = [MLP[0], MLP[4]]

@@ -20,9 +20,6 @@ from support import (
 import graphsdk as gs
 from graphsdk import DataType, ops
 from graphsdk.ir import REGISTRY, Effect
-from graphsdk.ops import fixed as fixed_ops
-from graphsdk.transforms.decompose import DECOMPOSITIONS
-from graphsdk.transforms.grad.rules import FLAT, REFUSED, RULES
 
 
 def rms_norm(x, gamma, epsilon=1e-6):
@@ -150,8 +147,22 @@ MORE = [
     Case("If taken", branching, lambda _, x, w: torch.tanh(x * w), [fixed(1), (2, 3), (3,)]),
     Case("If not taken", branching, lambda _, x, w: x.exp(), [fixed(0), (2, 3), (3,)]),
 ]
-DIFFERENTIABLE = [case._replace(reference=IN_TORCH[case.name]) for case in CASES if case.name in IN_TORCH] + MORE
+
+
+def is_smooth_in_float64(case):
+    """Whether finite differences can check the gradient of a row of op_cases.py."""
+    if np.float64 not in case.dtypes:
+        return False
+    graph = graph_of(case.function, case.arrays(0, np.float64))
+    is_blocked = any(node.traits.no_gradient or not node.traits.passes_gradient for node in graph.nodes)
+    return not is_blocked and graph.outputs[0].type.dtype is DataType.DT_DOUBLE
+
+
+WITH_AUTOGRAD = [case._replace(reference=IN_TORCH[case.name]) for case in CASES if case.name in IN_TORCH] + MORE
+# Any other row is checked without torch, so that a new operator needs no entry in this file.
+DIFFERENTIABLE = WITH_AUTOGRAD + [case for case in CASES if case.name not in IN_TORCH and is_smooth_in_float64(case)]
 each_case = pytest.mark.parametrize("case", DIFFERENTIABLE, ids=lambda case: case.name)
+each_case_with_autograd = pytest.mark.parametrize("case", WITH_AUTOGRAD, ids=lambda case: case.name)
 
 
 def by_autograd(function, arrays):
@@ -163,22 +174,29 @@ def by_autograd(function, arrays):
     return [dx.numpy() for dx in torch.autograd.grad(loss, wanted, materialize_grads=True)]
 
 
-def test_every_operator_has_a_gradient_that_is_tested_or_says_why_not():
-    sources = {name for name, op in REGISTRY.items() if not op.ports} - set(RULES)
-    integer_only = {name for name in vars(fixed_ops) if name in REGISTRY}
-    assert set(REGISTRY) == sources | integer_only | set(RULES) | set(DECOMPOSITIONS) | FLAT | set(REFUSED)
+def has_gradient(op):
+    return (op.rules.gradient or op.rules.decomposition) and not isinstance(op.traits.no_gradient, str)
+
+
+def test_every_operator_has_a_gradient_or_says_why_not():
+    for op in REGISTRY.values():
+        is_source_or_if = not op.ports or op is ops.If
+        assert has_gradient(op) or op.traits.no_gradient or not op.traits.passes_gradient or is_source_or_if, (
+            f"give {op.name} a gradient rule or a decomposition, or one of the traits stops_gradient, zero_gradient "
+            "and no_gradient"
+        )
+
+
+def test_every_gradient_is_tested():
     graphs = [graph_of(gradients_of(case.function), case.arrays(0, np.float64)) for case in DIFFERENTIABLE]
     tested = {node.op.name for graph in graphs for node in graph.walk()}
     in_other_files = {"PromptFlashAttention", "IncreFlashAttention", "AttentionWithDropout", "AttentionGrad"}
-    in_other_files |= {
-        "ApplyDropout",
-        "SumToShape",
-        *(name for name, op in REGISTRY.items() if op.effect is not Effect.NONE),
-    }
-    assert (set(RULES) | set(DECOMPOSITIONS)) - set(REFUSED) - tested - in_other_files == set()
+    in_other_files |= {"ApplyDropout", "SumToShape"}
+    expected = {name for name, op in REGISTRY.items() if has_gradient(op) and op.effect is Effect.NONE}
+    assert expected - tested - in_other_files == set(), "give these a row in op_cases.py that takes float64"
 
 
-@each_case
+@each_case_with_autograd
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
 def test_matches_autograd(case, engine):
     scales = {"float64": 100, "float32": 10, "float16": 40}
@@ -198,7 +216,7 @@ def test_matches_finite_differences(case, order):
     assert exact == pytest.approx(estimate, rel=1e-5, abs=1e-6)
 
 
-@each_case
+@each_case_with_autograd
 @pytest.mark.parametrize("sizes", ["named", "unknown", "unknown rank"])
 def test_with_open_shapes(case, sizes):
     arrays = case.arrays(2, np.float64)

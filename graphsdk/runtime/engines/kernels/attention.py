@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node
-from graphsdk.ops.attention import SOFT_MASK_WEIGHT, causal_mask, is_present, window
+from graphsdk.ops.attention import CachedAttention
+from graphsdk.ops.rules.attention_types import SOFT_MASK_WEIGHT, causal_mask, is_present, window
 from graphsdk.runtime.engines.kernels.indexing import check_fits
 from graphsdk.runtime.engines.kernels.registry import IN_PLACE_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.engines.tensors import TORCH
@@ -62,7 +64,7 @@ def read_mask(node: Node) -> tuple[int, Callable[[Tensor], Tensor | None]]:
         return 1, lambda _: None  # With no mask there is no window either.
     if (mode := node.attrs["sparse_mode"]) < 2:
         return mode, lambda mask: mask[None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
-    is_constant, needs_check = value.node.op.name == "Const", True
+    is_constant, needs_check = value.node.is_constant, True
 
     def check(mask: Tensor) -> None:
         nonlocal needs_check
@@ -170,7 +172,7 @@ def finish(node: Node, out: Tensor, scale: Tensor | None, offset: Tensor | None)
     return out.to(TORCH[node.type.dtype], memory_format=torch.contiguous_format).reshape(node.type.sizes)
 
 
-@kernel("PromptFlashAttention")
+@kernel(ops.PromptFlashAttention)
 def prompt_attention(node: Node) -> Kernel:
     layout, heads = node.attrs["input_layout"], node.attrs["num_heads"]
     counts = (heads, *[node.attrs["num_key_value_heads"] or heads] * 2)
@@ -193,7 +195,7 @@ def prompt_attention(node: Node) -> Kernel:
     return run
 
 
-@kernel("IncreFlashAttention")
+@kernel(ops.IncreFlashAttention)
 def incremental_attention(node: Node) -> Kernel:
     layout, heads, scale = node.attrs["input_layout"], node.attrs["num_heads"], node.attrs["scale_value"]
     kv_heads, wide = node.attrs["num_key_value_heads"] or heads, working_dtype(node.operands[0].type.dtype)
@@ -222,7 +224,7 @@ def incremental_attention(node: Node) -> Kernel:
     return run
 
 
-@kernel("CachedAttention", into=IN_PLACE_KERNELS)
+@IN_PLACE_KERNELS.register(CachedAttention)
 def cached_attention_in_place(node: Node) -> Kernel:
     (batch, count, heads, size), (_, kv_heads, capacity, _) = node.type.sizes, node.types[1].sizes
     scale, result, wide = node.attrs["scale_value"], TORCH[node.type.dtype], working_dtype(node.type.dtype)
@@ -244,7 +246,7 @@ def cached_attention_in_place(node: Node) -> Kernel:
     return run
 
 
-@kernel("CachedAttention")
+@kernel(CachedAttention)
 def cached_attention(node: Node) -> Kernel:
     run = cached_attention_in_place(node)
     return lambda q, k, v, keys, values, position: run(q, k, v, keys.clone(), values.clone(), position)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from graphsdk.ir import Node
-from graphsdk.ops.attention import window
+from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
+from graphsdk.ops.rules.attention_types import window
+from graphsdk.runtime.engines import torch_internals
 from graphsdk.runtime.engines.kernels.attention import finish, heads_first, read_mask, score_bias
 from graphsdk.runtime.engines.kernels.dropout import factors
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel, working_dtype
@@ -68,7 +70,7 @@ class _Blocks:
         return result
 
 
-@kernel("AttentionWithDropout")
+@kernel(AttentionWithDropout)
 def attention_with_dropout(node: Node) -> Kernel:
     blocks = _Blocks(node)
 
@@ -83,7 +85,7 @@ def attention_with_dropout(node: Node) -> Kernel:
     return run
 
 
-@kernel("AttentionGrad")
+@kernel(AttentionGrad)
 def attention_grad(node: Node) -> Kernel:
     blocks = _Blocks(node)
 
@@ -96,7 +98,7 @@ def attention_grad(node: Node) -> Kernel:
             if kept is not None:
                 dweights.mul_(kept)
             dv[seen].add_((weights if kept is None else kept.mul_(weights)).mT @ dy[own])
-            dscores = torch._softmax_backward_data(dweights, weights, -1, blocks.wide)
+            dscores = torch_internals.softmax_backward(dweights, weights)
             dq[own] = dscores @ k[seen]
             dk[seen].add_(dscores.mT @ q[own])
         del q, k, v, dy

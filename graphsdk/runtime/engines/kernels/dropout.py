@@ -4,12 +4,13 @@ import numpy as np
 import torch
 
 from graphsdk.ir import Node
+from graphsdk.ops.dropout import ApplyDropout, DropoutMask
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel, working_dtype
 
 _LEVELS = 1 << 16  # Each element takes 16 random bits.
 
 
-@kernel("DropoutMask")
+@kernel(DropoutMask)
 def dropout_mask(node: Node) -> Kernel:
     sizes, stream = node.type.sizes, node.attrs["stream"]
     count, threshold = math.prod(sizes), min(round(node.attrs["p"] * _LEVELS), _LEVELS - 1)
@@ -28,7 +29,7 @@ def factors(keep: Tensor, p: float, dtype: torch.dtype) -> Tensor:
     return keep.view(torch.uint8).to(dtype).mul_(1 / (1 - p))
 
 
-@kernel("ApplyDropout")
+@kernel(ApplyDropout)
 def apply_dropout(node: Node) -> Kernel:
     p, wide = node.attrs["p"], working_dtype(node.type.dtype)
     return lambda x, keep: factors(keep, p, wide).mul_(x).to(x.dtype)

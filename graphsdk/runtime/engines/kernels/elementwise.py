@@ -5,11 +5,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.ir import Node, dtypes
+from graphsdk.ir import Node, OpDef, dtypes
 from graphsdk.ir.dtypes import DataType
-from graphsdk.ops.elementwise import is_natural, log_of_base
-from graphsdk.ops.fused import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR, activation_of
+from graphsdk.ops.activations import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR, GeluGrad
+from graphsdk.ops.functions import is_natural, log_of_base
+from graphsdk.ops.linalg import activation_of
 from graphsdk.runtime.engines.kernels.packed import unpacked
 from graphsdk.runtime.engines.kernels.registry import (
     SIGNED_TWIN,
@@ -42,39 +44,39 @@ def gelu_erf(x: Tensor) -> Tensor:
     return torch.where(x > GELU_FLAT_BEYOND, x, y)  # torch gives NaN for infinity, and overflows near it.
 
 
-_UNARY: dict[str, Kernel] = {
-    "Identity": identity,
-    "StopGradient": identity,
-    "ZerosLike": torch.zeros_like,
-    "LogicalNot": torch.logical_not,
-    "Neg": torch.neg,
-    "Abs": torch.abs,
-    "Relu": torch.relu,
-    "Sqrt": torch.sqrt,
-    "Sin": torch.sin,
-    "Cos": torch.cos,
-    "Tanh": torch.tanh,
-    "Sigmoid": torch.sigmoid,
+_UNARY: dict[OpDef, Kernel] = {
+    ops.Identity: identity,
+    ops.StopGradient: identity,
+    ops.ZerosLike: torch.zeros_like,
+    ops.LogicalNot: torch.logical_not,
+    ops.Neg: torch.neg,
+    ops.Abs: torch.abs,
+    ops.Relu: torch.relu,
+    ops.Sqrt: torch.sqrt,
+    ops.Sin: torch.sin,
+    ops.Cos: torch.cos,
+    ops.Tanh: torch.tanh,
+    ops.Sigmoid: torch.sigmoid,
 }
-_NATURAL: dict[str, Kernel] = {"Exp": torch.exp, "Log": torch.log}
-_WRAPPING: dict[str, Kernel] = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul}
-_ORDERED: dict[str, Kernel] = {
-    "Maximum": torch.maximum,
-    "Minimum": torch.minimum,
-    "Equal": torch.eq,
-    "NotEqual": torch.ne,
-    "Less": torch.lt,
-    "LessEqual": torch.le,
-    "Greater": torch.gt,
-    "GreaterEqual": torch.ge,
-    "LogicalAnd": torch.logical_and,
-    "LogicalOr": torch.logical_or,
+_NATURAL: dict[OpDef, Kernel] = {ops.Exp: torch.exp, ops.Log: torch.log}
+_WRAPPING: dict[OpDef, Kernel] = {ops.Add: torch.add, ops.Sub: torch.sub, ops.Mul: torch.mul}
+_ORDERED: dict[OpDef, Kernel] = {
+    ops.Maximum: torch.maximum,
+    ops.Minimum: torch.minimum,
+    ops.Equal: torch.eq,
+    ops.NotEqual: torch.ne,
+    ops.Less: torch.lt,
+    ops.LessEqual: torch.le,
+    ops.Greater: torch.gt,
+    ops.GreaterEqual: torch.ge,
+    ops.LogicalAnd: torch.logical_and,
+    ops.LogicalOr: torch.logical_or,
 }
 
 
 @kernel(*_UNARY)
 def unary(node: Node) -> Kernel:
-    return identity if node.op.name in ("Abs", "Relu") and node.type.dtype in dtypes.UNSIGNED else _UNARY[node.op.name]
+    return identity if node.op.name in ("Abs", "Relu") and node.type.dtype in dtypes.UNSIGNED else _UNARY[node.op]
 
 
 def _rounded_once(function: Kernel, dtype: DataType) -> Kernel:
@@ -86,24 +88,24 @@ def _rounded_once(function: Kernel, dtype: DataType) -> Kernel:
 @kernel(*_NATURAL)
 def exp_or_log(node: Node) -> Kernel:
     if is_natural(node.attrs):
-        return _NATURAL[node.op.name]
+        return _NATURAL[node.op]
     scale, shift, log_base = node.attrs["scale"], node.attrs["shift"], log_of_base(node.attrs)
     if node.op.name == "Exp":
         return _rounded_once(lambda x: torch.exp((x * scale + shift) * log_base), node.type.dtype)
     return _rounded_once(lambda x: torch.log(x * scale + shift) / log_base, node.type.dtype)
 
 
-@kernel("Rsqrt", "Erf")
+@kernel(ops.Rsqrt, ops.Erf)
 def inexact_in_halves(node: Node) -> Kernel:
     return _rounded_once(torch.rsqrt if node.op.name == "Rsqrt" else torch.erf, node.type.dtype)
 
 
-@kernel("Gelu", "GeluV2")
+@kernel(ops.Gelu, ops.GeluV2)
 def gelu(node: Node) -> Kernel:
     return _rounded_once(gelu_tanh if activation_of(node) == "gelu_tanh" else gelu_erf, node.type.dtype)
 
 
-@kernel("GeluGrad")
+@kernel(GeluGrad)
 def gelu_grad(node: Node) -> Kernel:
     def run(dy: Tensor, x: Tensor) -> Any:
         # Without the clamps, an overflow far from 0 would meet a zero and give NaN.
@@ -116,13 +118,13 @@ def gelu_grad(node: Node) -> Kernel:
     return _rounded_once(run, node.type.dtype)
 
 
-@kernel("Swish")
+@kernel(ops.Swish)
 def swish(node: Node) -> Kernel:
     scale = node.attrs["scale"]
     return F.silu if scale == 1 else _rounded_once(lambda x: x * torch.sigmoid(x * scale), node.type.dtype)
 
 
-@kernel("Round")
+@kernel(ops.Round)
 def round_(node: Node) -> Kernel:
     decimals, dtype = node.attrs["decimals"], TORCH[node.type.dtype]
 
@@ -143,7 +145,7 @@ def round_(node: Node) -> Kernel:
     return run
 
 
-@kernel("Cast")
+@kernel(ops.Cast)
 def cast(node: Node) -> Kernel:
     source, dtype = node.operands[0].type.dtype, TORCH[node.type.dtype]
     return (lambda x: unpacked(x, source).to(dtype)) if source in dtypes.BLOCKS else lambda x: x.to(dtype)
@@ -167,20 +169,20 @@ def _promoted(node: Node, function: Kernel) -> Kernel:
 def arithmetic(node: Node) -> Kernel:
     if node.op.name == "Sub" and node.type.dtype is dtypes.BOOL:
         return torch.logical_xor
-    return _promoted(node, with_unsigned(_WRAPPING[node.op.name], _common(node)))
+    return _promoted(node, with_unsigned(_WRAPPING[node.op], _common(node)))
 
 
 @kernel(*_ORDERED)
 def ordered(node: Node) -> Kernel:
     results = node.type.dtype is not dtypes.BOOL
-    return _promoted(node, with_unsigned(_ORDERED[node.op.name], _common(node), ordered=True, results=results))
+    return _promoted(node, with_unsigned(_ORDERED[node.op], _common(node), ordered=True, results=results))
 
 
 def _in_numpy(function: np.ufunc) -> Kernel:
     return lambda x1, x2: torch.from_numpy(np.asarray(function(x1.numpy(), x2.numpy())))
 
 
-@kernel("Div", "RealDiv")
+@kernel(ops.Div, ops.RealDiv)
 def divide(node: Node) -> Kernel:
     common = _common(node)
 
@@ -195,7 +197,7 @@ def divide(node: Node) -> Kernel:
     return _promoted(node, torch.div if common in dtypes.FLOATS else integers)
 
 
-@kernel("Pow")
+@kernel(ops.Pow)
 def power(node: Node) -> Kernel:
     def signed(x1: Tensor, x2: Tensor) -> Tensor:
         require(not (x2 < 0).any(), "an integer is raised to a negative power; Cast it to a float first")
@@ -209,24 +211,24 @@ def power(node: Node) -> Kernel:
 
 def overwriting(node: Node, index: int) -> Kernel:
     """The kernel of an element-wise node that may write into one of its inputs."""
-    if node.op.name in _NATURAL and not is_natural(node.attrs):
+    if node.op in _NATURAL and not is_natural(node.attrs):
         return exp_or_log(node)
-    function = {**_UNARY, **_NATURAL, **_WRAPPING, "Div": torch.div}[node.op.name]
+    function = {**_UNARY, **_NATURAL, **_WRAPPING, ops.Div: torch.div}[node.op]
     if index == 0:
         return getattr(Tensor, f"{function.__name__}_")  # type: ignore[no-any-return]
     return lambda x1, x2: function(x1, x2, out=x2)
 
 
-@kernel("Select", "SelectV2")
+@kernel(ops.Select, ops.SelectV2)
 def select(node: Node) -> Kernel:
     return _promoted(node, with_unsigned(torch.where, node.type.dtype))
 
 
-@kernel("MaskedFill")
+@kernel(ops.MaskedFill)
 def masked_fill(node: Node) -> Kernel:
     return lambda x, mask, value: torch.where(mask, value.to(x.dtype), x)
 
 
-@kernel("Assign")
+@kernel(ops.Assign)
 def assign(node: Node) -> Kernel:
     return lambda ref, value: value

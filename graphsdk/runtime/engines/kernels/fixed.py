@@ -8,9 +8,26 @@ import numpy as np
 import torch
 
 from graphsdk.errors import require
-from graphsdk.ir import Node
+from graphsdk.ir import Node, OpTable
 from graphsdk.ir.dtypes import Array
-from graphsdk.ops.fixed import LARGEST
+from graphsdk.ops.fixed import (
+    LARGEST,
+    FixedAdam,
+    FixedAdd,
+    FixedLog,
+    FixedMatMul,
+    FixedMul,
+    FixedRsqrt,
+    FixedSigmoid,
+    FixedSub,
+    FixedTanh,
+    FromFixed,
+    Narrow,
+    ToFixed,
+    WideMatMul,
+    WideMul,
+    Widen,
+)
 from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS
 from graphsdk.runtime.engines.kernels import integers
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
@@ -19,7 +36,8 @@ Tell = Callable[[Node, int, float], None]  # how many elements saturated, and th
 Saturate = Callable[[Array], Array]
 Maker = Callable[[Node, Saturate], Callable[..., Any]]
 
-_SATURATING: dict[str, Maker] = {}
+SATURATING_KERNELS: OpTable[Maker] = OpTable("kernel that saturates")
+_saturating = SATURATING_KERNELS.register
 
 
 def saturating_kernel(node: Node, tell: Tell) -> Kernel:
@@ -29,21 +47,13 @@ def saturating_kernel(node: Node, tell: Tell) -> Kernel:
             x = np.clip(x, -LARGEST, LARGEST)
         return x
 
-    compute = _SATURATING[node.op.name](node, saturate)
+    compute = SATURATING_KERNELS[node.op](node, saturate)
 
     def run(*inputs: Tensor | None) -> Any:
         results = compute(*inputs)
         return list(map(_fixed, results)) if isinstance(results, list) else _fixed(saturate(results))
 
     return run
-
-
-def _saturating(*op_names: str) -> Callable[[Maker], Maker]:
-    def register(maker: Maker) -> Maker:
-        _SATURATING.update(dict.fromkeys(op_names, maker))
-        return maker
-
-    return register
 
 
 def _long(x: Tensor) -> Array:
@@ -66,7 +76,7 @@ def _format(node: Node) -> tuple[int, str]:
     return node.attrs["frac_bits"], node.attrs["rounding"]
 
 
-@_saturating("ToFixed")
+@_saturating(ToFixed)
 def to_fixed(node: Node, _: Saturate) -> Kernel:
     def run(x: Tensor) -> Array:
         values = (x.double() * 2.0 ** node.attrs["frac_bits"]).numpy()
@@ -76,28 +86,28 @@ def to_fixed(node: Node, _: Saturate) -> Kernel:
     return run
 
 
-@kernel("FromFixed")
+@kernel(FromFixed)
 def from_fixed(node: Node) -> Kernel:
     return lambda x: x.double().mul_(2.0 ** -node.attrs["frac_bits"])
 
 
-@_saturating("FixedAdd", "FixedSub")
+@_saturating(FixedAdd, FixedSub)
 def add(node: Node, _: Saturate) -> Kernel:
     function = np.add if node.op.name == "FixedAdd" else np.subtract
     return lambda x1, x2: function(x1.numpy(), x2.numpy(), dtype=np.int64)
 
 
-@_saturating("FixedMul")
+@_saturating(FixedMul)
 def mul(node: Node, _: Saturate) -> Kernel:
     return lambda x1, x2: integers.shifted(_long(x1) * x2.numpy(), *_format(node))
 
 
-@kernel("WideMul")
+@kernel(WideMul)
 def wide_mul(node: Node) -> Kernel:
     return lambda x1, x2: _stacked(integers.split(_long(x1) * x2.numpy()))
 
 
-@kernel("Widen")
+@kernel(Widen)
 def widen(node: Node) -> Kernel:
     return lambda x: _stacked(integers.split(_long(x) << node.attrs["frac_bits"]))
 
@@ -106,7 +116,7 @@ def _factors(node: Node, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     return x1.mT if node.attrs["adj_x1"] else x1, x2.mT if node.attrs["adj_x2"] else x2
 
 
-@_saturating("FixedMatMul")
+@_saturating(FixedMatMul)
 def matmul(node: Node, _: Saturate) -> Kernel:
     def run(x1: Tensor, x2: Tensor) -> Array:
         if (total := integers.plain_product(*(factors := _factors(node, x1, x2)))) is not None:
@@ -116,28 +126,33 @@ def matmul(node: Node, _: Saturate) -> Kernel:
     return run
 
 
-@kernel("WideMatMul")
+@kernel(WideMatMul)
 def wide_matmul(node: Node) -> Kernel:
     return lambda x1, x2: _stacked(integers.wide_product(*_factors(node, x1, x2)))
 
 
-@_saturating("Narrow")
+@_saturating(Narrow)
 def narrow(node: Node, _: Saturate) -> Kernel:
     return lambda x, divisor: integers.narrowed((x.numpy()[..., 0], x.numpy()[..., 1]), _maybe(divisor), *_format(node))
 
 
-@kernel("FixedSigmoid", "FixedTanh")
+@kernel(FixedSigmoid, FixedTanh)
 def squash(node: Node) -> Kernel:
     function = integers.sigmoid if node.op.name == "FixedSigmoid" else integers.tanh
     return lambda x, pieces: _fixed(function(_long(x), _maybe(pieces), node.attrs["frac_bits"]))
 
 
-@_saturating("FixedRsqrt")
+@_saturating(FixedRsqrt)
 def rsqrt(node: Node, _: Saturate) -> Kernel:
     return lambda x, pieces: integers.rsqrt(_long(x), _maybe(pieces), node.attrs["frac_bits"])
 
 
-@_saturating("FixedAdam")
+@_saturating(FixedLog)
+def log(node: Node, _: Saturate) -> Kernel:
+    return lambda x: integers.log(_long(x), node.attrs["frac_bits"])
+
+
+@_saturating(FixedAdam)
 def adam(node: Node, saturate: Saturate) -> Kernel:
     (bits, rounding), is_w = _format(node), node.attrs["is_adam_w"]
     one = 1 << bits

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from graphsdk import ops
 from graphsdk.errors import RuleError
-from graphsdk.ir import Node
+from graphsdk.ir import Node, OpDef
+from graphsdk.ops.hcom import HcomCheckLoss
 from graphsdk.runtime.engines.kernels.linalg import partial_product
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, static
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor
 from graphsdk.runtime.engines.tensors import TORCH
 from graphsdk.runtime.transport.group import Group
 
@@ -47,8 +49,13 @@ def _all_to_all(node: Node, group: Group) -> Kernel:
 
 def _all_to_all_v(node: Node, group: Group) -> Kernel:
     sent, received = (
-        [slice(start, start + count) for count, start in zip(static(node, at), static(node, at + 1), strict=True)]
-        for at in (1, 3)
+        [
+            slice(start, start + count)
+            for count, start in zip(
+                node.static_ints(f"{side}_counts"), node.static_ints(f"{side}_displacements"), strict=True
+            )
+        ]
+        for side in ("send", "recv")
     )
     sizes = node.type.sizes
     return lambda x: group.all_to_all(x, sent, torch.zeros(sizes, dtype=x.dtype), received)
@@ -71,22 +78,22 @@ def _check_loss(node: Node, group: Group) -> Kernel:
     return run
 
 
-COLLECTIVES: dict[str, Callable[[Node, Group], Kernel]] = {
-    "HcomAllReduce": _all_reduce,
-    "MatmulAllReduce": _matmul_all_reduce,
-    "HcomBroadcast": _broadcast,
-    "HcomCheckLoss": _check_loss,
-    "HcomRankId": lambda node, group: lambda: torch.tensor(group.index),
-    "HcomRankSize": lambda node, group: lambda: torch.tensor(group.size),
-    "HcomAllToAll": _all_to_all,
-    "HcomAllToAllV": _all_to_all_v,
-    "HcomReduce": lambda node, group: lambda x: group.reduce(x, node.attrs["reduction"], node.attrs["root_rank"]),
-    "HcomAllGather": lambda node, group: lambda x: group.all_gather(x).view(node.type.sizes),
-    "HcomReduceScatter": lambda node, group: (
+COLLECTIVES: dict[OpDef, Callable[[Node, Group], Kernel]] = {
+    ops.HcomAllReduce: _all_reduce,
+    ops.MatmulAllReduce: _matmul_all_reduce,
+    ops.HcomBroadcast: _broadcast,
+    HcomCheckLoss: _check_loss,
+    ops.HcomRankId: lambda node, group: lambda: torch.tensor(group.index),
+    ops.HcomRankSize: lambda node, group: lambda: torch.tensor(group.size),
+    ops.HcomAllToAll: _all_to_all,
+    ops.HcomAllToAllV: _all_to_all_v,
+    ops.HcomReduce: lambda node, group: lambda x: group.reduce(x, node.attrs["reduction"], node.attrs["root_rank"]),
+    ops.HcomAllGather: lambda node, group: lambda x: group.all_gather(x).view(node.type.sizes),
+    ops.HcomReduceScatter: lambda node, group: (
         lambda x: group.reduce_scatter(x, node.attrs["reduction"]).view(node.type.sizes)
     ),
-    "HcomSend": lambda node, group: lambda x: group.send(x, node.attrs["dest_rank"]),
-    "HcomReceive": lambda node, group: (
+    ops.HcomSend: lambda node, group: lambda x: group.send(x, node.attrs["dest_rank"]),
+    ops.HcomReceive: lambda node, group: (
         lambda: group.receive(torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype]), node.attrs["src_rank"])
     ),
 }

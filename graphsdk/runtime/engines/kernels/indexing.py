@@ -2,11 +2,12 @@ import math
 
 import torch
 
+from graphsdk import ops
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ir.dtypes import BLOCKS
-from graphsdk.ops.indexing import slice_key
 from graphsdk.ops.reduce import is_long_sum
+from graphsdk.ops.slicing import StridedSliceGrad, key_of
 from graphsdk.runtime.engines.kernels.packed import unpacked
 from graphsdk.runtime.engines.kernels.registry import (
     IN_PLACE_KERNELS,
@@ -15,22 +16,24 @@ from graphsdk.runtime.engines.kernels.registry import (
     Tensor,
     checked_indices,
     kernel,
-    static,
     with_unsigned,
     working_dtype,
 )
 
 
-@kernel("Slice")
+@kernel(ops.Slice)
 def slice_(node: Node) -> Kernel:
-    key = tuple(slice(start, start + size) for start, size in zip(static(node, 1), node.type.sizes, strict=True))
+    key = tuple(
+        slice(start, start + size) for start, size in zip(node.static_ints("offsets"), node.type.sizes, strict=True)
+    )
     return lambda x: x[key]
 
 
 def _forward_key(node: Node, whole: tuple[int, ...]) -> tuple[tuple[int | slice | None, ...], list[int]]:
     """torch has no negative steps. So: the index of the same elements forwards, and the dimensions to flip then."""
     sizes = iter(whole)
-    key = slice_key(len(whole), *(static(node, at) for at in (1, 2, 3)), **node.attrs)
+    key = key_of(node, len(whole))
+    assert key is not None
     flips = []
     for at, item in enumerate(key):
         size = 0 if item is None else next(sizes)
@@ -43,13 +46,13 @@ def _forward_key(node: Node, whole: tuple[int, ...]) -> tuple[tuple[int | slice 
     return tuple(key), flips
 
 
-@kernel("StridedSlice")
+@kernel(ops.StridedSlice)
 def strided_slice(node: Node) -> Kernel:
     index, flips = _forward_key(node, node.operands[0].type.sizes)
     return with_unsigned(lambda x: x[index].flip(flips), node.type.dtype) if flips else lambda x: x[index]
 
 
-@kernel("StridedSliceGrad")
+@kernel(StridedSliceGrad)
 def strided_slice_grad(node: Node) -> Kernel:
     sizes = node.type.sizes
     index, flips = _forward_key(node, sizes)
@@ -67,7 +70,7 @@ def _has_long_segment(ids: Tensor) -> bool:
     return is_long_sum((longest,), [0], is_vectorized=False)
 
 
-@kernel("UnsortedSegmentSum")
+@kernel(ops.UnsortedSegmentSum)
 def segment_sum(node: Node) -> Kernel:
     (count, *inner), wide = node.type.sizes, working_dtype(node.type.dtype)
 
@@ -83,10 +86,10 @@ def segment_sum(node: Node) -> Kernel:
     return run
 
 
-@kernel("GatherV2")
+@kernel(ops.GatherV2)
 def gather(node: Node) -> Kernel:
     sizes, picks, result = node.operands[0].type.sizes, node.operands[1].type.sizes, node.type.sizes
-    axis = static(node, 2)[0] % len(sizes)
+    axis = node.static_ints("axis")[0] % len(sizes)
     batch = node.attrs["batch_dims"] + len(picks) * (node.attrs["batch_dims"] < 0)
     negative, source = node.attrs["negative_index_support"], node.operands[0].type.dtype
 
@@ -104,7 +107,7 @@ def gather(node: Node) -> Kernel:
     return with_unsigned(run, node.type.dtype)
 
 
-@kernel("GatherElements")
+@kernel(ops.GatherElements)
 def gather_elements(node: Node) -> Kernel:
     dim = node.attrs["dim"]
 
@@ -114,7 +117,7 @@ def gather_elements(node: Node) -> Kernel:
     return with_unsigned(run, node.type.dtype)
 
 
-@kernel("ScatterElements")
+@kernel(ops.ScatterElements)
 def scatter_elements(node: Node) -> Kernel:
     axis, reduction = node.attrs["axis"], node.attrs["reduction"]
     wide = SIGNED_TWIN.get(node.type.dtype, working_dtype(node.type.dtype))
@@ -136,7 +139,7 @@ def check_fits(start: int, count: int, capacity: int) -> None:
         raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
 
 
-@kernel("Scatter", into=IN_PLACE_KERNELS)
+@IN_PLACE_KERNELS.register(ops.Scatter)
 def scatter_in_place(node: Node) -> Kernel:
     axis = node.attrs["axis"] % len(node.type.sizes)
     capacity, count = node.type.sizes[axis], node.operands[2].type.sizes[axis]
@@ -154,7 +157,7 @@ def scatter_in_place(node: Node) -> Kernel:
     return run
 
 
-@kernel("Scatter")
+@kernel(ops.Scatter)
 def scatter(node: Node) -> Kernel:
     update = scatter_in_place(node)
     return lambda var, *rest: update(var.clone(memory_format=torch.contiguous_format), *rest)

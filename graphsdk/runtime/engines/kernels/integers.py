@@ -137,3 +137,26 @@ def rsqrt(x: Array, pieces: Array | None, bits: int) -> Array:
     power = np.searchsorted(4 ** np.arange(1, 16), positive, side="right")  # x is 4^power times 1 to below 4.
     root = _piecewise(((positive << COEFFICIENT_BITS - 2 * power) - _ONE) // 3, pieces)
     return np.where(x > 0, _nearest(root, COEFFICIENT_BITS + power - 3 * bits // 2), np.inf)
+
+
+_LOG_TWO = 744261118  # ln 2, with COEFFICIENT_BITS of fraction
+
+
+def log(x: Array, bits: int) -> Array:
+    """Return the natural logarithm, in doubles so that 0 can give -inf.
+
+    x is a power of 2 times a mantissa from 1 to below 2. Each squaring of the mantissa gives one more bit of its
+    binary logarithm.
+    """
+    require((x >= 0).all(), "it takes the logarithm of a negative number")
+    positive = np.maximum(x, 1)
+    exponent = np.searchsorted(2 ** np.arange(1, 32), positive, side="right")
+    mantissa = (positive << COEFFICIENT_BITS) >> exponent
+    fraction = np.zeros_like(mantissa)
+    for _ in range(COEFFICIENT_BITS):
+        mantissa = _nearest(mantissa * mantissa, COEFFICIENT_BITS)
+        next_bit = mantissa >> (COEFFICIENT_BITS + 1)
+        mantissa = mantissa >> next_bit
+        fraction = 2 * fraction + next_bit
+    result = (exponent - bits) * _LOG_TWO + _nearest(fraction * _LOG_TWO, COEFFICIENT_BITS)
+    return np.where(x > 0, np.sign(result) * _nearest(np.abs(result), COEFFICIENT_BITS - bits), -np.inf)

@@ -5,7 +5,8 @@ import torch
 
 from graphsdk.ir import Node, dtypes
 from graphsdk.ir.dtypes import DataType
-from graphsdk.ops.linalg import MATMULS, bias_of, transposes
+from graphsdk.ops.linalg import MATMULS, FusedMatMul, bias_of, transposes
+from graphsdk.runtime.engines import torch_internals
 from graphsdk.runtime.engines.kernels.elementwise import gelu_erf, gelu_tanh
 from graphsdk.runtime.engines.kernels.packed import packed_product
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
@@ -32,20 +33,22 @@ _MIN_ONEDNN_WORK = 1 << 17  # multiply-adds; below this its call costs more than
 _MAX_ONEDNN_BATCH = 8
 
 
-@kernel("FusedMatMul")
+@kernel(FusedMatMul)
 def fused_matmul(node: Node) -> Kernel:
     product, activate = matmul(node), _ACTIVATIONS[node.attrs["activation"]]
     return lambda x1, x2, bias: activate(product(x1, x2, bias))
 
 
 def _onednn_product(node: Node) -> Kernel | None:
-    (flip1, flip2), (left, right) = transposes(node.attrs), (value.type.sizes for value in node.operands[:2])
+    (flip1, flip2), (left, right) = transposes(node), (value.type.sizes for value in node.operands[:2])
     batch, work = math.prod(right[:-2]), math.prod(node.type.sizes) * right[-1 if flip2 else -2]
     is_fp32 = all(value.type.dtype is dtypes.FP32 for value in node.operands)
     is_paired = len(left) == len(right) == 3 and left[0] == batch <= _MAX_ONEDNN_BATCH
     if not (prefers_onednn() and is_fp32 and (len(right) == 2 or is_paired) and work >= _MIN_ONEDNN_WORK * batch > 0):
         return None
-    linear = torch.ops.mkldnn._linear_pointwise.default
+    linear = torch_internals.onednn_linear()
+    if linear is None:
+        return None
 
     def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Any:
         x1, x2 = x1.mT if flip1 else x1, x2 if flip2 else x2.mT
@@ -53,8 +56,8 @@ def _onednn_product(node: Node) -> Kernel | None:
             x2 = x2.contiguous()
         bias = bias if bias is None else bias.contiguous()
         if x2.dim() == 2:
-            return linear(x1, x2, bias, "none", [], "")
-        return torch.stack([linear(a, b, bias, "none", [], "") for a, b in zip(x1, x2, strict=True)])
+            return linear(x1, x2, bias)
+        return torch.stack([linear(a, b, bias) for a, b in zip(x1, x2, strict=True)])
 
     return run
 
@@ -65,7 +68,7 @@ def matmul(node: Node) -> Kernel:
         return packed_product(node)
     if product := _onednn_product(node):
         return product
-    flip1, flip2 = transposes(node.attrs)
+    flip1, flip2 = transposes(node)
     result, operands = TORCH[node.type.dtype], {value.type.dtype for value in node.operands[:2]}
     wide = product_dtype(node.type.dtype)
     if bias_of(node) and node.type.dtype in dtypes.HALVES:
@@ -84,7 +87,7 @@ def matmul(node: Node) -> Kernel:
 
 def partial_product(node: Node) -> Kernel:
     """What one rank brings to a MatmulAllReduce."""
-    flip1, flip2 = transposes(node.attrs)
+    flip1, flip2 = transposes(node)
     result = TORCH[node.type.dtype]
     wide = torch.promote_types(result, torch.float32)
 

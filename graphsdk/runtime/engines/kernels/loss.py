@@ -1,9 +1,10 @@
+from graphsdk import ops
 from graphsdk.ir import Node
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, checked_indices, kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
 
-@kernel("SparseSoftmaxCrossEntropyWithLogits")
+@kernel(ops.SparseSoftmaxCrossEntropyWithLogits)
 def cross_entropy(node: Node) -> Kernel:
     dtype = TORCH[node.type.dtype]
 

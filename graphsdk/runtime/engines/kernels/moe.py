@@ -2,6 +2,7 @@ import itertools
 
 import torch
 
+from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node
 from graphsdk.ops.reduce import is_long_sum
@@ -20,7 +21,7 @@ def _runs(name: str, totals: list[int], rows: int) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
-@kernel("DynamicQuant")
+@kernel(ops.DynamicQuant)
 def dynamic_quant(node: Node) -> Kernel:
     wide = working_dtype(node.operands[0].type.dtype)
 
@@ -39,7 +40,7 @@ def dynamic_quant(node: Node) -> Kernel:
     return run
 
 
-@kernel("MoeGatingTopKSoftmax")
+@kernel(ops.MoeGatingTopKSoftmax)
 def gating(node: Node) -> Kernel:
     k, wide = node.attrs["k"], working_dtype(node.type.dtype)
     is_long = is_long_sum(node.operands[0].type.sizes, [-1])
@@ -54,7 +55,7 @@ def gating(node: Node) -> Kernel:
     return run
 
 
-@kernel("GroupedMatmulFinalizeRouting")
+@kernel(ops.GroupedMatmulFinalizeRouting)
 def finalize_routing(node: Node) -> Kernel:
     attrs, sizes = node.attrs, node.type.sizes
 

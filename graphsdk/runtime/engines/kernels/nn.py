@@ -2,7 +2,9 @@ import math
 
 import torch
 
+from graphsdk import ops
 from graphsdk.ir import Node
+from graphsdk.ops.nn import AddLayerNorm
 from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.engines.kernels.registry import FIRST_OUTPUT_KERNELS, Kernel, Tensor, kernel, working_dtype
 from graphsdk.runtime.engines.tensors import TORCH
@@ -14,7 +16,7 @@ def softmax_along(x: Tensor, axis: int, dtype: torch.dtype, is_long: bool) -> Te
     return weights.div_(weights.sum(axis, keepdim=True)) if is_long else weights
 
 
-@kernel("SoftmaxV2")
+@kernel(ops.SoftmaxV2)
 def softmax(node: Node) -> Kernel:
     axes, result, wide = node.attrs["axes"], TORCH[node.type.dtype], working_dtype(node.type.dtype)
     is_long = is_long_sum(node.type.sizes, axes)
@@ -30,7 +32,7 @@ def softmax(node: Node) -> Kernel:
     return run
 
 
-@kernel("RmsNorm")
+@kernel(ops.RmsNorm)
 def rms_norm(node: Node) -> Kernel:
     sizes, epsilon = node.operands[-1].type.sizes, node.attrs["epsilon"]
     axes, share = tuple(range(-len(sizes), 0)), 1 / max(math.prod(sizes), 1)
@@ -53,7 +55,7 @@ def rms_norm(node: Node) -> Kernel:
     return run
 
 
-@kernel("AddRmsNorm")
+@kernel(ops.AddRmsNorm)
 def add_rms_norm(node: Node) -> Kernel:
     normalize, result = rms_norm(node), TORCH[node.type.dtype]
     common = torch.promote_types(result, TORCH[node.operands[1].type.dtype])
@@ -78,13 +80,13 @@ def _normalized(node: Node, start: int) -> Kernel:
     return run
 
 
-@kernel("LayerNorm", into=FIRST_OUTPUT_KERNELS)
+@FIRST_OUTPUT_KERNELS.register(ops.LayerNorm)
 def layer_norm_alone(node: Node) -> Kernel:
     normalize = _normalized(node, node.attrs["begin_norm_axis"])
     return lambda x, gamma, beta: (normalize(x, gamma, beta), None, None)
 
 
-@kernel("LayerNorm")
+@kernel(ops.LayerNorm)
 def layer_norm(node: Node) -> Kernel:
     normalize, wide = _normalized(node, node.attrs["begin_norm_axis"]), working_dtype(node.type.dtype)
     axes = tuple(range(-len(node.type.sizes[node.attrs["begin_norm_axis"] :]), 0))
@@ -97,13 +99,13 @@ def layer_norm(node: Node) -> Kernel:
     return run
 
 
-@kernel("AddLayerNorm")
+@kernel(AddLayerNorm)
 def add_layer_norm(node: Node) -> Kernel:
     normalize = _normalized(node, -1)
     return lambda x1, x2, gamma, beta: (normalize(x := x1 + x2, gamma, beta), x)
 
 
-@kernel("RotaryMul")
+@kernel(ops.RotaryMul)
 def rotary(node: Node) -> Kernel:
     half, result, wide = node.type.sizes[-1] // 2, TORCH[node.type.dtype], working_dtype(node.type.dtype)
     signs = torch.tensor([-1] * half + [1] * half, dtype=wide)

@@ -2,9 +2,11 @@ import math
 
 import torch
 
+from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node
-from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS, ADAMS
+from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS
+from graphsdk.runtime.engines import torch_internals
 from graphsdk.runtime.engines.kernels.registry import IN_PLACE_KERNELS, Kernel, Tensor, kernel, working_dtype
 
 # torch's fused kernel corrects the bias from a step count. At this one it corrects nothing, and the caller does.
@@ -27,16 +29,17 @@ def adam_numbers(node: Node, scalars: list[float]) -> dict[str, float]:
     }
 
 
-@kernel(*ADAMS, into=IN_PLACE_KERNELS)
+@IN_PLACE_KERNELS.register(ops.ApplyAdam, ops.ApplyAdamW)
 def adam_in_place(node: Node) -> Kernel:
     maximize, nesterov = node.attrs.get("maximize", False), node.attrs.get("use_nesterov", False)
     wide, count = working_dtype(node.type.dtype), len(node.operands) - 4
+    fused_step = torch_internals.fused_adamw()
 
     def run(var: Tensor, m: Tensor, v: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         beta1, beta2, rate, epsilon, decay = adam_numbers(node, list(map(float, others[:count]))).values()
         grad = others[count].contiguous()
-        if var.dtype is wide and not nesterov and rate and max(beta1, beta2) < 1:
-            torch._fused_adamw_(
+        if fused_step and var.dtype is wide and not nesterov and rate and max(beta1, beta2) < 1:
+            fused_step(
                 [var],
                 [grad],
                 [m],
@@ -63,7 +66,7 @@ def adam_in_place(node: Node) -> Kernel:
     return run
 
 
-@kernel(*ADAMS)
+@kernel(ops.ApplyAdam, ops.ApplyAdamW)
 def adam(node: Node) -> Kernel:
     update = adam_in_place(node)
     return lambda *inputs: update(*(x.clone(memory_format=torch.contiguous_format) for x in inputs[:3]), *inputs[3:])

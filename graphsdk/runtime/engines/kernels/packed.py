@@ -16,7 +16,7 @@ def unpacked(packed: Tensor, dtype: DataType) -> Tensor:
 
 
 def packed_product(node: Node) -> Kernel:
-    (flip1, flip2), weight = transposes(node.attrs), node.operands[1].node.attrs["value"]
+    (flip1, flip2), weight = transposes(node), node.operands[1].node.attrs["value"]
     wide, runs = working_dtype(node.type.dtype), [slice(*bounds) for bounds in row_ranges(weight)]
 
     def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Tensor:

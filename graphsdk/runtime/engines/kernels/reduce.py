@@ -3,15 +3,15 @@ from collections.abc import Sequence
 
 import torch
 
+from graphsdk import ops
 from graphsdk.ir import Node, dtypes
-from graphsdk.ops.reduce import is_long_sum, reduced_axes
+from graphsdk.ops.reduce import SumOfSquares, SumToShape, is_long_sum, reduced_axes
 from graphsdk.runtime.engines.kernels.registry import (
     SIGNED_TWIN,
     Kernel,
     Tensor,
     identity,
     kernel,
-    static,
     with_unsigned,
     working_dtype,
 )
@@ -41,10 +41,10 @@ def _is_long_over_several(node: Node, axes: Sequence[int]) -> bool:
     return is_long and len(axes) > 1 and node.type.dtype in dtypes.FLOATS
 
 
-@kernel("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+@kernel(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin)
 def reduce(node: Node) -> Kernel:
     dtype, keep = node.type.dtype, node.attrs["keep_dims"]
-    axes = reduced_axes(len(node.operands[0].type.sizes), static(node, 1), node.attrs["noop_with_empty_axes"])
+    axes = reduced_axes(len(node.operands[0].type.sizes), node.static_ints("axes"), node.attrs["noop_with_empty_axes"])
     if not axes:
         return identity
     if node.op.name in ("ReduceMax", "ReduceMin"):
@@ -57,7 +57,7 @@ def reduce(node: Node) -> Kernel:
     return with_unsigned(lambda x: total(x, axes, keep, dtype=wide).to(x.dtype), dtype)
 
 
-@kernel("SumOfSquares")
+@kernel(SumOfSquares)
 def sum_of_squares(node: Node) -> Kernel:
     """torch.dot loses digits on a long tensor. So short rows are summed in one pass, and then added in a tree."""
 
@@ -71,7 +71,7 @@ def sum_of_squares(node: Node) -> Kernel:
     return run
 
 
-@kernel("SumToShape")
+@kernel(SumToShape)
 def sum_to_shape(node: Node) -> Kernel:
     sizes = node.type.sizes
     padded = (1,) * (len(node.operands[0].type.sizes) - len(sizes)) + sizes
@@ -81,9 +81,9 @@ def sum_to_shape(node: Node) -> Kernel:
     return lambda x: x.sum_to_size(sizes)
 
 
-@kernel("ArgMax", "ArgMaxV2")
+@kernel(ops.ArgMax, ops.ArgMaxV2)
 def arg_max(node: Node) -> Kernel:
-    (dim,), dtype = static(node, 1), TORCH[node.type.dtype]
+    (dim,), dtype = node.static_ints("dimension"), TORCH[node.type.dtype]
     return with_unsigned(lambda x: x.argmax(dim).to(dtype), node.operands[0].type.dtype, ordered=True, results=0)
 
 
@@ -99,9 +99,9 @@ def stable_top_k(x: Tensor, k: int, dim: int, largest: bool = True) -> tuple[Ten
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 
 
-@kernel("TopKV2")
+@kernel(ops.TopKV2)
 def top_k(node: Node) -> Kernel:
-    (k,), dim, largest = static(node, 1), node.attrs["dim"], node.attrs["largest"]
+    (k,), dim, largest = node.static_ints("k"), node.attrs["dim"], node.attrs["largest"]
     index_dtype = TORCH[node.attrs["indices_dtype"]]
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:

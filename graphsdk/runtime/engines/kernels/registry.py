@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from graphsdk.errors import RuleError
-from graphsdk.ir import Node, dtypes
+from graphsdk.ir import Node, OpTable, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.runtime.engines.tensors import TORCH
 
@@ -19,30 +19,17 @@ Tensor = torch.Tensor
 Kernel = Callable[..., Any]
 KernelMaker = Callable[[Node], Kernel]
 
-KERNELS: dict[str, KernelMaker] = {}
-IN_PLACE_KERNELS: dict[str, KernelMaker] = {}  # These overwrite the state that they update.
-FIRST_OUTPUT_KERNELS: dict[str, KernelMaker] = {}  # These give None for the other outputs.
+KERNELS: OpTable[KernelMaker] = OpTable("kernel")
+kernel = KERNELS.register
+IN_PLACE_KERNELS: OpTable[KernelMaker] = OpTable("kernel that overwrites the state that it updates")
+FIRST_OUTPUT_KERNELS: OpTable[KernelMaker] = OpTable("kernel that gives None for all outputs but the first")
 
 # torch stores these, but has next to no arithmetic for them.
 SIGNED_TWIN = {dtypes.UINT16: torch.int16, dtypes.UINT32: torch.int32, dtypes.UINT64: torch.int64}
 
 
-def kernel(*op_names: str, into: dict[str, KernelMaker] = KERNELS) -> Callable[[KernelMaker], KernelMaker]:
-    def register(maker: KernelMaker) -> KernelMaker:
-        into.update(dict.fromkeys(op_names, maker))
-        return maker
-
-    return register
-
-
 def identity(x: Tensor) -> Tensor:
     return x
-
-
-def static(node: Node, index: int) -> tuple[int, ...]:
-    ints = node.operands[index].type.ints
-    assert ints is not None
-    return ints
 
 
 def working_dtype(dtype: DataType) -> torch.dtype:

@@ -75,22 +75,22 @@ class Engine:
 
     def takes(self, node: Node) -> bool:
         """`node` is of the graph with this run's shapes."""
-        name, types = node.op.name, [*node.types, *(value.type for value in node.operands)]
+        op, types = node.op, [*node.types, *(value.type for value in node.operands)]
         if (
-            name not in ENGINE_RULES
+            op not in ENGINE_RULES
             or not is_resolved(node)
             or not all(t.is_static and math.prod(t.sizes) for t in types)
         ):
             return False
-        if name in FLOATS_ONLY and not all(t.dtype in dtypes.FLOATS for t in (node.type, node.operands[0].type)):
+        if op in FLOATS_ONLY and not all(t.dtype in dtypes.FLOATS for t in (node.type, node.operands[0].type)):
             return False
-        if name in INEXACT_IN_DOUBLE and node.type.dtype is dtypes.FP64:
+        if op in INEXACT_IN_DOUBLE and node.type.dtype is dtypes.FP64:
             return False
         general = self._nodes[node.name]
         if reads_blocks(node):
             return packed.fits(general)
         key = (
-            name,
+            op,
             *general.attrs.values(),
             *(value and value.type for value in general.inputs),
             *map(self._is_used, general.outputs),
@@ -111,7 +111,7 @@ class Engine:
         inputs: dict[Value, str] = {}
         for node in nodes:
             for value in values_read(node):
-                is_constant = value.node.op.name == "Const" and (with_weights or value.type.nbytes <= _MAX_INLINE_BYTES)
+                is_constant = value.node.is_constant and (with_weights or value.type.nbytes <= _MAX_INLINE_BYTES)
                 if value.node not in inside and not is_constant and value not in inputs:
                     inputs[value] = e.bind(value, f"in{len(inputs)}")
             e.lower(node)

@@ -1,0 +1,34 @@
+"""What graphsdk's own transforms record about a node. Users' annotations are kept apart from this."""
+
+from typing import NamedTuple
+
+
+class Provenance(NamedTuple):
+    """Which transform added a node, and why. The names of the fields are part of the file format."""
+
+    # The name of the forward node, on the nodes that `grad` adds.
+    gradient_of: str | None = None
+    # The optimiser's name, on the nodes that `minimize` adds.
+    update_of: str | None = None
+    # On a variable that `grad` differentiated across ranks: the groups whose ranks get the same gradient.
+    gradient_groups: tuple[str, ...] | None = None
+    # On the all-reduce that sums a gradient over the stages of a pipeline: the name of its variable.
+    tied_variable: str | None = None
+    # On an optimiser's state, in the graphs that read and write a checkpoint: the identity of that optimiser.
+    state_of: str | None = None
+    # `shard` added this node only to move a value to another layout, or to a wider float type.
+    only_moves: bool = False
+    # `shard` added this Mul to weight a rank's mean by its share of the elements: a numerator and a denominator.
+    mean_share: tuple[int, int] | None = None
+    # The user chose the stream of this dropout mask, so it must not be renumbered.
+    has_chosen_stream: bool = False
+    # The input whose memory the node's kernel overwrites. It is only shown in dumps; a run works it out anew.
+    reuses_input: int | None = None
+
+    @property
+    def is_forward(self) -> bool:
+        """Whether the node belongs to neither a backward pass nor an optimiser's update."""
+        return self.gradient_of is None and self.update_of is None
+
+
+FROM_USER = Provenance()

@@ -1,0 +1,204 @@
+"""Element-wise arithmetic. Operators with two operands broadcast them as numpy does, and promote mixed dtypes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from graphsdk import ops
+from graphsdk.builder import node_of, value_of
+from graphsdk.errors import require
+from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.dims import Dim
+from graphsdk.ir.types import Elements
+from graphsdk.ops.define import Operand, Tensor, emit, operator
+from graphsdk.ops.rules.checks import broadcast_of_inputs, check_dtype, same_as_input
+from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.tensors import as_dtype
+
+_MAX_DECIMALS = 18
+_IN_PLACE: Mapping[str, Any] = {"elementwise": True, "fresh_output": True, "can_overwrite_input": True}
+
+
+def _pairwise(
+    combine: Callable[[Dim | None, Dim | None], Dim | None], x1: TensorType, x2: TensorType
+) -> Elements | None:
+    """Apply arithmetic on sizes to the known elements of two operands, of which one may be a scalar."""
+    if not x1.known or not x2.known:
+        return None
+    count = max(len(x1.known), len(x2.known))
+    left = x1.known * (count // len(x1.known))
+    right = x2.known * (count // len(x2.known))
+    return tuple(map(combine, left, right))
+
+
+@operator(broadcast_of_inputs(dtypes.ANY), addends={0: ("x1", "x2")}, **_IN_PLACE)
+def Add(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 + x2. On bools it is a logical or."""
+    return emit(Add, locals())
+
+
+@Add.known_values
+def _add_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return _pairwise(dims.plus, x1, x2)
+
+
+@Add.gradient
+def _add_gradient(dy: Tensor) -> Gradients:
+    return {"x1": dy, "x2": dy}
+
+
+@operator(broadcast_of_inputs(dtypes.ANY), addends={0: ("x1", "x2")}, **_IN_PLACE)
+def Sub(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 - x2. On two bools it is an exclusive or."""
+    return emit(Sub, locals())
+
+
+@Sub.known_values
+def _sub_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return _pairwise(lambda left, right: dims.plus(left, dims.times(right, -1)), x1, x2)
+
+
+@Sub.gradient
+def _sub_gradient(dy: Tensor) -> Gradients:
+    return {"x1": dy, "x2": -dy}
+
+
+@operator(broadcast_of_inputs(dtypes.ANY), **_IN_PLACE)
+def Mul(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 * x2. On bools it is a logical and."""
+    return emit(Mul, locals())
+
+
+@Mul.known_values
+def _mul_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return _pairwise(dims.times, x1, x2)
+
+
+@Mul.gradient
+def _mul_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
+    dx1 = dy * x2
+    is_square = value_of(x1) == value_of(x2)
+    return {"x1": dx1, "x2": dx1 if is_square else dy * x1}
+
+
+_division_type = broadcast_of_inputs(dtypes.NUMBERS, lambda dividend, divisor: dividend)
+
+
+@operator(_division_type, **_IN_PLACE)
+def Div(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 / x2 in x1's dtype. Integers round toward zero, and an integer division by zero is an error."""
+    return emit(Div, locals())
+
+
+@operator(_division_type, elementwise=True)
+def RealDiv(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 / x2, exactly as Div does."""
+    return emit(RealDiv, locals())
+
+
+@Div.known_values
+@RealDiv.known_values
+def _division_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return _pairwise(dims.quotient, x1, x2)
+
+
+@Div.gradient
+@RealDiv.gradient
+def _division_gradient(dy: Tensor, y: Tensor, x2: Tensor) -> Gradients:
+    dx1 = dy / x2
+    return {"x1": dx1, "x2": -(dx1 * y)}
+
+
+@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True)
+def Pow(x1: Operand, x2: Operand) -> Tensor:
+    """Computes x1 to the power x2. With two integers, a negative power is an error."""
+    return emit(Pow, locals())
+
+
+@Pow.gradient
+def _pow_gradient(dy: Tensor, y: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
+    base, exponent = as_dtype(x1, dy.data_type), as_dtype(x2, dy.data_type)
+    dexponent = dy * y * ops.Log(ops.SelectV2(ops.Equal(base, 0), 1, base))
+    if _is_scalar_two(node_of(x2)):
+        return {"x1": dy * base * 2, "x2": dexponent}
+    # The slope of x^0 is 0 even at x = 0, where 0 x^-1 would be NaN.
+    is_zero_to_zero = ops.LogicalAnd(ops.Equal(exponent, 0), ops.Equal(base, 0))
+    return {"x1": dy * exponent * base ** ops.SelectV2(is_zero_to_zero, 1, exponent - 1), "x2": dexponent}
+
+
+def _is_scalar_two(node: Node) -> bool:
+    return node.is_constant and node.type.shape == () and node.attrs["value"].read().item() == 2
+
+
+def is_square(node: Node) -> bool:
+    """Whether the node is x * x, or x ** 2 in x's dtype."""
+    if node.op is Mul:
+        return node.input("x1") == node.input("x2")
+    if node.op is Pow:
+        base, exponent = node.input("x1"), node.input("x2")
+        return exponent.type.dtype is base.type.dtype and _is_scalar_two(exponent.node)
+    return False
+
+
+@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True, same_in_fixed_point=True)
+def Maximum(x1: Operand, x2: Operand) -> Tensor:
+    """Gives the larger of x1 and x2, or NaN if either is NaN."""
+    return emit(Maximum, locals())
+
+
+@Maximum.gradient
+def _maximum_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
+    share = _halved_on_ties(dy, x1, x2)
+    return {"x1": ops.SelectV2(x1 < x2, 0, share), "x2": ops.SelectV2(x1 > x2, 0, share)}
+
+
+@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True, same_in_fixed_point=True)
+def Minimum(x1: Operand, x2: Operand) -> Tensor:
+    """Gives the smaller of x1 and x2, or NaN if either is NaN."""
+    return emit(Minimum, locals())
+
+
+@Minimum.gradient
+def _minimum_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
+    share = _halved_on_ties(dy, x1, x2)
+    return {"x1": ops.SelectV2(x1 > x2, 0, share), "x2": ops.SelectV2(x1 < x2, 0, share)}
+
+
+def _halved_on_ties(dy: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    return ops.SelectV2(ops.Equal(x1, x2), dy * 0.5, dy)
+
+
+@operator(same_as_input(dtypes.FLOATS | dtypes.SIGNED), linear=True, same_in_fixed_point=True, **_IN_PLACE)
+def Neg(x: Operand) -> Tensor:
+    """Computes -x."""
+    return emit(Neg, locals())
+
+
+@Neg.gradient
+def _neg_gradient(dy: Tensor) -> Gradients:
+    return {"x": -dy}
+
+
+@operator(same_as_input(dtypes.NUMBERS), elementwise=True, same_in_fixed_point=True)
+def Abs(x: Operand) -> Tensor:
+    """Computes the magnitude of x."""
+    return emit(Abs, locals())
+
+
+@Abs.gradient
+def _abs_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return {"x": ops.SelectV2(x > 0, dy, ops.SelectV2(x < 0, -dy, 0))}
+
+
+def _round_type(x: TensorType, decimals: int) -> TensorType:
+    check_dtype(dtypes.FLOATS | dtypes.INDICES, x=x)
+    require(
+        abs(decimals) <= _MAX_DECIMALS,
+        f"decimals = {decimals} is not implemented; use -{_MAX_DECIMALS} to {_MAX_DECIMALS}",
+    )
+    return x
+
+
+@operator(_round_type, elementwise=True, zero_gradient=True)
+def Round(x: Operand, *, decimals: int = 0) -> Tensor:
+    """Rounds x to `decimals` places, with ties to even, and keeps its dtype."""
+    return emit(Round, locals())

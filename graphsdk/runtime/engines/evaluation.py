@@ -1,0 +1,51 @@
+"""Making the kernel of a node that does not communicate, and computing a single node with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphsdk.ir import Node, Value
+from graphsdk.runtime.engines.kernels import KERNELS, Kernel
+from graphsdk.runtime.engines.plan import kernel_inputs, outputs_of, resolved
+from graphsdk.runtime.engines.tensors import to_tensor
+from graphsdk.transforms.decompose import decomposition_as_graph
+
+
+def lacks_kernel(node: Node) -> bool:
+    return node.op not in KERNELS
+
+
+def make_kernel(node: Node) -> Kernel:
+    """Return the kernel of a node whose shapes and static inputs are known."""
+    return _interpret_decomposition(node) if lacks_kernel(node) else KERNELS[node.op](node)
+
+
+def evaluate(node: Node, inputs: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor]:
+    """Compute a node's outputs from all of its inputs, the static ones too."""
+    return outputs_of(make_kernel(resolved(node, inputs))(*kernel_inputs(node, inputs)))
+
+
+def _interpret_decomposition(node: Node) -> Kernel:
+    """Return a slow kernel that computes the decomposition node by node.
+
+    The compiler replaces such nodes beforehand. This serves where it cannot: in a run that keeps the graph as it was
+    written, and for a decomposition that needs to know the feeds' shapes.
+    """
+    graph = decomposition_as_graph(node)
+
+    def run(*inputs: torch.Tensor | None) -> Any:
+        connected = [tensor for tensor in inputs if tensor is not None]
+        tensors: dict[Value, torch.Tensor] = {}
+        for inner in graph.nodes:
+            if inner.is_input:
+                results: Sequence[torch.Tensor] = [connected[inner.attrs["index"]]]
+            elif inner.is_constant:
+                results = [to_tensor(inner.attrs["value"].read().copy())]
+            else:
+                results = evaluate(inner, [value and tensors[value] for value in inner.inputs])
+            tensors.update(zip(inner.outputs, results, strict=True))
+        outputs = [tensors[value] for value in graph.outputs]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return run

@@ -1,0 +1,153 @@
+"""`grad`: checking what it is asked, finding what the ranks share, and starting the backward pass."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from graphsdk.builder import TensorHolder, draft_of, node_of, scopes, value_of, with_provenance
+from graphsdk.errors import caller, require
+from graphsdk.ir import Node, Value, dtypes
+from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ops.define import explaining_misuse
+from graphsdk.ops.hcom import HcomCheckLoss
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, filled_like, sum_all
+from graphsdk.transforms.grad.backward import BackwardPass, is_exchange
+from graphsdk.transforms.grad.mesh import NONE, Axes, Mesh, Sharing, collective_groups
+from graphsdk.transforms.grad.ties import Ties
+
+Groups = str | Sequence[str]
+
+
+@explaining_misuse
+def grad(y: TensorHolder, xs: Sequence[TensorHolder], *, sum_over: Groups = ()) -> list[TensorHolder]:
+    """Add the gradient of the sum of y's elements with respect to each of xs, as new nodes of the same builder.
+
+    Args:
+        y: The loss. In a graph with collectives it must be the same on every rank, which the run checks. A stage of a
+            pipeline that has no loss passes its HcomSend.
+        xs: A list of float tensors.
+        sum_over: The name of a group, or a list of names, whose ranks each have a loss of their own. The result is
+            then the gradient of the sum of those losses.
+
+    Returns:
+        A gradient for each of xs, of its shape and dtype. It is zero where y does not depend on x.
+
+    Raises:
+        GraphError: An operator between an x and y has no gradient.
+    """
+    return Differentiation(y, xs, sum_over).gradients()
+
+
+class Differentiation:
+    """One call of `grad`. `minimize` also asks it which ranks share each gradient."""
+
+    def __init__(self, y: TensorHolder, xs: Sequence[TensorHolder], sum_over: Groups) -> None:
+        require(isinstance(y, TensorHolder), f"y must be a tensor; got {y!r:.60}")
+        require(isinstance(xs, list | tuple), f"xs must be a list of tensors, such as [x]; got {xs!r:.60}")
+        self.draft = draft_of(y)
+        self.xs = list(xs)
+        self._last_node = node_of(self.draft.check_own(y))
+        self.y = None if self._last_node.direction == "send" else y
+        for tensor in self.xs if self.y is None else [self.y, *self.xs]:
+            require(
+                self.draft.check_own(tensor).data_type in dtypes.FLOATS,
+                f"{node_of(tensor).label} gives {tensor.data_type}, which has no gradient; only floats have one",
+            )
+        # Every exchange of floats takes part, so that both its sides agree without knowing each other's graphs.
+        self.exchanges = list(filter(is_exchange, self.draft.nodes))
+        self.nodes = _needed_for(self.draft.nodes, [self._last_node, *self.exchanges, *map(node_of, xs)])
+
+        summed_groups = self.draft.check_groups(sum_over)
+        in_collectives = [group for node in self.nodes for group in collective_groups(node)]
+        sources = [node for node in map(node_of, xs) if node.is_input or node.is_variable]
+        declared = [group for node in sources for group in node.attrs["replicated_in"] or ()]
+        used = [*in_collectives, *summed_groups, *declared]
+        if not used and any(node.attrs["replicated"] for node in sources):
+            used = [WORLD_GROUP]
+        whole_mesh = Mesh(used, self.draft.groups)
+        self.summed = whole_mesh.of(summed_groups)
+        # In a pipeline, an axis that this stage has no collective on may lead to another stage. See ties.py.
+        self.tied = whole_mesh.axes - whole_mesh.of(in_collectives) if self.exchanges else NONE
+        self.mesh = whole_mesh.without(self.tied)
+        self.sharing = Sharing(self.mesh, self.nodes, None if self.y is None else value_of(self.y), self.summed)
+        declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else (), None, NONE)
+        self._tied_axes = {x: declared_sharing.of_value.get(x, NONE) & self.tied for x in map(value_of, xs)}
+
+    def shared_axes(self, x: TensorHolder) -> Axes:
+        """Return the axes along which the ranks get the same gradient for one of xs."""
+        return self.sharing.of_value.get(value_of(x), NONE) | self._tied_axes[value_of(x)]
+
+    def gradients(self, scale: TensorHolder | None = None) -> list[TensorHolder]:
+        """Add the gradients of `scale` times y. If that fails, no node is added."""
+        draft = self.draft
+        node_count = len(draft.nodes)
+        try:
+            with draft.located_at(draft.source or caller()), scopes.without_controls():
+                results = self._backward_pass(scale)
+        except BaseException:
+            del draft.nodes[node_count:]
+            raise
+        added = draft.nodes[node_count:]
+        draft.nodes[node_count:] = _needed_for(
+            added, [*map(node_of, results), *(node for node in added if node.effect)]
+        )
+        if self.mesh.axes or self.exchanges:
+            self._record_gradient_groups()
+        return results
+
+    def _backward_pass(self, scale: TensorHolder | None) -> list[TensorHolder]:
+        backward = BackwardPass(self.draft, self.sharing)
+        y = self.y
+        with with_provenance(gradient_of=self._last_node.name):
+            ties = Ties(self.draft, self.tied, y, self.summed)
+            if y is not None:
+                if self.sharing.assumed:
+                    for group in self.mesh.groups(self.sharing.assumed):
+                        HcomCheckLoss(sum_all(at_least_fp32(y)), group)
+                seed = filled_like(y, 1) if scale is None else as_dtype(filled_like(y, 1) * scale, y.data_type)
+                backward.accumulate(value_of(y), self.mesh.axes - self.summed, ties.share_of(seed))
+        dxs = backward.run(self.nodes, self.xs)
+        with with_provenance(gradient_of=self._last_node.name):
+            return ties.join(self.xs, dxs, [self._tied_axes[value_of(x)] for x in self.xs])
+
+    def _record_gradient_groups(self) -> None:
+        """Only the checker sees all ranks, and so whether more of them hold a variable than share its gradient."""
+        for x in self.xs:
+            node = node_of(x)
+            if node.is_variable:
+                node.provenance = node.provenance._replace(gradient_groups=tuple(sorted(self.shared_axes(x))))
+
+    def has_gradient(self, x: TensorHolder) -> bool:
+        """Whether any gradient can arrive at one of xs. Where none can, torch would give None."""
+        return value_of(x) in self._reached or bool(self._tied_axes[value_of(x)])
+
+    @functools.cached_property
+    def _reached(self) -> set[Value]:
+        return _reached_by_gradients(self.nodes, [] if self.y is None else [value_of(self.y)])
+
+
+def _reached_by_gradients(nodes: Sequence[Node], ys: Iterable[Value]) -> set[Value]:
+    reached = set(ys)
+    for node in reversed(nodes):
+        outputs = [value for value in node.outputs if value in reached]
+        if node.traits.stops_gradient or not (outputs or node.direction == "send"):
+            continue
+        operands = _reached_through_branches(node, outputs) if node.is_if else node.operands
+        reached.update(value for value in operands if value.type.dtype in dtypes.FLOATS)
+    return reached
+
+
+def _reached_through_branches(node: Node, outputs: Sequence[Value]) -> list[Value]:
+    operands = []
+    for branch in node.subgraphs.values():
+        inside = _reached_by_gradients(branch.nodes, [branch.outputs[value.index] for value in outputs])
+        passed = zip(node.input_list("input"), branch.inputs, strict=False)
+        operands += [value for value, data in passed if data.outputs[0] in inside]
+    return operands
+
+
+def _needed_for(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
+    live = set(roots)
+    for node in reversed(nodes):
+        if node in live:
+            live.update(value.node for value in node.operands)
+    return [node for node in nodes if node in live]
