@@ -1,4 +1,4 @@
-"""Watching a run step by step: for the first inf or NaN, and for time."""
+"""Observers, which watch a run step by step: one finds the first inf or NaN, and one measures time."""
 
 import contextlib
 import os
@@ -16,46 +16,74 @@ from graphsdk.runtime.transport.base import Transport
 
 
 def check_finite(step: Step, inputs: list[Any]) -> Any:
+    """Run a step, and raise if it yields NaN or a new inf."""
     result = step.kernel(*inputs)
-    # An inf that is passed on is no news, and masks hold -inf on purpose.
-    had_inf = any(x is not None and x.is_floating_point() and bool(x.isinf().any()) for x in inputs)
-    owners = [node for node in step.nodes for _ in node.outputs]
-    for node, tensor in zip(owners, outputs_of(result), strict=True):
+    # An inf that came in with the inputs is not this step's fault, and masks hold -inf on purpose.
+    had_inf = any(tensor is not None and tensor.is_floating_point() and bool(tensor.isinf().any()) for tensor in inputs)
+    node_of_each_output = [node for node in step.nodes for _ in node.outputs]
+    for node, tensor in zip(node_of_each_output, outputs_of(result), strict=True):
         refuse_non_finite(node, tensor, allow_inf=had_inf or bool(node.subgraphs))
     return result
 
 
 def refuse_non_finite(node: Node, tensor: torch.Tensor, allow_inf: bool = False) -> None:
+    """Raise an error that names the node if its tensor holds NaN, or inf unless that is allowed."""
     if not tensor.is_floating_point():
         return
-    for what, found in [("NaN", tensor.isnan())] + [("inf", tensor.isinf())] * (not allow_inf):
-        if count := int(found.sum()):
-            first = [int(index) for index in found.nonzero()[0]]
-            problem = f"the first node to yield {what}: {count} of {tensor.numel()} elements, from {first} on"
-            if what == "inf" and node.inputs and node.type.dtype is dtypes.FP16:
-                step = "reduce" if communicates(node) else "compute"
-                problem += f". float16 ends at 65504; scale the values down, or {step} in float32 or bfloat16"
-            raise NodeError(node.explain(problem))
+    is_nan = tensor.isnan()
+    if is_nan.any():
+        raise NodeError(node.explain(_describe_elements("NaN", is_nan)))
+    if allow_inf:
+        return
+    is_inf = tensor.isinf()
+    if is_inf.any():
+        problem = _describe_elements("inf", is_inf)
+        if node.inputs and node.type.dtype is dtypes.FP16:
+            verb = "reduce" if communicates(node) else "compute"
+            problem += f". float16 ends at 65504; scale the values down, or {verb} in float32 or bfloat16"
+        raise NodeError(node.explain(problem))
+
+
+def _describe_elements(kind: str, is_affected: torch.Tensor) -> str:
+    first_index = is_affected.nonzero()[0].tolist()
+    count = int(is_affected.sum())
+    return f"the first node to yield {kind}: {count} of {is_affected.numel()} elements, from {first_index} on"
 
 
 def profiler(transport: Transport, spans: list[TimedSpan], inner: Observer | None) -> Observer:
+    """Return an observer that adds the time of each step to `spans`. It runs the step through `inner`, if given."""
+
     def observe(step: Step, inputs: list[Any]) -> Any:
-        node, more = step.nodes[0], len(step.nodes) - 1
-        name = node.name + (f" and {more} more" if more else "")
-        with timed(transport, spans, name, node.op.name, os.path.basename(str(node.source or ""))):
+        node = step.nodes[0]
+        name = node.name if len(step.nodes) == 1 else f"{node.name} and {len(step.nodes) - 1} more"
+        source = os.path.basename(str(node.source or ""))
+        with timed(transport, spans, name, op=node.op.name, source=source):
             return step.kernel(*inputs) if inner is None else inner(step, inputs)
 
     return observe
 
 
 @contextlib.contextmanager
-def timed(transport: Transport, spans: list[TimedSpan], name: str, op: str = "", source: str = "") -> Iterator[None]:
+def timed(
+    transport: Transport, spans: list[TimedSpan], name: str, *, op: str = "", source: str = "", engine: str = ""
+) -> Iterator[None]:
+    """Add a span for the `with` block, with the waiting and the bytes that the transport counts meanwhile."""
     waits = transport.waits = []
-    transport.bytes_sent, start = 0, time.monotonic()
+    transport.bytes_sent = 0
+    start = time.monotonic()
     try:
         yield
     finally:
         transport.waits = None
-    spans.append(
-        TimedSpan(transport.rank, name, op, source, start, time.monotonic() - start, waits, transport.bytes_sent, "")
+    span = TimedSpan(
+        rank=transport.rank,
+        node=name,
+        op=op,
+        source=source,
+        start=start,
+        seconds=time.monotonic() - start,
+        waits=waits,
+        bytes_sent=transport.bytes_sent,
+        engine=engine,
     )
+    spans.append(span)

@@ -1,4 +1,4 @@
-"""What the launcher's helper imports once, so that the ranks that it forks need not."""
+"""The modules that the supervisor imports once, before it forks the ranks, so that each rank need not."""
 
 import os
 
@@ -9,7 +9,7 @@ import graphsdk.runtime.engines.rank  # noqa: F401
 
 
 def _reseed() -> None:
-    """Ranks that were started one by one would not draw the same random numbers either."""
+    """Give a forked rank its own random numbers, as it would have if it had been started separately."""
     np.random.seed()
     torch.default_generator.seed()
 

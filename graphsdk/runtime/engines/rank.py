@@ -19,7 +19,7 @@ from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.engines import observers
 from graphsdk.runtime.engines.commit import Commit
 from graphsdk.runtime.engines.compiler import Compiled, Compiler, Recipe
-from graphsdk.runtime.engines.handshake import Handshake, Offer
+from graphsdk.runtime.engines.handshake import Handshake, PlanDigest
 from graphsdk.runtime.engines.lowering import Lowering
 from graphsdk.runtime.engines.plan import NodeError, Observer, Plan, is_resolved
 from graphsdk.runtime.engines.replicas import ReplicaCheck
@@ -41,22 +41,29 @@ class _Prepared:
     """A compiled graph as one rank runs it."""
 
     def __init__(self, compiled: Compiled, transport: Transport, replicas: Mapping[str, Replica]) -> None:
-        self.compiled, self.graph = compiled, compiled.graph
-        self.replicas = replicas  # by the name of the node
-        names = [replica.name for replica in replicas.values()]
-        self.offer = Offer(compiled.trace, transport.rank, transport.world_size, names)
+        self.compiled = compiled
+        self.graph = compiled.graph
+        self.replicas = replicas  # by node name
+        replica_names = [replica.name for replica in replicas.values()]
+        self.digest = PlanDigest(compiled.trace, transport.rank, transport.world_size, replica_names)
         self.variables = [node for node in self.graph.nodes if node.is_variable]
-        self.in_place = {var: node for var, node in state_updated_in_place(self.graph).items() if is_resolved(node)}
+        # A variable gets its new value in one of three ways. `in_place`: a node, such as a cache update, overwrites it
+        # during the run. `commit`: an optimiser step overwrites it after the run. `updates`: a result replaces it.
+        self.in_place = {
+            variable: node for variable, node in state_updated_in_place(self.graph).items() if is_resolved(node)
+        }
         self.commit = Commit(self.graph, self.variables)
         assigns = (node for node in self.graph.nodes if node.is_assign and node not in self.commit.nodes)
         assigned = {variable_of(node): node.outputs[0] for node in assigns}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
-        self.agreement: Agreement | None = None  # the one that the next two were made for
+        self.agreement: Agreement | None = None  # the agreement with the peers that `plan` was made for
         self.plan = Plan([], [], [], [])
-        self.lasting: set[int] = set()
+        self.persistent_buffers: set[int] = set()  # the addresses of memory that the plan keeps between runs
 
 
 class Rank:
+    """Compiles and runs graphs as one rank, and keeps that rank's variables."""
+
     def __init__(self, transport: Transport, compiler: Compiler) -> None:
         self.transport = transport
         self._compiler = compiler
@@ -66,10 +73,12 @@ class Rank:
         self._prepared: weakref.WeakKeyDictionary[Graph, LRUCache[_Prepared]] = weakref.WeakKeyDictionary()
         self._overflows: list[Overflow] = []  # of the last run
         self._findings: list[Finding] = []  # warnings about replicated variables that no result has carried yet
-        self.is_in_sync = True  # False while other ranks count on this one, and after it has let them down.
+        # False during a run that involves other ranks. If that run fails it stays False, and the rank is unusable.
+        self.is_in_sync = True
 
     @classmethod
     def join(cls, place: Place, timeouts: Timeouts, backend: Backend) -> "Rank":
+        """Connect to the other ranks of the world, and return when all have joined."""
         if place.table.world_size == 1:
             return cls(LocalWorld(1).transports[0], Compiler(backend))
         if "OMP_NUM_THREADS" not in os.environ:
@@ -93,10 +102,12 @@ class Rank:
                 if prepared.variables:
                     inputs += self._variables.read(graph, prepared.variables)
                 observer: Observer | None = observers.check_finite if check_finite else None
-                self.is_in_sync = not prepared.offer.peers
-                self._agree(prepared, inputs, observer, spans)
+                self.is_in_sync = not prepared.digest.peers
+                agreement = self._agree_with_peers(prepared, inputs, spans)
+                if agreement is not prepared.agreement and agreement != prepared.agreement:
+                    self._make_plan(prepared, agreement, observer)
                 if check_finite:
-                    _check_sources(prepared, inputs, self._compiler)
+                    _check_inputs_and_constants(prepared, inputs, self._compiler)
                 if spans is not None:
                     observer = observers.profiler(self.transport, spans, observer)
                 results = [] if options.prepare_only else self._execute(graph, prepared, inputs, observer)
@@ -111,9 +122,10 @@ class Rank:
         return RunResult(outputs, diagnostics)
 
     def _prepare(self, graph: Graph, arrays: Sequence[Array], fetch: tuple[str, ...], as_written: bool) -> _Prepared:
+        """Return the graph compiled for the shapes of these arrays, from the cache if possible."""
         shapes = tuple([array.shape for array in arrays])
-        recent = self._prepared.get(graph) or self._prepared.setdefault(graph, LRUCache())
-        return recent.get(
+        cache = self._prepared.get(graph) or self._prepared.setdefault(graph, LRUCache())
+        return cache.get(
             (fetch, as_written, shapes),
             lambda: _Prepared(
                 self._compiler.compile(graph, Recipe(fetch, as_written), shapes),
@@ -122,67 +134,70 @@ class Rank:
             ),
         )
 
-    def _agree(
-        self,
-        prepared: _Prepared,
-        tensors: list[torch.Tensor],
-        in_branches: Observer | None,
-        spans: list[TimedSpan] | None,
-    ) -> None:
+    def _agree_with_peers(
+        self, prepared: _Prepared, inputs: list[torch.Tensor], spans: list[TimedSpan] | None
+    ) -> Agreement:
+        """Check that the peers plan matching collectives, and compare replicated variables with new peers."""
+
         def compare_replicas(peers: Sequence[int]) -> None:
-            variables = zip(prepared.variables, tensors[len(prepared.graph.inputs) :], strict=True)
-            held = {prepared.replicas[node.name]: own for node, own in variables if node.name in prepared.replicas}
+            variables = zip(prepared.variables, inputs[len(prepared.graph.inputs) :], strict=True)
+            held = {prepared.replicas[node.name]: value for node, value in variables if node.name in prepared.replicas}
             self._findings += self._replica_check.compare(peers, held)
 
-        if spans is None or not prepared.offer.peers:
-            agreement = self._handshake(prepared.offer, compare_replicas)
-        else:
-            with observers.timed(self.transport, spans, "compare plans"):
-                agreement = self._handshake(prepared.offer, compare_replicas)
-        if agreement is not prepared.agreement and agreement != prepared.agreement:
-            graph, in_place = prepared.graph, set(prepared.in_place.values())
-            lowering = Lowering(
-                self.transport,
-                prepared.compiled,
-                self._compiler.tensor,
-                in_place,
-                prepared.commit.nodes,
-                in_branches,
-                functools.partial(_note, self._overflows, self.transport.rank),
-            )
-            inputs, outputs = (
-                [*graph.inputs, *prepared.variables],
-                [*graph.outputs, *prepared.updates.values(), *prepared.commit.needs],
-            )
-            read_before = FileWeight.bytes_read
-            prepared.plan = lowering.plan(graph, inputs, outputs, agreement)
-            if FileWeight.bytes_read > read_before:
-                return_free_memory()
-            prepared.agreement, prepared.lasting = agreement, lowering.lasting
+        if spans is None or not prepared.digest.peers:
+            return self._handshake(prepared.digest, compare_replicas)
+        with observers.timed(self.transport, spans, "compare plans"):
+            return self._handshake(prepared.digest, compare_replicas)
+
+    def _make_plan(self, prepared: _Prepared, agreement: Agreement, branch_observer: Observer | None) -> None:
+        """Lower the compiled graph to a list of kernel calls. This is also when its weights are loaded."""
+        graph = prepared.graph
+        lowering = Lowering(
+            self.transport,
+            prepared.compiled,
+            self._compiler.tensor,
+            set(prepared.in_place.values()),
+            prepared.commit.nodes,
+            branch_observer,
+            functools.partial(_record_overflow, self._overflows, self.transport.rank),
+        )
+        inputs = [*graph.inputs, *prepared.variables]
+        outputs = [*graph.outputs, *prepared.updates.values(), *prepared.commit.needs]
+        read_before = FileWeight.bytes_read
+        prepared.plan = lowering.plan(graph, inputs, outputs, agreement)
+        if FileWeight.bytes_read > read_before:
+            return_free_memory()
+        prepared.agreement = agreement
+        prepared.persistent_buffers = lowering.lasting
 
     def _execute(
         self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
     ) -> list[torch.Tensor]:
-        """Ctrl-C waits while variables are half updated, but never while this rank may be waiting for another."""
-        if prepared.in_place and not prepared.offer.peers:
+        """Run the plan, update the variables, and return the graph's outputs.
+
+        Ctrl-C is deferred while variables are half updated, but never while this rank may be waiting for another.
+        """
+        if prepared.in_place and not prepared.digest.peers:
             with DeferredSignals(RUN_GRACE_SECONDS):
-                return self._store(graph, prepared, inputs, self._compute(graph, prepared, inputs, observer), observer)
+                results = self._compute(graph, prepared, inputs, observer)
+                return self._store(graph, prepared, inputs, results, observer)
         results = self._compute(graph, prepared, inputs, observer)
         if not prepared.commit.nodes and not prepared.updates:
             return results
         with DeferredSignals():
             results = self._store(graph, prepared, inputs, results, observer)
-            self.is_in_sync = True  # A Ctrl-C that has waited till now leaves the Session open.
+            self.is_in_sync = True  # The run is complete, so a deferred Ctrl-C leaves the Session open.
         return results
 
     def _compute(
         self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
     ) -> list[torch.Tensor]:
-        """The graph's outputs, then the variables' new values, then what the optimiser's steps need."""
-        taken = set(map(address_of, inputs[: len(graph.inputs)]))
-        taken.update(self._variables.addresses if prepared.variables else ())
+        """Return the graph's outputs, then the variables' new values, and then what the optimiser's steps need."""
+        addresses_in_use = set(map(address_of, inputs[: len(graph.inputs)]))
+        if prepared.variables:
+            addresses_in_use.update(self._variables.addresses)
         try:
-            return _detached(prepared.plan.run(inputs, observer), taken, prepared.lasting)
+            return _unshared(prepared.plan.run(inputs, observer), addresses_in_use, prepared.persistent_buffers)
         except BaseException:
             self._mark_as_lost(graph, prepared.in_place)
             raise
@@ -199,12 +214,12 @@ class Rank:
         commit = prepared.commit
         if commit.nodes:
             at_risk = list(prepared.in_place)
-            given = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
+            commit_inputs = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
             del results[-len(commit.needs) :]
             try:
-                commit.check(given)
+                commit.check(commit_inputs)
                 at_risk += commit.overwritten
-                commit.plan.run(given, observer)
+                commit.plan.run(commit_inputs, observer)
             except BaseException:
                 self._mark_as_lost(graph, at_risk)
                 raise
@@ -217,11 +232,12 @@ class Rank:
             self._variables.write(graph, variable, None)
 
 
-def _note(overflows: list[Overflow], rank: int, node: Node, count: int, magnitude: float) -> None:
+def _record_overflow(overflows: list[Overflow], rank: int, node: Node, count: int, magnitude: float) -> None:
     overflows.append(Overflow(node.name, rank, str(node.source or ""), count, magnitude))
 
 
-def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler: Compiler) -> None:
+def _check_inputs_and_constants(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler: Compiler) -> None:
+    """Refuse NaN and inf in the values that no step computes. A constant may hold inf, as masks do."""
     for node, tensor in zip([*prepared.graph.inputs, *prepared.variables], inputs, strict=True):
         observers.refuse_non_finite(node, tensor)
     for node in prepared.graph.walk():
@@ -229,15 +245,18 @@ def _check_sources(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler
             observers.refuse_non_finite(node, compiler.tensor(node.attrs["value"]), allow_inf=True)
 
 
-def _detached(results: list[torch.Tensor], taken: set[int], constants: set[int]) -> list[torch.Tensor]:
-    """Results that share memory with nothing: not with a feed, a constant, a variable or each other."""
-    for at, tensor in enumerate(results):
+def _unshared(results: list[torch.Tensor], addresses_in_use: set[int], persistent: set[int]) -> list[torch.Tensor]:
+    """Copy each result that is a view, or shares memory with a feed, a constant, a variable or another result."""
+    for index, tensor in enumerate(results):
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
-        if address in taken or address in constants or storage.nbytes() != tensor.nbytes or not tensor.is_contiguous():
+        is_shared = address in addresses_in_use or address in persistent
+        if is_shared or storage.nbytes() != tensor.nbytes or not tensor.is_contiguous():
             try:
-                results[at] = tensor.clone(memory_format=torch.contiguous_format)
+                results[index] = tensor.clone(memory_format=torch.contiguous_format)
             except RuntimeError:
-                raise NodeError(f"there is not enough memory for result {at}, of shape {list(tensor.shape)}") from None
-        taken.add(address)
+                raise NodeError(
+                    f"there is not enough memory for result {index}, of shape {list(tensor.shape)}"
+                ) from None
+        addresses_in_use.add(address)
     return results

@@ -16,40 +16,47 @@ from graphsdk.runtime.transport.base import Lane, Transport
 
 
 class ReplicaCheck:
-    """It compares the values that the ranks hold, not the first ones: a checkpoint may have replaced those."""
+    """Compares the variables' current values. A checkpoint may have replaced the initial ones in the graph."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._compared: dict[int, set[str]] = collections.defaultdict(set)  # names, by peer
+        self._compared: dict[int, set[str]] = collections.defaultdict(set)  # for each peer, the variables' names
         self._replicas: weakref.WeakKeyDictionary[Graph, dict[str, Replica]] = weakref.WeakKeyDictionary()
 
     def replicas_in(self, graph: Graph) -> Mapping[str, Replica]:
-        """The variables to compare, by the name of the node. They are the same for feeds of every shape."""
+        """Return the variables to compare, by node name. They are the same for feeds of every shape."""
         if graph not in self._replicas:
             found = replicas_of(graph, self._transport.rank) if Effect.COMMUNICATION in graph.effect else {}
             self._replicas[graph] = {node.name: replica for node, replica in found.items()}
         return self._replicas[graph]
 
     def compare(self, peers: Sequence[int], held: Mapping[Replica, torch.Tensor]) -> list[Finding]:
-        """Raise the errors and return the warnings. Each of `peers` makes this call at the same time."""
-        due = {peer: [copy for copy in held if copy.name not in self._compared[peer]] for peer in peers}
-        own = {copy: Contents.of(to_array(held[copy])) for copy in set().union(*due.values())}
-        notes = {peer: json.dumps([(copy, own[copy]) for copy in due[peer]]).encode() for peer in peers}
+        """Compare the variables that were not yet compared with these peers. Raise errors, and return warnings.
+
+        `held` has this rank's value of each variable. Each of `peers` makes this call at the same point.
+        """
+        pending = {peer: [replica for replica in held if replica.name not in self._compared[peer]] for peer in peers}
+        own_contents = {replica: Contents.of(to_array(held[replica])) for replica in set().union(*pending.values())}
+        notes = {
+            peer: json.dumps([(replica, own_contents[replica]) for replica in pending[peer]]).encode() for peer in peers
+        }
         answers = self._transport.swap_notes(notes, Lane.PLAN)
 
+        # Both of these are by variable name, and then by rank.
         rank = self._transport.rank
-        copies = {copy.name: {rank: copy} for copy in held if copy in own}
-        contents = {copy.name: {rank: own_contents} for copy, own_contents in own.items()}
+        replicas = {replica.name: {rank: replica} for replica in held if replica in own_contents}
+        contents = {replica.name: {rank: own} for replica, own in own_contents.items()}
         for peer in peers:
-            self._compared[peer].update(copy.name for copy in due[peer])
-            for copy_fields, contents_fields in json.loads(answers[peer]):
-                if (copy := Replica(*copy_fields)).name in copies:
-                    copies[copy.name][peer] = copy
-                    contents[copy.name][peer] = Contents(*contents_fields)
+            self._compared[peer].update(replica.name for replica in pending[peer])
+            for replica_fields, contents_fields in json.loads(answers[peer]):
+                replica = Replica(*replica_fields)
+                if replica.name in replicas:
+                    replicas[replica.name][peer] = replica
+                    contents[replica.name][peer] = Contents(*contents_fields)
 
-        found: list[Finding] = []
-        for name, by_rank in copies.items():
-            found += unequal_values(by_rank, contents[name])
-            found += unequal_gradients(by_rank, contents[name].__getitem__)
-        raise_errors(found)
-        return found
+        findings: list[Finding] = []
+        for name, by_rank in replicas.items():
+            findings += unequal_values(by_rank, contents[name])
+            findings += unequal_gradients(by_rank, contents[name].__getitem__)
+        raise_errors(findings)
+        return findings

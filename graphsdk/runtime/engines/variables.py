@@ -17,25 +17,27 @@ class _Slot:
 
     def __init__(self) -> None:
         self.tensor: torch.Tensor | None = None  # None until the first read
-        self.is_lost = False
-        self.split: Placement | None = None  # the part that `shard` said it is
+        self.is_lost = False  # True after a run failed while it was updating the value in place
+        self.split: Placement | None = None  # which part of the whole variable this is, according to `shard`
 
 
 class Variables:
-    """Named variables are shared by all graphs; the others belong to the graph that has them.
+    """Holds the values of one rank's variables.
 
-    An optimiser's state is shared only by the graphs that have the same optimiser.
+    A named variable is shared by all graphs, and an unnamed one belongs to its own graph. An optimiser's state is
+    shared only by the graphs that have the same optimiser.
     """
 
     def __init__(self) -> None:
         self._shared: dict[Hashable, _Slot] = {}
-        self._first_owners: dict[str, str] = {}  # for each name of state, the optimiser that used it first
+        self._first_owners: dict[str, str] = {}  # for each state variable's name, the first optimiser to use it
         self._slots: weakref.WeakKeyDictionary[Graph, dict[str, _Slot]] = weakref.WeakKeyDictionary()
-        self._last: tuple[Sequence[Node], list[torch.Tensor]] | None = None  # until something is written
+        # The nodes and the result of the last read, which stay valid until something is written.
+        self._last_read: tuple[Sequence[Node], list[torch.Tensor]] | None = None
         self.addresses: set[int] = set()  # of the tensors that were read last
 
     def _slots_of(self, graph: Graph) -> dict[str, _Slot]:
-        """By the name of the node."""
+        """Return the slot of each of the graph's variables, by node name."""
         if graph not in self._slots:
             owners = state_owners(graph)
             variables = (node for node in graph.nodes if node.is_variable)
@@ -51,22 +53,25 @@ class Variables:
         return self._shared.setdefault(name if is_first else (name, owner), _Slot())
 
     def read(self, graph: Graph, nodes: Sequence[Node]) -> list[torch.Tensor]:
-        if self._last is not None and self._last[0] is nodes:
-            return self._last[1]
+        """Return the current values of these variables. The first read of a variable gives its initial value."""
+        if self._last_read is not None and self._last_read[0] is nodes:
+            return self._last_read[1]
         slots = self._slots_of(graph)
         tensors = [_value_in(slots[node.name], node) for node in nodes]
         self.addresses = set(map(address_of, tensors))
-        self._last = nodes, tensors
+        self._last_read = nodes, tensors
         return tensors
 
     def write(self, graph: Graph, node: Node, tensor: torch.Tensor | None) -> None:
-        """None marks the variable as lost."""
-        self._last = None
+        """Replace a variable's value. None marks the variable as lost."""
+        self._last_read = None
         slot = self._slots_of(graph)[node.name]
-        slot.tensor, slot.is_lost = tensor, tensor is None
+        slot.tensor = tensor
+        slot.is_lost = tensor is None
 
 
 def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
+    """Return the slot's value, after checking that it is what this node declares."""
     if slot.is_lost:
         raise RunError(f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session")
     if slot.tensor is None:
@@ -82,9 +87,14 @@ def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
 
 
 def _check_split(slot: _Slot, node: Node, is_same_shape: bool) -> None:
-    """A graph that was not sharded may well be written for the part that this rank holds."""
-    own, held = node.placement, slot.split
-    if own != held and ((own and held) or not is_same_shape):
+    """Refuse a graph that splits the variable differently from the graph that made it.
+
+    A graph that was not sharded is accepted if the shape fits, because it may be written for this rank's part.
+    """
+    own = node.placement
+    held = slot.split
+    are_both_split = bool(own and held)
+    if own != held and (are_both_split or not is_same_shape):
         raise GraphError(
             f"{node.label} is held as another graph split it ({held or 'whole'}), not as this one does "
             f"({own or 'whole'}); shard this graph with like= the other Program, or rename one"
