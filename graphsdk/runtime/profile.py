@@ -45,7 +45,7 @@ class _Total:
 
 
 class Profile:
-    """Collects the time that each step of a run took, on each rank.
+    """Collects the time that each step of a run took on each rank, and which engine ran it.
 
     Pass one as `profile=` to any number of runs, and then print it or save it as a trace.
     """

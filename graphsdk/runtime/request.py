@@ -7,14 +7,13 @@ from typing import Any
 from graphsdk.checker.findings import Finding
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.feeds import Feed, Feeds, Shapes, bind, feed_per_rank, with_shapes
-from graphsdk.runtime.fetches import with_fetches
+from graphsdk.runtime.feeds import Feed, Feeds, bind, feed_per_rank
 from graphsdk.runtime.overflow import Overflow
 from graphsdk.runtime.preflight import Preflight
 from graphsdk.runtime.profile import TimedSpan
 
 __all__ = ["Diagnostics", "RunOptions", "RunRequest", "RunResult"]
-__all__ += ["Feed", "Feeds", "Preflight", "Shapes", "bind", "feed_per_rank", "with_fetches", "with_shapes"]
+__all__ += ["Feed", "Feeds", "Preflight", "bind", "feed_per_rank"]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import warnings
 
 import numpy as np
@@ -130,6 +131,18 @@ def test_two_sessions_give_what_an_executor_and_simulate_give(world):
         profile = gs.Profile()
         outputs = run(graph, [{"x": [1, 2]}, {"x": [3, 4]}], fetch=["square"], profile=profile)
         assert [[np.array(outputs[rank]).tolist(), profile.bytes_sent[rank]] for rank in range(2)] == want
+
+
+def test_a_profile_says_which_engine_ran_each_step(world):
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[2, 2])
+    graph, profile = b.build_and_reset([ops.ArgMaxV2((x @ x).named("product"), 0).named("best")]), gs.Profile()
+    world(2, "shm", "onnxruntime").run(graph, {"x": np.eye(2)}, profile=profile)
+    want = {"product": "onnxruntime", "best": "torch"}
+    events = json.loads(profile.save("trace.json").read_text())["traceEvents"]
+    assert {event["name"]: event["args"]["engine"] for event in events if event["ph"] == "X"} == want
+    assert dict(re.findall(r"(\w+) \(test_runners.py:\d+\) on (\w+)", str(profile))) == want
+    assert ">onnxruntime<" in profile._repr_html_()
 
 
 def test_profiles_and_overflow_reports_show_as_html_with_names_escaped():

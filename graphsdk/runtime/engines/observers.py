@@ -57,7 +57,7 @@ def profiler(transport: Transport, spans: list[TimedSpan], inner: Observer | Non
         node = step.nodes[0]
         name = node.name if len(step.nodes) == 1 else f"{node.name} and {len(step.nodes) - 1} more"
         source = os.path.basename(str(node.source or ""))
-        with timed(transport, spans, name, op=node.op.name, source=source):
+        with timed(transport, spans, name, op=node.op.name, source=source, engine=step.engine):
             return step.kernel(*inputs) if inner is None else inner(step, inputs)
 
     return observe

@@ -24,6 +24,7 @@ from graphsdk.runtime.engines.lowering import Lowering
 from graphsdk.runtime.engines.plan import NodeError, Observer, Plan, is_resolved
 from graphsdk.runtime.engines.replicas import ReplicaCheck
 from graphsdk.runtime.engines.tensors import address_of, return_free_memory, to_array, to_tensor
+from graphsdk.runtime.engines.torch_internals import inference_mode
 from graphsdk.runtime.engines.variables import Variables
 from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.runtime.overflow import Overflow
@@ -96,7 +97,7 @@ class Rank:
         spans: list[TimedSpan] | None = [] if options.profile else None
         self._overflows.clear()
         try:
-            with torch._C._InferenceMode(True):  # torch.inference_mode costs several microseconds more.
+            with inference_mode():
                 prepared = self._prepare(graph, arrays, options.fetch, check_finite)
                 inputs = list(map(to_tensor, arrays))
                 if prepared.variables:
