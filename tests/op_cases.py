@@ -194,6 +194,8 @@ CASES = [
     Case("GeluV2 tanh", lambda x: ops.GeluV2(x, approximate="tanh"), gelu_tanh, ONE),
     Case("Swish", ops.Swish, lambda x: x / (1 + np.exp(-x)), ONE),
     Case("Swish scaled", lambda x: ops.Swish(x, scale=1.7), lambda x: x / (1 + np.exp(-1.7 * x)), ONE),
+    Case("Softplus", ops.Softplus, lambda x: np.logaddexp(0, x), ONE),
+    Case("Mish", ops.Mish, lambda x: x * np.tanh(np.logaddexp(0, x)), ONE),
     Case("Round", ops.Round, np.round, [lambda rng, dtype: (rng.integers(-9, 9, 30) / 2).astype(dtype)]),
     Case("Round to places", lambda x: ops.Round(x, decimals=1), lambda x: np.round(x, 1), ONE),
     Case("Round to tens", lambda x: ops.Round(x * 5, decimals=-1), lambda x: np.round(x * 5, -1), ONE, SIGNED[2:]),

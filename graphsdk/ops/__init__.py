@@ -1,7 +1,11 @@
-"""x"""
+"""GE's operators, under GE's names, and a few of graphsdk's own. docs/operators.md describes them.
 
-from graphsdk.ops import fixed  # noqa: F401
-from graphsdk.ops.activations import Gelu, GeluV2, Relu, Sigmoid, Swish, Tanh
+Each module here is one family, in which an operator stands together with all its rules. scripts/generate.py writes this
+file from their declarations.
+"""
+
+from graphsdk.ops import fixed  # noqa: F401  (graph files hold these operators)
+from graphsdk.ops.activations import Gelu, GeluV2, Mish, Relu, Sigmoid, Softplus, Swish, Tanh
 from graphsdk.ops.arithmetic import Abs, Add, Div, Maximum, Minimum, Mul, Neg, Pow, RealDiv, Round, Sub
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.attention_training import DropoutAttention
@@ -108,6 +112,7 @@ __all__ = [
     "MatmulAllReduce",
     "Maximum",
     "Minimum",
+    "Mish",
     "MoeGatingTopKSoftmax",
     "MseLoss",
     "Mul",
@@ -136,6 +141,7 @@ __all__ = [
     "Sin",
     "Slice",
     "SoftmaxV2",
+    "Softplus",
     "SparseSoftmaxCrossEntropyWithLogits",
     "Split",
     "SplitV",

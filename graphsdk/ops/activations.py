@@ -73,6 +73,35 @@ def _swish_gradient(dy: Tensor, x: Tensor, scale: float) -> Gradients:
     return {"x": ((1 - gate) * scaled + 1) * gate * dy}
 
 
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Softplus(x: Operand) -> Tensor:
+    """Computes log(1 + e^x), without overflow for large x and without losing the digits of small results."""
+    return emit(Softplus, locals())
+
+
+@Softplus.decomposition
+def _softplus_decomposition(x: Tensor) -> Tensor:
+    """It is max(x, 0) - log(1 - sigmoid(-|x|)). With SelectV2 in place of Abs, the derivatives are right at 0 too."""
+    x = at_least_fp32(x)
+    is_positive = x > 0
+    tail = Sigmoid(ops.SelectV2(is_positive, -x, x))
+    rest = 1 - tail
+    lost_in_rounding = tail + (rest - 1)
+    return ops.SelectV2(is_positive, x, 0) + (lost_in_rounding - ops.Log(rest))
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Mish(x: Operand) -> Tensor:
+    """Computes x * tanh(softplus(x))."""
+    return emit(Mish, locals())
+
+
+@Mish.decomposition
+def _mish_decomposition(x: Tensor) -> Tensor:
+    x = at_least_fp32(x)
+    return x * Tanh(Softplus(x))
+
+
 @operator(same_as_input(dtypes.FLOATS), elementwise=True, fresh_output=True)
 def Gelu(x: Operand) -> Tensor:
     """Computes the tanh form of GELU: 0.5 x (1 + tanh(sqrt(2/pi) (x + 0.044715 x^3)))."""
