@@ -27,7 +27,7 @@ class Rule:
         attributes: Collection[str],
         extras: Collection[str],
     ) -> None:
-        self._function = function
+        self.function = function
         self._port_names = ports
         parameters = inspect.signature(function).parameters.values()
         self._positional_count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
@@ -60,4 +60,4 @@ class Rule:
             arguments["inputs"] = dict(zip(self._port_names, by_port, strict=True))
         if self._wants_attrs:
             arguments["attrs"] = attrs
-        return self._function(*by_port[: self._positional_count], **arguments)
+        return self.function(*by_port[: self._positional_count], **arguments)

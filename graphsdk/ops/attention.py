@@ -112,14 +112,15 @@ def PromptFlashAttention(
 @PromptFlashAttention.decomposition
 def _prompt_decomposition(query: Tensor, key: Tensor, value: Tensor, inputs: Inputs, attrs: Attributes) -> Tensor:
     steps = AttentionSteps(attrs)
-    query, key, value = steps.grouped_operands(query, key, value)
+    key_lengths = inputs["actual_seq_lengths_kv"]
+    query, key, value = steps.grouped_operands(query, key, value, key_lengths)
     weights = steps.weights(
         query,
         key,
         mask=inputs["atten_mask"],
         shift=inputs["pse_shift"],
         query_lengths=inputs["actual_seq_lengths"],
-        key_lengths=inputs["actual_seq_lengths_kv"],
+        key_lengths=key_lengths,
     )
     return steps.output(weights, value, inputs["quant_scale2"], inputs["quant_offset2"])
 
@@ -245,13 +246,16 @@ def _incremental_decomposition(
     steps = AttentionSteps(attrs)
     outputs = []
     for batch in range(len(key)):
-        own_query, own_key, own_value = steps.grouped_operands(for_batch(query, batch), key[batch], value[batch])
+        key_lengths = for_batch(inputs["actual_seq_lengths"], batch)
+        own_query, own_key, own_value = steps.grouped_operands(
+            for_batch(query, batch), key[batch], value[batch], key_lengths
+        )
         weights = steps.weights(
             own_query,
             own_key,
             mask=for_batch(atten_mask, batch),
             shift=for_batch(inputs["pse_shift"], batch),
-            key_lengths=for_batch(inputs["actual_seq_lengths"], batch),
+            key_lengths=key_lengths,
         )
         outputs.append(steps.output(weights, own_value, inputs["quant_scale2"], inputs["quant_offset2"]))
     return ops.ConcatV2(outputs, 0)

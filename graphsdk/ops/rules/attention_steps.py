@@ -48,12 +48,16 @@ class AttentionSteps:
             x = ops.Transpose(x, [0, 2, 1, 3])
         return ops.Reshape(x, [-1], axis=2, num_axes=2) if layout == "BSH" else x
 
-    def grouped_operands(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            self.grouped(query, self.heads, self.input_layout),
-            self.grouped(key, self.kv_heads, self.input_layout),
-            self.grouped(value, self.kv_heads, self.input_layout),
-        )
+    def grouped_operands(
+        self, query: Tensor, key: Tensor, value: Tensor, key_lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        query = self.grouped(query, self.heads, self.input_layout)
+        key = self.grouped(key, self.kv_heads, self.input_layout)
+        value = self.grouped(value, self.kv_heads, self.input_layout)
+        if key_lengths is not None:  # Past its length a cache may hold anything, and 0 times NaN is NaN.
+            is_unused = count_up_to(key, size_of(key, _POSITIONS))[:, None] >= _for_each_batch(key_lengths, query)
+            key, value = ops.MaskedFill(key, is_unused, 0), ops.MaskedFill(value, is_unused, 0)
+        return query, key, value
 
     def weights(
         self,
