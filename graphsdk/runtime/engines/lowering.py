@@ -89,29 +89,28 @@ class Lowering:
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_Call]:
         engine = self._compiled.engine if agreement else None
-        stretch: list[Node] = []
+        partition: list[Node] = []
 
-        def finish_stretch() -> Iterator[_Call]:
-            if engine and stretch:
-                kernel, sources, targets, buffers = engine.stretch(stretch)
+        def finish_partition() -> Iterator[_Call]:
+            if engine and partition:
+                kernel, sources, targets, buffers = engine.partition(partition)
                 self.lasting.update(map(address_of, buffers))
-                yield kernel, sources, targets, tuple(stretch), "onnxruntime"
-                stretch.clear()
+                yield kernel, sources, targets, tuple(partition), "onnxruntime"
+                partition.clear()
 
         for nodes in _schedule(graph, agreement.batches if agreement else ()):
             self._scheduled.update(nodes)
             if self._needs_no_call(node := nodes[0]):
                 continue
-            attends = node.op.name == "CachedAttention"
-            if engine and (not attends or node in self._in_place) and engine.takes(node):
-                if attends and node.operands[-1].node in stretch:  # Its position is checked before a session runs.
-                    yield from finish_stretch()
-                stretch.append(node)
+            if engine and engine.takes(node, is_in_place=node in self._in_place):
+                if not engine.can_extend(partition, node):
+                    yield from finish_partition()
+                partition.append(node)
             else:
-                yield from finish_stretch()
+                yield from finish_partition()
                 call = self._call(nodes, agreement is None or node.name in agreement.guarded)
                 yield *call, [value for member in nodes for value in member.outputs], nodes, "torch"
-        yield from finish_stretch()
+        yield from finish_partition()
 
     def _needs_no_call(self, node: Node) -> bool:
         if node in self._postponed:

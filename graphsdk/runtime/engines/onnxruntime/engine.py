@@ -1,4 +1,4 @@
-"""The onnxruntime engine: each stretch of nodes between collectives as one session.
+"""The onnxruntime engine: each partition of nodes between collectives as one session.
 
 A session is made from the graph with its named dimensions, so it serves every shape and holds the only copy
 of its weights. Its buffers are bound for each shape.
@@ -53,7 +53,7 @@ class _Session(NamedTuple):
     outputs: dict[str, str]
 
 
-class Stretch(NamedTuple):
+class Partition(NamedTuple):
     kernel: Kernel
     inputs: list[Value]
     outputs: list[Value]
@@ -73,8 +73,14 @@ class Engine:
         self._sessions: dict[tuple[str, ...], _Session] = {}
         self._takes: dict[Hashable, bool] = {}
 
-    def takes(self, node: Node) -> bool:
+    def can_extend(self, nodes: Sequence[Node], node: Node) -> bool:
+        """Whether a node that the engine takes can join the partition that holds these nodes."""
+        return not (_attends(node) and node.input("position").node in nodes)  # It is checked before a session runs.
+
+    def takes(self, node: Node, *, is_in_place: bool) -> bool:
         """`node` is of the graph with this run's shapes."""
+        if _attends(node) and not is_in_place:
+            return False
         op, types = node.op, [*node.types, *(value.type for value in node.operands)]
         if (
             op not in ENGINE_RULES
@@ -147,7 +153,7 @@ class Engine:
         session = _load(model.SerializeToString(), options)
         return _Session(session, *({value.name: name for value, name in names.items()} for names in (inputs, outputs)))
 
-    def stretch(self, nodes: Sequence[Node]) -> Stretch:
+    def partition(self, nodes: Sequence[Node]) -> Partition:
         """One call for these nodes, which are of the graph with this run's shapes."""
         if (key := tuple(node.name for node in nodes)) not in self._sessions:
             try:
@@ -161,7 +167,7 @@ class Engine:
         inputs, outputs = ([values[edge] for edge in edges] for edges in (made.inputs, made.outputs))
         attentions = list(filter(_attends, nodes))
         call, positions = _Call(made, inputs, outputs, attentions), [node.operands[-1] for node in attentions]
-        return Stretch(call.run, inputs + positions, outputs, [buffer for buffer in call.kept if buffer is not None])
+        return Partition(call.run, inputs + positions, outputs, [buffer for buffer in call.kept if buffer is not None])
 
 
 class _LoadError(Exception):
