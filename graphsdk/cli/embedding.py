@@ -17,10 +17,23 @@ _MAX_FILE_BYTES = 1 << 30
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "embed", embed)
+    parser = add_command(
+        commands,
+        "embed",
+        embed,
+        details="The model is a BERT encoder, which is split over the ranks.",
+        examples=[
+            'graphsdk embed sentence-transformers/all-MiniLM-L6-v2 "A sentence." "Another one."',
+            "graphsdk embed minilm.gguf --file sentences.txt --json --nproc 2",
+        ],
+    )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("texts", metavar="TEXT", nargs="*", help="a text to embed; give one or more, or else --file")
-    parser.add_argument("--file", metavar="FILE", help="embed each line of FILE as one text; - reads standard input")
+    parser.add_argument(
+        "--file",
+        metavar="FILE",
+        help="embed each line of FILE as one text; - reads standard input (default: embed the TEXT arguments)",
+    )
     parser.add_argument(
         "--json",
         action="store_true",
@@ -28,12 +41,12 @@ def add_commands(commands: Commands) -> None:
     )
     add_revision(parser)
     add_backends(parser, *fastest_backend())
-    add_world(parser)
+    add_world(parser, without_table="one rank")
     parser.set_defaults(refuse=parser.error)
 
 
 def embed(arguments: argparse.Namespace) -> None:
-    """print a sentence embedding for each text, from a BERT model split over the ranks (by default one)"""
+    """Print a sentence embedding for each text."""
     if bool(arguments.texts) == (arguments.file is not None):
         arguments.refuse("give either texts or --file")
     task = EmbeddingTask(arguments.model, arguments.texts or _read_lines(arguments.file), arguments.revision)

@@ -33,7 +33,16 @@ _MODEL_FLAGS = ("quantize", "revision", "engine", "transport", "nproc", "local",
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "generate", generate)
+    parser = add_command(
+        commands,
+        "generate",
+        generate,
+        details="The model is split over the ranks, and the text is printed as it comes.",
+        examples=[
+            'graphsdk generate HuggingFaceTB/SmolLM2-135M --prompt "Once upon a time" --nproc 2',
+            'graphsdk generate model.gguf --prompt "Hello" --prompt "Good morning" --json',
+        ],
+    )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "--prompt",
@@ -59,24 +68,27 @@ def add_commands(commands: Commands) -> None:
         help="how random the choice of tokens is: 0 always takes the likeliest token, and 1 follows the model's "
         "probabilities (default: 0, or 1 with --top-k or --top-p)",
     )
-    parser.add_argument("--top-k", metavar="K", type=positive, help="sample only among the K likeliest tokens")
+    parser.add_argument(
+        "--top-k", metavar="K", type=positive, help="sample only among the K likeliest tokens (default: among all)"
+    )
     parser.add_argument(
         "--top-p",
         metavar="P",
         type=float,
-        help="sample only among the likeliest tokens whose probabilities add up to P",
+        help="sample only among the likeliest tokens whose probabilities add up to P (default: among all)",
     )
     parser.add_argument(
         "--seed",
         metavar="N",
         type=int,
-        help="start the random numbers from N, so that sampling gives the same text again",
+        help="start the random numbers from N, so that sampling gives the same text again (default: a new seed each time)",
     )
     parser.add_argument(
         "--quantize",
         metavar="TYPE",
         type=storage_name,
-        help=f"convert the weights to TYPE while they load, to save memory; one of {TYPES}",
+        help=f"convert the weights to TYPE while they load, to save memory; one of {TYPES} "
+        "(default: keep them as they are)",
     )
     parser.add_argument(
         "--json",
@@ -85,11 +97,11 @@ def add_commands(commands: Commands) -> None:
     )
     add_revision(parser)
     add_backends(parser, *fastest_backend())
-    add_world(parser)
+    add_world(parser, without_table="one rank")
 
 
 def generate(arguments: argparse.Namespace) -> None:
-    """continue one or more prompts with a language model, split over the ranks (by default one)"""
+    """Continue one or more prompts with a language model."""
     prompts: list[str] = arguments.prompt
     options = {name: getattr(arguments, name) for name in (*_TOKEN_FLAGS, *_MODEL_FLAGS)}
     options["rank_table"] = arguments.rank_table or None

@@ -47,6 +47,7 @@ class DecodeTask:
     sampling: Sampling
     rules: TokenRules
     weight_type: str  # such as "f32" or "q4_0"
+    one_at_a_time: bool = False  # whether the prompts run one after another, and not as a batch
 
     @property
     def capacity(self) -> int:
@@ -80,23 +81,25 @@ def generate_on_rank(
     report: Emit = emit if session.rank == reporting_rank else lambda _: None
     generators = _random_generators(session, task, commit, seed)
     sequences = [_Sequence(task, index, generator) for index, generator in enumerate(generators)]
+    batches = [[sequence] for sequence in sequences] if task.one_at_a_time else [sequences]
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
         checkpoint = open_checkpoint(model_path)
-        model = build_from(checkpoint, task.capacity, last_only=True, batch_size=len(sequences))
+        model = build_from(checkpoint, task.capacity, last_only=True, batch_size=len(batches[0]))
     graph = shard_for_rank(quantize(model, task.weight_type), session.world_size, session.rank)
     with _reporting_load_progress(graph, report):
-        prefill_feed = _next_feed(sequences)
+        prefill_feed = _next_feed(batches[0])
         session.prepare(graph, prefill_feed)
         session.prepare(graph, prefill_feed | {"tokens": prefill_feed["tokens"][:, :1]})
-    _decode(session, graph, sequences, report, stream)
+    for batch in batches:  # A later batch overwrites the KV cache from its start.
+        _decode(session, graph, batch, report, stream)
 
 
 class _Sequence:
     """One prompt and the tokens that have been chosen for it so far."""
 
     def __init__(self, task: DecodeTask, index: int, generator: np.random.Generator) -> None:
-        self.index = index  # among the prompts, and so also its row in the batch
+        self.index = index  # among the prompts
         self.tokens = list(task.prompts[index])
         self.cached_count = 0  # how many of the tokens are in the KV cache
         self.finish_reason: FinishReason | None = None
@@ -147,8 +150,9 @@ def _decode(session: Session, graph: Graph, sequences: Sequence[_Sequence], repo
     unfinished = list(sequences)
     while unfinished:
         (logits,) = session.run(graph, _next_feed(sequences))
-        for sequence in unfinished:
-            sequence.extend(logits[sequence.index, -1], start_time)
+        for row, sequence in enumerate(sequences):
+            if sequence.finish_reason is None:
+                sequence.extend(logits[row, -1], start_time)
         unfinished = [sequence for sequence in unfinished if sequence.finish_reason is None]
         if not unfinished or (stream and time.perf_counter() >= next_report_time):
             report({"updates": [sequence.take_update() for sequence in sequences if sequence.has_update]})

@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from graphsdk.errors import ConfigError, ModelError
-from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.dtypes import BLOCKS, BLOCKS_BY_NAME, DataType
+from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.blocks import short_name, storage_type
 from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
 from graphsdk.models.checkpoint import Checkpoint
@@ -140,7 +141,8 @@ def generate(
     """Continue one prompt, or a batch of prompts, with a language model that is split over the ranks.
 
     Each call starts its own ranks, loads the model and ends the ranks again. The prompts of a batch run together,
-    and each gives the tokens that it would give alone, unless rounding decides between two tokens.
+    and each gives the tokens that it would give alone, unless rounding decides between two tokens. Quantized
+    weights on onnxruntime are the exception: there the prompts run one after another, to keep that promise.
 
     Args:
         model: A Hugging Face name, a folder or a GGUF file.
@@ -186,13 +188,13 @@ def generate(
     weight_type = "f32" if quantize is None else short_name(storage_type(quantize))
     if progress is not None and not callable(progress):
         raise ConfigError(f"progress must be a function of a rank and two numbers of bytes; got {progress!r:.60}")
+    backend = _choose_backend(transport, engine)
     start_ranks = _executor_factory(
+        backend,
         nproc=nproc,
         rank_table=rank_table,
         local=local,
         server_id=server_id,
-        engine=engine,
-        transport=transport,
         timeout=timeout,
     )
 
@@ -213,7 +215,9 @@ def generate(
     if texts:
         check_capacity(checkpoint, task.capacity)
     # This downloads the weights, and finds what is wrong with the model before any rank starts.
-    build_from(checkpoint, capacity=1, last_only=True)
+    graph = build_from(checkpoint, capacity=1, last_only=True)
+    if len(texts) > 1 and _rounds_activations(graph, weight_type, backend.engine):
+        task = dataclasses.replace(task, one_at_a_time=True)
     if quantize is not None:
         check_can_quantize(checkpoint.name, checkpoint.used)
 
@@ -256,14 +260,31 @@ def _check_seed(seed: object) -> int | None:
     return int(seed)
 
 
+def _choose_backend(transport: str | None, engine: str | None) -> Backend:
+    default_transport, default_engine = fastest_backend()
+    return Backend.choose(
+        transport=default_transport if transport is None else transport,
+        engine=default_engine if engine is None else engine,
+        disable_passes=None,
+    )
+
+
+def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
+    """Whether products round their inputs to int8, as onnxruntime's do with weights in a block format.
+
+    That rounding magnifies the last bits in which a batch differs from a single prompt, until the tokens differ.
+    """
+    has_blocks = weight_type in BLOCKS_BY_NAME or any(node.type.dtype in BLOCKS for node in model.nodes)
+    return has_blocks and engine == "onnxruntime"
+
+
 def _executor_factory(
+    backend: Backend,
     *,
     nproc: int | None,
     rank_table: PathLike | None,
     local: bool,
     server_id: str | None,
-    engine: str | None,
-    transport: str | None,
     timeout: float | None,
 ) -> Callable[[], Executor]:
     """Check these options now, before a model is downloaded, and return a function that starts the ranks."""
@@ -272,12 +293,6 @@ def _executor_factory(
     table = choose_table(rank_table, nproc)
     table.ranks_to_start(local, server_id)  # These two calls are made only for their errors.
     Timeouts.choose(timeout)
-    default_transport, default_engine = fastest_backend()
-    backend = Backend.choose(
-        transport=default_transport if transport is None else transport,
-        engine=default_engine if engine is None else engine,
-        disable_passes=None,
-    )
     return functools.partial(
         Executor,
         table.path,

@@ -17,8 +17,6 @@ def subcommands(parser):
 
 
 COMMANDS = {command.prog: command for command in subcommands(build_parser())}
-WITHOUT_EXAMPLES = ("graphsdk generate", "graphsdk embed")
-WITH_EXAMPLES = [name for name in COMMANDS if name not in WITHOUT_EXAMPLES]
 
 
 def arguments_of(parser):
@@ -31,7 +29,7 @@ def test_each_argument_has_help(name):
         assert len((action.help or "").split()) >= 4, f"{name}: explain {action.dest}"
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_each_optional_value_states_its_default(name):
     parser = COMMANDS[name]
     required_groups = [group for group in parser._mutually_exclusive_groups if group.required]
@@ -41,7 +39,7 @@ def test_each_optional_value_states_its_default(name):
             assert "default" in action.help or "has no effect" in action.help, f"{name}: {action.dest}'s default"
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_a_description_and_examples_that_parse(name):
     parser = COMMANDS[name]
     assert parser.description[0].isupper() and parser.description.endswith(".")

@@ -92,6 +92,15 @@ def test_a_real_model_follows_transformers_in_a_batch():
     assert "Paris" in str(results[0])
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_real_model_in_four_bits_gives_each_prompt_what_it_gives_alone():
+    prompts = ["Once upon a time, in a village at the foot of a high mountain,", "My favourite colour is"]
+    options = {"max_new_tokens": 24, "quantize": "q4_0", "engine": "onnxruntime"}
+    _, second = gs.models.generate(downloaded(SMOL), prompts, **options)
+    assert second.token_ids == gs.models.generate(downloaded(SMOL), prompts[1], **options).token_ids
+
+
 @pytest.mark.parametrize(("prompts", "attention"), [(["ab"], "CachedAttention"), (PROMPTS, "PromptFlashAttention")])
 def test_a_step_is_one_run_for_all_prompts_and_one_prompt_is_fused(copy_of, monkeypatch, prompts, attention):
     profile, shapes = gs.Profile(), []
