@@ -81,7 +81,8 @@ def add_commands(commands: Commands) -> None:
         "--seed",
         metavar="N",
         type=int,
-        help="start the random numbers from N, so that sampling gives the same text again (default: a new seed each time)",
+        help="start the random numbers from N, so that sampling gives the same text again "
+        "(default: a new seed each time)",
     )
     parser.add_argument(
         "--quantize",
