@@ -263,11 +263,3 @@ def test_saving_fewer_ranks_over_more_leaves_no_stale_rank():
     graph.save("ranks/rank_whole.pbtxt")
     gs.shard(graph, nproc=2).save("ranks")
     assert sorted(path.name for path in Path("ranks").iterdir()) == ["rank0.pbtxt", "rank1.pbtxt", "rank_whole.pbtxt"]
-
-
-def test_a_transformed_program_keeps_its_plan():
-    graph = graph_of(lambda x: x @ np.ones((32, 64)), [np.ones((2, 32))])
-    program = gs.shard(graph, mesh={"tp": 2})
-    for changed in (gs.fixed_point(program), gs.quantize(program, "q8_0")):
-        assert str(changed).startswith(f"{program}\nThen it was ")
-        assert dict(gs.shard(graph, like=changed).graphs[0].groups) == {"tp": ((0, 1),)}

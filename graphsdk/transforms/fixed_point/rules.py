@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from graphsdk.builder import node_of, remove_dead_nodes, value_of
 from graphsdk.builder.constants import as_weight
 from graphsdk.errors import ConfigError, GraphError, RuleError, require
 from graphsdk.ir import REGISTRY, ArrayWeight, Node, OpTable, PortKind, dtypes
-from graphsdk.ir.graph import Graph, Program, graph_per_rank
+from graphsdk.ir.graph import Graph, GraphsT, map_graphs
 from graphsdk.ops import fixed, linalg
 from graphsdk.ops.arithmetic import is_square
 from graphsdk.ops.control import branches
@@ -25,7 +25,6 @@ from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.fixed_point import numbers
 from graphsdk.transforms.fixed_point.writer import Format, Tensor, Wide, Writer, is_float
 
-G = TypeVar("G", bound=Graph | Program | list[Graph])
 Results = Tensor | Sequence[Tensor] | None  # None: the rule has copied the node.
 Rule = Callable[[Writer, Node], Results]
 RULES: OpTable[Rule] = OpTable("fixed-point rule")
@@ -34,8 +33,8 @@ _WHERE_LISTED = "docs/operator-support.md shows which operators have one"
 
 
 def fixed_point(
-    graph: G, frac_bits: int = 24, *, rounding: fixed.Rounding = "stochastic", exact_functions: bool = False
-) -> G:
+    graph: GraphsT, frac_bits: int = 24, *, rounding: fixed.Rounding = "stochastic", exact_functions: bool = False
+) -> GraphsT:
     """The graph, Program or list of graphs in int32 fixed point. It takes floats, and gives its floats as doubles.
 
     Products round pseudo-stochastically, or to the "nearest" even. With `exact_functions`, Sigmoid, Tanh and Rsqrt
@@ -46,12 +45,7 @@ def fixed_point(
     if rounding not in get_args(fixed.Rounding):
         raise ConfigError(f"rounding must be 'stochastic' or 'nearest'; got {rounding!r:.40}")
     format = Format(int(frac_bits), rounding, bool(exact_functions))
-    graphs = graph_per_rank(graph, None)
-    done = {own: _converted(own, format) for own in dict.fromkeys(graphs)}
-    results = [done[own] for own in graphs]
-    if isinstance(graph, Program):
-        return cast(G, graph._transformed(results, "converted to fixed point"))
-    return cast(G, results[0] if isinstance(graph, Graph) else results)
+    return map_graphs(lambda own: _converted(own, format), graph)
 
 
 def _converted(graph: Graph, format: Format, is_branch: bool = False) -> Graph:

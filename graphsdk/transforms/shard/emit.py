@@ -1,151 +1,223 @@
-"""Writing one rank's graph from the plans of all axes."""
+"""Writing one rank's graph from the plans of all axes.
+
+This is right for any plan: wherever a node needs a value in another layout than it has, the value is gathered or
+sliced. A poor plan therefore costs only time.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
-from graphsdk.ir import Node, Placement, SplitDimension, Value, dtypes
-from graphsdk.ir.graph import Graph
+from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
+from graphsdk.ir.placement import WHOLE
+from graphsdk.ir.plan import Cause, Reason
 from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.labels import NodeLabel, has_sharding_rule, shape
-from graphsdk.transforms.shard.planner import AxisPlan, Spans, Split
+from graphsdk.transforms.shard.planner import AxisPlan, Intervals, ValueSplit
 
-Layout = Mapping[int, Split]  # by axis; along the others the value is whole
-Cut = tuple[int, NodeLabel, Spans]  # the axis, what is cut along it, and who has which part
+# How a value is split along each axis, by the axis's number. Along the other axes it is replicated.
+Layout = Mapping[int, ValueSplit]
 
 
-class Axis(NamedTuple):
+class MeshAxis(NamedTuple):
+    """An axis of the mesh that has more than one rank."""
+
     group: str
     ranks: RankSets
     plan: AxisPlan
 
 
+class _NodeSplit(NamedTuple):
+    """One label of a node that is split along one axis."""
+
+    axis: int
+    label: NodeLabel
+    intervals: Intervals
+
+
 class RankWriter:
-    def __init__(self, graph: Graph, axes: Sequence[Axis], rank: int) -> None:
-        self.axes = axes
-        self.position = [next(ranks.index(rank) for ranks in axis.ranks if rank in ranks) for axis in axes]
-        self.replay = Replay(graph)
+    """Writes the graph of one rank.
+
+    Attributes:
+        graph: The rank's graph.
+        layouts: The layout of each value of the single-device graph.
+        reasons: Why each collective was added, by the name of its node.
+        weight_sources: For each weight that was added, the name of the single-device graph's weight.
+    """
+
+    def __init__(self, graph: Graph, axes: Sequence[MeshAxis], rank: int) -> None:
         self.layouts: dict[Value, Layout] = {}
-        self.forms: dict[Value, list[tuple[Layout, TensorHolder]]] = {}
-        self.reasons: dict[str, str] = {}  # for each collective that this adds
+        self.reasons: dict[str, Reason] = {}
+        self.weight_sources: dict[str, str] = {}
+        self._axes = axes
+        # The rank's position along each axis.
+        self._positions = [next(ranks.index(rank) for ranks in axis.ranks if rank in ranks) for axis in axes]
+        # The tensors that hold each value, in each layout so far. The first is the one that others are made from.
+        self._tensors: dict[Value, list[tuple[Layout, TensorHolder]]] = {}
+        self._replay = replay = Replay(graph)
         for axis in axes:
             if axis.group != WORLD_GROUP:
-                self.replay.draft.declare_group(axis.group, axis.ranks)
+                replay.draft.declare_group(axis.group, axis.ranks)
         for node in graph.nodes:
-            with self.replay.at(node):
-                self.add(node)
+            with replay.at(node):
+                self._add_node(node)
         for value in graph.outputs:
-            with self.replay.at(value.node):
-                self.replay.values[value] = value_of(self.fetch(value, {}, "it is an output"))
-        self.graph = remove_dead_nodes(self.replay.finish())
+            with replay.at(value.node):
+                replay.values[value] = value_of(self._in_layout(value, {}, Cause.OUTPUT))
+        self.graph = remove_dead_nodes(replay.finish())
 
-    def add(self, node: Node) -> None:
-        replay = self.replay
-        cuts = [(at, *cut) for at, axis in enumerate(self.axes) for cut in axis.plan.cuts.get(node, ())]
-        layouts: list[Layout] = [
-            {at: (label.outputs[index], spans) for at, label, spans in cuts if index in label.outputs}
-            for index in range(len(node.types))
+    def _add_node(self, node: Node) -> None:
+        replay = self._replay
+        splits = [
+            _NodeSplit(number, label, intervals)
+            for number, axis in enumerate(self._axes)
+            for label, intervals in axis.plan.node_splits.get(node, ())
         ]
+        layouts = [_output_layout(splits, index) for index in range(len(node.types))]
+        if node.is_constant:
+            layouts = [self._with_hints(node.outputs[0], layouts[0])]
         if node.is_constant or node.is_variable:
-            layouts = [self.pinned(node.outputs[0], layouts[0]) if node.is_constant else layouts[0]]
-            outputs = [self.weight(node, layouts[0], is_first=True)]
+            outputs = [self._add_weight(node, layouts[0], keeps_name=True)]
         elif node.is_input:
             outputs = [replay.tensor(replay.copy(node, attrs={**node.attrs, "replicated": True}).outputs[0])]
-        elif (
-            node.traits.reads_only_shape and self.layouts[node.operands[0]] and None not in (node.type.known or [None])
-        ):
-            outputs = [ops.Cast(replay.sizes(shape(node.inputs[0])), dst_type=node.type.dtype)]
+        elif self._reads_known_shape_of_split_value(node):
+            outputs = [ops.Cast(replay.sizes(shape(node.input("x"))), dst_type=node.type.dtype)]
         else:
-            outputs = self.compute(node, cuts)
-        for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
-            self.layouts[value], self.forms[value] = layout, [(layout, tensor)]
-            if not (node.is_variable or node.is_assign) and (wanted := self.pinned(value, layout)) != layout:
-                self.forms[value].insert(0, (wanted, self.fetch(value, wanted, "a hint asks for it")))
-                self.layouts[value] = wanted
-        replay.replace(node, [value_of(tensor) for tensor in outputs])
+            outputs = self._add_computation(node, splits)
 
-    def compute(self, node: Node, cuts: Sequence[Cut]) -> list[TensorHolder]:
-        """This rank's part of the node's outputs."""
-        why = f"{node.op.name} {'needs it whole' if has_sharding_rule(node) else 'has no rule for splitting'}"
-        inputs: list[Value | None] = []
-        for index, value in enumerate(node.inputs):
-            layout = {at: (label.inputs[index], spans) for at, label, spans in cuts if index in label.inputs}
-            inputs.append(None if value is None else value_of(self.fetch(value, layout, why)))
-        own_cuts = [(label, spans[self.position[at]]) for at, label, spans in cuts]
-        reductions = [cut for cut in cuts if cut[1].reduction]
+        for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
+            self.layouts[value] = layout
+            self._tensors[value] = [(layout, tensor)]
+            hinted = self._with_hints(value, layout)
+            if hinted != layout and not (node.is_variable or node.is_assign):
+                self._tensors[value].insert(0, (hinted, self._in_layout(value, hinted, Cause.HINT)))
+                self.layouts[value] = hinted
+        replay.replace(node, outputs)
+
+    def _reads_known_shape_of_split_value(self, node: Node) -> bool:
+        """Return whether the node only gives the shape of a split value, which then needs no gathering."""
+        if not node.traits.reads_only_shape or not self.layouts[node.input("x")]:
+            return False
+        sizes = node.type.known
+        return bool(sizes) and None not in (sizes or ())
+
+    def _add_computation(self, node: Node, splits: Sequence[_NodeSplit]) -> list[TensorHolder]:
+        """Add this rank's part of a node that computes, and return its outputs."""
+        replay = self._replay
+        cause = Cause.NEEDED_WHOLE if has_sharding_rule(node) else Cause.NO_RULE
+        inputs = [
+            value and value_of(self._in_layout(value, _input_layout(splits, index), cause, node.op.name))
+            for index, value in enumerate(node.inputs)
+        ]
+        own_parts = [(split.label, split.intervals[self._positions[split.axis]]) for split in splits]
+        reductions = [split for split in splits if split.label.reduction]
         if not reductions:
-            return local.add_part(self.replay, self.replay.copy, node, inputs, own_cuts)
+            return local.add_part(replay, replay.copy, node, inputs, own_parts)
 
         addends = []  # They are added once, after the ranks' parts are joined.
-        for index in (index for port in node.traits.addends.get(0, ()) for index in node.input_indexes(port)):
-            addends.append(inputs[index])
-            inputs[index] = None
-        if inputs[0] is not None and _needs_fp32_parts(node):
-            with with_provenance(only_moves=True):
-                inputs[0] = value_of(as_dtype(self.replay.tensor(inputs[0]), dtypes.FP32))
-        (result,) = local.add_part(self.replay, self.replay.copy, node, inputs, own_cuts)
-        for at, label, spans in reductions:
-            if label.reduction == "sum" and spans.index(spans[self.position[at]]) != self.position[at]:
-                result = ops.ZerosLike(result)  # An earlier rank has the same part.
-            result = ops.HcomAllReduce(result, label.reduction, self.axes[at].group)  # type: ignore[arg-type]
-            self.reasons[node_of(result).name] = f"joins the parts of {node.name}"
+        for port in node.traits.addends.get(0, ()):
+            for index in node.input_indexes(port):
+                addends.append(inputs[index])
+                inputs[index] = None
+        if _needs_fp32_parts(node):
+            self._widen_summed_input(node, inputs)
+        (result,) = local.add_part(replay, replay.copy, node, inputs, own_parts)
+        for split in reductions:
+            result = self._all_reduce(node, result, split)
         for addend in filter(None, addends):
-            result = result + self.replay.tensor(addend)
+            result = result + replay.tensor(addend)
         return [as_dtype(result, node.type.dtype)]
 
-    def pinned(self, value: Value, layout: Layout) -> Layout:
-        pins = {at: axis.plan.pins[value] for at, axis in enumerate(self.axes) if value in axis.plan.pins}
-        return {at: placement for at, placement in {**layout, **pins}.items() if placement is not None}
+    def _widen_summed_input(self, node: Node, inputs: list[Value | None]) -> None:
+        """Cast the input that a sum adds up, or the left operand of a product, to fp32. The result follows it."""
+        (index,) = node.input_indexes("x1" if node.traits.matmul else "x")
+        if (value := inputs[index]) is not None:
+            with with_provenance(only_moves=True):
+                inputs[index] = value_of(as_dtype(self._replay.tensor(value), dtypes.FP32))
 
-    def weight(self, node: Node, layout: Layout, is_first: bool = False) -> TensorHolder:
-        weight, splits = node.attrs["value"], []
-        for at, (dim, spans) in layout.items():
-            start, stop = spans[self.position[at]].bounds(weight.shape[dim])
-            splits.append(SplitDimension(dim, weight.shape[dim], ((start, stop),)))
+    def _all_reduce(self, node: Node, partial: TensorHolder, split: _NodeSplit) -> TensorHolder:
+        position = self._positions[split.axis]
+        repeats_earlier_rank = split.intervals.index(split.intervals[position]) != position
+        if split.label.reduction == "sum" and repeats_earlier_rank:
+            partial = ops.ZerosLike(partial)
+        group = self._axes[split.axis].group
+        result = ops.HcomAllReduce(partial, split.label.reduction, group)  # type: ignore[arg-type]
+        self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, node.name)
+        return result
+
+    def _with_hints(self, value: Value, layout: Layout) -> Layout:
+        """Return the layout, changed along each axis for which the value has a hint."""
+        hinted = {
+            number: axis.plan.hinted[value] for number, axis in enumerate(self._axes) if value in axis.plan.hinted
+        }
+        return {number: split for number, split in {**layout, **hinted}.items() if split is not None}
+
+    def _add_weight(self, node: Node, layout: Layout, *, keeps_name: bool) -> TensorHolder:
+        """Add this rank's part of a constant or a variable. A second layout of a constant needs a new name."""
+        replay = self._replay
+        weight = node.attrs["value"]
+        placement = node.placement
+        for axis, (dim, intervals) in layout.items():
+            start, stop = intervals[self._positions[axis]].bounds(weight.shape[dim])
+            placement = (placement or WHOLE).narrowed(dim, weight.shape[dim], start, stop)
             weight = weight.part(dim, start, stop)
-        attrs = {**node.attrs, "value": weight}
-        if node.is_variable:
-            attrs["replicated"] = not layout
-        placement = Placement(tuple(splits)) if splits else None
-        if not is_first:
-            return self.replay.draft.constant(weight, name=self.replay.draft.fresh_name(node.name), placement=placement)
-        return self.replay.tensor(self.replay.copy(node, attrs=attrs, placement=placement).outputs[0])
+        if keeps_name:
+            attrs = {**node.attrs, "value": weight}
+            if node.is_variable:
+                attrs["replicated"] = not layout
+            tensor = replay.tensor(replay.copy(node, attrs=attrs, placement=placement).outputs[0])
+        else:
+            tensor = replay.draft.constant(weight, name=replay.draft.fresh_name(node.name), placement=placement)
+        self.weight_sources[node_of(tensor).name] = node.name
+        return tensor
 
-    def fetch(self, value: Value, wanted: Layout, why: str) -> TensorHolder:
-        """The value in this layout, moved there if need be."""
-        for layout, tensor in self.forms[value]:
+    def _in_layout(self, value: Value, wanted: Layout, cause: Cause, reader: str = "") -> TensorHolder:
+        """Return the value in a layout. If it must be gathered for that, `cause` and `reader` say why."""
+        for layout, tensor in self._tensors[value]:
             if layout == wanted:
                 return tensor
-        layout, tensor = self.forms[value][0]
+        layout, tensor = self._tensors[value][0]
+        kept = {axis: split for axis, split in layout.items() if split == wanted.get(axis)}
         if value.node.is_constant:
-            tensor = self.weight(value.node, wanted)
-        elif surplus := [at for at in layout if layout[at] != wanted.get(at)]:
-            kept = {at: placement for at, placement in layout.items() if at not in surplus}
-            if kept != wanted:
-                tensor = self.cut(self.fetch(value, kept, why), kept, wanted)
-            for at in surplus if kept == wanted else ():
-                dim, spans = layout[at]
-                self.reasons[self.replay.draft.fresh_name("HcomAllGather")] = f"gathers {value.node.name}: {why}"
-                with with_provenance(only_moves=True):
-                    tensor = local.gather(tensor, dim, shape(value)[dim], spans, self.axes[at].group)
+            tensor = self._add_weight(value.node, wanted, keeps_name=False)
+        elif kept == wanted:
+            for axis, split in layout.items():
+                if axis not in kept:
+                    tensor = self._gather(value, tensor, axis, split, Reason(cause, value.node.name, reader))
+        elif kept == layout:
+            tensor = self._slice(tensor, layout, wanted)
         else:
-            tensor = self.cut(tensor, layout, wanted)
-        self.forms[value].append((wanted, tensor))
+            tensor = self._slice(self._in_layout(value, kept, cause, reader), kept, wanted)
+        self._tensors[value].append((wanted, tensor))
         return tensor
 
-    def cut(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
-        for at, (dim, spans) in wanted.items():
-            if at not in layout:
+    def _gather(self, value: Value, part: TensorHolder, axis: int, split: ValueSplit, reason: Reason) -> TensorHolder:
+        self.reasons[self._replay.draft.fresh_name(ops.HcomAllGather.name)] = reason  # the name that it is about to get
+        with with_provenance(only_moves=True):
+            return local.gather(part, split.dim, shape(value)[split.dim], split.intervals, self._axes[axis].group)
+
+    def _slice(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
+        """Take this rank's part along each axis that `wanted` splits and `layout` does not."""
+        for axis, (dim, intervals) in wanted.items():
+            if axis not in layout:
                 with with_provenance(only_moves=True):
-                    tensor = local.slice_of(tensor, dim, spans[self.position[at]])
+                    tensor = local.slice_of(tensor, dim, intervals[self._positions[axis]])
         return tensor
+
+
+def _input_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
+    return {axis: ValueSplit(label.inputs[index], parts) for axis, label, parts in splits if index in label.inputs}
+
+
+def _output_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
+    return {axis: ValueSplit(label.outputs[index], parts) for axis, label, parts in splits if index in label.outputs}
 
 
 def _needs_fp32_parts(node: Node) -> bool:
-    """Whether the ranks' parts of a sum stay in fp32 until they are joined, as the terms do on one device.
+    """Return whether the ranks' parts of a sum stay in fp32 until they are joined, as the terms do on one device.
 
     In fp16 a part can overflow where the whole does not. bf16 has the range of fp32, so its products, which make up
     most of a model's traffic, are sent as they are.

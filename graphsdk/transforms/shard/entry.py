@@ -1,23 +1,22 @@
-"""`shard`: checking what it is asked, and running its steps."""
+"""`shard`, which checks its arguments, prepares the graph, plans each axis, and writes each rank's graph."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from graphsdk.analysis.communication import communicates
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import ConfigError, GraphError, suggestion
-from graphsdk.ir import Node, Value
-from graphsdk.ir.graph import Graph, Program
-from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir import Effect, Node, Value
+from graphsdk.ir.graph import Graph, Program, plan_of
+from graphsdk.ir.node import WORLD_GROUP, RankSets
+from graphsdk.ir.plan import ShardPlan
 from graphsdk.topology.table import checked_nproc
 from graphsdk.transforms.decompose import decompose
-from graphsdk.transforms.shard.emit import Axis, RankWriter
+from graphsdk.transforms.shard.emit import MeshAxis, RankWriter
 from graphsdk.transforms.shard.labels import has_sharding_rule, labels_of
 from graphsdk.transforms.shard.planner import AxisPlan, Planner
-from graphsdk.transforms.shard.report import describe
 from graphsdk.transforms.shard.unfuse import unfuse
 
 Hint = int | Literal["replicated"]
@@ -32,94 +31,134 @@ def shard(
     hints: Hints | None = None,
     like: Program | None = None,
 ) -> Program:
-    """Split a single-device graph over ranks. Each takes the graph's feeds whole, and gives its outputs whole.
+    """Split a single-device graph over ranks. Each rank takes the graph's feeds whole, and gives its outputs whole.
 
-    `hints` pins values by name, to "replicated" or to the dimension to split. `mesh` names several axes, as
-    {"dp": 2, "tp": 4} does, with the last on neighbouring ranks; a hint is then a dict by axis. `like` is another
-    Program, whose mesh and whose split of the variables of the same names this one takes, so that they can be shared.
+    Args:
+        graph: A graph with no collectives.
+        nproc: The number of ranks. It can be left out if `mesh` or `like` is given.
+        mesh: The sizes of several axes by name, such as {"dp": 2, "tp": 4}. The last axis is on neighbouring ranks,
+            and each axis becomes a group.
+        hints: For some values by name, the dimension to split, or "replicated". On a mesh, a hint is a dict by axis,
+            such as {"x": {"dp": 0}}.
+        like: Another Program from `shard`. This one takes its mesh, and splits the variables of the same names in
+            the same way, so that the two can share them.
+
+    Returns:
+        A Program with one graph for each rank. Print it to see what was split and why each collective is there.
+
+    Raises:
+        ConfigError: The number of ranks, the mesh, a hint or `like` is not valid.
+        GraphError: The graph already communicates, or a hint cannot be followed.
     """
-    if like is not None and isinstance(graph, Graph):
-        mesh, hints = _following(like, graph, mesh, hints)
-    prepared, axes, size = plan(graph, nproc, mesh, hints)
-    writers = [RankWriter(prepared, axes, rank) for rank in range(size)]
-    program, layouts = Program([writer.graph for writer in writers], describe(prepared, writers)), writers[0].layouts
-    program._placement = (
-        _mesh(nproc, mesh),
-        {
-            name: {axis.group: layouts[value].get(at, ["replicated"])[0] for at, axis in enumerate(axes)}
-            for name, value in _named_variables(prepared).items()
-        },
+    _check_arguments(graph, hints)
+    if like is not None:
+        mesh, hints = _mesh_and_hints_like(like, graph, mesh, hints or {})
+    sizes = _axis_sizes(nproc, mesh)
+    prepared, axes = _plan_axes(graph, sizes, hints or {})
+    writers = [RankWriter(prepared, axes, rank) for rank in range(math.prod(sizes.values()))]
+    first = writers[0]
+    plan = ShardPlan(
+        mesh=sizes,
+        variable_dims=_variable_dims(prepared, axes, first),
+        weight_sources=first.weight_sources,
+        reasons=first.reasons,
     )
-    return program
-
-
-def _named_variables(graph: Graph) -> dict[str, Value]:
-    return {node.attrs["shared_name"]: node.outputs[0] for node in graph.nodes if node.attrs.get("shared_name")}
-
-
-def _following(
-    like: Program, graph: Graph, mesh: Mapping[str, int] | None, hints: Hints | None
-) -> tuple[dict[str, int], Hints]:
-    if not isinstance(like, Program) or like._placement is None:
-        raise ConfigError(f"like must be a Program as shard gave it; got {like!r:.60}")
-    sizes, placed = like._placement
-    if mesh not in (None, sizes):
-        raise ConfigError(f"like has the mesh {sizes}, not {mesh}; leave mesh out")
-    shared = _named_variables(remove_dead_nodes(graph))
-    pins: Hints = {value.node.name: placed[name] for name, value in shared.items() if name in placed}
-    return sizes, {**hints, **pins} if isinstance(hints, Mapping) else hints or pins
+    return Program([writer.graph for writer in writers], plan)
 
 
 def shard_for_rank(graph: Graph, nproc: int, rank: int) -> Graph:
-    """`shard(graph, nproc).graphs[rank]`, without the work for the other ranks."""
-    prepared, axes, _ = plan(graph, nproc, None, None)
+    """Return `shard(graph, nproc).graphs[rank]`, without doing the work for the other ranks."""
+    _check_arguments(graph, None)
+    prepared, axes = _plan_axes(graph, _axis_sizes(nproc, None), {})
     return RankWriter(prepared, axes, rank).graph
 
 
-def plan(
-    graph: Graph, nproc: int | None, mesh: Mapping[str, int] | None, hints: Hints | None
-) -> tuple[Graph, list[Axis], int]:
+def _check_arguments(graph: Graph, hints: Hints | None) -> None:
     if not isinstance(graph, Graph):
         raise GraphError(f"shard takes one Graph; got {graph!r:.60}")
-    if node := next(filter(communicates, graph.nodes), None):
-        raise GraphError(f"the graph already communicates, at {node.label}; shard takes a single-device graph")
-    sizes = _mesh(nproc, mesh)
+    for node in graph.nodes:
+        if Effect.COMMUNICATION in node.effect:
+            raise GraphError(f"the graph already communicates, at {node.label}; shard takes a single-device graph")
     if not isinstance(hints or {}, Mapping):
         raise ConfigError(f"hints must be a dict by name, such as {{'x': 0}}; got {hints!r:.60}")
     for name in hints or {}:
-        _value(graph, name)
+        _hinted_value(graph, name)
+
+
+def _named_variables(graph: Graph) -> dict[str, Value]:
+    variables = (node for node in graph.nodes if node.is_variable)
+    return {node.attrs["shared_name"]: node.outputs[0] for node in variables if node.attrs["shared_name"]}
+
+
+def _variable_dims(graph: Graph, axes: Sequence[MeshAxis], writer: RankWriter) -> dict[str, dict[str, int | None]]:
+    """Return the dimension of each named variable that each axis splits."""
+    found: dict[str, dict[str, int | None]] = {}
+    for name, value in _named_variables(graph).items():
+        found[name] = dict.fromkeys(axis.group for axis in axes)
+        for number, split in writer.layouts[value].items():
+            found[name][axes[number].group] = split.dim
+    return found
+
+
+def _mesh_and_hints_like(
+    like: Program, graph: Graph, mesh: Mapping[str, int] | None, hints: Hints
+) -> tuple[Mapping[str, int], Hints]:
+    """Return the mesh of `like`, and the hints with one added for each variable that the two share."""
+    plan = plan_of(like) if isinstance(like, Program) else None
+    if plan is None:
+        raise ConfigError(f"like must be a Program as shard gave it; got {like!r:.60}")
+    if mesh not in (None, plan.mesh):
+        raise ConfigError(f"like has the mesh {plan.mesh}, not {mesh}; leave mesh out")
+    all_hints = dict(hints)
+    for name, value in _named_variables(remove_dead_nodes(graph)).items():
+        if name in plan.variable_dims:
+            by_axis = plan.variable_dims[name]
+            all_hints[value.node.name] = {axis: "replicated" if dim is None else dim for axis, dim in by_axis.items()}
+    return plan.mesh, all_hints
+
+
+def _plan_axes(graph: Graph, sizes: Mapping[str, int], hints: Hints) -> tuple[Graph, list[MeshAxis]]:
+    """Return the graph in the form that is split, and the plan of each axis that has more than one rank."""
     graph = remove_dead_nodes(graph)
     if math.prod(sizes.values()) > 1:
-        graph = decompose(graph, lambda node: _is_split_as_decomposition(node, hints or {}), where_possible=True)
-        pinned = {graph.values_by_name[name] for name in hints or {} if name in graph.values_by_name}
-        graph = unfuse(graph, _constant_nodes(graph), pinned)
-    by_axis = _hints_by_axis(graph, hints or {}, sizes)
-    labels, constant = {node: labels_of(node) for node in graph.nodes}, _constant_nodes(graph)
+        graph = decompose(graph, lambda node: _is_split_as_decomposition(node, hints), where_possible=True)
+        hinted = {graph.values_by_name[name] for name in hints if name in graph.values_by_name}
+        graph = unfuse(graph, _weight_nodes(graph), hinted)
+    hints_by_axis = _hints_by_axis(graph, hints, sizes)
+    labels = {node: labels_of(node) for node in graph.nodes}
+    weight_nodes = _weight_nodes(graph)
     plans: dict[str, AxisPlan] = {}
-    for name in sorted(sizes, key=lambda name: not by_axis[name]):  # Axes with hints choose first.
-        if sizes[name] > 1:
-            plans[name] = Planner(graph, labels, constant, sizes[name], by_axis[name]).plan(plans.values())
+    for axis in sorted(sizes, key=lambda axis: not hints_by_axis[axis]):  # Axes with hints choose first.
+        if sizes[axis] > 1:
+            planner = Planner(graph, labels, weight_nodes, sizes[axis], hints_by_axis[axis])
+            plans[axis] = planner.plan(plans.values())
+    return graph, [MeshAxis(axis, _ranks_along(axis, sizes), plans[axis]) for axis in sizes if axis in plans]
+
+
+def _ranks_along(axis: str, sizes: Mapping[str, int]) -> RankSets:
+    """Return the sets of ranks whose places in the mesh differ only along this axis."""
     grid = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
-    axes = [
-        Axis(name, tuple(map(tuple, np.moveaxis(grid, at, -1).reshape(-1, sizes[name]).tolist())), plans[name])
-        for at, name in enumerate(sizes)
-        if name in plans
-    ]
-    return graph, axes, grid.size
+    rows = np.moveaxis(grid, list(sizes).index(axis), -1).reshape(-1, sizes[axis])
+    return tuple(map(tuple, rows.tolist()))
 
 
 def _is_split_as_decomposition(node: Node, hints: Hints) -> bool:
-    """A decomposition keeps the name of a single output only, so a node stays whole if a hint names one of several."""
+    """Return whether a node is replaced by its decomposition in order to be split.
+
+    A decomposition keeps the name of a single output only, so a node stays whole if a hint names one of several.
+    """
     has_hint = node.name in hints or any(value.name in hints for value in node.outputs)
     return not has_sharding_rule(node) and (len(node.types) == 1 or not has_hint)
 
 
-def _mesh(nproc: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
+def _axis_sizes(nproc: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
+    """Return the checked mesh. Without one, all ranks lie along a single axis."""
     if mesh is None:
         if nproc is None:
-            raise ConfigError("say how many ranks, with nproc=")
+            raise ConfigError("shard needs the number of ranks; pass nproc= or mesh=")
         return {WORLD_GROUP: checked_nproc(nproc)}
-    if not isinstance(mesh, Mapping) or not mesh or not all(isinstance(n, int) and n > 0 for n in mesh.values()):
+    has_sizes = isinstance(mesh, Mapping) and all(isinstance(size, int) and size > 0 for size in mesh.values())
+    if not has_sizes or not mesh:
         raise ConfigError(f"mesh must map names to sizes, as {{'dp': 2, 'tp': 4}} does; got {mesh!r:.60}")
     total = checked_nproc(math.prod(mesh.values()))
     if nproc not in (None, total):
@@ -132,16 +171,16 @@ def _mesh(nproc: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
     return dict(mesh)
 
 
-def _constant_nodes(graph: Graph) -> set[Node]:
-    """Weights, and what is computed from weights alone."""
-    constant = set()
+def _weight_nodes(graph: Graph) -> set[Node]:
+    """Return the weights, and the nodes that compute from weights alone."""
+    found: set[Node] = set()
     for node in graph.nodes:
-        if not node.is_input and all(value.node in constant for value in node.operands):
-            constant.add(node)
-    return constant
+        if not node.is_input and all(value.node in found for value in node.operands):
+            found.add(node)
+    return found
 
 
-def _value(graph: Graph, name: str) -> Value:
+def _hinted_value(graph: Graph, name: str) -> Value:
     values = graph.values_by_name
     if name not in values:
         raise GraphError(
@@ -151,10 +190,11 @@ def _value(graph: Graph, name: str) -> Value:
 
 
 def _hints_by_axis(graph: Graph, hints: Hints, sizes: Mapping[str, int]) -> dict[str, dict[Value, int | None]]:
-    by_axis: dict[str, dict[Value, int | None]] = {name: {} for name in sizes}
+    """Check the hints, and return for each axis the dimension of each hinted value, or None for replicated."""
+    by_axis: dict[str, dict[Value, int | None]] = {axis: {} for axis in sizes}
     for name, hint in hints.items():
-        value = _value(graph, name)
-        rank = len(value.type.shape or ())
+        value = _hinted_value(graph, name)
+        dim_count = len(value.type.shape or ())
         if not isinstance(hint, Mapping) and hint != "replicated" and len(sizes) > 1:
             raise ConfigError(
                 f"on a mesh, the hint for {name!r} must name its axis, as {{{next(iter(sizes))!r}: {hint!r}}} does"
@@ -163,10 +203,11 @@ def _hints_by_axis(graph: Graph, hints: Hints, sizes: Mapping[str, int]) -> dict
         for axis, dim in entries.items():
             if axis not in sizes:
                 raise ConfigError(f"the hint for {name!r} names the axis {axis!r}, which the mesh lacks")
-            if dim != "replicated" and not (type(dim) is int and -rank <= dim < rank):
+            is_dimension = type(dim) is int and -dim_count <= dim < dim_count
+            if not is_dimension and dim != "replicated":
                 raise ConfigError(f"the hint for {name!r} is {dim!r}; give 'replicated' or a dimension of {value.type}")
-            by_axis[axis][value] = None if dim == "replicated" else dim % rank
-        split = [own[value] for own in by_axis.values() if own.get(value) is not None]
-        if len(set(split)) < len(split):
+            by_axis[axis][value] = dim % dim_count if is_dimension else None
+        split_dims = [own[value] for own in by_axis.values() if own.get(value) is not None]
+        if len(set(split_dims)) < len(split_dims):
             raise ConfigError(f"the hint for {name!r} splits one dimension along two axes of the mesh; use one")
     return by_axis

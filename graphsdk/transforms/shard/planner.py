@@ -1,45 +1,63 @@
-"""Choosing what to cut along one axis of the mesh.
+"""Choosing what to split along one axis of the mesh.
 
-Labels that meet on an edge form a strand, such as one layer's heads, from the rows of its Q, K and V weights to
-the columns of its output projection. Cutting a whole strand needs no communication inside it. Strands that
-share a node exclude each other, and the planner picks a set that saves the most work for the least traffic.
+A label is one way to split a node. Labels that meet on an edge form a candidate, which can be split as a whole with no
+communication inside it. One layer's heads are a candidate, from the rows of its Q, K and V weights to the columns of
+its output projection. Candidates that share a node exclude each other, and the planner picks a set of them that saves
+the most work for the least traffic.
+
+Within a candidate, the labels that must be split at the same places form a dimension class. Most candidates have one.
+Grouped-query attention has two, the query heads and the KV heads, and the second follows the first.
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
+from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.errors import GraphError
-from graphsdk.ir import Node, Value, dims
-from graphsdk.ir.graph import Graph
+from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.labels import NodeLabel, shape
 
-Spans = tuple[Interval, ...]  # by position along the axis; several ranks can have the same
-Split = tuple[int, Spans]  # a dimension, and who has which part of it
+Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
 
 _NOMINAL_SIZE = 16  # stands for a named dimension in costs
 _LARGE_TABLE_BYTES = 64 << 20
+_ALL_REDUCE_COST = 2  # An all-reduce moves twice as much as an all-gather.
+
+
+class ValueSplit(NamedTuple):
+    """The dimension of a value that an axis splits, and which rank has which part of it."""
+
+    dim: int
+    intervals: Intervals
 
 
 @dataclasses.dataclass
 class AxisPlan:
-    cuts: dict[Node, list[tuple[NodeLabel, Spans]]]
-    pins: dict[Value, Split | None]  # None is replicated
+    """What is split along one axis."""
+
+    node_splits: dict[Node, list[tuple[NodeLabel, Intervals]]]
+    hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
 
 
 @dataclasses.dataclass(eq=False)
-class _Strand:
-    labels: list[tuple[Node, int]] = dataclasses.field(default_factory=list)
-    pins: list[tuple[Value, int]] = dataclasses.field(default_factory=list)
-    gain: float = 0
-    traffic: float = 0
+class _Candidate:
+    """Labels that are split together or not at all."""
+
+    labels: list[tuple[Node, int]] = dataclasses.field(default_factory=list)  # each a node and its label's number
+    hints: list[tuple[Value, int]] = dataclasses.field(default_factory=list)  # each a value and its dimension
+    gain: float = 0  # the multiply-adds that it spreads over the ranks, less the price of its traffic
+    traffic: float = 0  # the elements that it makes the ranks exchange
 
 
-class _Sets:
+class _UnionFind:
+    """Disjoint sets, each of which is known by one of its members."""
+
     def __init__(self) -> None:
         self._parent: dict[Hashable, Hashable] = {}
 
@@ -49,209 +67,321 @@ class _Sets:
             item = parent
         return item
 
-    def join(self, a: Hashable, b: Hashable) -> None:
-        self._parent[self.find(a)] = self.find(b)
-
-
-def elements(value: Value) -> int:
-    return math.prod(int(size) if dims.is_static(size) else _NOMINAL_SIZE for size in shape(value))
+    def union(self, first: Hashable, second: Hashable) -> None:
+        self._parent[self.find(first)] = self.find(second)
 
 
 class Planner:
+    """Plans one axis.
+
+    Args:
+        graph: The single-device graph.
+        labels: The labels of each node.
+        weight_nodes: The weights, and the nodes that compute from weights alone.
+        rank_count: The size of the axis.
+        hints: For some values, the dimension to split along this axis, or None to keep them replicated.
+    """
+
     def __init__(
         self,
         graph: Graph,
         labels: Mapping[Node, list[NodeLabel]],
-        constant: set[Node],
-        size: int,
+        weight_nodes: set[Node],
+        rank_count: int,
         hints: Mapping[Value, int | None],
     ) -> None:
-        self.graph, self.labels, self.constant, self.size, self.hints = graph, labels, constant, size, hints
-        self.sides, self.whole = _Sets(), _Sets()  # Query and KV heads are two sides of one strand.
-        carried = {(value, dim) for value, dim in hints.items() if dim is not None}
+        self._graph = graph
+        self._labels = labels
+        self._weight_nodes = weight_nodes
+        self._rank_count = rank_count
+        self._hints = hints
+        # The members of both are labels, as (node, number), and dimensions of values, as (value, dim).
+        self._dimension_classes = _UnionFind()
+        self._candidate_sets = _UnionFind()
+        self._connect_labels()
+        self._candidates: dict[Hashable, _Candidate] = {}
         for node in graph.nodes:
-            for at, label in enumerate(labels[node]):
-                ends = [(node.outputs[index], dim) for index, dim in label.outputs.items()]
-                ends = [(value, dim) for value, dim in ends if hints.get(value, dim) == dim or not node.inputs]
-                carried.update(ends)
-                ends += [end for index, dim in label.inputs.items() if (end := (node.inputs[index], dim)) in carried]
-                for end in ends:
-                    self.sides.join(end, (node, at))
-                    self.whole.join(end, (node, at))
+            for number in range(len(labels[node])):
+                self._candidate_of((node, number)).labels.append((node, number))
+        for value, dim in hints.items():
+            if dim is not None:
+                self._candidate_of((value, dim)).hints.append((value, dim))
+
+    def _connect_labels(self) -> None:
+        """Join each label with the dimensions that it gives split, and with those that can reach it split."""
+        splittable = {(value, dim) for value, dim in self._hints.items() if dim is not None}
+        for node in self._graph.nodes:
+            for number, label in enumerate(self._labels[node]):
+                outputs = [(node.outputs[index], dim) for index, dim in label.outputs.items()]
+                if node.inputs:  # A hint for another layout ends the candidate at this output.
+                    outputs = [(value, dim) for value, dim in outputs if self._hints.get(value, dim) == dim]
+                splittable.update(outputs)
+                inputs = [(node.inputs[index], dim) for index, dim in label.inputs.items()]
+                for dimension in (*outputs, *(own for own in inputs if own in splittable)):
+                    self._dimension_classes.union(dimension, (node, number))
+                    self._candidate_sets.union(dimension, (node, number))
                 if label.follows is not None:
-                    self.whole.join((node, at), (node, label.follows))
-        self.strands: dict[Hashable, _Strand] = {}
-        for node in graph.nodes:
-            for at in range(len(labels[node])):
-                self.strand((node, at)).labels.append((node, at))
-        for value, pinned in hints.items():
-            if pinned is not None:
-                self.strand((value, pinned)).pins.append((value, pinned))
+                    self._candidate_sets.union((node, number), (node, label.follows))
 
-    def strand(self, member: Hashable) -> _Strand:
-        return self.strands.setdefault(self.whole.find(member), _Strand())
+    def _candidate_of(self, member: Hashable) -> _Candidate:
+        return self._candidates.setdefault(self._candidate_sets.find(member), _Candidate())
 
-    def plan(self, others: Iterable[AxisPlan]) -> AxisPlan:
-        """`others` are the axes that are already planned. No dimension is cut along two."""
-        taken = {(node, id(label)) for other in others for node, cuts in other.cuts.items() for label, _ in cuts}
-        plan = AxisPlan({}, {value: None for value, dim in self.hints.items() if dim is None})
-        forced = [strand for strand in self.strands.values() if strand.pins]
-        for strand in forced:
-            value, dim = strand.pins[0]
-            if any((node, id(self.labels[node][at])) in taken for node, at in strand.labels):
-                raise GraphError(
-                    f"the hint for {value.node.name!r} splits dimension {dim} along two axes of the mesh; use one"
-                )
-            if self.spans(strand) is None:
-                raise GraphError(
-                    f"the hint for {value.node.name!r} cannot be followed: dimension {dim} does not split "
-                    f"over {self.size} ranks without cutting a head or a block; choose another dimension"
-                )
-        busy = {node for strand in forced for node, _ in strand.labels if not node.is_constant}
-        self.weigh()
-        free = [
-            s
-            for s in self.strands.values()
-            if s.gain > 0 and not s.pins and self.is_free(s, busy, taken) and self.spans(s)
+    def plan(self, earlier_plans: Iterable[AxisPlan]) -> AxisPlan:
+        """Return the plan for this axis. It splits no dimension that the plan of an earlier axis splits."""
+        taken = {
+            (node, id(label))
+            for earlier in earlier_plans
+            for node, splits in earlier.node_splits.items()
+            for label, _ in splits
+        }
+        hinted = [candidate for candidate in self._candidates.values() if candidate.hints]
+        for candidate in hinted:
+            self._check_hint(candidate, taken)
+        hinted_nodes = {node for candidate in hinted for node, _ in candidate.labels if not node.is_constant}
+        self._estimate_gains()
+        worthwhile = [
+            candidate for candidate in self._candidates.values() if candidate.gain > 0 and not candidate.hints
         ]
-        for strand in forced + _best_set(free):
-            spans = self.spans(strand) or {}
-            plan.pins |= {value: (dim, spans[self.sides.find((value, dim))]) for value, dim in strand.pins}
-            for node, at in strand.labels:
-                label, cuts = self.labels[node][at], plan.cuts.setdefault(node, [])
-                # Hints can ask for two cuts of one node. The first wins, and values are moved to suit it.
-                if not cuts if label.follows is None else cuts and cuts[0][0] is self.labels[node][label.follows]:
-                    cuts.append((label, spans[self.sides.find((node, at))]))
+        available = [candidate for candidate in worthwhile if self._is_available(candidate, hinted_nodes, taken)]
+
+        plan = AxisPlan({}, {value: None for value, dim in self._hints.items() if dim is None})
+        for candidate in hinted + _best_set(available):
+            self._add_to_plan(candidate, plan)
         return plan
 
-    def is_free(self, strand: _Strand, busy: set[Node], taken: set[tuple[Node, int]]) -> bool:
-        leading = [node for node, at in strand.labels if self.labels[node][at].follows is None]
-        return len(set(leading)) == len(leading) and not any(
-            node in busy
-            or (node, id(self.labels[node][at])) in taken
-            or not dims.is_static(self.labels[node][at].units)
-            or (not node.inputs and node.outputs[0] in self.hints)
-            for node, at in strand.labels
-        )
+    def _check_hint(self, candidate: _Candidate, taken: set[tuple[Node, int]]) -> None:
+        value, dim = candidate.hints[0]
+        if any((node, id(self._labels[node][number])) in taken for node, number in candidate.labels):
+            raise GraphError(
+                f"the hint for {value.node.name!r} splits dimension {dim} along two axes of the mesh; use one"
+            )
+        if self._intervals(candidate) is None:
+            raise GraphError(
+                f"the hint for {value.node.name!r} cannot be followed: dimension {dim} does not split "
+                f"over {self._rank_count} ranks without cutting a head or a block; choose another dimension"
+            )
 
-    def spans(self, strand: _Strand) -> dict[Hashable, Spans] | None:
-        """Who gets what, for each side of the strand; None if it cannot be cut."""
+    def _is_available(self, candidate: _Candidate, hinted_nodes: set[Node], taken: set[tuple[Node, int]]) -> bool:
+        """Return whether the planner is free to split a candidate that no hint asks for."""
+        leaders = [node for node, number in candidate.labels if self._labels[node][number].follows is None]
+        splits_a_node_twice = len(set(leaders)) < len(leaders)
+        if splits_a_node_twice:
+            return False
+        for node, number in candidate.labels:
+            label = self._labels[node][number]
+            is_hinted_weight = not node.inputs and node.outputs[0] in self._hints
+            if (
+                node in hinted_nodes
+                or is_hinted_weight
+                or (node, id(label)) in taken
+                or not dims.is_static(label.units)
+            ):
+                return False
+        return bool(self._intervals(candidate))
+
+    def _add_to_plan(self, candidate: _Candidate, plan: AxisPlan) -> None:
+        intervals = self._intervals(candidate) or {}
+        for value, dim in candidate.hints:
+            plan.hinted[value] = ValueSplit(dim, intervals[self._dimension_classes.find((value, dim))])
+        for node, number in candidate.labels:
+            label = self._labels[node][number]
+            splits = plan.node_splits.setdefault(node, [])
+            # Hints can ask for two splits of one node. The first wins, and values are moved to suit it.
+            if label.follows is None:
+                is_accepted = not splits
+            else:
+                leader = self._labels[node][label.follows]
+                is_accepted = any(accepted is leader for accepted, _ in splits)
+            if is_accepted:
+                splits.append((label, intervals[self._dimension_classes.find((node, number))]))
+
+    def _intervals(self, candidate: _Candidate) -> dict[Hashable, Intervals] | None:
+        """Return the ranks' parts for each dimension class of a candidate, or None if it cannot be split."""
+        class_of = self._dimension_classes.find
         sizes: dict[Hashable, list[dims.Dim]] = {}
-        for node, at in strand.labels:
-            sizes.setdefault(self.sides.find((node, at)), []).append(self.labels[node][at].units)
-        for value, dim in strand.pins:
-            sizes.setdefault(self.sides.find((value, dim)), []).append(shape(value)[dim])
-        units = {side: math.gcd(*(int(n) for n in own if dims.is_static(n))) for side, own in sizes.items()}
-        coarse = math.gcd(*units.values())
-        if not all(dims.is_static(size) for own in sizes.values() for size in own):
-            return dict.fromkeys(sizes, _shares(self.size, 1, self.size)) if coarse % self.size == 0 else None
-        if any(0 in own for own in sizes.values()):
-            return None
-        followers = {
-            self.sides.find((node, at)) for node, at in strand.labels if self.labels[node][at].follows is not None
-        }
-        fine = math.gcd(*(count for side, count in units.items() if side not in followers)) or coarse
-        is_one_to_many = all(count == coarse for side, count in units.items() if side in followers) and followers
-        leaders = {
-            self.sides.find((node, 0)) for node, at in strand.labels if self.labels[node][at].follows is not None
-        }
-        inner = fine // coarse if is_one_to_many and leaders.isdisjoint(followers) else 1
-        if coarse * inner < 2:
-            return None
-        return {side: _shares(coarse, 1 if side in followers else inner, self.size) for side in sizes}
+        for node, number in candidate.labels:
+            sizes.setdefault(class_of((node, number)), []).append(self._labels[node][number].units)
+        for value, dim in candidate.hints:
+            sizes.setdefault(class_of((value, dim)), []).append(shape(value)[dim])
+        all_sizes = [size for own in sizes.values() for size in own]
+        # The number of equal units, such as heads, into which each class can be divided.
+        units = {key: math.gcd(*(int(size) for size in own if dims.is_static(size))) for key, own in sizes.items()}
+        group_count = math.gcd(*units.values())
 
-    def weigh(self) -> None:
-        """Gain is the multiply-adds with weights that a strand spreads, less a price for the elements that it moves."""
-        widths, tables = [], self.embedding_tables()
-        needs_whole: dict[Value, set[int]] = {value: set() for value in self.graph.outputs}
-        for node in self.graph.nodes:
+        if not all(map(dims.is_static, all_sizes)):  # A named size can only be split evenly.
+            if group_count % self._rank_count:
+                return None
+            return dict.fromkeys(sizes, _rank_intervals(self._rank_count, 1, self._rank_count))
+        if 0 in all_sizes:
+            return None
+
+        following = [
+            (node, number) for node, number in candidate.labels if self._labels[node][number].follows is not None
+        ]
+        followers = {class_of(label) for label in following}
+        leaders = {class_of((node, 0)) for node, _ in following}
+        # Ranks can share a group, as they do a KV head, if each follower has just one unit in it.
+        can_share_groups = bool(followers) and all(units[key] == group_count for key in followers)
+        units_per_group = 1
+        if can_share_groups and leaders.isdisjoint(followers):
+            leader_units = math.gcd(*(count for key, count in units.items() if key not in followers)) or group_count
+            units_per_group = leader_units // group_count
+        if group_count * units_per_group < 2:
+            return None
+        return {
+            key: _rank_intervals(group_count, 1 if key in followers else units_per_group, self._rank_count)
+            for key in sizes
+        }
+
+    def _estimate_gains(self) -> None:
+        """Set the gain and the traffic of every candidate."""
+        tables = self._embedding_tables()
+        readable_dims = self._dims_that_all_readers_can_split()
+        widths = []
+        for node in self._graph.nodes:
+            weight_port, work = self._work_with_weight(node, tables)
+            weight_indexes = node.input_indexes(weight_port) if weight_port else []
+            if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
+                widths.append(min(node.input(weight_port).type.sizes[-2:]))
+            for number, label in enumerate(self._labels[node]):
+                candidate = self._candidate_of((node, number))
+                if any(index in label.inputs for index in weight_indexes):
+                    candidate.gain += work
+                candidate.traffic += self._traffic(node, label, readable_dims)
+        # The price is in proportion to the model's width, so that a toy is split as its full-size version would be.
+        price = statistics.median_low(widths) / 4 if widths else 1
+        for candidate in self._candidates.values():
+            candidate.gain -= price * candidate.traffic
+
+    def _dims_that_all_readers_can_split(self) -> dict[Value, set[int]]:
+        """Return the dimensions along which each value can stay split. An output of the graph has none."""
+        readable: dict[Value, set[int]] = {value: set() for value in self._graph.outputs}
+        for node in self._graph.nodes:
             for index, value in enumerate(node.inputs):
                 if value is not None and not node.traits.reads_only_shape:
-                    cut_along = {label.inputs[index] for label in self.labels[node] if index in label.inputs}
-                    needs_whole[value] = needs_whole.get(value, cut_along) & cut_along
-        for node in self.graph.nodes:
-            weight, work = None, 0
-            if node.traits.matmul and self.labels[node] and (weight := self.weight_operand(node)) is not None:
-                depth = shape(node.inputs[1])[self.labels[node][-1].inputs[1]]
-                work = elements(node.outputs[0]) * (int(depth) if dims.is_static(depth) else _NOMINAL_SIZE)
-                widths += (
-                    [min(int(n) for n in shape(node.inputs[weight])[-2:])]
-                    if node.operands[weight].type.is_static
-                    else []
-                )
-            elif node.op.name == "GatherV2" and node.inputs[0] in tables:
-                weight, work = 0, elements(node.operands[0]) * elements(node.operands[1])
-            for at, label in enumerate(self.labels[node]):
-                strand = self.strand((node, at))
-                strand.gain += work * (weight in label.inputs)
-                strand.traffic += 2 * elements(node.outputs[0]) if label.reduction else 0  # twice a gather's
-                for index, dim in label.outputs.items() if not node.is_constant else ():
-                    value = node.outputs[index]
-                    if dim not in needs_whole.get(value, {dim}) or self.hints.get(value, dim) != dim:
-                        strand.traffic += elements(value)
-        # In proportion to the model's width, so that a toy is split as its full-size version would be.
-        price = statistics.median_low(widths) / 4 if widths else 1
-        for strand in self.strands.values():
-            strand.gain -= price * strand.traffic
+                    own = {label.inputs[index] for label in self._labels[node] if index in label.inputs}
+                    readable[value] = readable.get(value, own) & own
+        return readable
 
-    def weight_operand(self, node: Node) -> int | None:
-        for index in (1, 0):
-            if node.operands[index].node in self.constant:
-                return index
-        source = node.operands[1].node
-        while source.op.name in ("Cast", "Transpose", "Identity"):
-            source = source.operands[0].node
-        return 1 if source.is_input else None
+    def _traffic(self, node: Node, label: NodeLabel, readable_dims: Mapping[Value, set[int]]) -> int:
+        """Return the number of elements that the ranks must exchange if the node is split by this label."""
+        traffic = _ALL_REDUCE_COST * _element_count(node.outputs[0]) if label.reduction else 0
+        if node.is_constant:  # A rank can hold a constant in several layouts.
+            return traffic
+        for index, dim in label.outputs.items():
+            value = node.outputs[index]
+            is_gathered = dim not in readable_dims.get(value, {dim}) or self._hints.get(value, dim) != dim
+            if is_gathered:
+                traffic += _element_count(value)
+        return traffic
 
-    def embedding_tables(self) -> set[Value]:
-        """Those worth an all-reduce: the vocabulary's, which is tied or else the largest, and any that is large."""
-        nodes = self.graph.nodes
-        tables = [n.operands[0] for n in nodes if n.op.name == "GatherV2" and n.operands[0].node in self.constant]
-        tables = [table for table in tables if len(shape(table)) == 2 and table.type.is_static]
+    def _work_with_weight(self, node: Node, tables: set[Value]) -> tuple[str | None, int]:
+        """Return the port of a node's weight and the multiply-adds done with it. A lookup counts as a product."""
+        if node.traits.matmul and self._labels[node] and (port := self._weight_port(node)):
+            contraction = self._labels[node][-1]
+            (index,) = node.input_indexes("x2")
+            depth = shape(node.input("x2"))[contraction.inputs[index]]
+            return port, _element_count(node.outputs[0]) * _size_for_costs(depth)
+        table = self._table_read_by(node)
+        if table is not None and table in tables:
+            return "x", _element_count(table) * _element_count(node.input("indices"))
+        return None, 0
+
+    def _weight_port(self, product: Node) -> str | None:
+        """Return the port at which a product reads a weight. A right operand that is fed counts as one too."""
+        for port in ("x2", "x1"):
+            if product.input(port).node in self._weight_nodes:
+                return port
+        source = product.input("x2").node
+        while source.op in (ops.Cast, ops.Transpose, ops.Identity):
+            source = source.input("x").node
+        return "x2" if source.is_input else None
+
+    def _table_read_by(self, node: Node) -> Value | None:
+        """Return the weight matrix in which a node looks up entries, if it does."""
+        if node.op is not ops.GatherV2:
+            return None
+        table = node.input("x")
+        is_weight_matrix = table.node in self._weight_nodes and len(shape(table)) == 2 and table.type.is_static
+        return table if is_weight_matrix else None
+
+    def _embedding_tables(self) -> set[Value]:
+        """Return the tables that are worth an all-reduce: the vocabulary's, and any that is large.
+
+        The vocabulary's table is the one that is tied to the output, or else the largest.
+        """
+        nodes = self._graph.nodes
+        tables = [table for table in map(self._table_read_by, nodes) if table is not None]
         multiplied = {
             value for node in nodes if node.traits.matmul or node.op is ops.Transpose for value in node.operands
         }
-        vocabulary = sorted(tables, key=lambda table: (table in multiplied, elements(table)))[-1:]
+        vocabulary = sorted(tables, key=lambda table: (table in multiplied, _element_count(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
 
 
-def _shares(groups: int, inner: int, ranks: int) -> Spans:
-    """Whole groups for each rank. With more ranks than groups, those that share one divide its inner units."""
-
-    def deal(count: int, hands: int) -> list[range]:
-        size, extra = divmod(count, hands)
-        return [range(at * size + min(at, extra), (at + 1) * size + min(at + 1, extra)) for at in range(hands)]
-
-    if groups >= ranks:
-        return tuple(Interval(Fraction(own.start, groups), Fraction(own.stop, groups)) for own in deal(groups, ranks))
-    return tuple(
-        Interval((group + part.start) / groups, (group + part.stop) / groups)
-        for group, team in enumerate(deal(ranks, groups))
-        for part in (_shares(inner, 1, len(team)) if inner > 1 else [Interval(Fraction(0), Fraction(1))] * len(team))
-    )
+def _size_for_costs(size: dims.Dim) -> int:
+    return int(size) if dims.is_static(size) else _NOMINAL_SIZE
 
 
-def _best_set(strands: list[_Strand]) -> list[_Strand]:
-    """Greedily by traffic for each gain, and then swapping strands in while that pays."""
-    at_node: dict[Node, list[_Strand]] = {}
-    for strand in strands:
-        for node, _ in strand.labels:
-            at_node.setdefault(node, []).append(strand)
-    rivals = {s: {other for node, _ in s.labels for other in at_node[node]} - {s} for s in strands}
-    order = {s: at for at, s in enumerate(sorted(strands, key=lambda s: s.traffic / s.gain))}
+def _element_count(value: Value) -> int:
+    return math.prod(map(_size_for_costs, shape(value)))
 
-    def filled(chosen: set[_Strand], candidates: Iterable[_Strand]) -> set[_Strand]:
-        for strand in sorted(candidates, key=order.__getitem__):
-            if rivals[strand].isdisjoint(chosen):
-                chosen.add(strand)
+
+def _rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> Intervals:
+    """Give each rank whole groups. If there are more ranks than groups, those that share one divide its units."""
+    if group_count >= rank_count:
+        ranges = _even_ranges(group_count, rank_count)
+        return tuple(Interval(Fraction(own.start, group_count), Fraction(own.stop, group_count)) for own in ranges)
+    intervals = []
+    for group, ranks in enumerate(_even_ranges(rank_count, group_count)):
+        if units_per_group > 1:
+            parts = _rank_intervals(units_per_group, 1, len(ranks))
+        else:
+            parts = (Interval(Fraction(0), Fraction(1)),) * len(ranks)
+        intervals += [Interval((group + part.start) / group_count, (group + part.stop) / group_count) for part in parts]
+    return tuple(intervals)
+
+
+def _even_ranges(total: int, count: int) -> list[range]:
+    """Divide `range(total)` into `count` ranges whose lengths differ by at most 1, with the longer ones first."""
+    length, remainder = divmod(total, count)
+    bounds = [index * length + min(index, remainder) for index in range(count + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _best_set(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Choose candidates that share no node, with as much gain as a local search finds.
+
+    It starts greedily, from the least traffic for each unit of gain, and then swaps candidates in while that pays.
+    """
+    by_node: dict[Node, list[_Candidate]] = {}
+    for candidate in candidates:
+        for node, _ in candidate.labels:
+            by_node.setdefault(node, []).append(candidate)
+    conflicts = {
+        candidate: {other for node, _ in candidate.labels for other in by_node[node]} - {candidate}
+        for candidate in candidates
+    }
+    best_first = sorted(candidates, key=lambda candidate: candidate.traffic / candidate.gain)
+    priority = {candidate: position for position, candidate in enumerate(best_first)}
+
+    def extended(chosen: set[_Candidate], others: Iterable[_Candidate]) -> set[_Candidate]:
+        for other in sorted(others, key=priority.__getitem__):
+            if conflicts[other].isdisjoint(chosen):
+                chosen.add(other)
         return chosen
 
-    chosen, is_better = filled(set(), strands), True
-    while is_better:
-        is_better = False
-        for strand in (strand for strand in order if strand not in chosen):
-            dropped = chosen & rivals[strand]
-            trial = filled(chosen - dropped | {strand}, {other for loser in dropped for other in rivals[loser]})
-            if sum(s.gain for s in trial - chosen) > sum(s.gain for s in dropped):
-                chosen, is_better = trial, True
-    return [strand for strand in strands if strand in chosen]
+    chosen = extended(set(), candidates)
+    has_improved = True
+    while has_improved:
+        has_improved = False
+        for candidate in best_first:
+            if candidate in chosen:
+                continue
+            dropped = chosen & conflicts[candidate]
+            freed = {other for own in dropped for other in conflicts[own]}
+            trial = extended((chosen - dropped) | {candidate}, freed)
+            if sum(added.gain for added in trial - chosen) > sum(own.gain for own in dropped):
+                chosen = trial
+                has_improved = True
+    return [candidate for candidate in candidates if candidate in chosen]

@@ -1,7 +1,8 @@
 """Taking fused projections apart.
 
 Each rank needs its heads of each of Q, K and V, which no single split of a fused weight gives. So where a product with
-a weight is only ever sliced, each slice becomes a product of its own.
+a weight is only ever sliced, each slice becomes a product of its own. The placement of each piece says which
+segment of the user's weight it is.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from graphsdk import ops
 from graphsdk.builder import Replay, TensorHolder, node_of, rewrite, value_of
 from graphsdk.ir import Graph, Node, Value, dims
+from graphsdk.ir.placement import WHOLE
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.labels import NodeLabel, labels_of, shape
 from graphsdk.transforms.shard.local import add_part, slice_of
@@ -111,7 +113,8 @@ def _compute_piece(replay: Replay, value: Value, dim: int, interval: Interval, r
     if node.is_constant:
         start, stop = interval.bounds(shape(value)[dim])
         name = replay.draft.fresh_name(f"{node.name}[{start}:{stop}]")
-        return replay.draft.constant(node.attrs["value"].part(dim, start, stop), name=name)
+        placement = (node.placement or WHOLE).narrowed(dim, node.type.sizes[dim], start, stop)
+        return replay.draft.constant(node.attrs["value"].part(dim, start, stop), name=name, placement=placement)
     label = _label_through(value, dim, [interval]) if reach and node.inputs else None
     if label is None:
         return slice_of(replay.tensor_for(value), dim, interval)
