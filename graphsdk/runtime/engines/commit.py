@@ -1,4 +1,4 @@
-"""Optimiser steps that overwrite their variables, after the rest of a run. So a run that fails changes none."""
+"""Optimiser steps that overwrite their variables only after the rest of a run, so that a failed run changes none."""
 
 from collections.abc import Sequence
 
@@ -7,35 +7,54 @@ import torch
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.engines.kernels.optimizers import adam_numbers
+from graphsdk.ops.optimizers import STATE_PORTS, scalar_ports
+from graphsdk.runtime.engines.kernels.optimizers import COEFFICIENTS
 from graphsdk.runtime.engines.kernels.registry import IN_PLACE_KERNELS
 from graphsdk.runtime.engines.plan import NodeError, Plan, Step, is_resolved
-from graphsdk.transforms.optimize.buffers import final_updates
+from graphsdk.transforms.optimize.buffers import deferrable_optimizer_steps
 
 
 class Commit:
-    """Its plan takes the graph's variables, and then `needs`, which must share no memory with them."""
+    """The optimiser steps of a graph that run last and in place, with a plan of their own.
+
+    Attributes:
+        nodes: The steps and their Assigns, which the graph's main plan leaves out.
+        overwritten: The variables that the steps write to.
+        needs: The steps' other inputs, which the main plan computes. They must share no memory with the variables.
+        plan: It takes the values of all the graph's variables, and then those of `needs`.
+    """
 
     def __init__(self, graph: Graph, variables: Sequence[Node]) -> None:
-        updates = {node: assigns for node, assigns in final_updates(graph).items() if is_resolved(node)}
-        self.nodes = {member for node, assigns in updates.items() for member in (node, *assigns)}
-        self.overwritten = [value.node for node in updates for value in node.operands[:3]]
-        self.needs: list[Value] = list(dict.fromkeys(value for node in updates for value in node.operands[3:]))
-        own = {node: slot for slot, node in enumerate(variables)}
-        given = {value: slot for slot, value in enumerate(self.needs, len(own))}
-        steps = []
-        for node in updates:
-            state = tuple(own[value.node] for value in node.operands[:3])
-            sources = (*state, *(given[value] for value in node.operands[3:]))
-            steps.append(Step(IN_PLACE_KERNELS[node.op](node), sources, state, (), (node,)))
-        count = len(own) + len(given)
-        self.plan = Plan([None] * count, list(range(count)), steps, [])
-        self._settings = {step.inputs[3:-1]: step.nodes[0] for step in steps}
+        steps = {node: assigns for node, assigns in deferrable_optimizer_steps(graph).items() if is_resolved(node)}
+        self.nodes = {member for node, assigns in steps.items() for member in (node, *assigns)}
+        self.overwritten = [node.input(port).node for node in steps for port in STATE_PORTS]
+        self.needs = list(dict.fromkeys(value for node in steps for value in _other_inputs(node) if value))
 
-    def check(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Raise what the steps would, while nothing is overwritten yet."""
-        for slots, node in self._settings.items():
+        slot_of_variable = {node: slot for slot, node in enumerate(variables)}
+        # The last slot stays None, for absent inputs.
+        slot_of = {value: slot for slot, value in enumerate([*self.needs, None], start=len(variables))}
+        calls = []
+        # Steps that have the same scalars are checked only once.
+        self._step_by_scalar_slots: dict[tuple[int, ...], Node] = {}
+        for node in steps:
+            state_slots = tuple(slot_of_variable[node.input(port).node] for port in STATE_PORTS)
+            input_slots = (*state_slots, *(slot_of[value] for value in _other_inputs(node)))
+            kernel = IN_PLACE_KERNELS[node.op](node)
+            calls.append(Step(kernel, inputs=input_slots, output=state_slots, last_uses=(), nodes=(node,)))
+            if node.op in COEFFICIENTS:
+                self._step_by_scalar_slots[tuple(slot_of[node.input(port)] for port in scalar_ports(node))] = node
+        input_count = len(variables) + len(self.needs)
+        self.plan = Plan(slots=[None] * (input_count + 1), inputs=list(range(input_count)), steps=calls, outputs=[])
+
+    def check(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Raise the error that the plan would raise for these inputs, while no variable is overwritten yet."""
+        for slots, node in self._step_by_scalar_slots.items():
             try:
-                adam_numbers(node, [float(tensors[slot]) for slot in slots])
+                COEFFICIENTS[node.op](*[float(inputs[slot]) for slot in slots])
             except RuleError as error:
                 raise NodeError(node.explain(error)) from None
+
+
+def _other_inputs(step: Node) -> list[Value | None]:
+    """Return the inputs of an optimiser step that are not its state, with None for an absent one."""
+    return [step.optional_input(port.name) for port in step.op.ports if port.name not in STATE_PORTS]

@@ -1,4 +1,4 @@
-"""From a user's graph to the graph that is lowered, with what can be shared among shapes and ranks kept."""
+"""Compiling a graph: decomposing, running the passes and fixing the shapes. The result is the same for every rank."""
 
 import time
 import weakref
@@ -17,7 +17,8 @@ from graphsdk.ir.graph import Graph
 from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.engines.evaluation import evaluate, lacks_kernel
 from graphsdk.runtime.engines.plan import NodeError
-from graphsdk.runtime.engines.tensors import slow_matmul_dtypes, to_array, to_tensor
+from graphsdk.runtime.engines.processor import slow_matmul_dtypes
+from graphsdk.runtime.engines.tensors import to_array, to_tensor
 from graphsdk.runtime.feeds import Shapes, with_shapes
 from graphsdk.runtime.fetches import with_fetches
 from graphsdk.support.log import logger
@@ -29,77 +30,110 @@ from graphsdk.transforms.optimize.basic import fold_constants
 if TYPE_CHECKING:
     from graphsdk.runtime.engines.onnxruntime.engine import Engine
 
+_MAX_OPTIMIZED_VERSIONS = 4  # of one graph, which differ in their options
+
 
 class Recipe(NamedTuple):
-    fetch: tuple[str, ...] = ()
-    as_written: bool = False  # no passes, so that every node runs as the user wrote it
+    """What a run asks of the compiler, beside the graph and the shapes of its feeds."""
+
+    fetch: tuple[str, ...] = ()  # the names of inner values to return too
+    as_written: bool = False  # Run no passes, so that every node runs as the user wrote it.
 
 
 class Compiled(NamedTuple):
+    """A graph that is ready to be lowered, for feeds of given shapes.
+
+    Attributes:
+        graph: The graph after the passes.
+        trace: The collectives of the graph as the user wrote it.
+        engine: The onnxruntime engine, or None if everything runs on torch.
+        reusable_inputs: For each node that may overwrite one of its inputs, the position of that input.
+    """
+
     graph: Graph
     trace: Trace
-    engine: "Engine | None"  # None is torch
-    reuse: Mapping[Node, int]
+    engine: "Engine | None"
+    reusable_inputs: Mapping[Node, int]
 
 
-class _General(NamedTuple):
+class _Optimized(NamedTuple):
+    """A graph after the passes that need no shapes. It serves feeds of every shape."""
+
     graph: Graph
     engine: "Engine | None"
 
 
+class _GraphCache(NamedTuple):
+    """What has been compiled from one graph."""
+
+    optimized: LRUCache[_Optimized]
+    compiled: LRUCache[Compiled]
+
+
 class Compiler:
+    """Compiles graphs and loads their weights. It keeps each result for as long as the graph or the weight lives."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._graphs: weakref.WeakKeyDictionary[Graph, tuple[LRUCache[_General], LRUCache[Compiled]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._caches: weakref.WeakKeyDictionary[Graph, _GraphCache] = weakref.WeakKeyDictionary()
         self._tensors: weakref.WeakKeyDictionary[Weight, torch.Tensor] = weakref.WeakKeyDictionary()
 
     def tensor(self, weight: Weight) -> torch.Tensor:
+        """Return a weight as a tensor, which is read only once."""
         if weight not in self._tensors:
             self._tensors[weight] = to_tensor(weight.read())
         return self._tensors[weight]
 
-    def compile(self, graph: Graph, recipe: Recipe, shapes: Shapes) -> Compiled:
-        generals, compiled = self._graphs.setdefault(graph, (LRUCache(4), LRUCache()))
-        return compiled.get((recipe, shapes), lambda: self._compile(graph, recipe, shapes, generals))
+    def compile(self, graph: Graph, options: Recipe, shapes: Shapes) -> Compiled:
+        """Return the graph compiled for feeds of these shapes, from the cache if possible."""
+        cache = self._caches.setdefault(graph, _GraphCache(LRUCache(_MAX_OPTIMIZED_VERSIONS), LRUCache()))
+        return cache.compiled.get((options, shapes), lambda: self._compile(graph, options, shapes, cache))
 
-    def _compile(self, graph: Graph, recipe: Recipe, shapes: Shapes, generals: LRUCache[_General]) -> Compiled:
-        start, skipped = time.monotonic(), PASS_NAMES if recipe.as_written else self._backend.disable_passes
-        asked = with_fetches(graph, recipe.fetch)
-        checked = with_shapes(asked, shapes)  # Errors and traces speak of the user's nodes, so this comes first.
-        general, engine = generals.get(recipe, lambda: self._optimize(asked, recipe, skipped))
-        final, reuse = checked if general is asked else with_shapes(general, shapes), {}
-        if engine is not None and any(node.type.shape is None for node in general.inputs):
-            engine = type(engine)(final)  # ONNX needs ranks, so these sessions serve only this shape.
-        if engine is None and final is not general and FOLD_CONSTANTS not in skipped:
-            final = fold_constants(final, _evaluate)  # What was read from shapes is constant now.
-        if engine is None and REUSE_BUFFERS not in skipped:
-            reuse = buffers.reusable_inputs(final)
-            if is_dumped(stage := f"After{REUSE_BUFFERS}"):
-                dump_stage(buffers.mark_reuse(final), stage)
+    def _compile(self, graph: Graph, options: Recipe, shapes: Shapes, cache: _GraphCache) -> Compiled:
+        start = time.monotonic()
+        skipped_passes = PASS_NAMES if options.as_written else self._backend.disable_passes
+        requested = with_fetches(graph, options.fetch)
+        # Shapes are checked before the passes, so that errors and traces name the user's own nodes.
+        checked = with_shapes(requested, shapes)
+        optimized, engine = cache.optimized.get(options, lambda: self._optimize(requested, options, skipped_passes))
+        final = checked if optimized is requested else with_shapes(optimized, shapes)
+
+        reusable_inputs: Mapping[Node, int] = {}
+        if engine is None:
+            if final is not optimized and FOLD_CONSTANTS not in skipped_passes:
+                final = fold_constants(final, _evaluate_on_arrays)  # What was computed from shapes is constant now.
+            if REUSE_BUFFERS not in skipped_passes:
+                reusable_inputs = buffers.reusable_inputs(final)
+                stage = f"After{REUSE_BUFFERS}"
+                if is_dumped(stage):
+                    dump_stage(buffers.mark_reuse(final), stage)
+        elif any(node.type.shape is None for node in optimized.inputs):
+            # ONNX needs the number of dimensions of each input, so this engine serves only these shapes.
+            engine = type(engine)(final)
         dump_stage(final, LAST_STAGE)
         elapsed = (time.monotonic() - start) * 1e3
         logger.info("compiled %s in %.1f ms: %d nodes of %d", graph.name, elapsed, len(final.nodes), len(graph.nodes))
-        return Compiled(final, trace_of(checked), engine, reuse)
+        return Compiled(final, trace_of(checked), engine, reusable_inputs)
 
-    def _optimize(self, graph: Graph, recipe: Recipe, skipped: Sequence[str]) -> _General:
+    def _optimize(self, graph: Graph, options: Recipe, skipped_passes: Sequence[str]) -> _Optimized:
+        """Replace the nodes that have no kernel by their decompositions, and run the passes that need no shapes."""
         dump_stage(graph, FIRST_STAGE)
-        if not recipe.as_written:
+        if not options.as_written:
             graph = decompose(graph, lacks_kernel, where_possible=True)
-        for name, run in general_passes(_evaluate, slow_matmul_dtypes()).items():
-            if name not in skipped:
-                graph = run(graph)
+        for name, run_pass in general_passes(_evaluate_on_arrays, slow_matmul_dtypes()).items():
+            if name not in skipped_passes:
+                graph = run_pass(graph)
                 logger.debug("after %s: %d nodes", name, len(graph.nodes))
                 dump_stage(graph, f"After{name}")
-        if self._backend.engine == "torch" or recipe.as_written:
-            return _General(graph, None)
+        if self._backend.engine == "torch" or options.as_written:
+            return _Optimized(graph, None)
         from graphsdk.runtime.engines.onnxruntime.engine import Engine  # imports onnxruntime
 
-        return _General(graph, Engine(graph))
+        return _Optimized(graph, Engine(graph))
 
 
-def _evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+def _evaluate_on_arrays(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+    """Compute one node for constant folding."""
     tensors = [None if array is None else to_tensor(array) for array in arrays]
     try:
         results = evaluate(node, tensors)

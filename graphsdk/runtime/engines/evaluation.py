@@ -13,6 +13,7 @@ from graphsdk.transforms.decompose import decomposition_as_graph
 
 
 def lacks_kernel(node: Node) -> bool:
+    """Whether the node's operator has no ordinary kernel. If it has a decomposition, it then runs as that."""
     return node.op not in KERNELS
 
 
@@ -23,7 +24,8 @@ def make_kernel(node: Node) -> Kernel:
 
 def evaluate(node: Node, inputs: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor]:
     """Compute a node's outputs from all of its inputs, the static ones too."""
-    return outputs_of(make_kernel(resolved(node, inputs))(*kernel_inputs(node, inputs)))
+    kernel = make_kernel(resolved(node, inputs))
+    return outputs_of(kernel(*kernel_inputs(node, inputs)))
 
 
 def _interpret_decomposition(node: Node) -> Kernel:
@@ -43,7 +45,7 @@ def _interpret_decomposition(node: Node) -> Kernel:
             elif inner.is_constant:
                 results = [to_tensor(inner.attrs["value"].read().copy())]
             else:
-                results = evaluate(inner, [value and tensors[value] for value in inner.inputs])
+                results = evaluate(inner, [None if value is None else tensors[value] for value in inner.inputs])
             tensors.update(zip(inner.outputs, results, strict=True))
         outputs = [tensors[value] for value in graph.outputs]
         return outputs[0] if len(outputs) == 1 else outputs

@@ -1,7 +1,7 @@
-"""Turning a compiled graph into one rank's plan."""
+"""Turning a compiled graph into one rank's plan: choosing a kernel for each node and a slot for each value."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,171 +14,248 @@ from graphsdk.ops.control import branches
 from graphsdk.runtime.engines.compiler import Compiled
 from graphsdk.runtime.engines.evaluation import make_kernel
 from graphsdk.runtime.engines.handshake import guard
-from graphsdk.runtime.engines.kernels import Kernel
-from graphsdk.runtime.engines.kernels.elementwise import overwriting
-from graphsdk.runtime.engines.kernels.fixed import Tell, saturating_kernel
-from graphsdk.runtime.engines.kernels.hcom import COLLECTIVES, fused_all_reduce
-from graphsdk.runtime.engines.kernels.registry import FIRST_OUTPUT_KERNELS, IN_PLACE_KERNELS
-from graphsdk.runtime.engines.plan import Observer, Plan, Step, is_resolved, kernel_inputs, resolution_key, resolved
+from graphsdk.runtime.engines.kernels.fixed import OverflowReporter, with_saturation
+from graphsdk.runtime.engines.kernels.hcom import batched_all_reduce
+from graphsdk.runtime.engines.kernels.registry import (
+    COLLECTIVE_KERNELS,
+    FIRST_OUTPUT_KERNELS,
+    IN_PLACE_KERNELS,
+    OVERWRITING_KERNELS,
+    Kernel,
+)
+from graphsdk.runtime.engines.plan import Observer, Plan, Step, actual_input_types, is_resolved, kernel_inputs, resolved
 from graphsdk.runtime.engines.tensors import TORCH, address_of
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
 from graphsdk.support.lru_cache import LRUCache
 
-_ABSENT = 0  # the slot that stays None
-_MAX_KEPT_SUM_BYTES = 32 << 10  # Up to here an all-reduce keeps its result's memory from run to run.
+_ABSENT_SLOT = 0  # It always holds None, which is what a kernel gets for an absent input.
+_MAX_PERSISTENT_SUM_BYTES = 32 << 10  # Up to this size, an all-reduce keeps its result's memory from run to run.
+
+# All-reduces that are sent together. A batch is a list of messages, and a message is a list of the nodes' names.
+_Batch = Sequence[Sequence[str]]
 
 
-_Call = tuple[Kernel, Sequence[Value | None], Sequence[Value], tuple[Node, ...], str]  # inputs, outputs, nodes, engine
+class _CallOnValues(NamedTuple):
+    """A kernel call whose inputs and outputs have no slots yet."""
+
+    kernel: Kernel
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+    nodes: tuple[Node, ...]
+    engine: str
 
 
 class Lowering:
+    """Makes one rank's plan for a compiled graph, and the plans of that graph's branches.
+
+    Attributes:
+        lasting: The addresses of the memory that the plans keep between runs. No result may share it.
+    """
+
     def __init__(
         self,
         transport: Transport,
         compiled: Compiled,
         tensor_of: Callable[[Weight], torch.Tensor],
         in_place: Collection[Node],
-        postponed: Collection[Node],
-        in_branches: Observer | None,
-        tell_overflow: Tell,
+        deferred: Collection[Node],
+        branch_observer: Observer | None,
+        report_overflow: OverflowReporter,
     ) -> None:
+        """Prepare to lower a graph.
+
+        Args:
+            transport: This rank's connection to the others.
+            compiled: The compiled graph.
+            tensor_of: Loads a weight.
+            in_place: The nodes that overwrite the variables that they update, such as a KV cache.
+            deferred: The nodes to leave out, because they run after the plan.
+            branch_observer: The observer of the calls inside the branches of an If, if the run checks each result.
+            report_overflow: Called when a fixed-point node saturates.
+        """
         self._transport = transport
         self._compiled = compiled
         self._tensor_of = tensor_of
         self._in_place = in_place
-        self._postponed = postponed
-        self._in_branches = in_branches
-        self._tell_overflow = tell_overflow
+        self._deferred = deferred
+        self._branch_observer = branch_observer
+        self._report_overflow = report_overflow
         self._scheduled: set[Node] = set()
-        self.lasting: set[int] = set()  # addresses of memory that outlives a run, which no result may share
+        self.lasting: set[int] = set()
 
     def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
-        """With no agreement the graph is a branch, in which every collective is guarded."""
-        slots: list[torch.Tensor | None] = [None]
-        slot_of: dict[Value | None, int] = {None: _ABSENT}
+        """Return the plan that computes `outputs` from `inputs`.
 
-        def place(value: Value, tensor: torch.Tensor | None = None) -> int:
+        The agreement says which all-reduces the ranks batch, and which collectives are guarded, that is, confirmed with
+        the peers just before they run. A branch has no agreement, and all its collectives are guarded.
+        """
+        slots: list[torch.Tensor | None] = [None]
+        slot_of: dict[Value | None, int] = {None: _ABSENT_SLOT}
+
+        def new_slot(value: Value, tensor: torch.Tensor | None = None) -> int:
             slot_of[value] = len(slots)
             slots.append(tensor)
             return slot_of[value]
 
-        def find(value: Value | None) -> int:
+        def slot_to_read(value: Value | None) -> int:
             if value is None or value in slot_of:
                 return slot_of[value]
-            if value.node.is_constant:
-                tensor = self._tensor_of(value.node.attrs["value"])
-            else:
-                tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
-            self.lasting.add(address_of(tensor))
-            return place(value, tensor)
+            return new_slot(value, self._constant_tensor(value))
 
-        input_slots = [place(node.outputs[0]) for node in inputs]
+        input_slots = [new_slot(node.outputs[0]) for node in inputs]
         calls = [
-            (kernel, tuple(map(find, sources)), tuple(map(place, targets)), nodes, engine)
-            for kernel, sources, targets, nodes, engine in self._calls(graph, agreement)
+            (call, tuple(map(slot_to_read, call.inputs)), tuple(map(new_slot, call.outputs)))
+            for call in self._calls(graph, agreement)
         ]
-        output_slots = list(map(find, outputs))
-        kept = {_ABSENT, *output_slots}
-        steps = []
-        for kernel, sources, targets, nodes, engine in reversed(calls):
-            last_uses = tuple(slot for slot in {*sources, *targets} if slot not in kept and slots[slot] is None)
-            kept.update(last_uses)
-            steps.append(Step(kernel, sources, targets[0] if len(targets) == 1 else targets, last_uses, nodes, engine))
-        return Plan(slots, input_slots, steps[::-1], output_slots)
+        output_slots = list(map(slot_to_read, outputs))
 
-    def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_Call]:
-        engine = self._compiled.engine if agreement else None
+        # Going backwards, the first call that is seen to touch a slot is the last one that needs it.
+        needed_later = {_ABSENT_SLOT, *output_slots}
+        backwards = []
+        for call, sources, targets in reversed(calls):
+            last_uses = tuple(slot for slot in {*sources, *targets} if slot not in needed_later and slots[slot] is None)
+            needed_later.update(last_uses)
+            output = targets[0] if len(targets) == 1 else targets
+            backwards.append(Step(call.kernel, sources, output, last_uses, nodes=call.nodes, engine=call.engine))
+        return Plan(slots, input_slots, backwards[::-1], output_slots)
+
+    def _constant_tensor(self, value: Value) -> torch.Tensor:
+        """Return a value that no call computes: a constant, or integers that are known from their type."""
+        if value.node.is_constant:
+            tensor = self._tensor_of(value.node.attrs["value"])
+        else:
+            tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
+        self.lasting.add(address_of(tensor))
+        return tensor
+
+    def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_CallOnValues]:
+        """Yield the calls in order. Consecutive nodes that onnxruntime takes form a partition, which is one call."""
+        engine = self._compiled.engine if agreement else None  # Branches always run on torch.
         partition: list[Node] = []
 
-        def finish_partition() -> Iterator[_Call]:
+        def finish_partition() -> Iterator[_CallOnValues]:
             if engine and partition:
                 kernel, sources, targets, buffers = engine.partition(partition)
                 self.lasting.update(map(address_of, buffers))
-                yield kernel, sources, targets, tuple(partition), "onnxruntime"
+                yield _CallOnValues(kernel, sources, targets, tuple(partition), engine="onnxruntime")
                 partition.clear()
 
         for nodes in _schedule(graph, agreement.batches if agreement else ()):
             self._scheduled.update(nodes)
-            if self._needs_no_call(node := nodes[0]):
+            node = nodes[0]
+            if self._needs_no_call(node):
                 continue
             if engine and engine.takes(node, is_in_place=node in self._in_place):
                 if not engine.can_extend(partition, node):
                     yield from finish_partition()
                 partition.append(node)
+                continue
+            yield from finish_partition()
+            if len(nodes) > 1:
+                kernel, inputs = self._batch_kernel(nodes)
             else:
-                yield from finish_partition()
-                call = self._call(nodes, agreement is None or node.name in agreement.guarded)
-                yield *call, [value for member in nodes for value in member.outputs], nodes, "torch"
+                is_guarded = agreement is None or node.name in agreement.guarded
+                kernel, inputs = self._choose_kernel(node, is_guarded)
+            outputs = [value for member in nodes for value in member.outputs]
+            yield _CallOnValues(kernel, inputs, outputs, nodes, engine="torch")
         yield from finish_partition()
 
     def _needs_no_call(self, node: Node) -> bool:
-        if node in self._postponed:
+        if node in self._deferred:
             return True
-        if node.is_assign:  # The state already holds the value, and nobody asks for it.
-            return node.operands[1].node in self._in_place and not self._compiled.graph.users[node.outputs[0]]
+        if node.is_assign:
+            is_already_stored = node.input("value").node in self._in_place
+            return is_already_stored and not self._compiled.graph.users[node.outputs[0]]
         is_known = len(node.types) == 1 and node.type.ints is not None and not node.effect
         return is_known or node.is_input or node.is_variable or node.is_constant
 
     def _members(self, group: str) -> Sequence[int]:
+        """Return the ranks that share the named group with this one."""
         return self._compiled.trace.members(group, self._transport.rank, self._transport.world_size) or ()
 
-    def _call(self, nodes: tuple[Node, ...], is_guarded: bool) -> tuple[Kernel, Sequence[Value | None]]:
-        node = nodes[0]
-        if len(nodes) > 1:
-            kernel = fused_all_reduce(nodes, Group(self._transport, self._members(node.attrs["group"])))
-            return self._announced(node, kernel), [member.inputs[0] for member in nodes]
+    def _batch_kernel(self, all_reduces: Sequence[Node]) -> tuple[Kernel, Sequence[Value | None]]:
+        """Return the kernel of all-reduces that share one message, and its inputs."""
+        first = all_reduces[0]
+        kernel = batched_all_reduce(all_reduces, Group(self._transport, self._members(first.attrs["group"])))
+        return self._recording_position(first, kernel), [node.input("x") for node in all_reduces]
+
+    def _choose_kernel(self, node: Node, is_guarded: bool) -> tuple[Kernel, Sequence[Value | None]]:
+        """Return the fastest kernel that is safe for this node, and the inputs to call it with."""
         if node in self._in_place:
             return IN_PLACE_KERNELS[node.op](node), node.inputs
-        if (index := self._compiled.reuse.get(node)) is not None:
-            readers = self._compiled.graph.users[node.operands[index]]
-            if self._scheduled.issuperset(readers):  # One of them may be waiting for a batch of all-reduces.
-                return overwriting(node, index), node.inputs
-        if node.op in FIRST_OUTPUT_KERNELS and is_resolved(node) and not self._in_branches:
-            users = self._compiled.graph.users
-            if not any(users.get(value, True) for value in node.outputs[1:]):
-                return FIRST_OUTPUT_KERNELS[node.op](node), node.inputs
-        if is_resolved(node):
-            return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
-        made: LRUCache[Kernel] = LRUCache()
+        reusable_index = self._compiled.reusable_inputs.get(node)
+        if reusable_index is not None and self._is_last_reader(node, reusable_index):
+            return OVERWRITING_KERNELS[node.op](node, reusable_index), node.inputs
+        if not is_resolved(node):
+            return self._kernel_made_at_run_time(node, is_guarded), node.inputs
+        if node.op in FIRST_OUTPUT_KERNELS and self._needs_only_first_output(node):
+            return FIRST_OUTPUT_KERNELS[node.op](node), kernel_inputs(node, node.inputs)
+        return self._kernel(node, is_guarded), kernel_inputs(node, node.inputs)
 
-        def late(*tensors: torch.Tensor | None) -> Any:
-            kernel = made.get(resolution_key(node, tensors), lambda: self._kernel(resolved(node, tensors), is_guarded))
+    def _is_last_reader(self, node: Node, index: int) -> bool:
+        """Whether all readers of an input are scheduled. An earlier one may still wait for a batch of all-reduces."""
+        value = node.inputs[index]
+        assert value is not None
+        return self._scheduled.issuperset(self._compiled.graph.users[value])
+
+    def _needs_only_first_output(self, node: Node) -> bool:
+        if self._branch_observer:  # The run checks every output of every node.
+            return False
+        users = self._compiled.graph.users  # It lacks the values inside branches, which therefore count as used.
+        return all(value in users and not users[value] for value in node.outputs[1:])
+
+    def _kernel_made_at_run_time(self, node: Node, is_guarded: bool) -> Kernel:
+        """Return the kernel of a node whose shapes or static inputs depend on data. It takes all the node's inputs."""
+        kernels: LRUCache[Kernel] = LRUCache()
+
+        def run(*tensors: torch.Tensor | None) -> Any:
+            input_types = actual_input_types(node, tensors)
+            kernel = kernels.get(input_types, lambda: self._kernel(resolved(node, tensors), is_guarded))
             return kernel(*kernel_inputs(node, tensors))
 
-        return late, node.inputs
+        return run
 
     def _kernel(self, node: Node, is_guarded: bool) -> Kernel:
+        """Return the ordinary kernel of a node whose shapes and static inputs are known."""
         if node.is_if:
-            return self._if(node)
+            return self._if_kernel(node)
         if node.traits.saturates:
-            return saturating_kernel(node, self._tell_overflow)
-        if not communicates(node):
-            return make_kernel(node)
-        transport, members = self._transport, self._members(node.attrs["group"])
-        event, kernel = event_of(node), COLLECTIVES[node.op](node, Group(transport, members))
-        if not is_guarded:
-            if self._keeps_result(node):
-                out = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
-                self.lasting.add(address_of(out))
-                kernel = transport.repeated_sum(members, out)
-            return self._announced(node, kernel)
+            return with_saturation(node, self._report_overflow)
+        if communicates(node):
+            return self._collective_kernel(node, is_guarded)
+        return make_kernel(node)
+
+    def _collective_kernel(self, node: Node, is_guarded: bool) -> Kernel:
+        transport = self._transport
+        members = self._members(node.attrs["group"])
+        event = event_of(node)
+        kernel = COLLECTIVE_KERNELS[node.op](node, Group(transport, members))
 
         def guarded(*tensors: torch.Tensor | None) -> Any:
             guard(transport, members, event)
             return kernel(*tensors)
 
-        return guarded
+        if is_guarded:
+            return guarded
+        if self._sums_into_persistent_buffer(node):
+            buffer = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
+            self.lasting.add(address_of(buffer))
+            return self._recording_position(node, transport.repeated_sum(members, buffer))
+        return self._recording_position(node, kernel)
 
-    def _keeps_result(self, node: Node) -> bool:
-        """An output would have to be copied out of the kept memory again."""
-        is_sum = node.op.name == "HcomAllReduce" and node.attrs["reduction"] == "sum"
-        return (
-            is_sum and node.type.nbytes <= _MAX_KEPT_SUM_BYTES and node.outputs[0] not in self._compiled.graph.outputs
-        )
+    def _sums_into_persistent_buffer(self, node: Node) -> bool:
+        """Whether the node is a small all-reduce of sums. An output gains nothing, as it must be copied out again."""
+        collective = node.traits.collective
+        is_plain_sum = collective is not None and collective.can_batch and node.attrs["reduction"] == "sum"
+        if not is_plain_sum or node.type.nbytes > _MAX_PERSISTENT_SUM_BYTES:
+            return False
+        return node.outputs[0] not in self._compiled.graph.outputs
 
-    def _announced(self, node: Node, kernel: Kernel) -> Kernel:
-        transport, label = self._transport, node.label
+    def _recording_position(self, node: Node, kernel: Kernel) -> Kernel:
+        """Make a kernel first give the transport its node's label, so that a time-out can say where the rank is."""
+        transport = self._transport
+        label = node.label
 
         def run(*tensors: torch.Tensor | None) -> Any:
             transport.position = label
@@ -186,17 +263,18 @@ class Lowering:
 
         return run
 
-    def _if(self, node: Node) -> Kernel:
-        graphs = list(map(remove_dead_nodes, branches(node).values()))
-        plans = [self.plan(graph, graph.inputs, graph.outputs, None) for graph in graphs]
+    def _if_kernel(self, node: Node) -> Kernel:
+        graphs = list(map(remove_dead_nodes, branches(node).values()))  # The first is taken if the condition holds.
+        plans = [self.plan(graph, graph.inputs, graph.outputs, agreement=None) for graph in graphs]
         events = [list(branch_events(graph, "")) for graph in graphs]
 
         def run(cond: torch.Tensor, *inputs: torch.Tensor) -> Any:
-            taken = 0 if (cond.item() if cond.dim() == 0 else cond.numel()) else 1
+            holds = cond.item() if cond.dim() == 0 else cond.numel() > 0
+            taken = 0 if holds else 1
             for index, plan in enumerate(plans):
                 if index == taken:
-                    results = plan.run(inputs, self._in_branches)
-                else:  # Say so for each collective that is left out, in case another rank is about to run it.
+                    results = plan.run(inputs, self._branch_observer)
+                else:  # The peers learn of each collective that is skipped, in case one of them is about to run it.
                     for event in events[index]:
                         guard(self._transport, self._members(event.group), event, is_skipped=True)
             return results[0] if len(results) == 1 else results
@@ -204,22 +282,29 @@ class Lowering:
         return run
 
 
-def _schedule(graph: Graph, batches: Sequence[Sequence[Sequence[str]]]) -> Iterator[tuple[Node, ...]]:
-    """The nodes in order, except that a batch waits for its last member, and its users wait for the batch."""
-    batch_of: Mapping[str, Sequence[Sequence[str]]] = {name: b for b in batches for message in b for name in message}
-    members: dict[str, Node] = {}
-    waiting: set[Node] = set()
-    users: list[Node] = []
+def _schedule(graph: Graph, batches: Sequence[_Batch]) -> Iterator[tuple[Node, ...]]:
+    """Yield the nodes in the order to run them, one at a time, or together if they share a message.
+
+    That is the graph's order, except that a batch waits for its last member, and its dependents wait for the batch.
+    """
+    batch_of = {name: batch for batch in batches for message in batch for name in message}
+    members: dict[str, Node] = {}  # of the batch that is being collected
+    dependents: list[Node] = []
+    waiting: set[Node] = set()  # both of those
     for node in graph.nodes:
         if node.name in batch_of:
+            batch = batch_of[node.name]
             members[node.name] = node
             waiting.add(node)
-            if len(members) == sum(map(len, batch_of[node.name])):
-                yield from (tuple(members[name] for name in message) for message in batch_of[node.name])
-                yield from ((user,) for user in users)
-                members, waiting, users = {}, set(), []
+            is_complete = len(members) == sum(map(len, batch))
+            if is_complete:
+                yield from (tuple(members[name] for name in message) for message in batch)
+                yield from ((dependent,) for dependent in dependents)
+                members.clear()
+                dependents.clear()
+                waiting.clear()
         elif waiting and depends_on(node, waiting):
+            dependents.append(node)
             waiting.add(node)
-            users.append(node)
         else:
             yield (node,)

@@ -1,4 +1,4 @@
-"""A flat list of kernel calls over numbered slots, and the loop that runs it."""
+"""A plan, which is a flat list of kernel calls over numbered slots, and the loop that runs it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -6,40 +6,67 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from graphsdk.errors import GraphError, RuleError, RunError
-from graphsdk.ir import Node, PortKind, TensorType
+from graphsdk.ir import Node, PortKind, TensorType, Value
 from graphsdk.runtime.engines.kernels import Kernel
 
 T = TypeVar("T")
 Tensor = torch.Tensor
-# Called in place of each step's kernel, with the step and its inputs.
-Observer = Callable[["Step", list[Any]], Any]
+
+
+class NodeError(RunError):
+    """A node failed. The rank that ran it adds its number to the message."""
 
 
 class Step(NamedTuple):
+    """One call of a kernel in a plan.
+
+    Attributes:
+        kernel: The function to call.
+        inputs: The slots of its arguments.
+        output: The slot of its result, or a slot for each if it returns a sequence.
+        last_uses: The slots that nothing reads afterwards. Clearing them frees their memory.
+        nodes: The node that it computes. A batch of all-reduces and an onnxruntime partition have several.
+        engine: The engine that runs it, for profiles.
+    """
+
     kernel: Kernel
     inputs: tuple[int, ...]
     output: int | tuple[int, ...]
-    last_uses: tuple[int, ...]  # slots to clear afterwards
-    nodes: tuple[Node, ...]  # one, but for a batch of all-reduces or an onnxruntime session
+    last_uses: tuple[int, ...]
+    nodes: tuple[Node, ...]
     engine: str = "torch"
 
 
+# An observer gets each call with its arguments, and must run the kernel and return its result.
+Observer = Callable[[Step, list[Any]], Any]
+
+
 class Plan(NamedTuple):
-    slots: list[Tensor | None]  # as a run starts: constants, and None for everything else
+    """Everything that one rank does to run a graph on inputs of given shapes.
+
+    Attributes:
+        slots: What each slot holds as a run starts, which is a constant or None.
+        inputs: The slot of each input.
+        steps: The kernel calls, in order.
+        outputs: The slot of each output.
+    """
+
+    slots: list[Tensor | None]
     inputs: list[int]
     steps: list[Step]
     outputs: list[int]
 
     def run(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
+        """Call the kernels in order, and return the outputs. A failure is raised as a NodeError that names the node."""
         slots: list[Any] = self.slots.copy()
         for slot, tensor in zip(self.inputs, inputs, strict=False):
             slots[slot] = tensor
         try:
-            for step in self.steps:
-                kernel, sources, target, last_uses, _, _ = step
+            for call in self.steps:
+                kernel, sources, target, last_uses, _, _ = call
                 if observer is not None:
-                    result = observer(step, [slots[slot] for slot in sources])
-                elif len(sources) == 2:  # Spelling out the usual cases takes a third off a tiny step.
+                    result = observer(call, [slots[slot] for slot in sources])
+                elif len(sources) == 2:  # Spelling out the usual cases takes a third off the time of a tiny call.
                     result = kernel(slots[sources[0]], slots[sources[1]])
                 elif len(sources) == 1:
                     result = kernel(slots[sources[0]])
@@ -50,56 +77,59 @@ class Plan(NamedTuple):
                 else:
                     for slot, tensor in zip(target, result, strict=True):
                         slots[slot] = tensor
+                # Only the slots may keep tensors alive, so that clearing one frees its memory.
                 result = tensor = None  # type: ignore[assignment]
                 for slot in last_uses:
                     slots[slot] = None
-        except GraphError as error:  # A rule that could be checked only now.
+        except GraphError as error:  # It comes from a type rule that could be checked only now, and names the node.
             raise NodeError(str(error)) from None
         except RuleError as error:
-            raise NodeError(step.nodes[0].explain(error)) from None
+            raise NodeError(call.nodes[0].explain(error)) from None
         except (RuntimeError, MemoryError) as error:
-            raise NodeError(step.nodes[0].explain(f"{type(error).__name__}: {error}")) from None
+            raise NodeError(call.nodes[0].explain(f"{type(error).__name__}: {error}")) from None
         return [slots[slot] for slot in self.outputs]
 
 
-class NodeError(RunError):
-    """A node failed. The rank that ran it adds its number to the message."""
-
-
 def outputs_of(result: Any) -> Sequence[Tensor]:
+    """Return a kernel's result as a sequence, even if it is a single tensor."""
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _is_static_port(node: Node) -> list[bool]:
+def _which_inputs_are_static(node: Node) -> list[bool]:
     return [port.kind is PortKind.STATIC for port in node.op.port_of_each(len(node.inputs))]
 
 
 def kernel_inputs(node: Node, items: Sequence[T]) -> list[T]:
-    return [item for item, is_static in zip(items, _is_static_port(node), strict=True) if not is_static]
+    """Given an item for each input of a node, return those that its kernel takes, which are not the static ones."""
+    return [item for item, is_static in zip(items, _which_inputs_are_static(node), strict=True) if not is_static]
 
 
 def is_resolved(node: Node) -> bool:
-    """Whether a kernel can be made before the run. If not, some shape or axis depends on data."""
-    return all(
-        value is None or (value.type.ints is not None if is_static else value.type.is_static)
-        for value, is_static in zip(node.inputs, _is_static_port(node), strict=True)
-    )
+    """Whether the node's kernel can be made before the run. If not, some shape or axis depends on data."""
+    for value, is_static in zip(node.inputs, _which_inputs_are_static(node), strict=True):
+        if value is None:
+            continue
+        is_known = value.type.ints is not None if is_static else value.type.is_static
+        if not is_known:
+            return False
+    return True
 
 
-def resolution_key(node: Node, tensors: Sequence[Tensor | None]) -> tuple[TensorType | None, ...]:
-    """The inputs' types, with all that the tensors tell."""
-    return tuple(
-        None
-        if value is None or tensor is None
-        else TensorType(
-            value.type.dtype, tuple(tensor.shape), tuple(tensor.reshape(-1).tolist()) if is_static else None
-        )
-        for value, tensor, is_static in zip(node.inputs, tensors, _is_static_port(node), strict=True)
-    )
+def actual_input_types(node: Node, tensors: Sequence[Tensor | None]) -> tuple[TensorType | None, ...]:
+    """Return the types of a node's inputs with the shapes of these tensors, and the elements of the static ones."""
+    types: list[TensorType | None] = []
+    for value, tensor, is_static in zip(node.inputs, tensors, _which_inputs_are_static(node), strict=True):
+        if value is None or tensor is None:
+            types.append(None)
+        else:
+            elements = tuple(tensor.reshape(-1).tolist()) if is_static else None
+            types.append(TensorType(value.type.dtype, tuple(tensor.shape), elements))
+    return tuple(types)
 
 
 def resolved(node: Node, tensors: Sequence[Tensor | None]) -> Node:
-    """The node for these very inputs. Making it runs its type rule."""
-    types = resolution_key(node, tensors)
-    inputs = tuple(value and type and value._replace(type=type) for value, type in zip(node.inputs, types, strict=True))
-    return Node(node.op, node.name, inputs, node.attrs, source=node.source)
+    """Return a copy of the node whose inputs have the types of these tensors. Making it runs the type rule again."""
+    inputs: list[Value | None] = []
+    for value, type in zip(node.inputs, actual_input_types(node, tensors), strict=True):
+        inputs.append(None if value is None or type is None else value._replace(type=type))
+    return Node(node.op, node.name, tuple(inputs), node.attrs, source=node.source)

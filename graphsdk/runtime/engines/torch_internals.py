@@ -1,16 +1,19 @@
 """Every call that the engines make into torch's private interfaces, each with a public one to fall back on.
 
 torch does not promise to keep these. They are used because they are faster, and a release that lacks one only costs
-that speed.
+that speed. The one call into glibc, which other C libraries lack, is here too.
 """
 
 import contextlib
-from collections.abc import Callable
+import ctypes
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 Tensor = torch.Tensor
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def inference_mode() -> contextlib.AbstractContextManager[Any]:
@@ -27,15 +30,55 @@ def softmax_backward(output_grad: Tensor, output: Tensor) -> Tensor:
     return (output_grad - (output_grad * output).sum(-1, keepdim=True)) * output
 
 
-def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+def _registered_operator(namespace: str, name: str, overload: str = "default") -> Callable[..., Tensor] | None:
+    """Return one overload of an operator in `torch.ops`, or None if this torch lacks it."""
+    overloads = getattr(getattr(torch.ops, namespace, None), name, None)
+    return getattr(overloads, overload, None)
+
+
+def gelu_backward() -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a function of the output's gradient and of x that gives the gradient of GELU in its erf form."""
+
+    def in_separate_steps(output_grad: Tensor, x: Tensor) -> Tensor:
+        cumulative = (1 + torch.erf(x / math.sqrt(2))) / 2
+        density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+        return output_grad * (cumulative + x * density)
+
+    return _registered_operator("aten", "gelu_backward") or in_separate_steps
+
+
+def sigmoid_backward_in_place() -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a function that multiplies a gradient by y (1 - y) in place, where y is a sigmoid's output."""
+    fused = _registered_operator("aten", "sigmoid_backward", "grad_input")
+    if fused is None:
+        return lambda gradient, y: gradient.mul_(1 - y).mul_(y)
+    return lambda gradient, y: fused(gradient, y, grad_input=gradient)
+
+
+def onednn_linear() -> Linear | None:
     """Return oneDNN's x weight^T + bias, or None if this torch lacks it. The caller then uses torch.matmul."""
-    linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    linear = _registered_operator("mkldnn", "_linear_pointwise")
     if linear is None:
         return None
-    overload = linear.default
-    return lambda x, weight, bias: overload(x, weight, bias, "none", [], "")
+    return lambda x, weight, bias: linear(x, weight, bias, "none", [], "")  # The last three ask for no activation.
 
 
 def fused_adamw() -> Callable[..., None] | None:
     """Return torch's AdamW step that passes over memory once, or None. The caller then uses separate operations."""
     return getattr(torch, "_fused_adamw_", None)
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    """Return the processor's name and instruction sets. If torch cannot tell, it counts as having no special ones."""
+    get_capabilities = getattr(torch.cpu, "get_capabilities", None)
+    return {} if get_capabilities is None else dict(get_capabilities())
+
+
+def return_free_memory() -> None:
+    """Give the free parts of glibc's heap back to the system. With another C library, do nothing.
+
+    Loading weights leaves holes of their size in the heap, which glibc would otherwise keep for good.
+    """
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim is not None:
+        malloc_trim(0)

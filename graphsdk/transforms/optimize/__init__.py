@@ -1,22 +1,27 @@
-"""The passes of compilation. Each returns the very graph that it was given when it finds nothing to do."""
+"""The optimisation passes. A pass that finds nothing to do returns the very graph that it was given."""
 
 from collections.abc import Callable, Collection
 
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
-from graphsdk.transforms.optimize import basic, fusion
+from graphsdk.transforms.optimize import attention_fusion, basic, fusion
 
 FOLD_CONSTANTS = "FoldConstants"
-REUSE_BUFFERS = "ReuseBuffers"  # It needs the feeds' shapes, so it runs last, and again for each.
+REUSE_BUFFERS = "ReuseBuffers"  # It needs the feeds' shapes, so it runs last, once for each set of shapes.
 
 
-def general_passes(evaluate: basic.Evaluator, slow: Collection[DataType]) -> dict[str, Callable[[Graph], Graph]]:
-    """Those that run once for each graph, in order."""
+def general_passes(evaluate: basic.Evaluator, slow_dtypes: Collection[DataType]) -> dict[str, Callable[[Graph], Graph]]:
+    """Return the passes that need no shapes and so run once for each graph, by name and in order.
+
+    Args:
+        evaluate: Computes a node whose inputs are constants.
+        slow_dtypes: The half types in which this processor multiplies matrices slowly.
+    """
     return {
         "RemoveDeadNodes": remove_dead_nodes,
         "FoldTransposes": basic.fold_transposes,
-        "WidenMatmuls": lambda graph: basic.widen_matmuls(graph, slow),
+        "WidenMatmuls": lambda graph: basic.widen_matmuls(graph, slow_dtypes),
         "SimplifyCasts": basic.simplify_casts,
         "MergeCommonSubexpressions": basic.merge_common_subexpressions,
         FOLD_CONSTANTS: lambda graph: basic.fold_constants(graph, evaluate),
@@ -25,8 +30,8 @@ def general_passes(evaluate: basic.Evaluator, slow: Collection[DataType]) -> dic
         "FuseActivation": fusion.fuse_activation,
         "FuseSquares": fusion.fuse_squares,
         "FuseAddNorm": fusion.fuse_add_norm,
-        "FuseCachedAttention": fusion.fuse_cached_attention,
+        "FuseCachedAttention": attention_fusion.fuse_cached_attention,
     }
 
 
-PASS_NAMES = (*general_passes(lambda *_: (), ()), REUSE_BUFFERS)
+PASS_NAMES = (*general_passes(evaluate=lambda *_: (), slow_dtypes=()), REUSE_BUFFERS)

@@ -1,76 +1,111 @@
-"""Which nodes may write into one of their inputs."""
+"""Finding the nodes that may write into one of their inputs, which saves memory and copies."""
 
 import collections
 
-from graphsdk.builder import rewrite
-from graphsdk.ir import Node, dtypes
+from graphsdk.builder import Replay, rewrite
+from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import variable_of
+from graphsdk.ops.optimizers import STATE_PORTS
 
 
 def reusable_inputs(graph: Graph) -> dict[Node, int]:
-    """Element-wise nodes, each with an input of its own type that they read last, and that nothing views."""
-    found = {}
+    """Return the nodes that may write their result over an input, each with the position of that input."""
+    reusable = {}
     for node in graph.nodes:
-        if (
-            node.traits.can_overwrite_input
-            and node.type.is_static
-            and {v.type.dtype for v in node.operands} <= dtypes.FLOATS & {node.type.dtype}
-        ):
-            for index, value in enumerate(node.operands):
-                is_fresh = value.node.traits.fresh_output and value.index == 0
-                users = graph.users[value]
-                if is_fresh and value.type == node.type and users[-1] is node and all(map(_only_reads, users)):
-                    found[node] = index
-                    break
-    return found
+        if not (node.traits.can_overwrite_input and node.type.is_static and node.type.dtype in dtypes.FLOATS):
+            continue
+        if any(value.type.dtype is not node.type.dtype for value in node.operands):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.type == node.type and _is_unused_after(graph, value, node):
+                reusable[node] = index
+                break
+    return reusable
 
 
-def _only_reads(node: Node | None) -> bool:
-    if node is not None and node.traits.sums_elements and not node.traits.fresh_output:
-        return node.type.is_static and node.type.shape != node.operands[0].type.shape  # or it passes its input on
-    return node is not None and node.traits.fresh_output and not node.effect
+def _is_unused_after(graph: Graph, value: Value, node: Node) -> bool:
+    """Whether nothing can see the value's memory once this node has read it."""
+    is_own_memory = value.node.traits.fresh_output and value.index == 0
+    users = graph.users[value]
+    return is_own_memory and users[-1] is node and all(map(_keeps_no_view, users))
+
+
+def _keeps_no_view(user: Node | None) -> bool:
+    """Whether a user is done with its inputs' memory once it has run. None stands for an output of the graph."""
+    if user is None:
+        return False
+    if user.traits.fresh_output:
+        return not user.effect
+    if user.traits.sums_elements:  # A sum over no axes returns its input itself.
+        summed = user.input(user.op.ports[0].name)
+        return user.type.is_static and user.type.shape != summed.type.shape
+    return False
 
 
 def mark_reuse(graph: Graph) -> Graph:
-    """The graph with `reusable_inputs` in the nodes' provenance, for a dump. A plan works them out anew."""
-    found = reusable_inputs(graph)
-    return rewrite(
-        graph,
-        found,
-        lambda replay, node: replay.copy(node, provenance=node.provenance._replace(reuses_input=found[node])),
-    )
+    """Return the graph with `reusable_inputs` recorded in its nodes' provenance. Only dumps use this."""
+    reusable = reusable_inputs(graph)
+
+    def mark(replay: Replay, node: Node) -> None:
+        replay.copy(node, provenance=node.provenance._replace(reuses_input=reusable[node]))
+
+    return rewrite(graph, reusable, mark)
+
+
+def _count_assigns(graph: Graph) -> collections.Counter[Node]:
+    """Return how many times each variable is assigned."""
+    return collections.Counter(variable_of(node) for node in graph.nodes if node.is_assign)
 
 
 def state_updated_in_place(graph: Graph) -> dict[Node, Node]:
-    """The variables that may be overwritten, each with the node that alone reads it and gives its next value."""
-    assigns = [node for node in graph.nodes if node.is_assign]
-    counts = collections.Counter(map(variable_of, assigns))
-    found: dict[Node, list[Node]] = {}
-    for ref, new in (assign.operands for assign in assigns):
-        old = new.node.traits.updated_ports.get(new.index)
-        if old is not None and new.node.input(old) == ref and counts[ref.node] == 1 and len(graph.users[ref]) == 2:
-            found.setdefault(new.node, []).append(ref.node)
-    return {
-        variable: node for node, own in found.items() if len(own) == len(node.traits.updated_ports) for variable in own
-    }
+    """Return the variables that may be overwritten during a run, such as a KV cache, each with the node that does so.
 
-
-def final_updates(graph: Graph) -> dict[Node, list[Node]]:
-    """The optimiser steps whose results go only into their variables, each with its Assigns.
-
-    They can wait until the rest of the run has succeeded, and then overwrite the variables.
+    That node gives the variable's next value, and only it and the Assign of that value may read the variable.
     """
-    counts = collections.Counter(variable_of(node) for node in graph.nodes if node.is_assign)
-    found = {}
-    for node in (node for node in graph.nodes if node.traits.optimizer_step):
-        assigns = [
-            user
-            for ref, new in zip(node.operands, node.outputs, strict=False)
-            for user in graph.users[new]
-            if user and user.is_assign and user.operands == [ref, new] and counts[ref.node] == 1
-        ]
-        uses = sum(len(graph.users[value]) for own in (node, *assigns) for value in own.outputs)
-        if len(assigns) == uses == 3:
-            found[node] = assigns
-    return found
+    assign_counts = _count_assigns(graph)
+    variables_of: dict[Node, list[Node]] = {}
+    for assign in graph.nodes:
+        if not assign.is_assign:
+            continue
+        ref, new_value = assign.input("ref"), assign.input("value")
+        updater = new_value.node
+        state_port = updater.traits.updated_ports.get(new_value.index)
+        if state_port is None or updater.input(state_port) != ref:
+            continue
+        has_other_readers = len(graph.users[ref]) != 2
+        if assign_counts[ref.node] == 1 and not has_other_readers:
+            variables_of.setdefault(updater, []).append(ref.node)
+
+    in_place = {}
+    for updater, variables in variables_of.items():
+        if len(variables) == len(updater.traits.updated_ports):  # Its in-place kernel overwrites all of its state.
+            in_place.update(dict.fromkeys(variables, updater))
+    return in_place
+
+
+def deferrable_optimizer_steps(graph: Graph) -> dict[Node, list[Node]]:
+    """Return the optimiser steps whose results go only into their own variables, each with its Assigns.
+
+    Such a step can wait until the rest of the run has succeeded, and then overwrite the variables.
+    """
+    assign_counts = _count_assigns(graph)
+
+    def only_assign_of(ref: Value, new_value: Value) -> Node | None:
+        """Return the Assign of the new value to `ref`, if nothing else uses that value or assigns the variable."""
+        users = graph.users[new_value]
+        assign = users[0] if len(users) == 1 else None
+        if assign is None or not assign.is_assign or assign.input("ref") != ref:
+            return None
+        is_read = bool(graph.users[assign.outputs[0]])
+        return assign if assign_counts[ref.node] == 1 and not is_read else None
+
+    steps = {}
+    for node in graph.nodes:
+        if node.traits.optimizer_step:
+            updates = zip(STATE_PORTS, node.outputs, strict=True)
+            found = [only_assign_of(node.input(port), new_value) for port, new_value in updates]
+            assigns = [assign for assign in found if assign is not None]
+            if len(assigns) == len(STATE_PORTS):
+                steps[node] = assigns
+    return steps

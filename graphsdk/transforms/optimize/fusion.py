@@ -1,216 +1,203 @@
-"""The passes that turn several nodes into one.
+"""The passes that turn several nodes into one: around matrix products, sums of squares and norms.
 
-None may make a value depend on a collective that it did not depend on before: the ranks have agreed on
-their batches of all-reduces from the graphs as written.
+No fusion may make a value depend on a collective that it did not depend on before, because the ranks have agreed on
+their batches of all-reduces from the graphs as they were written.
 """
 
-import functools
 from collections.abc import Hashable
-
-import numpy as np
 
 from graphsdk import ops
 from graphsdk.builder import Replay, rewrite, value_of
-from graphsdk.ir import Node, OpDef, Value, Weight, dims, dtypes
+from graphsdk.ir import Node, OpDef, Value, dims, dtypes
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import Joined
 from graphsdk.ops import linalg
 from graphsdk.ops.arithmetic import is_square
-from graphsdk.ops.attention import CachedAttention
 from graphsdk.ops.linalg import FusedMatMul
 from graphsdk.ops.nn import AddLayerNorm
 from graphsdk.ops.reduce import SumOfSquares
-from graphsdk.ops.rules.attention_types import causal_mask
-from graphsdk.ops.state import Const
+from graphsdk.transforms.optimize.patterns import can_absorb, inputs_with, new_inputs, nodes_without_controls
 
-# In a half type the graph rounds between a product and what follows, and fusing would leave that out.
-_UNROUNDED = (dtypes.FP32, dtypes.FP64)
-
-
-def _nodes(graph: Graph, *wanted: OpDef) -> list[Node]:
-    return [node for node in graph.nodes if node.op in wanted and not node.controls]
+# In a half type the graph rounds between a product and what follows it, and fusing would leave that rounding out.
+_FUSABLE_DTYPES = (dtypes.FP32, dtypes.FP64)
 
 
-def _feeds_only(graph: Graph, value: Value, user: Node, *wanted: OpDef) -> bool:
-    return value.node.op in wanted and not value.node.controls and set(graph.users[value]) == {user}
+def _is_fusable_product(graph: Graph, user: Node, value: Value) -> bool:
+    return value.node.traits.matmul and value.type.dtype in _FUSABLE_DTYPES and can_absorb(graph, user, value)
 
 
-def _adjoints(node: Node) -> dict[str, bool]:
-    return dict(zip(("adj_x1", "adj_x2"), linalg.transposes(node), strict=True))
+def _adjoint_attrs(product: Node) -> dict[str, bool]:
+    """Return the attributes adj_x1 and adj_x2 that transpose what this product transposes."""
+    return dict(zip(linalg.ADJOINT_FLAGS, linalg.transposes(product), strict=True))
 
 
 def fuse_bias(graph: Graph) -> Graph:
-    found = {}
-    for add in _nodes(graph, ops.Add):
-        for product, bias in (add.operands, add.operands[::-1]):
-            if _feeds_only(graph, product, add, *linalg.MATMULS) and not linalg.bias_of(product.node):
-                shape = product.type.shape
-                is_row = shape and dims.is_static(shape[-1]) and bias.type.shape == shape[-1:]
-                if is_row and product.type.dtype is bias.type.dtype and bias.type.dtype in _UNROUNDED:
-                    found[add] = product.node, bias
+    """Turn a matrix product and the addition of a row vector into one BatchMatMulV2 with a bias."""
+    matches: dict[Node, tuple[Node, Value]] = {}
+    for node in nodes_without_controls(graph):
+        if node.op is not ops.Add:
+            continue
+        x1, x2 = node.input("x1"), node.input("x2")
+        for product, bias in ((x1, x2), (x2, x1)):
+            if _is_fusable_product(graph, node, product) and _can_be_bias(bias, product):
+                matches[node] = product.node, bias
 
     def fuse(replay: Replay, add: Node) -> None:
-        product, bias = found[add]
-        inputs = [*replay.inputs(product)[:2], replay.values[bias], None]
-        replay.copy(add, op=ops.BatchMatMulV2, inputs=inputs, attrs=_adjoints(product) | {"offset_x": 0})
+        product, bias = matches[add]
+        offset_w = None
+        inputs = [*new_inputs(replay, product, "x1", "x2"), replay.values[bias], offset_w]
+        replay.copy(add, op=ops.BatchMatMulV2, inputs=inputs, attrs=_adjoint_attrs(product) | {"offset_x": 0})
 
-    return rewrite(graph, found, fuse)
+    return rewrite(graph, matches, fuse)
+
+
+def _can_be_bias(bias: Value, product: Value) -> bool:
+    """Whether the product has no bias yet, and this value has its dtype and one element for each of its columns."""
+    shape = product.type.shape
+    if linalg.bias_of(product.node) or not shape or not dims.is_static(shape[-1]):
+        return False
+    return bias.type.shape == shape[-1:] and bias.type.dtype is product.type.dtype
 
 
 def merge_matmuls(graph: Graph) -> Graph:
-    """Products of one input with several weights, as for Q, K and V, become one product and a split."""
-    kinds: dict[Hashable, list[Node]] = {}
-    for node in _nodes(graph, *linalg.MATMULS):
-        x, *weights = node.operands
-        if all(_feeds_only(graph, weight, node, Const) for weight in weights) and len(weights[0].type.sizes) == 2:
-            depth = weights[0].type.sizes[linalg.transposes(node)[1]]
-            kinds.setdefault((x, linalg.transposes(node), depth, *(w.type.dtype for w in weights)), []).append(node)
-    teams = {node: team for team in kinds.values() if len(team) > 1 for node in team}
-    parts: dict[Node, Value] = {}
+    """Turn the products of one input with several constant weights, as for Q, K and V, into one product and a split."""
+    products_by_key: dict[Hashable, list[Node]] = {}
+    for node in nodes_without_controls(graph):
+        if node.traits.matmul and _has_own_constant_weights(graph, node):
+            products_by_key.setdefault(_merge_key(node), []).append(node)
+    siblings_of = {node: siblings for siblings in products_by_key.values() if len(siblings) > 1 for node in siblings}
+    results: dict[Node, Value] = {}
 
     def merge(replay: Replay, node: Node) -> None:
-        if node not in parts:
-            team, dim = teams[node], int(not linalg.transposes(node)[1])
-            inputs = list(replay.inputs(node))
-            for index in range(1, len(node.operands)):
-                weights = [member.operands[index].node.attrs["value"] for member in team]
-                inputs[index] = value_of(replay.draft.constant(Joined(weights, dim if index == 1 else 0)))
-            product = replay.tensor(replay.add_like(node, inputs=inputs).outputs[0])
-            widths = [member.operands[1].type.sizes[dim] for member in team]
-            pieces = ops.SplitV(product, widths, -1, len(team), num_split=len(team))
-            parts.update((member, value_of(piece)) for member, piece in zip(team, pieces, strict=True))
-        replay.replace(node, [parts[node]])
+        if node not in results:  # The first of the siblings adds the product for them all.
+            siblings = siblings_of[node]
+            results.update(zip(siblings, _add_merged_product(replay, siblings), strict=True))
+        replay.replace(node, [results[node]])
 
-    return rewrite(graph, teams, merge)
+    return rewrite(graph, siblings_of, merge)
+
+
+def _weight_and_bias(product: Node) -> list[Value]:
+    bias = linalg.bias_of(product)
+    return [product.input("x2")] if bias is None else [product.input("x2"), bias]
+
+
+def _has_own_constant_weights(graph: Graph, product: Node) -> bool:
+    """Whether x2 is a matrix, and it and any bias are constants that only this product reads."""
+    are_own = all(value.node.is_constant and can_absorb(graph, product, value) for value in _weight_and_bias(product))
+    return are_own and len(product.input("x2").type.sizes) == 2
+
+
+def _merge_key(product: Node) -> Hashable:
+    """Return what products must have in common to be merged."""
+    transpose_x1, transpose_x2 = linalg.transposes(product)
+    depth, _ = linalg.matrix_sizes(product.input("x2").type.sizes, transpose_x2)
+    weight_dtypes = tuple(value.type.dtype for value in _weight_and_bias(product))
+    return product.input("x1"), transpose_x1, transpose_x2, depth, weight_dtypes
+
+
+def _add_merged_product(replay: Replay, products: list[Node]) -> list[Value]:
+    """Add one product with the weights of all these side by side, and return the part of its result for each."""
+    first = products[0]
+    _, transpose_x2 = linalg.transposes(first)
+    column_dim = 0 if transpose_x2 else 1
+
+    def joined(port: str, dim: int) -> Value:
+        weights = [product.input(port).node.attrs["value"] for product in products]
+        return value_of(replay.draft.constant(Joined(weights, dim)))
+
+    joined_inputs = {"x2": joined("x2", column_dim)}
+    if linalg.bias_of(first):
+        joined_inputs["bias"] = joined("bias", 0)
+    (merged,) = replay.add_like(first, inputs=inputs_with(replay, first, joined_inputs)).outputs
+    widths = [product.input("x2").type.sizes[column_dim] for product in products]
+    parts = ops.SplitV(replay.tensor(merged), widths, -1, len(products), num_split=len(products))
+    return list(map(value_of, parts))
 
 
 def fuse_activation(graph: Graph) -> Graph:
-    found = {}
-    for node in _nodes(graph, ops.Relu, ops.Gelu, ops.GeluV2):
-        product = node.operands[0]
-        if _feeds_only(graph, product, node, *linalg.MATMULS) and product.type.dtype in _UNROUNDED:
-            name = linalg.activation_of(node)
-            user, *_ = graph.users[node.outputs[0]] or [None]
-            if name == "relu" and user and _feeds_only(graph, node.outputs[0], user, ops.Relu) and is_square(user):
-                found[user] = product.node, "squared_relu"
-            else:
-                found[node] = product.node, name
+    """Turn a matrix product and the ReLU, squared ReLU or GELU of its result into one FusedMatMul."""
+    # By the last node of the pattern: the product, and the name of the activation.
+    matches: dict[Node, tuple[Node, linalg.Activation]] = {}
+    for node in nodes_without_controls(graph):
+        if node.op not in (ops.Relu, ops.Gelu, ops.GeluV2) or not _is_fusable_product(graph, node, node.input("x")):
+            continue
+        product = node.input("x").node
+        activation = linalg.activation_of(node)
+        square = _square_that_alone_reads(graph, node.outputs[0]) if activation == "relu" else None
+        if square is None:
+            matches[node] = product, activation
+        else:
+            matches[square] = product, "squared_relu"
 
     def fuse(replay: Replay, node: Node) -> None:
-        product, activation = found[node]
-        inputs = [*replay.inputs(product), None][:3]
-        replay.copy(
-            node,
-            op=FusedMatMul,
-            inputs=inputs,
-            attrs=_adjoints(product) | {"activation": activation},
-        )
+        product, activation = matches[node]
+        bias = linalg.bias_of(product)
+        inputs = [*new_inputs(replay, product, "x1", "x2"), None if bias is None else replay.values[bias]]
+        replay.copy(node, op=FusedMatMul, inputs=inputs, attrs=_adjoint_attrs(product) | {"activation": activation})
 
-    return rewrite(graph, found, fuse)
+    return rewrite(graph, matches, fuse)
+
+
+def _square_that_alone_reads(graph: Graph, value: Value) -> Node | None:
+    user = next(iter(graph.users[value]), None)
+    return user if user is not None and can_absorb(graph, user, value) and is_square(user) else None
 
 
 def fuse_squares(graph: Graph) -> Graph:
-    found = {
-        node: square.node
-        for node in _nodes(graph, ops.ReduceSum)
-        if node.type.shape == ()
-        and node.type.dtype in _UNROUNDED
-        and _feeds_only(graph, square := node.operands[0], node, ops.Mul, ops.Pow)
-        and is_square(square.node)
-    }
-    op = SumOfSquares
-    return rewrite(graph, found, lambda replay, n: replay.copy(n, op=op, inputs=replay.inputs(found[n])[:1], attrs={}))
+    """Turn the sum of all the squares of a tensor into a SumOfSquares, which does not store them."""
+
+    def is_sum_of_squares(node: Node) -> bool:
+        if node.op is not ops.ReduceSum or node.type.shape != () or node.type.dtype not in _FUSABLE_DTYPES:
+            return False
+        squares = node.input("x")
+        return can_absorb(graph, node, squares) and is_square(squares.node)
+
+    def fuse(replay: Replay, node: Node) -> None:
+        square = node.input("x").node
+        replay.copy(node, op=SumOfSquares, inputs=new_inputs(replay, square, "x1"), attrs={})
+
+    return rewrite(graph, set(filter(is_sum_of_squares, nodes_without_controls(graph))), fuse)
 
 
 def fuse_add_norm(graph: Graph) -> Graph:
-    found = set()
-    for norm in _nodes(graph, ops.RmsNorm, ops.LayerNorm):
-        total, *parameters = norm.operands
-        if total.node.op.name != "Add" or total.node.controls or graph.users[total][0] is not norm:
-            continue
-        shape, is_plain = total.type.shape, not any(value.node.inputs for value in parameters)
-        if (
-            shape
-            and dims.UNKNOWN not in shape
-            and is_plain
-            and all(value.type == total.type for value in total.node.operands)
-        ):
-            axes = {norm.attrs.get(key, -1) % len(shape) for key in ("begin_norm_axis", "begin_params_axis")}
-            if norm.op.name == "RmsNorm" or (
-                axes == {len(shape) - 1} and not any(graph.users[v] for v in norm.outputs[1:])
-            ):
-                found.add(norm)
+    """Turn an Add and the norm of its sum into one node, whose last output is the sum."""
+    # By the norm: the fused operator, and the ports of the norm's parameters.
+    matches: dict[Node, tuple[OpDef, tuple[str, ...]]] = {}
+    for node in nodes_without_controls(graph):
+        if node.op is ops.RmsNorm and _follows_fusable_add(graph, node, "gamma"):
+            matches[node] = ops.AddRmsNorm, ("gamma",)
+        elif node.op is ops.LayerNorm and _follows_fusable_add(graph, node, "gamma", "beta"):
+            uses_statistics = any(graph.users[value] for value in node.outputs[1:])
+            if _is_over_last_axis(node) and not uses_statistics:
+                matches[node] = AddLayerNorm, ("gamma", "beta")
 
     def fuse(replay: Replay, norm: Node) -> None:
-        add = norm.operands[0].node
-        inputs, attrs = [*replay.inputs(add), *replay.inputs(norm)[1:]], {"epsilon": norm.attrs["epsilon"]}
-        replay.replace(
-            add,
-            replay.copy(
-                norm, op=ops.AddRmsNorm if norm.op is ops.RmsNorm else AddLayerNorm, inputs=inputs, attrs=attrs
-            ).outputs[-1:],
-        )
+        fused_op, parameter_ports = matches[norm]
+        add = norm.input("x").node
+        inputs = new_inputs(replay, add, "x1", "x2") + new_inputs(replay, norm, *parameter_ports)
+        fused = replay.copy(norm, op=fused_op, inputs=inputs, attrs={"epsilon": norm.attrs["epsilon"]})
+        replay.replace(add, [fused.outputs[-1]])
 
-    return rewrite(graph, found, fuse)
+    return rewrite(graph, matches, fuse)
 
 
-def fuse_cached_attention(graph: Graph) -> Graph:
-    """Causal attention over two caches that were just extended by its own tokens, as every decoder has it."""
-    is_triangle = functools.cache(_is_triangle)
-    found = {}
-    for node in _nodes(graph, ops.PromptFlashAttention):
-        query, key, value, shift, mask, query_lengths, lengths, *others = node.inputs
-        is_causal = node.attrs["sparse_mode"] == 3 and mask and mask.node.is_constant and node.attrs["scale_value"] > 0
-        is_bare = not any([shift, query_lengths, *others]) and node.attrs["input_layout"] in ("BNSD", "BNSD_BSND")
-        if is_causal and is_bare and query and key and value and mask and lengths and key != value:
-            scatters = [_cache_update(graph, cache, node, query, lengths) for cache in (key, value)]
-            if (
-                scatters[0]
-                and scatters[1]
-                and scatters[0].inputs[1] == scatters[1].inputs[1]
-                and is_triangle(mask.node.attrs["value"])
-            ):
-                found[node] = scatters[0], scatters[1]
-    assigns = {cache.node for node in found for cache in node.operands[1:3]}
+def _follows_fusable_add(graph: Graph, norm: Node, *parameter_ports: str) -> bool:
+    """Whether the norm is the first reader of an Add that neither broadcasts nor promotes.
 
-    def fuse(replay: Replay, node: Node) -> None:
-        if node in assigns:  # They come back after the attention.
-            return
-        (key_cache, position, key), (value_cache, _, value) = map(replay.inputs, found[node])
-        inputs = [replay.values[node.operands[0]], key, value, key_cache, value_cache, position]
-        op = CachedAttention
-        out, *caches = replay.copy(node, op=op, inputs=inputs, attrs={"scale_value": node.attrs["scale_value"]}).outputs
-        for old, ref, cache in zip(node.operands[1:3], (key_cache, value_cache), caches, strict=True):
-            replay.copy(old.node, inputs=[ref, cache])
-        if node.attrs["input_layout"] == "BNSD":
-            replay.replace(node, [value_of(ops.Transpose(replay.tensor(out), [0, 2, 1, 3]))])
-
-    return rewrite(graph, {*found, *assigns}, fuse)
+    The parameters must be inputs or weights. Otherwise the sum could come to depend on a collective through them.
+    """
+    total = norm.input("x")
+    add = total.node
+    if add.op is not ops.Add or add.controls or graph.users[total][0] is not norm:
+        return False
+    shape = total.type.shape
+    if not shape or dims.UNKNOWN in shape:
+        return False
+    has_computed_parameters = any(norm.input(port).node.inputs for port in parameter_ports)
+    return not has_computed_parameters and all(value.type == total.type for value in add.operands)
 
 
-def _cache_update(graph: Graph, cache: Value, attention: Node, query: Value, lengths: Value) -> Node | None:
-    """The Scatter behind an assigned cache, if it ends exactly at the attention's key length."""
-    if not _feeds_only(graph, cache, attention, ops.Assign) or any(cache.node in node.controls for node in graph.nodes):
-        return None
-    ref, updated = cache.node.operands
-    if (
-        not _feeds_only(graph, updated, cache.node, ops.Scatter)
-        or len(graph.users[ref]) != 2
-        or not ref.node.is_variable
-    ):
-        return None
-    var, position, updates = updated.node.operands
-    count = (updates.type.shape or [None] * 4)[-2]
-    addends = lengths.node.operands if lengths.node.op.name == "Add" else []
-    ends_there = position in addends and any(value.type.known == (count,) for value in addends if value != position)
-    fits = var == ref and updated.node.attrs["axis"] in (2, -2) and position.type.shape in ((), (1,))
-    return (
-        updated.node
-        if ends_there and fits and count is not None and query.type.shape and query.type.shape[2] == count
-        else None
-    )
-
-
-def _is_triangle(mask: Weight) -> bool:
-    triangle = causal_mask()
-    return mask.nbytes == triangle.size and np.array_equal(mask.read().reshape(triangle.shape), triangle)
+def _is_over_last_axis(layer_norm: Node) -> bool:
+    last_axes = (-1, len(layer_norm.input("x").type.shape or ()) - 1)
+    return layer_norm.attrs["begin_norm_axis"] in last_axes and layer_norm.attrs["begin_params_axis"] in last_axes

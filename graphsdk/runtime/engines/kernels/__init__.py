@@ -1,39 +1,38 @@
-"""The torch kernels, in files named as those of `graphsdk.ops`."""
+"""The torch kernels. An operator's kernel is in the file that has the name of its family in `graphsdk.ops`.
+
+The other files hold what several families share: `registry`, `conversions`, `packed`, `attention_blocks` and
+`integers`. If has no kernel here, because it runs the plans of its branches; see `lowering`.
+"""
 
 from graphsdk.ir import REGISTRY
-from graphsdk.ir.rule import DeclarationError
-from graphsdk.ir.traits import Role
 from graphsdk.runtime.engines.kernels import (  # noqa: F401  (importing them registers their kernels)
+    activations,
+    arithmetic,
     attention,
-    attention_blocks,
+    attention_training,
+    copies,
+    creation,
     dropout,
-    elementwise,
     fixed,
+    functions,
     hcom,
     indexing,
+    joining,
     linalg,
+    logic,
     loss,
     moe,
     nn,
     optimizers,
     reduce,
+    search,
     shape,
+    slicing,
+    state,
 )
-from graphsdk.runtime.engines.kernels.registry import KERNELS, Kernel
+from graphsdk.runtime.engines.kernels.registry import KERNELS, Kernel, check_kernels_of
 
 __all__ = ["KERNELS", "Kernel"]
 
-
-def _check_that_every_operator_can_run() -> None:
-    for op in REGISTRY.values():
-        if op.traits.collective:
-            can_run = op in hcom.COLLECTIVES
-        elif op.traits.saturates:
-            can_run = op in fixed.SATURATING_KERNELS
-        else:  # The plan itself provides inputs, weights and branches.
-            can_run = op in KERNELS or op.rules.decomposition is not None or op.traits.role is not Role.COMPUTE
-        if not can_run:
-            raise DeclarationError(f"{op.name} cannot run; give it a decomposition, or a kernel in {__name__}")
-
-
-_check_that_every_operator_can_run()
+for _op in REGISTRY.values():
+    check_kernels_of(_op)

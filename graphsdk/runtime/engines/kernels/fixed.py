@@ -1,4 +1,8 @@
-"""Fixed-point kernels. Beside the node they need a place to tell of overflows."""
+"""The fixed-point kernels. Their results are part of the file format, so they must never change by a bit.
+
+`graphsdk.ops.fixed` says what fixed and wide values are, and `integers` has the arithmetic. A saturating kernel here
+returns numpy arrays that may be out of range, and `with_saturation` turns it into an ordinary kernel.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +12,7 @@ import numpy as np
 import torch
 
 from graphsdk.errors import require
-from graphsdk.ir import Node, OpTable
+from graphsdk.ir import Node
 from graphsdk.ir.dtypes import Array
 from graphsdk.ops.fixed import (
     LARGEST,
@@ -28,155 +32,210 @@ from graphsdk.ops.fixed import (
     WideMul,
     Widen,
 )
+from graphsdk.ops.linalg import transposes
 from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS
 from graphsdk.runtime.engines.kernels import integers
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
+from graphsdk.runtime.engines.kernels.registry import (
+    SATURATING_KERNELS,
+    Kernel,
+    Saturate,
+    Tensor,
+    kernel,
+    saturating_kernel,
+)
 
-Tell = Callable[[Node, int, float], None]  # how many elements saturated, and the largest magnitude among them
-Saturate = Callable[[Array], Array]
-Maker = Callable[[Node, Saturate], Callable[..., Any]]
-
-SATURATING_KERNELS: OpTable[Maker] = OpTable("kernel that saturates")
-_saturating = SATURATING_KERNELS.register
+# Called with a node, the number of its elements that saturated, and the largest magnitude among them.
+OverflowReporter = Callable[[Node, int, float], None]
 
 
-def saturating_kernel(node: Node, tell: Tell) -> Kernel:
+def with_saturation(node: Node, report_overflow: OverflowReporter) -> Kernel:
+    """Return the kernel of a node that can saturate.
+
+    If the registered kernel returns one array, it is saturated here. One that returns a list has saturated each itself.
+    """
+
     def saturate(x: Array) -> Array:
-        if x.size and (largest := max(x.max(), -x.min())) > LARGEST:
-            tell(node, int(np.count_nonzero(np.abs(x) > LARGEST)), math.ldexp(largest, -node.attrs["frac_bits"]))
-            x = np.clip(x, -LARGEST, LARGEST)
+        if not x.size:
+            return x
+        largest = max(x.max(), -x.min())
+        if largest > LARGEST:
+            count = int(np.count_nonzero(np.abs(x) > LARGEST))
+            report_overflow(node, count, math.ldexp(largest, -node.attrs["frac_bits"]))
+            return np.clip(x, -LARGEST, LARGEST)
         return x
 
     compute = SATURATING_KERNELS[node.op](node, saturate)
 
     def run(*inputs: Tensor | None) -> Any:
         results = compute(*inputs)
-        return list(map(_fixed, results)) if isinstance(results, list) else _fixed(saturate(results))
+        if isinstance(results, list):
+            return list(map(_fixed_tensor, results))
+        return _fixed_tensor(saturate(results))
 
     return run
 
 
-def _long(x: Tensor) -> Array:
+def _int64(x: Tensor) -> Array:
     return x.numpy().astype(np.int64)
 
 
-def _maybe(x: Tensor | None) -> Array | None:
-    return None if x is None else _long(x)
+def _int64_or_none(x: Tensor | None) -> Array | None:
+    return None if x is None else _int64(x)
 
 
-def _fixed(x: Array) -> Tensor:
+def _fixed_tensor(x: Array) -> Tensor:
     return torch.from_numpy(np.asarray(x, np.int32))
 
 
-def _stacked(wide: integers.Wide) -> Tensor:
+def _wide_tensor(wide: integers.Wide) -> Tensor:
     return torch.from_numpy(np.stack(wide, -1))
 
 
-def _format(node: Node) -> tuple[int, str]:
-    return node.attrs["frac_bits"], node.attrs["rounding"]
-
-
-@_saturating(ToFixed)
+@saturating_kernel(ToFixed)
 def to_fixed(node: Node, _: Saturate) -> Kernel:
+    scale = 2.0 ** node.attrs["frac_bits"]
+
     def run(x: Tensor) -> Array:
-        values = (x.double() * 2.0 ** node.attrs["frac_bits"]).numpy()
-        require(not np.isnan(values.min(initial=0)), "fixed point has no NaN")
-        return np.rint(values)
+        scaled = (x.double() * scale).numpy()
+        require(not np.isnan(scaled.min(initial=0)), "the input holds NaN, but fixed point has no NaN")
+        return np.rint(scaled)
 
     return run
 
 
 @kernel(FromFixed)
 def from_fixed(node: Node) -> Kernel:
-    return lambda x: x.double().mul_(2.0 ** -node.attrs["frac_bits"])
+    scale = 2.0 ** -node.attrs["frac_bits"]
+    return lambda x: x.double().mul_(scale)
 
 
-@_saturating(FixedAdd, FixedSub)
+@saturating_kernel(FixedAdd)
 def add(node: Node, _: Saturate) -> Kernel:
-    function = np.add if node.op.name == "FixedAdd" else np.subtract
-    return lambda x1, x2: function(x1.numpy(), x2.numpy(), dtype=np.int64)
+    return lambda x1, x2: np.add(x1.numpy(), x2.numpy(), dtype=np.int64)
 
 
-@_saturating(FixedMul)
+@saturating_kernel(FixedSub)
+def sub(node: Node, _: Saturate) -> Kernel:
+    return lambda x1, x2: np.subtract(x1.numpy(), x2.numpy(), dtype=np.int64)
+
+
+@saturating_kernel(FixedMul)
 def mul(node: Node, _: Saturate) -> Kernel:
-    return lambda x1, x2: integers.shifted(_long(x1) * x2.numpy(), *_format(node))
+    bits, rounding = node.attrs["frac_bits"], node.attrs["rounding"]
+    return lambda x1, x2: integers.rounded_shift(_int64(x1) * x2.numpy(), bits, rounding)
 
 
 @kernel(WideMul)
 def wide_mul(node: Node) -> Kernel:
-    return lambda x1, x2: _stacked(integers.split(_long(x1) * x2.numpy()))
+    return lambda x1, x2: _wide_tensor(integers.to_wide(_int64(x1) * x2.numpy()))
 
 
 @kernel(Widen)
 def widen(node: Node) -> Kernel:
-    return lambda x: _stacked(integers.split(_long(x) << node.attrs["frac_bits"]))
+    bits = node.attrs["frac_bits"]
+    return lambda x: _wide_tensor(integers.to_wide(_int64(x) << bits))
 
 
-def _factors(node: Node, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-    return x1.mT if node.attrs["adj_x1"] else x1, x2.mT if node.attrs["adj_x2"] else x2
+def _transposer(node: Node) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Return a function that transposes a product's two operands as the node asks."""
+    transpose_x1, transpose_x2 = transposes(node)
+    return lambda x1, x2: (x1.mT if transpose_x1 else x1, x2.mT if transpose_x2 else x2)
 
 
-@_saturating(FixedMatMul)
+@saturating_kernel(FixedMatMul)
 def matmul(node: Node, _: Saturate) -> Kernel:
+    bits, rounding = node.attrs["frac_bits"], node.attrs["rounding"]
+    transposed = _transposer(node)
+
     def run(x1: Tensor, x2: Tensor) -> Array:
-        if (total := integers.plain_product(*(factors := _factors(node, x1, x2)))) is not None:
-            return integers.shifted(total, *_format(node))
-        return integers.narrowed(integers.wide_product(*factors), None, *_format(node))
+        x1, x2 = transposed(x1, x2)
+        product = integers.int64_product(x1, x2)
+        if product is not None:
+            return integers.rounded_shift(product, bits, rounding)
+        return integers.narrow(integers.wide_product(x1, x2), None, bits, rounding)
 
     return run
 
 
 @kernel(WideMatMul)
 def wide_matmul(node: Node) -> Kernel:
-    return lambda x1, x2: _stacked(integers.wide_product(*_factors(node, x1, x2)))
+    transposed = _transposer(node)
+    return lambda x1, x2: _wide_tensor(integers.wide_product(*transposed(x1, x2)))
 
 
-@_saturating(Narrow)
+@saturating_kernel(Narrow)
 def narrow(node: Node, _: Saturate) -> Kernel:
-    return lambda x, divisor: integers.narrowed((x.numpy()[..., 0], x.numpy()[..., 1]), _maybe(divisor), *_format(node))
+    bits, rounding = node.attrs["frac_bits"], node.attrs["rounding"]
+
+    def run(x: Tensor, divisor: Tensor | None) -> Array:
+        halves = x.numpy()
+        return integers.narrow((halves[..., 0], halves[..., 1]), _int64_or_none(divisor), bits, rounding)
+
+    return run
 
 
-@kernel(FixedSigmoid, FixedTanh)
-def squash(node: Node) -> Kernel:
-    function = integers.sigmoid if node.op.name == "FixedSigmoid" else integers.tanh
-    return lambda x, pieces: _fixed(function(_long(x), _maybe(pieces), node.attrs["frac_bits"]))
+@kernel(FixedSigmoid)
+def sigmoid(node: Node) -> Kernel:
+    bits = node.attrs["frac_bits"]
+    return lambda x, pieces: _fixed_tensor(integers.sigmoid(_int64(x), _int64_or_none(pieces), bits))
 
 
-@_saturating(FixedRsqrt)
+@kernel(FixedTanh)
+def tanh(node: Node) -> Kernel:
+    bits = node.attrs["frac_bits"]
+    return lambda x, pieces: _fixed_tensor(integers.tanh(_int64(x), _int64_or_none(pieces), bits))
+
+
+@saturating_kernel(FixedRsqrt)
 def rsqrt(node: Node, _: Saturate) -> Kernel:
-    return lambda x, pieces: integers.rsqrt(_long(x), _maybe(pieces), node.attrs["frac_bits"])
+    bits = node.attrs["frac_bits"]
+    return lambda x, pieces: integers.rsqrt(_int64(x), _int64_or_none(pieces), bits)
 
 
-@_saturating(FixedLog)
+@saturating_kernel(FixedLog)
 def log(node: Node, _: Saturate) -> Kernel:
-    return lambda x: integers.log(_long(x), node.attrs["frac_bits"])
+    bits = node.attrs["frac_bits"]
+    return lambda x: integers.log(_int64(x), bits)
 
 
-@_saturating(FixedAdam)
+@saturating_kernel(FixedAdam)
 def adam(node: Node, saturate: Saturate) -> Kernel:
-    (bits, rounding), is_w = _format(node), node.attrs["is_adam_w"]
+    """The step is that of `optimizers.Coefficients`, with every product rounded to fixed point."""
+    bits, rounding = node.attrs["frac_bits"], node.attrs["rounding"]
+    is_adam_w, use_nesterov = node.attrs["is_adam_w"], node.attrs["use_nesterov"]
+    scalar_names = ADAM_W_SCALARS if is_adam_w else ADAM_SCALARS
     one = 1 << bits
 
-    def rounded(x: Array) -> Array:
-        return saturate(integers.shifted(x, bits, rounding))
+    def rounded(product: Array) -> Array:
+        return saturate(integers.rounded_shift(product, bits, rounding))
 
     def run(*tensors: Tensor) -> list[Array]:
-        var, m, v, grad, settings = map(_long, tensors)
-        given = dict(zip(ADAM_W_SCALARS if is_w else ADAM_SCALARS, settings.tolist(), strict=True))
-        beta1, beta2, lr = given["beta1"], given["beta2"], given["lr"]
-        require(0 <= min(beta1, beta2, given["epsilon"]) <= max(beta1, beta2) <= one, "the betas must be from 0 to 1")
-        first, second = (one * one - given[f"{b}_power"] * (given[b] if is_w else one) for b in ("beta1", "beta2"))
-        require(min(first, second) > 0, "the betas' powers must come out below 1; try more frac_bits")
-        root = math.isqrt(second)
-        rate = saturate(np.array((2 * lr * root * one + first) // (2 * first), float)).astype(np.int64)
-        epsilon = min(given["epsilon"] * root >> bits if is_w else given["epsilon"], LARGEST)
+        var, m, v, grad, settings = map(_int64, tensors)
+        scalars = dict(zip(scalar_names, settings.tolist(), strict=True))
+        beta1, beta2, lr, epsilon = scalars["beta1"], scalars["beta2"], scalars["lr"], scalars["epsilon"]
+        require(
+            min(beta1, beta2, epsilon) >= 0 and max(beta1, beta2) <= one,
+            "the betas must be from 0 to 1, and epsilon cannot be negative",
+        )
+        # The bias corrections have twice the bits of fraction. AdamW's powers are those of the step before.
+        correction1 = one * one - scalars["beta1_power"] * (beta1 if is_adam_w else one)
+        correction2 = one * one - scalars["beta2_power"] * (beta2 if is_adam_w else one)
+        require(min(correction1, correction2) > 0, "the betas' powers must come out below 1; try more frac_bits")
+        root = math.isqrt(correction2)
+        nearest_rate = (2 * lr * root * one + correction1) // (2 * correction1)
+        rate = saturate(np.array(nearest_rate, float)).astype(np.int64)
+        if is_adam_w:
+            epsilon = (epsilon * root) >> bits
+        epsilon = min(epsilon, LARGEST)
+
         m = rounded(beta1 * m + (one - beta1) * grad)
         v = rounded(beta2 * v + rounded((one - beta2) * grad) * grad)
-        require((v >= 0).all(), "v cannot be negative")
-        ahead = rounded(beta1 * m + (one - beta1) * grad) if node.attrs["use_nesterov"] else m
-        # A v that has vanished stands for anything below its last bit, so that bit is added.
-        step = integers.quotient(rate * ahead, integers.square_root(v + 1 << bits) + epsilon, bits, rounding)
-        decay = rounded(var * rounded(np.array(lr * given["weight_decay"]))) if is_w else 0
+        require((v >= 0).all(), "the second moment v cannot be negative")
+        momentum = rounded(beta1 * m + (one - beta1) * grad) if use_nesterov else m
+        # A v that was rounded to 0 stands for anything below its last bit, so that bit is added.
+        denominator = integers.square_root((v + 1) << bits) + epsilon
+        step = integers.rounded_quotient(rate * momentum, denominator, bits, rounding)
+        decay = rounded(var * rounded(np.array(lr * scalars["weight_decay"]))) if is_adam_w else 0
         return [saturate(var - decay - step), m, v]
 
     return run

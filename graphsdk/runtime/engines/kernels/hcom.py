@@ -1,76 +1,125 @@
-"""The collectives' kernels. Beside the node they need the group that it runs on."""
+"""The kernels of the collectives. Each is made for a node and for the group of ranks that it runs on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from graphsdk import ops
 from graphsdk.errors import RuleError
-from graphsdk.ir import Node, OpDef
+from graphsdk.ir import Node
 from graphsdk.ops.hcom import HcomCheckLoss
-from graphsdk.runtime.engines.kernels.linalg import partial_product
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor
+from graphsdk.ops.linalg import transposes
+from graphsdk.runtime.engines.kernels.linalg import int8_product
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, collective_kernel
 from graphsdk.runtime.engines.tensors import TORCH
 from graphsdk.runtime.transport.group import Group
 
+_MAX_LOSSES_SHOWN = 8
 
-def _all_reduce(node: Node, group: Group) -> Kernel:
+
+@collective_kernel(ops.HcomAllReduce)
+def all_reduce(node: Node, group: Group) -> Kernel:
     reduction = node.attrs["reduction"]
     return lambda x: group.all_reduce(x, reduction)
 
 
-def fused_all_reduce(nodes: Sequence[Node], group: Group) -> Kernel:
-    reduction, shapes = nodes[0].attrs["reduction"], [node.type.sizes for node in nodes]
+def batched_all_reduce(nodes: Sequence[Node], group: Group) -> Kernel:
+    """Return one kernel for several all-reduces, which sends their inputs as one message."""
+    reduction = nodes[0].attrs["reduction"]
+    shapes = [node.type.sizes for node in nodes]
     counts = list(map(math.prod, shapes))
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        parts = group.all_reduce(torch.cat([x.reshape(-1) for x in inputs]), reduction).split_with_sizes(counts)
+        message = torch.cat([x.reshape(-1) for x in inputs])
+        parts = group.all_reduce(message, reduction).split_with_sizes(counts)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     return run
 
 
-def _matmul_all_reduce(node: Node, group: Group) -> Kernel:
-    product = partial_product(node)
-    return lambda *inputs: group.all_reduce(product(*inputs), "sum")
+@collective_kernel(ops.HcomReduce)
+def reduce(node: Node, group: Group) -> Kernel:
+    reduction, root = node.attrs["reduction"], node.attrs["root_rank"]
+    return lambda x: group.reduce(x, reduction, root)
 
 
-def _broadcast(node: Node, group: Group) -> Kernel:
+@collective_kernel(ops.HcomAllGather)
+def all_gather(node: Node, group: Group) -> Kernel:
+    sizes = node.type.sizes
+    return lambda x: group.all_gather(x).view(sizes)
+
+
+@collective_kernel(ops.HcomReduceScatter)
+def reduce_scatter(node: Node, group: Group) -> Kernel:
+    reduction = node.attrs["reduction"]
+    sizes = node.type.sizes
+    return lambda x: group.reduce_scatter(x, reduction).view(sizes)
+
+
+@collective_kernel(ops.HcomBroadcast)
+def broadcast(node: Node, group: Group) -> Kernel:
     root = node.attrs["root_rank"]
-    return (lambda *xs: group.broadcast(xs, root)) if len(node.outputs) > 1 else lambda x: group.broadcast([x], root)[0]
+    if len(node.types) > 1:
+        return lambda *tensors: group.broadcast(tensors, root)
+    return lambda x: group.broadcast([x], root)[0]
 
 
-def _all_to_all(node: Node, group: Group) -> Kernel:
-    count, sizes = math.prod(node.type.sizes), node.type.sizes
-    blocks = [slice(at * count // group.size, (at + 1) * count // group.size) for at in range(group.size)]
+@collective_kernel(ops.HcomAllToAll)
+def all_to_all(node: Node, group: Group) -> Kernel:
+    sizes = node.type.sizes
+    count = math.prod(sizes)
+    blocks = [slice(rank * count // group.size, (rank + 1) * count // group.size) for rank in range(group.size)]
     return lambda x: group.all_to_all(x, blocks, torch.empty(count, dtype=x.dtype), blocks).view(sizes)
 
 
-def _all_to_all_v(node: Node, group: Group) -> Kernel:
-    sent, received = (
-        [
-            slice(start, start + count)
-            for count, start in zip(
-                node.static_ints(f"{side}_counts"), node.static_ints(f"{side}_displacements"), strict=True
-            )
-        ]
-        for side in ("send", "recv")
-    )
+def _blocks(starts: Sequence[int], counts: Sequence[int]) -> list[slice]:
+    return [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
+
+
+@collective_kernel(ops.HcomAllToAllV)
+def all_to_all_v(node: Node, group: Group) -> Kernel:
+    sent = _blocks(node.static_ints("send_displacements"), node.static_ints("send_counts"))
+    received = _blocks(node.static_ints("recv_displacements"), node.static_ints("recv_counts"))
     sizes = node.type.sizes
     return lambda x: group.all_to_all(x, sent, torch.zeros(sizes, dtype=x.dtype), received)
 
 
-def _check_loss(node: Node, group: Group) -> Kernel:
+@collective_kernel(ops.HcomSend)
+def send(node: Node, group: Group) -> Kernel:
+    destination = node.attrs["dest_rank"]
+    return lambda x: group.send(x, destination)
+
+
+@collective_kernel(ops.HcomReceive)
+def receive(node: Node, group: Group) -> Kernel:
+    source = node.attrs["src_rank"]
+    sizes = node.type.sizes
+    dtype = TORCH[node.type.dtype]
+    return lambda: group.receive(torch.empty(sizes, dtype=dtype), source)
+
+
+@collective_kernel(ops.HcomRankId)
+def rank_id(node: Node, group: Group) -> Kernel:
+    return lambda: torch.tensor(group.index)
+
+
+@collective_kernel(ops.HcomRankSize)
+def rank_size(node: Node, group: Group) -> Kernel:
+    return lambda: torch.tensor(group.size)
+
+
+@collective_kernel(HcomCheckLoss)
+def check_loss(node: Node, group: Group) -> Kernel:
     def run(x: Tensor) -> tuple[()]:
         losses = group.all_gather(x)
         # Processors of different kinds may round differently.
-        slack = 16 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0
-        if not torch.allclose(losses, losses[0], rtol=slack, atol=0, equal_nan=True):
+        tolerance = 16 * torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+        if not torch.allclose(losses, losses[0], rtol=tolerance, atol=0, equal_nan=True):
             name = node.attrs["group"]
+            shown = ", ".join(f"{loss:.7g}" for loss in losses[:_MAX_LOSSES_SHOWN].tolist())
             raise RuleError(
-                f"the gradient is for one loss that the ranks of {name!r} share, but theirs differ: "
-                f"{', '.join(f'{loss:.7g}' for loss in losses[:8].tolist())}. "
+                f"the gradient is for one loss that the ranks of {name!r} share, but theirs differ: {shown}. "
                 f"Join them with HcomAllReduce first, or pass sum_over={name!r} for the gradient of their sum"
             )
         return ()
@@ -78,22 +127,36 @@ def _check_loss(node: Node, group: Group) -> Kernel:
     return run
 
 
-COLLECTIVES: dict[OpDef, Callable[[Node, Group], Kernel]] = {
-    ops.HcomAllReduce: _all_reduce,
-    ops.MatmulAllReduce: _matmul_all_reduce,
-    ops.HcomBroadcast: _broadcast,
-    HcomCheckLoss: _check_loss,
-    ops.HcomRankId: lambda node, group: lambda: torch.tensor(group.index),
-    ops.HcomRankSize: lambda node, group: lambda: torch.tensor(group.size),
-    ops.HcomAllToAll: _all_to_all,
-    ops.HcomAllToAllV: _all_to_all_v,
-    ops.HcomReduce: lambda node, group: lambda x: group.reduce(x, node.attrs["reduction"], node.attrs["root_rank"]),
-    ops.HcomAllGather: lambda node, group: lambda x: group.all_gather(x).view(node.type.sizes),
-    ops.HcomReduceScatter: lambda node, group: (
-        lambda x: group.reduce_scatter(x, node.attrs["reduction"]).view(node.type.sizes)
-    ),
-    ops.HcomSend: lambda node, group: lambda x: group.send(x, node.attrs["dest_rank"]),
-    ops.HcomReceive: lambda node, group: (
-        lambda: group.receive(torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype]), node.attrs["src_rank"])
-    ),
-}
+@collective_kernel(ops.MatmulAllReduce)
+def matmul_all_reduce(node: Node, group: Group) -> Kernel:
+    transpose_x1, transpose_x2 = transposes(node)
+    result_dtype = TORCH[node.type.dtype]
+    compute_dtype = torch.promote_types(result_dtype, torch.float32)
+
+    def local_product(
+        x1: Tensor,
+        x2: Tensor,
+        bias: Tensor | None,
+        x3: Tensor | None,
+        antiquant_scale: None,
+        antiquant_offset: None,
+        dequant_scale: Tensor | None,
+        pertoken_scale: Tensor | None,
+        *comm_quant_scales: None,
+    ) -> Tensor:
+        if transpose_x1:
+            x1 = x1.mT
+        if transpose_x2:
+            x2 = x2.mT
+        y = x1.to(compute_dtype) @ x2.to(compute_dtype) if dequant_scale is None else int8_product(x1, x2)
+        if bias is not None:
+            y.add_(bias)
+        if dequant_scale is not None:
+            y = y.to(compute_dtype).mul_(dequant_scale)
+        if pertoken_scale is not None:
+            y.mul_(pertoken_scale.reshape(*y.shape[:-1], 1))
+        if x3 is not None:
+            y.add_(x3)
+        return y.to(result_dtype)
+
+    return lambda *inputs: group.all_reduce(local_product(*inputs), "sum")

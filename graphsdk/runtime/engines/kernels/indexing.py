@@ -1,3 +1,5 @@
+"""The kernels that gather and scatter by indices. Each checks its indices, and names one that is out of range."""
+
 import math
 
 import torch
@@ -7,104 +9,87 @@ from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ir.dtypes import BLOCKS
 from graphsdk.ops.reduce import is_long_sum
-from graphsdk.ops.slicing import StridedSliceGrad, key_of
+from graphsdk.runtime.engines.kernels.conversions import SIGNED_OF_SAME_SIZE, with_unsigned, working_dtype
 from graphsdk.runtime.engines.kernels.packed import unpacked
-from graphsdk.runtime.engines.kernels.registry import (
-    IN_PLACE_KERNELS,
-    SIGNED_TWIN,
-    Kernel,
-    Tensor,
-    checked_indices,
-    kernel,
-    with_unsigned,
-    working_dtype,
-)
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
 
 
-@kernel(ops.Slice)
-def slice_(node: Node) -> Kernel:
-    key = tuple(
-        slice(start, start + size) for start, size in zip(node.static_ints("offsets"), node.type.sizes, strict=True)
-    )
-    return lambda x: x[key]
+def checked_indices(indices: Tensor, size: int, port: str, *, allow_negative: bool, remedy: str = "") -> Tensor:
+    """Return the indices as int64 from 0 to size - 1, or raise RuleError if one is out of range.
+
+    Args:
+        indices: The indices into a dimension.
+        size: The size of that dimension.
+        port: The name of the input, for the message.
+        allow_negative: Whether a negative index counts from the end.
+        remedy: What the message adds if the index would be valid with `allow_negative`.
+    """
+    indices = indices.long()
+    if not indices.numel():
+        return indices
+    smallest, largest = map(int, torch.aminmax(indices))
+    lower_limit = -size if allow_negative else 0
+    if smallest < lower_limit or largest >= size:
+        bad_index = smallest if smallest < lower_limit else largest
+        hint = remedy if -size <= smallest < lower_limit else ""
+        raise RuleError(f"{port} holds {bad_index}, outside the range {lower_limit} to {size - 1}{hint}")
+    return indices if smallest >= 0 else torch.where(indices < 0, indices + size, indices)
 
 
-def _forward_key(node: Node, whole: tuple[int, ...]) -> tuple[tuple[int | slice | None, ...], list[int]]:
-    """torch has no negative steps. So: the index of the same elements forwards, and the dimensions to flip then."""
-    sizes = iter(whole)
-    key = key_of(node, len(whole))
-    assert key is not None
-    flips = []
-    for at, item in enumerate(key):
-        size = 0 if item is None else next(sizes)
-        if isinstance(item, slice):
-            picked = range(size)[item]
-            if picked.step < 0:
-                picked = picked[::-1]
-                flips.append(sum(not isinstance(earlier, int) for earlier in key[:at]))
-            key[at] = slice(picked[0], picked[-1] + 1, min(picked.step, size)) if picked else slice(0, 0)
-    return tuple(key), flips
+@kernel(ops.GatherV2)
+def gather(node: Node) -> Kernel:
+    x_type = node.input("x").type
+    sizes = x_type.sizes
+    index_sizes = node.input("indices").type.sizes
+    result_sizes = node.type.sizes
+    axis = node.static_ints("axis")[0] % len(sizes)
+    batch_dims = node.attrs["batch_dims"]
+    if batch_dims < 0:
+        batch_dims += len(index_sizes)
+    allow_negative = node.attrs["negative_index_support"]
+    is_packed = x_type.dtype in BLOCKS
+    remedy = "; pass negative_index_support=True to count from the end"
+
+    def run(x: Tensor, indices: Tensor) -> Tensor:
+        indices = checked_indices(indices, sizes[axis], "indices", allow_negative=allow_negative, remedy=remedy)
+        if is_packed:
+            return unpacked(x.index_select(0, indices.reshape(-1)), x_type.dtype).reshape(result_sizes)
+        if not batch_dims:
+            return x.index_select(axis, indices.reshape(-1)).reshape(result_sizes)
+        batch = math.prod(sizes[:batch_dims])
+        before_axis = math.prod(sizes[batch_dims:axis])
+        after_axis = math.prod(sizes[axis + 1 :])
+        indices = indices.reshape(batch, 1, math.prod(index_sizes[batch_dims:]), 1)
+        indices = indices.expand(-1, before_axis, -1, after_axis)
+        return x.reshape(batch, before_axis, sizes[axis], after_axis).gather(2, indices).reshape(result_sizes)
+
+    return with_unsigned(run, node.type.dtype)
 
 
-@kernel(ops.StridedSlice)
-def strided_slice(node: Node) -> Kernel:
-    index, flips = _forward_key(node, node.operands[0].type.sizes)
-    return with_unsigned(lambda x: x[index].flip(flips), node.type.dtype) if flips else lambda x: x[index]
-
-
-@kernel(StridedSliceGrad)
-def strided_slice_grad(node: Node) -> Kernel:
-    sizes = node.type.sizes
-    index, flips = _forward_key(node, sizes)
-
-    def run(dy: Tensor) -> Tensor:
-        dx = dy.new_zeros(sizes)
-        dx[index] = dy.flip(flips) if flips else dy
-        return dx
-
-    return run
-
-
-def _has_long_segment(ids: Tensor) -> bool:
-    longest = int(ids.bincount().max()) if len(ids) else 0
+def _has_long_segment(segment_ids: Tensor) -> bool:
+    """Whether some segment has too many rows to add one after another in fp32."""
+    longest = int(segment_ids.bincount().max()) if len(segment_ids) else 0
     return is_long_sum((longest,), [0], is_vectorized=False)
 
 
 @kernel(ops.UnsortedSegmentSum)
 def segment_sum(node: Node) -> Kernel:
-    (count, *inner), wide = node.type.sizes, working_dtype(node.type.dtype)
+    segment_count, *row_sizes = node.type.sizes
+    compute_dtype = working_dtype(node.type.dtype)
 
-    def run(x: Tensor, ids: Tensor) -> Tensor:
-        ids = checked_indices(ids, count, "segment_ids", negative=False).reshape(-1)
-        total, rows = torch.zeros((count, *inner), dtype=wide), x.reshape(len(ids), *inner)
-        if wide is torch.float32 and _has_long_segment(ids):
-            used, places = ids.unique(return_inverse=True)
-            exact = torch.zeros((len(used), *inner), dtype=torch.float64).index_add_(0, places, rows.double())
-            return total.index_copy_(0, used, exact.float()).to(x.dtype)
-        return total.index_add_(0, ids, rows.to(wide)).to(x.dtype)
+    def run(x: Tensor, segment_ids: Tensor) -> Tensor:
+        ids = checked_indices(segment_ids, segment_count, "segment_ids", allow_negative=False).reshape(-1)
+        rows = x.reshape(len(ids), *row_sizes)
+        sums = torch.zeros((segment_count, *row_sizes), dtype=compute_dtype)
+        if compute_dtype is torch.float32 and _has_long_segment(ids):
+            # Only the segments that occur are summed in double, since an embedding's gradient has very many.
+            used_ids, positions = ids.unique(return_inverse=True)
+            used_sums = torch.zeros((len(used_ids), *row_sizes), dtype=torch.float64)
+            used_sums.index_add_(0, positions, rows.double())
+            return sums.index_copy_(0, used_ids, used_sums.float()).to(x.dtype)
+        return sums.index_add_(0, ids, rows.to(compute_dtype)).to(x.dtype)
 
     return run
-
-
-@kernel(ops.GatherV2)
-def gather(node: Node) -> Kernel:
-    sizes, picks, result = node.operands[0].type.sizes, node.operands[1].type.sizes, node.type.sizes
-    axis = node.static_ints("axis")[0] % len(sizes)
-    batch = node.attrs["batch_dims"] + len(picks) * (node.attrs["batch_dims"] < 0)
-    negative, source = node.attrs["negative_index_support"], node.operands[0].type.dtype
-
-    def run(x: Tensor, indices: Tensor) -> Tensor:
-        remedy = "; pass negative_index_support=True to count from the end"
-        indices = checked_indices(indices, sizes[axis], "indices", negative=negative, remedy=remedy)
-        if source in BLOCKS:
-            return unpacked(x.index_select(0, indices.reshape(-1)), source).reshape(result)
-        if not batch:
-            return x.index_select(axis, indices.reshape(-1)).reshape(result)
-        outer, middle, inner = (math.prod(part) for part in (sizes[:batch], sizes[batch:axis], sizes[axis + 1 :]))
-        spread = indices.reshape(outer, 1, math.prod(picks[batch:]), 1).expand(-1, middle, -1, inner)
-        return x.reshape(outer, middle, sizes[axis], inner).gather(2, spread).reshape(result)
-
-    return with_unsigned(run, node.type.dtype)
 
 
 @kernel(ops.GatherElements)
@@ -112,7 +97,7 @@ def gather_elements(node: Node) -> Kernel:
     dim = node.attrs["dim"]
 
     def run(x: Tensor, index: Tensor) -> Tensor:
-        return x.gather(dim, checked_indices(index, x.shape[dim], "index", negative=True))
+        return x.gather(dim, checked_indices(index, x.shape[dim], "index", allow_negative=True))
 
     return with_unsigned(run, node.type.dtype)
 
@@ -120,35 +105,39 @@ def gather_elements(node: Node) -> Kernel:
 @kernel(ops.ScatterElements)
 def scatter_elements(node: Node) -> Kernel:
     axis, reduction = node.attrs["axis"], node.attrs["reduction"]
-    wide = SIGNED_TWIN.get(node.type.dtype, working_dtype(node.type.dtype))
-    if wide is torch.float32 and is_long_sum(node.operands[1].type.sizes, [axis], is_vectorized=False):
-        wide = torch.float64 if reduction == "add" else wide
+    torch_reduction = "sum" if reduction == "add" else "prod"
+    compute_dtype = SIGNED_OF_SAME_SIZE.get(node.type.dtype, working_dtype(node.type.dtype))
+    is_fp32_sum = reduction == "add" and compute_dtype is torch.float32
+    if is_fp32_sum and is_long_sum(node.input("indices").type.sizes, [axis], is_vectorized=False):
+        compute_dtype = torch.float64
 
     def run(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-        indices = checked_indices(indices, data.shape[axis], "indices", negative=True)
+        indices = checked_indices(indices, data.shape[axis], "indices", allow_negative=True)
         if reduction == "none":
             return data.scatter(axis, indices, updates)
-        how = "sum" if reduction == "add" else "prod"
-        return torch.scatter_reduce(data.to(wide), axis, indices, updates.to(wide), how).to(data.dtype)
+        result = torch.scatter_reduce(data.to(compute_dtype), axis, indices, updates.to(compute_dtype), torch_reduction)
+        return result.to(data.dtype)
 
     return with_unsigned(run, node.type.dtype)
 
 
 def check_fits(start: int, count: int, capacity: int) -> None:
+    """Raise RuleError unless a cache of this capacity has room for `count` positions from `start` on."""
     if not 0 <= start <= capacity - count:
         raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
 
 
-@IN_PLACE_KERNELS.register(ops.Scatter)
+@in_place_kernel(ops.Scatter)
 def scatter_in_place(node: Node) -> Kernel:
     axis = node.attrs["axis"] % len(node.type.sizes)
-    capacity, count = node.type.sizes[axis], node.operands[2].type.sizes[axis]
+    capacity = node.type.sizes[axis]
+    count = node.input("updates").type.sizes[axis]
 
     def run(var: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         starts = indices.tolist() if indices.dim() else [int(indices)]
         for batch, start in enumerate(starts):
             check_fits(start, count, capacity)
-            if len(starts) == 1:
+            if len(starts) == 1:  # One start serves the whole batch.
                 var.narrow(axis, start, count).copy_(updates)
             else:
                 var[batch].narrow(axis - 1, start, count).copy_(updates[batch])
@@ -160,4 +149,4 @@ def scatter_in_place(node: Node) -> Kernel:
 @kernel(ops.Scatter)
 def scatter(node: Node) -> Kernel:
     update = scatter_in_place(node)
-    return lambda var, *rest: update(var.clone(memory_format=torch.contiguous_format), *rest)
+    return lambda var, indices, updates: update(var.clone(memory_format=torch.contiguous_format), indices, updates)

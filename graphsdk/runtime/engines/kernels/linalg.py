@@ -1,103 +1,113 @@
+"""The kernels of matrix products."""
+
 import math
-from typing import Any
 
 import torch
 
 from graphsdk.ir import Node, dtypes
-from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.linalg import MATMULS, FusedMatMul, bias_of, transposes
 from graphsdk.runtime.engines import torch_internals
-from graphsdk.runtime.engines.kernels.elementwise import gelu_erf, gelu_tanh
+from graphsdk.runtime.engines.kernels.activations import gelu_erf, gelu_tanh
 from graphsdk.runtime.engines.kernels.packed import packed_product
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
-from graphsdk.runtime.engines.tensors import TORCH, prefers_onednn, slow_matmul_dtypes
+from graphsdk.runtime.engines.processor import prefers_onednn, slow_matmul_dtypes
+from graphsdk.runtime.engines.tensors import TORCH
 
+_MIN_ONEDNN_MULTIPLY_ADDS = 1 << 17  # Below this, calling oneDNN costs more than it saves.
+_MAX_ONEDNN_BATCH = 8
 
-def product_dtype(dtype: DataType) -> torch.dtype:
-    return torch.float32 if dtype in slow_matmul_dtypes() else TORCH[dtype]
-
-
-def int8_product(x1: Tensor, x2: Tensor) -> Tensor:
-    """Through floats, which BLAS multiplies far faster than torch does integers, and here exactly."""
-    exact = torch.float32 if x1.shape[-1] * 128 * 128 <= 2**24 else torch.float64
-    return (x1.to(exact) @ x2.to(exact)).long().int()
-
-
+# By the attribute `activation` of FusedMatMul. Each may overwrite the product.
 _ACTIVATIONS: dict[str, Kernel] = {
     "relu": torch.relu_,
     "squared_relu": lambda y: y.relu_().square_(),
     "gelu": gelu_erf,
     "gelu_tanh": gelu_tanh,
 }
-_MIN_ONEDNN_WORK = 1 << 17  # multiply-adds; below this its call costs more than it saves
-_MAX_ONEDNN_BATCH = 8
 
 
-@kernel(FusedMatMul)
-def fused_matmul(node: Node) -> Kernel:
-    product, activate = matmul(node), _ACTIVATIONS[node.attrs["activation"]]
-    return lambda x1, x2, bias: activate(product(x1, x2, bias))
+def int8_product(x1: Tensor, x2: Tensor) -> Tensor:
+    """Multiply int8 matrices into int32, in a float type that holds every sum exactly.
 
-
-def _onednn_product(node: Node) -> Kernel | None:
-    (flip1, flip2), (left, right) = transposes(node), (value.type.sizes for value in node.operands[:2])
-    batch, work = math.prod(right[:-2]), math.prod(node.type.sizes) * right[-1 if flip2 else -2]
-    is_fp32 = all(value.type.dtype is dtypes.FP32 for value in node.operands)
-    is_paired = len(left) == len(right) == 3 and left[0] == batch <= _MAX_ONEDNN_BATCH
-    if not (prefers_onednn() and is_fp32 and (len(right) == 2 or is_paired) and work >= _MIN_ONEDNN_WORK * batch > 0):
-        return None
-    linear = torch_internals.onednn_linear()
-    if linear is None:
-        return None
-
-    def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Any:
-        x1, x2 = x1.mT if flip1 else x1, x2 if flip2 else x2.mT
-        if not (x2.is_contiguous() or x2.mT.is_contiguous()):
-            x2 = x2.contiguous()
-        bias = bias if bias is None else bias.contiguous()
-        if x2.dim() == 2:
-            return linear(x1, x2, bias)
-        return torch.stack([linear(a, b, bias) for a, b in zip(x1, x2, strict=True)])
-
-    return run
+    BLAS multiplies floats far faster than torch multiplies integers.
+    """
+    largest_sum = x1.shape[-1] * 128 * 128
+    exact_dtype = torch.float32 if largest_sum <= 2**24 else torch.float64
+    return (x1.to(exact_dtype) @ x2.to(exact_dtype)).long().int()
 
 
 @kernel(*MATMULS)
 def matmul(node: Node) -> Kernel:
-    if node.operands[1].type.dtype in dtypes.BLOCKS:
+    if node.input("x2").type.dtype in dtypes.BLOCKS:
         return packed_product(node)
-    if product := _onednn_product(node):
-        return product
-    flip1, flip2 = transposes(node)
-    result, operands = TORCH[node.type.dtype], {value.type.dtype for value in node.operands[:2]}
-    wide = product_dtype(node.type.dtype)
-    if bias_of(node) and node.type.dtype in dtypes.HALVES:
-        wide = torch.float32  # A half product would be rounded before the bias and again after it.
-    is_plain = operands == {node.type.dtype} and wide is result
+    if _suits_onednn(node):
+        linear = torch_internals.onednn_linear()
+        if linear is not None:
+            return _onednn_product(node, linear)
+    return _torch_product(node)
+
+
+@kernel(FusedMatMul)
+def fused_matmul(node: Node) -> Kernel:
+    product = matmul(node)
+    activate = _ACTIVATIONS[node.attrs["activation"]]
+    return lambda x1, x2, bias: activate(product(x1, x2, bias))
+
+
+def _torch_product(node: Node) -> Kernel:
+    transpose_x1, transpose_x2 = transposes(node)
+    dtype = node.type.dtype
+    operand_dtypes = {node.input("x1").type.dtype, node.input("x2").type.dtype}
+    result_dtype = TORCH[dtype]
+    # In a half type, the product would be rounded before the bias is added and again after it.
+    would_round_twice = dtype in dtypes.HALVES and bias_of(node) is not None
+    compute_dtype = torch.float32 if would_round_twice or dtype in slow_matmul_dtypes() else result_dtype
+    needs_no_cast = operand_dtypes == {dtype} and compute_dtype is result_dtype
+    is_int8 = operand_dtypes == {dtypes.INT8}
 
     def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Tensor:
-        x1, x2 = x1.mT if flip1 else x1, x2.mT if flip2 else x2
-        if is_plain and bias is None:
+        if transpose_x1:
+            x1 = x1.mT
+        if transpose_x2:
+            x2 = x2.mT
+        if needs_no_cast and bias is None:
             return torch.matmul(x1, x2)
-        y = int8_product(x1, x2) if operands == {dtypes.INT8} else torch.matmul(x1.to(wide), x2.to(wide))
-        return (y if bias is None else y.add_(bias)).to(result)
+        y = int8_product(x1, x2) if is_int8 else torch.matmul(x1.to(compute_dtype), x2.to(compute_dtype))
+        if bias is not None:
+            y.add_(bias)
+        return y.to(result_dtype)
 
     return run
 
 
-def partial_product(node: Node) -> Kernel:
-    """What one rank brings to a MatmulAllReduce."""
-    flip1, flip2 = transposes(node)
-    result = TORCH[node.type.dtype]
-    wide = torch.promote_types(result, torch.float32)
+def _suits_onednn(node: Node) -> bool:
+    """Whether oneDNN can compute this product, and is faster at it than torch.matmul."""
+    if not prefers_onednn() or any(value.type.dtype is not dtypes.FP32 for value in node.operands):
+        return False
+    x1_sizes, x2_sizes = node.input("x1").type.sizes, node.input("x2").type.sizes
+    # oneDNN takes one matrix for x2, so a batch of them takes one call each.
+    call_count = math.prod(x2_sizes[:-2])
+    is_small_batch = len(x1_sizes) == len(x2_sizes) == 3 and x1_sizes[0] == call_count <= _MAX_ONEDNN_BATCH
+    if len(x2_sizes) != 2 and not is_small_batch:
+        return False
+    _, transpose_x2 = transposes(node)
+    depth = x2_sizes[-1] if transpose_x2 else x2_sizes[-2]
+    multiply_adds = math.prod(node.type.sizes) * depth
+    return call_count > 0 and multiply_adds >= _MIN_ONEDNN_MULTIPLY_ADDS * call_count
 
-    def run(x1: Tensor, x2: Tensor, *others: Tensor | None) -> Tensor:
-        bias, x3, _, _, dequant_scale, per_token, _, _ = others
-        x1, x2 = x1.mT if flip1 else x1, x2.mT if flip2 else x2
-        y = x1.to(wide) @ x2.to(wide) if dequant_scale is None else int8_product(x1, x2)
-        y = y if bias is None else y.add_(bias)
-        y = y if dequant_scale is None else y.to(wide).mul_(dequant_scale)
-        y = y if per_token is None else y.mul_(per_token.reshape(*y.shape[:-1], 1))
-        return (y if x3 is None else y.add_(x3)).to(result)
+
+def _onednn_product(node: Node, linear: torch_internals.Linear) -> Kernel:
+    transpose_x1, transpose_x2 = transposes(node)
+
+    def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Tensor:
+        if transpose_x1:
+            x1 = x1.mT
+        weight = x2 if transpose_x2 else x2.mT  # `linear` transposes its weight.
+        if not (weight.is_contiguous() or weight.mT.is_contiguous()):
+            weight = weight.contiguous()
+        if bias is not None:
+            bias = bias.contiguous()
+        if weight.dim() == 2:
+            return linear(x1, weight, bias)
+        return torch.stack([linear(rows, matrix, bias) for rows, matrix in zip(x1, weight, strict=True)])
 
     return run

@@ -1,24 +1,29 @@
+"""The kernel of the cross-entropy loss."""
+
 from graphsdk import ops
 from graphsdk.ir import Node
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, checked_indices, kernel
+from graphsdk.runtime.engines.kernels.indexing import checked_indices
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
 
 @kernel(ops.SparseSoftmaxCrossEntropyWithLogits)
 def cross_entropy(node: Node) -> Kernel:
+    """The kernel returns the loss, and its gradient with respect to the features."""
     dtype = TORCH[node.type.dtype]
 
     def run(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        index = checked_indices(labels, features.shape[-1], "labels", negative=False).unsqueeze(-1)
+        label_index = checked_indices(labels, features.shape[-1], "labels", allow_negative=False).unsqueeze(-1)
         if not features.numel():
             return features.new_empty(labels.shape, dtype=dtype), features.to(dtype)
         features = features.to(dtype)
-        shifted = features - features.amax(-1, keepdim=True)
-        picked = shifted.gather(-1, index)
+        logits = features - features.amax(-1, keepdim=True)
+        label_logit = logits.gather(-1, label_index)
         # The other classes are summed apart from the label's, so that a loss near 0 keeps its digits.
-        weights = shifted.exp_().scatter_(-1, index, 0)
-        others = weights.sum(-1, keepdim=True)
-        loss = (others + picked.expm1()).log1p_().sub_(picked)
-        return loss.squeeze(-1), weights.scatter_(-1, index, -others).div_(others + picked.exp())
+        exponentials = logits.exp_().scatter_(-1, label_index, 0)
+        sum_of_others = exponentials.sum(-1, keepdim=True)
+        loss = (sum_of_others + label_logit.expm1()).log1p_().sub_(label_logit)
+        gradient = exponentials.scatter_(-1, label_index, -sum_of_others).div_(sum_of_others + label_logit.exp())
+        return loss.squeeze(-1), gradient
 
     return run

@@ -1,4 +1,4 @@
-"""Operators on weights in block formats. A weight is never unpacked whole, unless a Cast asks for it."""
+"""Computing with weights in block formats. A weight is never unpacked whole, unless a Cast asks for that."""
 
 import torch
 
@@ -7,26 +7,36 @@ from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.weights import blocks
 from graphsdk.ir.weights.derived import row_ranges
 from graphsdk.ops.linalg import transposes
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, working_dtype
+from graphsdk.runtime.engines.kernels.conversions import working_dtype
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor
 from graphsdk.runtime.engines.tensors import TORCH
 
 
 def unpacked(packed: Tensor, dtype: DataType) -> Tensor:
+    """Decode rows that are stored in a block format into floats."""
     return torch.from_numpy(blocks.decode(packed.numpy(), dtype))
 
 
 def packed_product(node: Node) -> Kernel:
-    (flip1, flip2), weight = transposes(node), node.operands[1].node.attrs["value"]
-    wide, runs = working_dtype(node.type.dtype), [slice(*bounds) for bounds in row_ranges(weight)]
+    """Return the kernel of a matrix product whose x2 is packed. It unpacks one range of rows at a time."""
+    transpose_x1, transpose_x2 = transposes(node)
+    weight = node.input("x2").node.attrs["value"]
+    row_slices = [slice(*bounds) for bounds in row_ranges(weight)]
+    compute_dtype = working_dtype(node.type.dtype)
 
     def run(x1: Tensor, x2: Tensor, bias: Tensor | None = None, offset_w: None = None) -> Tensor:
-        x1, y = (x1.mT if flip1 else x1).to(wide), torch.zeros(node.type.sizes, dtype=wide)
-        for rows in runs:
-            part = unpacked(x2[rows], weight.dtype).to(wide)
-            if flip2:
+        if transpose_x1:
+            x1 = x1.mT
+        x1 = x1.to(compute_dtype)
+        y = torch.zeros(node.type.sizes, dtype=compute_dtype)
+        for rows in row_slices:
+            part = unpacked(x2[rows], weight.dtype).to(compute_dtype)
+            if transpose_x2:
                 y[..., rows] = x1 @ part.T
             else:
                 y += x1[..., rows] @ part
-        return (y if bias is None else y.add_(bias)).to(TORCH[node.type.dtype])
+        if bias is not None:
+            y.add_(bias)
+        return y.to(TORCH[node.type.dtype])
 
     return run

@@ -1,8 +1,9 @@
-"""How kernels are registered, and what they share.
+"""The tables in which kernels are registered, and the check that an operator has the kernels that it needs.
 
-A kernel is made once for each node, whose shapes and static inputs are all known by then. It is called
-with the node's other inputs (None for an absent one), returns a tensor or a tuple of them, and never
-writes to an input.
+What is registered is a function that makes a kernel. It is called once for each node, whose shapes and static inputs
+are all known by then, and should do there whatever need not be repeated in each run. The kernel is called with the
+node's other inputs in the order of their ports, with None for an absent one. It returns a tensor, or a sequence of
+them for several outputs. It never writes to an input, unless its table says so.
 """
 
 from collections.abc import Callable
@@ -10,61 +11,68 @@ from typing import Any
 
 import torch
 
-from graphsdk.errors import RuleError
-from graphsdk.ir import Node, OpTable, dtypes
-from graphsdk.ir.dtypes import DataType
-from graphsdk.runtime.engines.tensors import TORCH
+from graphsdk.ir import Node, OpDef, OpTable
+from graphsdk.ir.dtypes import Array
+from graphsdk.ir.rule import DeclarationError
+from graphsdk.ir.traits import Role
+from graphsdk.runtime.transport.group import Group
 
 Tensor = torch.Tensor
 Kernel = Callable[..., Any]
 KernelMaker = Callable[[Node], Kernel]
+# Clips fixed-point values to their range, and reports those that were outside it.
+Saturate = Callable[[Array], Array]
 
 KERNELS: OpTable[KernelMaker] = OpTable("kernel")
 kernel = KERNELS.register
-IN_PLACE_KERNELS: OpTable[KernelMaker] = OpTable("kernel that overwrites the state that it updates")
-FIRST_OUTPUT_KERNELS: OpTable[KernelMaker] = OpTable("kernel that gives None for all outputs but the first")
 
-# torch stores these, but has next to no arithmetic for them.
-SIGNED_TWIN = {dtypes.UINT16: torch.int16, dtypes.UINT32: torch.int32, dtypes.UINT64: torch.int64}
+# For operators with the trait `collective`. The maker also gets the group of ranks that the node runs on.
+COLLECTIVE_KERNELS: OpTable[Callable[[Node, Group], Kernel]] = OpTable("kernel that communicates")
+collective_kernel = COLLECTIVE_KERNELS.register
+
+# For operators with the trait `saturates`. `fixed.with_saturation` says what these kernels return.
+SATURATING_KERNELS: OpTable[Callable[[Node, Saturate], Kernel]] = OpTable("kernel that saturates")
+saturating_kernel = SATURATING_KERNELS.register
+
+# For operators with the trait `can_overwrite_input`. The maker also gets the position of the input that the kernel may
+# write its result over. That input has the output's shape, and all inputs have the output's float dtype.
+OVERWRITING_KERNELS: OpTable[Callable[[Node, int], Kernel]] = OpTable("kernel that overwrites an input")
+overwriting_kernel = OVERWRITING_KERNELS.register
+
+# For operators with the trait `updated_ports` or `optimizer_step`. The kernel writes the new state over the old.
+IN_PLACE_KERNELS: OpTable[KernelMaker] = OpTable("kernel that updates its state in place")
+in_place_kernel = IN_PLACE_KERNELS.register
+
+# An optional faster kernel for a node whose other outputs are unused. It returns None for each of those.
+FIRST_OUTPUT_KERNELS: OpTable[KernelMaker] = OpTable("kernel that computes only the first output")
+first_output_kernel = FIRST_OUTPUT_KERNELS.register
 
 
 def identity(x: Tensor) -> Tensor:
+    """Return the input. This is the kernel of any node that has nothing to do."""
     return x
 
 
-def working_dtype(dtype: DataType) -> torch.dtype:
-    """What to compute in, so that a half type is rounded only once."""
-    return torch.float32 if dtype in dtypes.HALVES else TORCH[dtype]
+def check_kernels_of(op: OpDef) -> None:
+    """Raise DeclarationError if the operator cannot run, or lacks a kernel that its traits promise."""
+    traits = op.traits
 
+    def refuse(problem: str, decorator: str) -> None:
+        raise DeclarationError(f"{op.name} {problem}; register one with @{decorator} in {__package__}")
 
-def with_unsigned(function: Kernel, dtype: DataType, *, ordered: bool = False, results: int = 1) -> Kernel:
-    """Make a function work on a wide unsigned dtype too, through the signed one with the same bits.
+    if traits.collective:
+        if op not in COLLECTIVE_KERNELS:
+            refuse("cannot run, because it is a collective with no kernel", "collective_kernel")
+    elif traits.saturates:
+        if op not in SATURATING_KERNELS:
+            refuse("cannot run, because it has the trait saturates but no kernel that does", "saturating_kernel")
+    # The plan itself provides inputs, weights and branches, so those need no kernel.
+    elif traits.role is Role.COMPUTE and op not in KERNELS and op.rules.decomposition is None:
+        refuse("cannot run, because it has neither a decomposition nor a kernel", "kernel")
 
-    That suits moves and wrapping arithmetic as it is. For what is `ordered`, flipping the top bit maps one
-    order onto the other. The first `results` outputs are turned back.
-    """
-    if dtype not in SIGNED_TWIN:
-        return function
-    unsigned, signed = TORCH[dtype], SIGNED_TWIN[dtype]
-    top = torch.iinfo(signed).min if ordered else 0
-
-    def run(*inputs: Tensor) -> Any:
-        outputs = function(*(x.view(signed) ^ top if x is not None and x.dtype is unsigned else x for x in inputs))
-        if isinstance(outputs, Tensor):
-            return (outputs ^ top).view(unsigned) if results else outputs
-        return tuple((y ^ top).view(unsigned) if at < results else y for at, y in enumerate(outputs))
-
-    return run
-
-
-def checked_indices(indices: Tensor, size: int, name: str, *, negative: bool, remedy: str = "") -> Tensor:
-    """int64 indices from 0 to size - 1."""
-    indices = indices.long()
-    if not indices.numel():
-        return indices
-    low, high = map(int, torch.aminmax(indices))
-    lowest = -size if negative else 0
-    if low < lowest or high >= size:
-        hint = remedy if -size <= low < lowest else ""
-        raise RuleError(f"{name} holds {low if low < lowest else high}, outside the range {lowest} to {size - 1}{hint}")
-    return indices if low >= 0 else torch.where(indices < 0, indices + size, indices)
+    if traits.can_overwrite_input and op not in OVERWRITING_KERNELS:
+        refuse("has the trait can_overwrite_input but no kernel that overwrites an input", "overwriting_kernel")
+    if traits.updated_ports and op not in IN_PLACE_KERNELS:
+        refuse("has the trait updated_ports but no kernel that updates them in place", "in_place_kernel")
+    if traits.optimizer_step and op not in IN_PLACE_KERNELS:
+        refuse("has the trait optimizer_step but no kernel that updates its state in place", "in_place_kernel")

@@ -1,0 +1,149 @@
+"""The kernels of element-wise arithmetic."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphsdk import ops
+from graphsdk.errors import require
+from graphsdk.ir import Node, dtypes
+from graphsdk.runtime.engines.kernels.conversions import (
+    SIGNED_OF_SAME_SIZE,
+    promoted_dtype,
+    with_promotion,
+    with_unsigned,
+)
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel, overwriting_kernel
+from graphsdk.runtime.engines.tensors import TORCH
+
+
+def _binary(node: Node, function: Kernel, *, compares: bool = False) -> Kernel:
+    """Make a torch function of two tensors work on mixed and on unsigned dtypes."""
+    return with_promotion(with_unsigned(function, promoted_dtype(node), compares=compares), node)
+
+
+def _into_x2(function: Kernel) -> Kernel:
+    """Make a torch function of two tensors write its result over the second."""
+    return lambda x1, x2: function(x1, x2, out=x2)
+
+
+def _in_numpy(function: np.ufunc) -> Kernel:
+    return lambda x1, x2: torch.from_numpy(np.asarray(function(x1.numpy(), x2.numpy())))
+
+
+@kernel(ops.Add)
+def add(node: Node) -> Kernel:
+    return _binary(node, torch.add)
+
+
+@overwriting_kernel(ops.Add)
+def add_overwriting(node: Node, index: int) -> Kernel:
+    return Tensor.add_ if index == 0 else _into_x2(torch.add)
+
+
+@kernel(ops.Sub)
+def sub(node: Node) -> Kernel:
+    if node.type.dtype is dtypes.BOOL:
+        return torch.logical_xor
+    return _binary(node, torch.sub)
+
+
+@overwriting_kernel(ops.Sub)
+def sub_overwriting(node: Node, index: int) -> Kernel:
+    return Tensor.sub_ if index == 0 else _into_x2(torch.sub)
+
+
+@kernel(ops.Mul)
+def mul(node: Node) -> Kernel:
+    return _binary(node, torch.mul)
+
+
+@overwriting_kernel(ops.Mul)
+def mul_overwriting(node: Node, index: int) -> Kernel:
+    return Tensor.mul_ if index == 0 else _into_x2(torch.mul)
+
+
+@kernel(ops.Div, ops.RealDiv)
+def div(node: Node) -> Kernel:
+    dtype = promoted_dtype(node)
+
+    def divide_integers(x1: Tensor, x2: Tensor) -> Any:
+        require(x2.numpy().all() or not x1.numel(), "an integer is divided by zero")
+        if dtype in dtypes.UNSIGNED:
+            return _in_numpy(np.floor_divide)(x1, x2)
+        # The processor traps on the lowest integer divided by -1, which would kill the rank.
+        is_minus_one = x2 == -1
+        return torch.where(is_minus_one, -x1, torch.div(x1, x2.masked_fill(is_minus_one, 1), rounding_mode="trunc"))
+
+    return with_promotion(torch.div if dtype in dtypes.FLOATS else divide_integers, node)
+
+
+@overwriting_kernel(ops.Div)
+def div_overwriting(node: Node, index: int) -> Kernel:
+    return Tensor.div_ if index == 0 else _into_x2(torch.div)
+
+
+def _integer_power(x1: Tensor, x2: Tensor) -> Tensor:
+    require(not (x2 < 0).any(), "an integer is raised to a negative power; Cast it to a float first")
+    return torch.pow(x1, x2)
+
+
+@kernel(ops.Pow)
+def power(node: Node) -> Kernel:
+    dtype = promoted_dtype(node)
+    if dtype in dtypes.FLOATS:
+        return with_promotion(torch.pow, node)
+    if dtype in SIGNED_OF_SAME_SIZE:
+        return with_promotion(_in_numpy(np.power), node)
+    return with_promotion(_integer_power, node)
+
+
+@kernel(ops.Maximum)
+def maximum(node: Node) -> Kernel:
+    return _binary(node, torch.maximum, compares=True)
+
+
+@kernel(ops.Minimum)
+def minimum(node: Node) -> Kernel:
+    return _binary(node, torch.minimum, compares=True)
+
+
+@kernel(ops.Neg)
+def neg(node: Node) -> Kernel:
+    return torch.neg
+
+
+@overwriting_kernel(ops.Neg)
+def neg_overwriting(node: Node, index: int) -> Kernel:
+    return Tensor.neg_
+
+
+@kernel(ops.Abs)
+def absolute(node: Node) -> Kernel:
+    return identity if node.type.dtype in dtypes.UNSIGNED else torch.abs
+
+
+@kernel(ops.Round)
+def round_(node: Node) -> Kernel:
+    decimals = node.attrs["decimals"]
+    dtype = TORCH[node.type.dtype]
+
+    def round_floats(x: Tensor) -> Tensor:
+        rounded = torch.round(x.double(), decimals=decimals)
+        # A number that overflows when it is scaled has no digits to round away.
+        return torch.where(rounded.isinf(), x, rounded.to(dtype))
+
+    if dtype.is_floating_point:
+        return round_floats if decimals else torch.round
+    if decimals >= 0:
+        return identity
+    unit = 10**-decimals
+
+    def round_integers(x: Tensor) -> Tensor:
+        quotient = torch.div(x.long(), unit, rounding_mode="floor")
+        remainder = x.long() % unit
+        rounds_up = 2 * remainder + quotient % 2 > unit  # A tie goes to the even neighbour.
+        return torch.add(quotient, rounds_up).mul_(unit).to(dtype)
+
+    return round_integers
