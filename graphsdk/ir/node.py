@@ -10,7 +10,7 @@ from graphsdk.ir.opdef import Effect, OpDef
 from graphsdk.ir.placement import Placement
 from graphsdk.ir.provenance import FROM_USER, Provenance
 from graphsdk.ir.rule import DeclarationError
-from graphsdk.ir.traits import Role, Traits
+from graphsdk.ir.traits import Traits
 from graphsdk.ir.types import MAX_RANK, TensorType
 
 if TYPE_CHECKING:
@@ -89,19 +89,19 @@ class Node:
         self.provenance = provenance
         self.placement = placement
         try:
-            self._check_block_formats()
+            for value in inputs:
+                if value is not None and value.type.dtype in BLOCKS:
+                    self._check_block_formats()
             self.types = self._infer_types()
         except RuleError as error:
             raise GraphError(self.explain(error)) from None
 
     def _check_block_formats(self) -> None:
-        for index, value in enumerate(self.inputs):
-            if value is not None and value.type.dtype in BLOCKS:
-                port = self.op.port_of_each(len(self.inputs))[index]
-                if port.name != self.op.traits.packed_port:
-                    raise RuleError(
-                        f"it cannot read {value.type.dtype} there; Cast {value.node.name} to a float type first"
-                    )
+        for port, value in zip(self.op.port_of_each(len(self.inputs)), self.inputs, strict=True):
+            if value is not None and value.type.dtype in BLOCKS and port.name != self.op.traits.packed_port:
+                raise RuleError(
+                    f"it cannot read {value.type.dtype} there; Cast {value.node.name} to a float type first"
+                )
 
     def _infer_types(self) -> tuple[TensorType, ...]:
         """Run the type rule, and then the rule for known values.
@@ -176,23 +176,23 @@ class Node:
 
     @property
     def is_input(self) -> bool:
-        return self.op.traits.role is Role.INPUT
+        return self.op.is_input
 
     @property
     def is_constant(self) -> bool:
-        return self.op.traits.role is Role.CONSTANT
+        return self.op.is_constant
 
     @property
     def is_variable(self) -> bool:
-        return self.op.traits.role is Role.VARIABLE
+        return self.op.is_variable
 
     @property
     def is_assign(self) -> bool:
-        return self.op.traits.role is Role.ASSIGN
+        return self.op.is_assign
 
     @property
     def is_if(self) -> bool:
-        return self.op.traits.role is Role.IF
+        return self.op.is_if
 
     @property
     def direction(self) -> str | None:

@@ -70,10 +70,16 @@ class OpDef:
         self.port_numbers = {port.name: number for number, port in enumerate(ports)}
         self.has_lists = any(port.dynamic for port in ports)
         self.subgraph_attributes = tuple(name for name, attribute in attributes.items() if attribute.is_subgraph)
+        # These are worked out once, because every pass asks them of every node.
+        self.is_input = traits.role is Role.INPUT
+        self.is_constant = traits.role is Role.CONSTANT
+        self.is_variable = traits.role is Role.VARIABLE
+        self.is_assign = traits.role is Role.ASSIGN
+        self.is_if = traits.role is Role.IF
         self.effect = Effect.NONE
         if traits.collective:
             self.effect = Effect.COMMUNICATION
-        elif traits.role is Role.ASSIGN:
+        elif self.is_assign:
             self.effect = Effect.STATE
 
     def __repr__(self) -> str:

@@ -29,13 +29,9 @@ class Rule:
     ) -> None:
         self.function = function
         self._port_names = ports
-        parameters = inspect.signature(function).parameters.values()
-        self._positional_count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
-        if self._positional_count > len(ports):
-            raise DeclarationError(f"{description} takes {self._positional_count} inputs, but there are {len(ports)}")
-
-        names = [str(parameter).partition(":")[0].partition("=")[0] for parameter in parameters]  # with any stars
-        names = names[self._positional_count :]
+        parameters = list(inspect.signature(function).parameters.values())
+        self._positional_count = _count_leading_ports(parameters, ports)
+        names = [_name_with_stars(parameter) for parameter in parameters[self._positional_count :]]
         offered = [*ports, *attributes, *extras, "inputs", "attrs"]
         for name in names:
             if name not in offered:
@@ -43,6 +39,7 @@ class Rule:
                     f"{description} has the parameter {name!r}{suggestion(name, offered)}; "
                     f"it can ask for {', '.join(offered)}"
                 )
+        self._has_keywords = bool(names)
         self._ports = [(name, ports.index(name)) for name in names if name in ports]
         self._attributes = [name for name in names if name in attributes]
         self._extras = [name for name in names if name in extras]
@@ -51,9 +48,11 @@ class Rule:
 
     def __call__(self, by_port: Sequence[Any], attrs: Mapping[str, Any], **extras: Any) -> Any:
         """Call the function. `by_port` holds one entry for each port."""
-        arguments = {name: by_port[index] for name, index in self._ports}
-        for name in self._attributes:
-            arguments[name] = attrs[name]
+        if not self._has_keywords:  # Most type rules take this way, and one runs for every node that is made.
+            return self.function(*by_port[: self._positional_count])
+        arguments = {name: attrs[name] for name in self._attributes}
+        for name, index in self._ports:
+            arguments[name] = by_port[index]
         for name in self._extras:
             arguments[name] = extras[name]
         if self._wants_inputs:
@@ -61,3 +60,20 @@ class Rule:
         if self._wants_attrs:
             arguments["attrs"] = attrs
         return self.function(*by_port[: self._positional_count], **arguments)
+
+
+def _count_leading_ports(parameters: Sequence[inspect.Parameter], ports: Sequence[str]) -> int:
+    """Count the first parameters that get the first ports in order, and so can be passed by position."""
+    count = 0
+    for parameter, port in zip(parameters, ports, strict=False):
+        is_that_port = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.name == port
+        if not is_that_port and parameter.kind is not parameter.POSITIONAL_ONLY:
+            break
+        count += 1
+    return count
+
+
+def _name_with_stars(parameter: inspect.Parameter) -> str:
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return f"*{parameter.name}"
+    return f"**{parameter.name}" if parameter.kind is parameter.VAR_KEYWORD else parameter.name

@@ -16,7 +16,7 @@ _MAX_ELEMENTS = 2**59
 
 
 def is_possible_shape(sizes: Sequence[int]) -> bool:
-    """Whether an array can have these sizes from a file. An empty tensor takes no bytes, so it can claim any."""
+    """Whether an array can have these sizes from a file. The file's length does not limit those of an empty tensor."""
     return len(sizes) <= MAX_RANK and min(sizes, default=0) >= 0 and math.prod(filter(None, sizes)) < _MAX_ELEMENTS
 
 
@@ -24,7 +24,7 @@ class TensorType(NamedTuple):
     """The dtype and shape of a tensor, as far as they are known."""
 
     dtype: DataType
-    shape: Shape | None  # None: not even the rank is known
+    shape: Shape | None  # None if even the number of dimensions is unknown
     # The elements of a short integer scalar or vector, None where one is unknown. GE passes shapes and
     # axes as tensors, and this is how type rules see them.
     known: Elements | None = None
@@ -34,6 +34,7 @@ class TensorType(NamedTuple):
 
     @property
     def is_static(self) -> bool:
+        """Whether every size is known as a number."""
         return self.shape is not None and all(map(dims.is_static, self.shape))
 
     @property
@@ -43,7 +44,7 @@ class TensorType(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of a static type."""
+        """The number of bytes that a tensor of a static type takes."""
         return math.prod(packed_shape(self.dtype, self.sizes)) * self.dtype.itemsize
 
     @property

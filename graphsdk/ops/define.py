@@ -5,7 +5,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar
+from typing import Annotated, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from graphsdk.builder import GraphBuilder, GraphDraft, TensorHolder, draft_of
 from graphsdk.builder.attributes import converter_for, optional_type
@@ -56,10 +56,13 @@ class Operator(OpDef, Generic[P, R]):
         super().__init__(name, ports, attributes, traits, Rules(rule))
         _check_declaration(self)
         functools.update_wrapper(self, function)
-        self._function = explaining_misuse(function)
+        self._function = function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._function(*args, **kwargs)
+        try:
+            return self._function(*args, **kwargs)
+        except (RuleError, TypeError) as error:
+            _raise_as_misuse(self._function, error)
 
     if not typing.TYPE_CHECKING:
         # With these two, an operator behaves as a function does: `help` shows its signature, and it pickles by name.
@@ -218,9 +221,10 @@ def emit_all(op: OpDef, arguments: Mapping[str, Any]) -> list[Tensor]:
 def draft_among(operands: Sequence[Any]) -> GraphDraft | None:
     """Return the graph under construction of the first tensor among these operands, or in a list among them."""
     for operand in operands:
-        for item in operand if isinstance(operand, list | tuple) else (operand,):
-            if isinstance(item, Tensor):
-                return draft_of(item)
+        if isinstance(operand, Tensor):
+            return draft_of(operand)
+        if isinstance(operand, list | tuple) and (draft := draft_among(operand)):
+            return draft
     return None
 
 
@@ -237,14 +241,18 @@ def explaining_misuse(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
-        except RuleError as error:
-            raise refusal(function.__name__, error) from None
-        except TypeError as error:
-            if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
-                raise  # It came from inside, not from the way the function was called.
-            raise refusal(function.__name__, f"{error}\n  the call is {plain_signature(function)}") from None
+        except (RuleError, TypeError) as error:
+            _raise_as_misuse(function, error)
 
     return call
+
+
+def _raise_as_misuse(function: Callable[..., Any], error: RuleError | TypeError) -> NoReturn:
+    if isinstance(error, RuleError):
+        raise refusal(function.__name__, error) from None
+    if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+        raise error  # It came from inside, not from the way the function was called.
+    raise refusal(function.__name__, f"{error}\n  the call is {plain_signature(function)}") from None
 
 
 SHORTHANDS: dict[str, Callable[..., Any]] = {}

@@ -95,7 +95,7 @@ def Select(condition: Auxiliary, x1: Operand, x2: Operand) -> Tensor:
     result = emit(Select, locals())
     if problem := select_alignment_problem(node_of(result)):
         message = f"{node_of(result).label}: {problem}; use SelectV2, which means the same on both"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=3)
     return result
 
 
