@@ -1,12 +1,13 @@
 """GraphBuilder, with which users make a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphsdk.builder.attributes import to_int, to_name
 from graphsdk.builder.draft import GraphDraft, Replicated, check_no_gap, refusing
+from graphsdk.builder.inline import Inliner, Inputs, Replacement
 from graphsdk.builder.tensor import TensorHolder, value_of
 from graphsdk.errors import RuleError
 from graphsdk.ir import REGISTRY, Graph, Value, dims
@@ -106,6 +107,60 @@ class GraphBuilder:
         with refusing(f"create_group({name!r:.40})"):
             self._draft.declare_group(name, ranks)
         return name
+
+    def inline(
+        self,
+        graph: Graph,
+        inputs: Inputs,
+        trainable: bool | Sequence[str] = False,
+        *,
+        replace: Mapping[str, Replacement] | None = None,
+        prefix: str = "",
+        replicated: Replicated = False,
+    ) -> list[TensorHolder]:
+        """Add the nodes of a finished graph, so that it can be extended, differentiated or fine-tuned.
+
+        Nodes keep their source lines, and their names where those are free. Weights are not copied, and those in a
+        file stay there. If one graph is inlined twice, both calls share its weights and its named variables.
+
+        Args:
+            graph: Any Graph, such as one from `load` or `models.build_graph`.
+            inputs: For each of its inputs a tensor of this builder, an array or a number, as a list or as a dict by
+                name. Named dimensions need not have the graph's names.
+            trainable: The constants that become variables of the same names, which `variables` then holds. True picks
+                the weights: the float constants with at least one dimension, other than masks and rotary tables. A
+                list picks constants by name, and a `*` in a name stands for any text in the names of weights.
+            replace: For some constants by name, a tensor that the graph reads instead. In place of a tensor you can
+                give a function that gets the weight and returns the tensor, such as `lambda w: w + down @ up`.
+            prefix: Text to put before the name of every node and variable, which keeps two models apart.
+            replicated: The ranks that hold the same values of the new variables, as in `create_variable`.
+
+        Returns:
+            A list with a tensor for each of the graph's outputs.
+
+        Raises:
+            GraphError: An input or a name does not fit the graph, or a variable or a group clashes with one of this
+                builder. The builder is then as it was before the call.
+        """
+        with refusing("inline"), self._draft.undoing_on_error():
+            if not isinstance(graph, Graph):
+                raise RuleError(f"graph must be a Graph, from build_and_reset or graphsdk.load; got {graph!r:.60}")
+            if not isinstance(prefix, str):
+                raise RuleError(f"prefix must be a string; got {prefix!r:.60}")
+            inliner = Inliner(
+                self._draft,
+                graph,
+                trainable=trainable,
+                replace={} if replace is None else replace,
+                prefix=prefix and to_name(prefix),
+                replicated=replicated,
+            )
+            return inliner.run(inputs)
+
+    @property
+    def variables(self) -> dict[str, TensorHolder]:
+        """The variables so far by name, including those from `inline`. One with no name is under its node's name."""
+        return {name: self._draft.tensor(node.outputs[0]) for name, node in self._draft.variables().items()}
 
     def set_graph_output(self, tensor: TensorHolder, index: int, *, name: str | None = None) -> None:
         """Make a tensor an output of the graph.

@@ -2,8 +2,7 @@
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ class GraphDraft:
         nodes: The nodes in order. A transform may remove those that it has just added.
         inputs: The Data nodes, by index.
         groups: The ranks of each declared group.
+        inlined_weights: The constants and unnamed variables that `inline` has added, so that it can share them.
         source: While a transform adds nodes, the user's line that they get in place of the caller's.
     """
 
@@ -37,11 +37,12 @@ class GraphDraft:
         self.nodes: list[Node] = []
         self.inputs: dict[int, Node] = {}
         self.groups: dict[str, RankSets] = {}
+        self.inlined_weights: dict[Hashable, Node] = {}
         self.source: SourceLocation | None = None
         self.is_closed = False
         self._names: set[str] = set()
         self._next_numbers: collections.Counter[str] = collections.Counter()
-        self._streams = itertools.count()
+        self._stream_count = 0
 
     def add(
         self,
@@ -64,8 +65,8 @@ class GraphDraft:
             inputs = connect(self, op, arguments)
             controls: tuple[Node, ...] = ()
             if scope.controls:
-                controls = tuple(dict.fromkeys(node_of(self.check_own(tensor)) for tensor in scope.controls))
-                inputs = _after_assignments(inputs, controls)
+                controls = self.controls_in_scope()
+                inputs = after_assignments(inputs, controls)
             node = Node(
                 op,
                 self.fresh_name(op.name) if name is None else self.check_unused(name),
@@ -85,6 +86,10 @@ class GraphDraft:
             raise refusal(op.name, error) from None
         return [TensorHolder(self, node, index) for index in range(len(node.types) or 1)]
 
+    def controls_in_scope(self) -> tuple[Node, ...]:
+        """Return the nodes that new nodes must wait for, because of `control_dependency_scope`."""
+        return tuple(dict.fromkeys(node_of(self.check_own(tensor)) for tensor in scopes.current.get().controls))
+
     def _annotations_for(self, op: OpDef, annotations: Mapping[str, Any]) -> Mapping[str, Any]:
         if not annotations:
             return annotations
@@ -101,11 +106,23 @@ class GraphDraft:
         return self.add(REGISTRY["Const"], (), {"value": as_weight(value, dtype)}, name=name, placement=placement)[0]
 
     def variable(
-        self, value: Any, dtype: DataType | None = None, *, name: str | None = None, replicated: Replicated = False
+        self,
+        value: Any,
+        dtype: DataType | None = None,
+        *,
+        name: str | None = None,
+        replicated: Replicated = False,
+        placement: Placement | None = None,
     ) -> TensorHolder:
         """Add a Variable, as `GraphBuilder.create_variable` does."""
         attrs = {"value": as_weight(value, dtype), "shared_name": name or "", **self.replication(replicated)}
-        return self.add(REGISTRY["Variable"], (), attrs, name=name)[0]
+        return self.add(REGISTRY["Variable"], (), attrs, name=name, placement=placement)[0]
+
+    def variables(self) -> dict[str, Node]:
+        """Return the variables by the name that graphs share them under, or by the node's name if they have none."""
+        variables = [node for node in self.nodes if node.is_variable]
+        unnamed = {node.name: node for node in variables if not node.attrs["shared_name"]}
+        return unnamed | {node.attrs["shared_name"]: node for node in variables if node.attrs["shared_name"]}
 
     def replication(self, replicated: Replicated) -> dict[str, Any]:
         """Return the attributes of a Data or a Variable that hold the user's `replicated=`."""
@@ -150,6 +167,23 @@ class GraphDraft:
         finally:
             self.source = outer_source
 
+    @contextlib.contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """Take back all that the `with` block has added, if it raises."""
+        node_count = len(self.nodes)
+        stream_count = self._stream_count
+        containers: list[Any] = [self.inputs, self.groups, self.inlined_weights, self._names, self._next_numbers]
+        copies = [container.copy() for container in containers]
+        try:
+            yield
+        except BaseException:
+            del self.nodes[node_count:]
+            self._stream_count = stream_count
+            for container, contents in zip(containers, copies, strict=True):
+                container.clear()
+                container.update(contents)
+            raise
+
     def fresh_name(self, stem: str) -> str:
         """Return a name such as "MatMul_3" that no node has."""
         while (name := f"{stem}_{self._next_numbers[stem]}") in self._names:
@@ -157,6 +191,7 @@ class GraphDraft:
         return name
 
     def is_taken(self, name: str) -> bool:
+        """Return whether a node has this name, or will get it."""
         return name in self._names
 
     def check_unused(self, name: str) -> str:
@@ -176,7 +211,8 @@ class GraphDraft:
 
     def next_stream(self) -> int:
         """Return the number of a stream of random numbers that this draft has not used."""
-        return next(self._streams)
+        self._stream_count += 1
+        return self._stream_count - 1
 
     def declare_group(self, name: str, ranks: Sequence[int] | Sequence[Sequence[int]]) -> None:
         """Declare a group for collectives, from a list of ranks or from several disjoint lists."""
@@ -218,7 +254,9 @@ class GraphDraft:
     def close(self) -> None:
         """Refuse this draft's tensors from now on, and let go of its nodes, which a stale tensor would keep alive."""
         self.is_closed = True
-        self.nodes, self.inputs = [], {}
+        self.nodes = []
+        self.inputs = {}
+        self.inlined_weights = {}
 
 
 def check_no_gap(what: str, by_index: Mapping[int, Any]) -> None:
@@ -232,16 +270,24 @@ def refusal(what: str, problem: object) -> GraphError:
     return GraphError(f"{what} ({source}): {problem}" if source else f"{what}: {problem}")
 
 
-@contextlib.contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Turn a rule that is broken inside the `with` block into an error about the call `what`."""
-    try:
-        yield
-    except RuleError as error:
-        raise refusal(what, error) from None
+class refusing:
+    """Turns a rule that is broken inside the `with` block into an error about the call `what`.
+
+    It is a class, because with `contextlib.contextmanager` a line of that module would be taken for the user's.
+    """
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuleError):
+            raise refusal(self._what, error) from None
 
 
-def _after_assignments(inputs: tuple[Value | None, ...], controls: Sequence[Node]) -> tuple[Value | None, ...]:
+def after_assignments(inputs: tuple[Value | None, ...], controls: Sequence[Node]) -> tuple[Value | None, ...]:
     """Return the inputs with the new value of each variable whose Assign is among the controls, as in GE."""
     assigns = [node for node in controls if node.is_assign]
     # The Assign of an optimiser's weight waits for those of its moments, so they count too.

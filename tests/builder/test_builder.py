@@ -215,7 +215,7 @@ def test_attr_scope_cannot_pass_for_a_mark_of_a_transform(b, key):
         w = b.create_variable([1.0, 2.0], name="w")
         twice = ops.HcomAllReduce(ops.HcomAllReduce(w * w, "sum", WORLD), "sum", WORLD)
     graph = gs.load(b.build_and_reset([twice]).save("g.pbtxt"))
-    assert dict(graph.nodes[0].annotations) == {f"user.{key}": "dimension 0, 0:1 of 2"}
+    assert dict(graph.nodes[0].annotations) == {key: "dimension 0, 0:1 of 2"} and graph.nodes[0].placement is None
     assert [finding.code for finding in gs.check(graph, 2)] == ["already-reduced"]
     with gs.Session() as session:
         assert gs.training.read_variables(session, graph)["w"].tolist() == [1, 2]
