@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _MAX_OPTIMIZED_VERSIONS = 4  # of one graph, which differ in their options
 
 
-class Recipe(NamedTuple):
+class CompileOptions(NamedTuple):
     """What a run asks of the compiler, beside the graph and the shapes of its feeds."""
 
     fetch: tuple[str, ...] = ()  # the names of inner values to return too
@@ -84,12 +84,12 @@ class Compiler:
             self._tensors[weight] = to_tensor(weight.read())
         return self._tensors[weight]
 
-    def compile(self, graph: Graph, options: Recipe, shapes: Shapes) -> Compiled:
+    def compile(self, graph: Graph, options: CompileOptions, shapes: Shapes) -> Compiled:
         """Return the graph compiled for feeds of these shapes, from the cache if possible."""
         cache = self._caches.setdefault(graph, _GraphCache(LRUCache(_MAX_OPTIMIZED_VERSIONS), LRUCache()))
         return cache.compiled.get((options, shapes), lambda: self._compile(graph, options, shapes, cache))
 
-    def _compile(self, graph: Graph, options: Recipe, shapes: Shapes, cache: _GraphCache) -> Compiled:
+    def _compile(self, graph: Graph, options: CompileOptions, shapes: Shapes, cache: _GraphCache) -> Compiled:
         start = time.monotonic()
         skipped_passes = PASS_NAMES if options.as_written else self._backend.disable_passes
         requested = with_fetches(graph, options.fetch)
@@ -115,7 +115,7 @@ class Compiler:
         logger.info("compiled %s in %.1f ms: %d nodes of %d", graph.name, elapsed, len(final.nodes), len(graph.nodes))
         return Compiled(final, trace_of(checked), engine, reusable_inputs)
 
-    def _optimize(self, graph: Graph, options: Recipe, skipped_passes: Sequence[str]) -> _Optimized:
+    def _optimize(self, graph: Graph, options: CompileOptions, skipped_passes: Sequence[str]) -> _Optimized:
         """Replace the nodes that have no kernel by their decompositions, and run the passes that need no shapes."""
         dump_stage(graph, FIRST_STAGE)
         if not options.as_written:

@@ -23,7 +23,15 @@ from graphsdk.runtime.engines.kernels.registry import (
     OVERWRITING_KERNELS,
     Kernel,
 )
-from graphsdk.runtime.engines.plan import Observer, Plan, Step, actual_input_types, is_resolved, kernel_inputs, resolved
+from graphsdk.runtime.engines.plan import (
+    KernelCall,
+    Observer,
+    Plan,
+    actual_input_types,
+    is_resolved,
+    kernel_inputs,
+    resolved,
+)
 from graphsdk.runtime.engines.tensors import TORCH, address_of
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
@@ -50,13 +58,14 @@ class Lowering:
     """Makes one rank's plan for a compiled graph, and the plans of that graph's branches.
 
     Attributes:
-        lasting: The addresses of the memory that the plans keep between runs. No result may share it.
+        persistent_buffers: The addresses of the memory that the plans keep between runs. No result may share it.
     """
 
     def __init__(
         self,
         transport: Transport,
         compiled: Compiled,
+        *,
         tensor_of: Callable[[Weight], torch.Tensor],
         in_place: Collection[Node],
         deferred: Collection[Node],
@@ -82,7 +91,7 @@ class Lowering:
         self._branch_observer = branch_observer
         self._report_overflow = report_overflow
         self._scheduled: set[Node] = set()
-        self.lasting: set[int] = set()
+        self.persistent_buffers: set[int] = set()
 
     def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
         """Return the plan that computes `outputs` from `inputs`.
@@ -117,7 +126,7 @@ class Lowering:
             last_uses = tuple(slot for slot in {*sources, *targets} if slot not in needed_later and slots[slot] is None)
             needed_later.update(last_uses)
             output = targets[0] if len(targets) == 1 else targets
-            backwards.append(Step(call.kernel, sources, output, last_uses, nodes=call.nodes, engine=call.engine))
+            backwards.append(KernelCall(call.kernel, sources, output, last_uses, nodes=call.nodes, engine=call.engine))
         return Plan(slots, input_slots, backwards[::-1], output_slots)
 
     def _constant_tensor(self, value: Value) -> torch.Tensor:
@@ -126,7 +135,7 @@ class Lowering:
             tensor = self._tensor_of(value.node.attrs["value"])
         else:
             tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
-        self.lasting.add(address_of(tensor))
+        self.persistent_buffers.add(address_of(tensor))
         return tensor
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_CallOnValues]:
@@ -137,7 +146,7 @@ class Lowering:
         def finish_partition() -> Iterator[_CallOnValues]:
             if engine and partition:
                 kernel, sources, targets, buffers = engine.partition(partition)
-                self.lasting.update(map(address_of, buffers))
+                self.persistent_buffers.update(map(address_of, buffers))
                 yield _CallOnValues(kernel, sources, targets, tuple(partition), engine="onnxruntime")
                 partition.clear()
 
@@ -240,7 +249,7 @@ class Lowering:
             return guarded
         if self._sums_into_persistent_buffer(node):
             buffer = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
-            self.lasting.add(address_of(buffer))
+            self.persistent_buffers.add(address_of(buffer))
             return self._recording_position(node, transport.repeated_sum(members, buffer))
         return self._recording_position(node, kernel)
 

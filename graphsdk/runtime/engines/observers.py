@@ -1,4 +1,4 @@
-"""Observers, which watch a run step by step: one finds the first inf or NaN, and one measures time."""
+"""Observers, which watch each kernel call of a run: one finds the first inf or NaN, and one measures time."""
 
 import contextlib
 import os
@@ -10,17 +10,17 @@ import torch
 
 from graphsdk.analysis.communication import communicates
 from graphsdk.ir import Node, dtypes
-from graphsdk.runtime.engines.plan import NodeError, Observer, Step, outputs_of
+from graphsdk.runtime.engines.plan import KernelCall, NodeError, Observer, outputs_of
 from graphsdk.runtime.profile import TimedSpan
 from graphsdk.runtime.transport.base import Transport
 
 
-def check_finite(step: Step, inputs: list[Any]) -> Any:
-    """Run a step, and raise if it yields NaN or a new inf."""
-    result = step.kernel(*inputs)
-    # An inf that came in with the inputs is not this step's fault, and masks hold -inf on purpose.
+def check_finite(call: KernelCall, inputs: list[Any]) -> Any:
+    """Make a kernel call, and raise if it yields NaN or a new inf."""
+    result = call.kernel(*inputs)
+    # An inf that came in with the inputs is not this call's fault, and masks hold -inf on purpose.
     had_inf = any(tensor is not None and tensor.is_floating_point() and bool(tensor.isinf().any()) for tensor in inputs)
-    node_of_each_output = [node for node in step.nodes for _ in node.outputs]
+    node_of_each_output = [node for node in call.nodes for _ in node.outputs]
     for node, tensor in zip(node_of_each_output, outputs_of(result), strict=True):
         refuse_non_finite(node, tensor, allow_inf=had_inf or bool(node.subgraphs))
     return result
@@ -51,14 +51,14 @@ def _describe_elements(kind: str, is_affected: torch.Tensor) -> str:
 
 
 def profiler(transport: Transport, spans: list[TimedSpan], inner: Observer | None) -> Observer:
-    """Return an observer that adds the time of each step to `spans`. It runs the step through `inner`, if given."""
+    """Return an observer that adds the time of each kernel call to `spans`. It calls through `inner`, if given."""
 
-    def observe(step: Step, inputs: list[Any]) -> Any:
-        node = step.nodes[0]
-        name = node.name if len(step.nodes) == 1 else f"{node.name} and {len(step.nodes) - 1} more"
+    def observe(call: KernelCall, inputs: list[Any]) -> Any:
+        node = call.nodes[0]
+        name = node.name if len(call.nodes) == 1 else f"{node.name} and {len(call.nodes) - 1} more"
         source = os.path.basename(str(node.source or ""))
-        with timed(transport, spans, name, op=node.op.name, source=source, engine=step.engine):
-            return step.kernel(*inputs) if inner is None else inner(step, inputs)
+        with timed(transport, spans, name, op=node.op.name, source=source, engine=call.engine):
+            return call.kernel(*inputs) if inner is None else inner(call, inputs)
 
     return observe
 

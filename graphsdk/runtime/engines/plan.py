@@ -17,7 +17,7 @@ class NodeError(RunError):
     """A node failed. The rank that ran it adds its number to the message."""
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of a kernel in a plan.
 
     Attributes:
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 # An observer gets each call with its arguments, and must run the kernel and return its result.
-Observer = Callable[[Step, list[Any]], Any]
+Observer = Callable[[KernelCall, list[Any]], Any]
 
 
 class Plan(NamedTuple):
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
 
     slots: list[Tensor | None]
     inputs: list[int]
-    steps: list[Step]
+    steps: list[KernelCall]
     outputs: list[int]
 
     def run(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:

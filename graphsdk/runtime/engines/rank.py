@@ -17,14 +17,14 @@ from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import variable_of
 from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.engines import observers
-from graphsdk.runtime.engines.commit import Commit
-from graphsdk.runtime.engines.compiler import Compiled, Compiler, Recipe
+from graphsdk.runtime.engines.compiler import Compiled, CompileOptions, Compiler
+from graphsdk.runtime.engines.deferred_steps import DeferredSteps
 from graphsdk.runtime.engines.handshake import Handshake, PlanDigest
 from graphsdk.runtime.engines.lowering import Lowering
 from graphsdk.runtime.engines.plan import NodeError, Observer, Plan, is_resolved
 from graphsdk.runtime.engines.replicas import ReplicaCheck
-from graphsdk.runtime.engines.tensors import address_of, return_free_memory, to_array, to_tensor
-from graphsdk.runtime.engines.torch_internals import inference_mode
+from graphsdk.runtime.engines.tensors import address_of, to_array, to_tensor
+from graphsdk.runtime.engines.torch_internals import inference_mode, return_free_memory
 from graphsdk.runtime.engines.variables import Variables
 from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
 from graphsdk.runtime.overflow import Overflow
@@ -49,16 +49,16 @@ class _Prepared:
         self.digest = PlanDigest(compiled.trace, transport.rank, transport.world_size, replica_names)
         self.variables = [node for node in self.graph.nodes if node.is_variable]
         # A variable gets its new value in one of three ways. `in_place`: a node, such as a cache update, overwrites it
-        # during the run. `commit`: an optimiser step overwrites it after the run. `updates`: a result replaces it.
+        # during the run. `deferred`: an optimiser step overwrites it after the run. `updates`: a result replaces it.
         self.in_place = {
             variable: node for variable, node in state_updated_in_place(self.graph).items() if is_resolved(node)
         }
-        self.commit = Commit(self.graph, self.variables)
-        assigns = (node for node in self.graph.nodes if node.is_assign and node not in self.commit.nodes)
+        self.deferred = DeferredSteps(self.graph, self.variables)
+        assigns = (node for node in self.graph.nodes if node.is_assign and node not in self.deferred.nodes)
         assigned = {variable_of(node): node.outputs[0] for node in assigns}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
         self.agreement: Agreement | None = None  # the agreement with the peers that `plan` was made for
-        self.plan = Plan([], [], [], [])
+        self.plan = Plan(slots=[], inputs=[], steps=[], outputs=[])
         self.persistent_buffers: set[int] = set()  # the addresses of memory that the plan keeps between runs
 
 
@@ -129,7 +129,7 @@ class Rank:
         return cache.get(
             (fetch, as_written, shapes),
             lambda: _Prepared(
-                self._compiler.compile(graph, Recipe(fetch, as_written), shapes),
+                self._compiler.compile(graph, CompileOptions(fetch, as_written), shapes),
                 self.transport,
                 self._replica_check.replicas_in(graph),
             ),
@@ -156,20 +156,20 @@ class Rank:
         lowering = Lowering(
             self.transport,
             prepared.compiled,
-            self._compiler.tensor,
-            set(prepared.in_place.values()),
-            prepared.commit.nodes,
-            branch_observer,
-            functools.partial(_record_overflow, self._overflows, self.transport.rank),
+            tensor_of=self._compiler.tensor,
+            in_place=set(prepared.in_place.values()),
+            deferred=prepared.deferred.nodes,
+            branch_observer=branch_observer,
+            report_overflow=functools.partial(_record_overflow, self._overflows, self.transport.rank),
         )
         inputs = [*graph.inputs, *prepared.variables]
-        outputs = [*graph.outputs, *prepared.updates.values(), *prepared.commit.needs]
+        outputs = [*graph.outputs, *prepared.updates.values(), *prepared.deferred.other_inputs]
         read_before = FileWeight.bytes_read
         prepared.plan = lowering.plan(graph, inputs, outputs, agreement)
         if FileWeight.bytes_read > read_before:
             return_free_memory()
         prepared.agreement = agreement
-        prepared.persistent_buffers = lowering.lasting
+        prepared.persistent_buffers = lowering.persistent_buffers
 
     def _execute(
         self, graph: Graph, prepared: _Prepared, inputs: list[torch.Tensor], observer: Observer | None
@@ -183,7 +183,7 @@ class Rank:
                 results = self._compute(graph, prepared, inputs, observer)
                 return self._store(graph, prepared, inputs, results, observer)
         results = self._compute(graph, prepared, inputs, observer)
-        if not prepared.commit.nodes and not prepared.updates:
+        if not prepared.deferred.nodes and not prepared.updates:
             return results
         with DeferredSignals():
             results = self._store(graph, prepared, inputs, results, observer)
@@ -212,15 +212,15 @@ class Rank:
         observer: Observer | None,
     ) -> list[torch.Tensor]:
         """Update the variables from the results of `_compute`, and return the graph's outputs."""
-        commit = prepared.commit
-        if commit.nodes:
+        deferred = prepared.deferred
+        if deferred.nodes:
             at_risk = list(prepared.in_place)
-            commit_inputs = inputs[len(graph.inputs) :] + results[-len(commit.needs) :]
-            del results[-len(commit.needs) :]
+            step_inputs = inputs[len(graph.inputs) :] + results[-len(deferred.other_inputs) :]
+            del results[-len(deferred.other_inputs) :]
             try:
-                commit.check(commit_inputs)
-                at_risk += commit.overwritten
-                commit.plan.run(commit_inputs, observer)
+                deferred.check(step_inputs)
+                at_risk += deferred.overwritten
+                deferred.plan.run(step_inputs, observer)
             except BaseException:
                 self._mark_as_lost(graph, at_risk)
                 raise
@@ -238,7 +238,7 @@ def _record_overflow(overflows: list[Overflow], rank: int, node: Node, count: in
 
 
 def _check_inputs_and_constants(prepared: _Prepared, inputs: Sequence[torch.Tensor], compiler: Compiler) -> None:
-    """Refuse NaN and inf in the values that no step computes. A constant may hold inf, as masks do."""
+    """Refuse NaN and inf in the values that no kernel computes. A constant may hold inf, as masks do."""
     for node, tensor in zip([*prepared.graph.inputs, *prepared.variables], inputs, strict=True):
         observers.refuse_non_finite(node, tensor)
     for node in prepared.graph.walk():

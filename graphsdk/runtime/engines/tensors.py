@@ -5,7 +5,6 @@ import torch
 
 from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import Array, DataType
-from graphsdk.runtime.engines.torch_internals import return_free_memory as return_free_memory
 
 # torch's dtype for each of graphsdk's.
 TORCH: dict[DataType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}

@@ -200,7 +200,7 @@ def log(node: Node, _: Saturate) -> Kernel:
 
 @saturating_kernel(FixedAdam)
 def adam(node: Node, saturate: Saturate) -> Kernel:
-    """The step is that of `optimizers.Coefficients`, with every product rounded to fixed point."""
+    """The formula is that of `optimizers.Coefficients`, with every product rounded to fixed point."""
     bits, rounding = node.attrs["frac_bits"], node.attrs["rounding"]
     is_adam_w, use_nesterov = node.attrs["is_adam_w"], node.attrs["use_nesterov"]
     scalar_names = ADAM_W_SCALARS if is_adam_w else ADAM_SCALARS
