@@ -1,4 +1,4 @@
-"""A graph's communication as a flat list of plain data, which ranks can send each other."""
+"""A graph's communication as a flat list of plain data, which ranks can send to each other and compare."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,41 +9,47 @@ from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ops.control import branches
 
-SEND, RECEIVE = "HcomSend", "HcomReceive"
-# Above this an all-reduce costs its bytes rather than its latency, and packing would only add a copy.
+# Above this size, an all-reduce's time goes into its bytes rather than its latency, so batching would only add a copy.
 MAX_FUSED_TENSOR_BYTES = 256 << 10
 MAX_FUSED_BATCH_BYTES = 4 << 20
+# Two values of HcomAllReduce's attribute `fusion`. The third, 1, lets it share a message with any other.
+_NEVER_FUSE = 0
+_FUSE_BY_ID = 2
 
 
 class Event(NamedTuple):
-    """One communicating node."""
+    """What the other ranks must know of one communicating node. A field that does not apply to it is None."""
 
     name: str
     label: str
-    op: str
+    op: str  # the operator's name
     group: str
-    dtypes: tuple[str, ...]
+    dtypes: tuple[str, ...]  # of the payload
     shapes: tuple[dims.Shape | None, ...]
+    is_static: bool  # The shapes and the counts are known before the run.
     reduction: str | None
     root: int | None
     rank_size: int | None
-    peer: int | None
+    equal_blocks: bool  # The number of elements must divide by the number of ranks.
+    direction: str | None  # "send" or "receive"
+    peer: int | None  # the other side of a send or a receive, as a place in the group
     tag: int | None
+    has_counts: bool  # Each pair of ranks exchanges its own number of elements, which the next two give if known.
     send_counts: tuple[int, ...] | None
     recv_counts: tuple[int, ...] | None
-    is_static: bool  # All of the above is known before the run.
-    tied: str | None = None  # the variable whose gradient it sums over the stages of a pipeline
-    branch: str = ""  # The way through If nodes that leads here.
-    batch: str = ""  # All-reduces with the same text here can share a message.
-    joins: bool = False  # It can travel with the event before it, as far as this rank is concerned.
+    tied_variable: str | None  # the variable whose gradient it sums over the stages of a pipeline
+    branch: str = ""  # the path through If nodes that leads to it
+    batch_key: str = ""  # All-reduces with the same key can share a message.
+    joins_batch: bool = False  # As far as this rank is concerned, it can be sent together with the event before it.
 
     @property
     def payload(self) -> str:
+        """The types of the payload, as messages show them."""
         return ", ".join(f"{dtype}{dims.show(shape)}" for dtype, shape in zip(self.dtypes, self.shapes, strict=True))
 
 
-class Stream(NamedTuple):
-    """Events that their ranks reach in one order: a group's collectives, or the sends from one rank to another."""
+class Communicator(NamedTuple):
+    """Ranks that must reach some events in one order: the members of a group, or a sender and its receiver."""
 
     group: str
     ranks: Sequence[int]
@@ -51,22 +57,25 @@ class Stream(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The events of one graph in order, and the groups that the graph and its branches declare."""
+
     events: tuple[Event, ...]
     groups: Mapping[str, RankSets]
 
     def members(self, group: str, rank: int, world_size: int) -> Sequence[int] | None:
-        """The ranks that `group` stands for on this rank, if it is one of them."""
+        """Return the ranks that `group` stands for on this rank, or None if the rank is not in the group."""
         if group == WORLD_GROUP:
             return range(world_size)
         return next((ranks for ranks in self.groups.get(group, ()) if rank in ranks), None)
 
-    def stream(self, event: Event, rank: int, world_size: int) -> Stream:
-        """Where a valid event of this rank belongs."""
+    def stream(self, event: Event, rank: int, world_size: int) -> Communicator:
+        """Return the communicator of one of this rank's events. The event must have passed the check of groups."""
         members = self.members(event.group, rank, world_size) or ()
         if event.peer is None:
-            return Stream(event.group, members, True)
+            return Communicator(event.group, members, is_collective=True)
         peer = members[event.peer]
-        return Stream(event.group, (rank, peer) if event.op == SEND else (peer, rank), False)
+        sender_and_receiver = (rank, peer) if event.direction == "send" else (peer, rank)
+        return Communicator(event.group, sender_and_receiver, is_collective=False)
 
     def to_json(self) -> str:
         return json.dumps([self.events, dict(self.groups)])
@@ -74,103 +83,136 @@ class Trace(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> "Trace":
         events, groups = json.loads(text)
-        return cls(tuple(map(event_from_json, events)), {name: _frozen(sets) for name, sets in groups.items()})
+        return cls(tuple(map(event_from_json, events)), {name: _as_tuples(sets) for name, sets in groups.items()})
 
 
 def event_from_json(fields: list[Any]) -> Event:
-    return Event(*_frozen(fields))
+    """Return the event that `json.dumps` wrote as this list."""
+    return Event(*_as_tuples(fields))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def communicates(node: Node) -> bool:
+    """Return whether a node is a collective, a send, a receive, or an If with one of those in a branch."""
     return Effect.COMMUNICATION in node.effect
 
 
-def event_of(node: Node) -> Event:
-    attrs, collective = node.attrs, node.traits.collective
+def event_of(node: Node, *, branch: str = "", batch_key: str = "", joins_batch: bool = False) -> Event:
+    """Describe a node whose operator has the `Collective` trait. The keywords go into the event as they are."""
+    attrs = node.attrs
+    collective = node.traits.collective
     assert collective is not None
     payload = [value.type for value in (node.outputs if collective.payload == "outputs" else node.operands)]
-    counts: list[tuple[int, ...] | None] = [None, None]
-    is_static = all(type.is_static for type in payload)
-    shapes = tuple(type.shape for type in payload)
-    if collective.count_ports:  # Its buffers may differ in size; the counts are what has to fit.
-        counts = [node.input(port).type.ints for port in collective.count_ports]
-        payload, shapes = payload[:1], (None,)
-        is_static = None not in counts
+    shapes: tuple[dims.Shape | None, ...]
+    if collective.count_ports:
+        # The ranks' buffers may differ in size. It is the counts that have to fit.
+        send_counts, recv_counts = (node.input(port).type.ints for port in collective.count_ports)
+        payload = payload[:1]
+        shapes = (None,)
+        is_static = send_counts is not None and recv_counts is not None
+    else:
+        send_counts = recv_counts = None
+        shapes = tuple(type.shape for type in payload)
+        is_static = all(type.is_static for type in payload)
     return Event(
-        node.name,
-        node.label,
-        node.op.name,
-        attrs["group"],
-        tuple(str(type.dtype) for type in payload),
-        shapes,
-        attrs.get("reduction"),
-        attrs.get("root_rank"),
-        attrs.get("rank_size"),
-        attrs.get("dest_rank", attrs.get("src_rank")),
-        attrs.get("sr_tag"),
-        counts[0],
-        counts[1],
-        is_static,
-        node.provenance.tied_variable,
+        name=node.name,
+        label=node.label,
+        op=node.op.name,
+        group=attrs["group"],
+        dtypes=tuple(str(type.dtype) for type in payload),
+        shapes=shapes,
+        is_static=is_static,
+        reduction=reduction_of(node),
+        root=attrs.get("root_rank"),
+        rank_size=attrs.get("rank_size"),
+        equal_blocks=collective.equal_blocks,
+        direction=collective.direction,
+        peer=attrs.get("dest_rank" if collective.direction == "send" else "src_rank"),
+        tag=attrs.get("sr_tag"),
+        has_counts=collective.count_ports is not None,
+        send_counts=send_counts,
+        recv_counts=recv_counts,
+        tied_variable=node.provenance.tied_variable,
+        branch=branch,
+        batch_key=batch_key,
+        joins_batch=joins_batch,
     )
 
 
+def reduction_of(collective: Node) -> str | None:
+    """Return how a collective reduces, such as "sum", or None if it does not. GE has two names for the attribute."""
+    reduction: str | None = collective.attrs.get("reduction") or collective.attrs.get("reduce_op")
+    return reduction
+
+
 def trace_of(graph: Graph) -> Trace:
-    """The events in order. An If gives those of both its branches, one after the other."""
+    """Return a graph's events in order. An If gives those of both its branches, one branch after the other."""
     if Effect.COMMUNICATION not in graph.effect:
         return Trace((), graph.groups)
-    groups = {name: sets for node in graph.walk() for g in node.subgraphs.values() for name, sets in g.groups.items()}
-    return Trace(tuple(_top_level_events(graph)), groups | dict(graph.groups))
+    groups: dict[str, RankSets] = {}
+    for node in graph.walk():
+        for branch in node.subgraphs.values():
+            groups.update(branch.groups)
+    groups.update(graph.groups)
+    return Trace(tuple(_top_level_events(graph)), groups)
 
 
 def branch_events(graph: Graph, path: str) -> Iterator[Event]:
+    """Yield the events of a branch, to which `path` leads through If nodes."""
     for node in filter(communicates, graph.nodes):
         yield from _events_of(node, path)
 
 
 def _events_of(node: Node, path: str) -> Iterator[Event]:
-    if not node.subgraphs:
-        yield event_of(node)._replace(branch=path)
+    if not node.is_if:
+        yield event_of(node, branch=path)
     for name, branch in branches(node).items():
         yield from branch_events(branch, f"{path}/{name}" if path else name)
 
 
 def _top_level_events(graph: Graph) -> Iterator[Event]:
+    """Yield a graph's events, and mark each all-reduce that can be sent together with the one before it."""
     waiting: set[Node] = set()  # the batch so far, and every node that needs its results
-    group, size = None, 0
+    batch_group = None
+    batch_bytes = 0
     for node in graph.nodes:
         needs_batch = bool(waiting) and depends_on(node, waiting)
         if not communicates(node):
             if needs_batch:
                 waiting.add(node)
-        elif batch := _batch_key(node):
-            size += node.type.nbytes
-            joins = bool(waiting) and not needs_batch and group == node.attrs["group"] and size <= MAX_FUSED_BATCH_BYTES
-            if not joins:
-                waiting, group, size = set(), node.attrs["group"], node.type.nbytes
+        elif batch_key := _batch_key(node):
+            batch_bytes += node.type.nbytes
+            fits = node.attrs["group"] == batch_group and batch_bytes <= MAX_FUSED_BATCH_BYTES
+            joins_batch = bool(waiting) and fits and not needs_batch
+            if not joins_batch:
+                waiting = set()
+                batch_group = node.attrs["group"]
+                batch_bytes = node.type.nbytes
             waiting.add(node)
-            yield event_of(node)._replace(batch=batch, joins=joins)
+            yield event_of(node, batch_key=batch_key, joins_batch=joins_batch)
         else:
             waiting = set()
             yield from _events_of(node, "")
 
 
 def depends_on(node: Node, nodes: set[Node]) -> bool:
+    """Return whether a node reads an output of one of these nodes, or has a control edge from one."""
     return any(value.node in nodes for value in node.operands) or not nodes.isdisjoint(node.controls)
 
 
 def _batch_key(node: Node) -> str:
-    attrs = node.attrs
-    if (
-        not (node.traits.collective and node.traits.collective.can_batch)
-        or not attrs["fusion"]
-        or not node.type.is_static
-    ):
+    """Return a text that is the same for all-reduces that can share a message, or "" if the node must go alone."""
+    collective = node.traits.collective
+    if collective is None or not collective.can_batch:
         return ""
-    if (attrs["fusion"] == 2 and attrs["fusion_id"] < 0) or node.type.nbytes > MAX_FUSED_TENSOR_BYTES:
+    if not node.type.is_static or node.type.nbytes > MAX_FUSED_TENSOR_BYTES:
         return ""
-    return f"{node.type.dtype} {attrs['reduction']} {attrs['fusion_id'] if attrs['fusion'] == 2 else 'automatic'}"
+    fusion = node.attrs["fusion"]
+    fusion_id = node.attrs["fusion_id"]
+    if fusion == _NEVER_FUSE or (fusion == _FUSE_BY_ID and fusion_id < 0):
+        return ""
+    batch_id = fusion_id if fusion == _FUSE_BY_ID else "automatic"
+    return f"{node.type.dtype} {reduction_of(node)} {batch_id}"

@@ -1,4 +1,4 @@
-"""Which variables a graph trains, and whose state the others are."""
+"""Which variables a graph trains, and which optimiser each of the other variables belongs to."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ THIS_GRAPH = "this graph"
 
 
 def weight_updates(graph: Graph) -> Iterator[Node]:
-    """The Assigns with which `minimize` updates weights, as opposed to its own state."""
+    """Yield the Assigns with which `minimize` updates weights, and not those that update the optimiser's state."""
     for node in graph.nodes:
         is_update = node.is_assign and node.provenance.update_of is not None
         if is_update and variable_of(node).provenance.update_of is None:
@@ -21,18 +21,19 @@ def weight_updates(graph: Graph) -> Iterator[Node]:
 
 
 def state_owners(graph: Graph) -> dict[str, str]:
-    """The optimiser that each of the graph's moments, step counts and loss scales belongs to, by the node's name.
+    """Return the optimiser that each of the graph's moments, step counts and loss scales belongs to, by node name.
 
     Two graphs have the same optimiser if it has the same name and kind and trains the same variables. The names of
-    the state cannot tell, because they are the same by default, and checkpoints hold them.
+    the state's variables cannot tell two optimisers apart: they are the same by default, and they cannot be changed
+    because checkpoints hold them.
     """
-    trained: dict[str, set[tuple[str, str]]] = {}
+    trained: dict[str, set[tuple[str, str]]] = {}  # by optimiser: each variable's name and kind of update
     for assign in weight_updates(graph):
         update = assign.input("value").node
         kind = update.op.name if update.traits.optimizer_step else ""
-        trained.setdefault(assign.provenance.update_of or "", set()).add(
-            (variable_of(assign).attrs["shared_name"], kind)
-        )
+        optimizer_name = assign.provenance.update_of or ""
+        variable_name = variable_of(assign).attrs["shared_name"]
+        trained.setdefault(optimizer_name, set()).add((variable_name, kind))
     identities = {name: _identity(name, variables) for name, variables in trained.items()}
 
     owners = {}

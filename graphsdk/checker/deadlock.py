@@ -1,67 +1,88 @@
-"""Playing all ranks' events as blocking calls, to see whether they match and finish."""
+"""The deadlock check: it runs all ranks' events as blocking calls, to see whether they match and finish."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from graphsdk.analysis.communication import RECEIVE, SEND, Event, Trace
+from graphsdk.analysis.communication import Event, Trace
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.checker.groups import check_groups, check_ties
 from graphsdk.errors import name_ranks
 from graphsdk.ir import dims
 
+_MAX_VARIANTS_SHOWN = 4
+# By the direction of an event that would wait for ever: the finding's code, and what the other ranks lack.
+_UNMATCHED = {
+    "send": ("unmatched-send", "no HcomReceive for it"),
+    "receive": ("unmatched-receive", "no HcomSend for it"),
+    None: ("missing-collective", "no further collective"),
+}
+
 
 def play(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
-    """The errors among these ranks. Ranks that are left out are taken to do their part."""
-    return check_groups(traces, world_size) or check_ties(traces, world_size) or _Game(traces, world_size).run()
+    """Return the errors in the communication among these ranks. Ranks with no trace are taken to do their part."""
+    findings = check_groups(traces, world_size) or check_ties(traces, world_size)
+    return findings or _DeadlockCheck(traces, world_size).run()
 
 
 def mismatches(events: Mapping[int, Event]) -> list[Finding]:
-    """How the events that meet in one collective, or in a send and its receive, disagree. Keys are in group order."""
+    """Return how the ranks' events of one collective, or a send and its receive, disagree.
+
+    `events` holds one event for each rank, in the order of the group.
+    """
     first = next(iter(events.values()))
     distinct = list({id(event): event for event in events.values()}.values())
 
-    def report(code: str, what: str, show: Callable[[Event], object]) -> Finding:
-        values = {rank: str(show(event)) for rank, event in events.items()}
-        sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value(values).items()]
-        message = f"at {first.name} the ranks disagree on the {what}: {' against '.join(sides[:4])}"
-        return finding(code, message, {rank: f"{event.label}, {values[rank]}" for rank, event in events.items()})
+    def report(code: str, subject: str, show: Callable[[Event], object]) -> Finding:
+        shown = {rank: str(show(event)) for rank, event in events.items()}
+        variants = [f"{text} on {name_ranks(ranks)}" for text, ranks in ranks_by_value(shown).items()]
+        listed = " against ".join(variants[:_MAX_VARIANTS_SHOWN])
+        places = {rank: f"{event.label}, {shown[rank]}" for rank, event in events.items()}
+        return finding(code, f"at {first.name} the ranks disagree on the {subject}: {listed}", places)
 
     def differ(field: str) -> bool:
         return len({getattr(event, field) for event in distinct}) > 1
 
-    if differ("op") and first.peer is None:
+    if first.direction is None and differ("op"):
         return [report("operator-mismatch", "operator", lambda event: event.op)]
     if differ("branch"):
         return [report("divergent-condition", "condition", lambda event: event.branch or "always")]
     if differ("tag"):
         return [report("tag-mismatch", "tag", lambda event: f"sr_tag {event.tag}")]
-    found = []
-    same_count = len({len(event.shapes) for event in distinct}) == 1
-    if not same_count or any(map(_conflict, zip(*(event.shapes for event in distinct), strict=True))):
-        found.append(report("shape-mismatch", "shape", lambda event: event.payload))
-    if same_count and differ("dtypes"):
-        found.append(report("dtype-mismatch", "dtype", lambda event: ", ".join(event.dtypes)))
+    findings = []
+    has_same_tensor_count = len({len(event.shapes) for event in distinct}) == 1
+    shapes_by_tensor = zip(*(event.shapes for event in distinct), strict=True)
+    if not has_same_tensor_count or any(map(_shapes_conflict, shapes_by_tensor)):
+        findings.append(report("shape-mismatch", "shape", lambda event: event.payload))
+    if has_same_tensor_count and differ("dtypes"):
+        findings.append(report("dtype-mismatch", "dtype", lambda event: ", ".join(event.dtypes)))
     if differ("reduction"):
-        found.append(report("reduction-mismatch", "reduction", lambda event: event.reduction))
+        findings.append(report("reduction-mismatch", "reduction", lambda event: event.reduction))
     if differ("root"):
-        found.append(report("root-mismatch", "root", lambda event: f"root_rank {event.root}"))
-    return found
+        findings.append(report("root-mismatch", "root", lambda event: f"root_rank {event.root}"))
+    return findings
 
 
 def count_mismatches(events: Mapping[int, Event], members: Sequence[int]) -> list[Finding]:
-    """The first pair of ranks whose counts in an HcomAllToAllV do not fit."""
-    known = [(at, rank, events[rank]) for at, rank in enumerate(members) if rank in events]
-    for i, sender, sending in known:
-        for j, receiver, receiving in known:
-            if sending.send_counts and receiving.recv_counts and sending.send_counts[j] != receiving.recv_counts[i]:
+    """Return a finding for the first pair of ranks whose counts in an HcomAllToAllV do not fit, if there is one."""
+    present = [(place, rank, events[rank]) for place, rank in enumerate(members) if rank in events]
+    for sender_place, sender, sending in present:
+        if not sending.send_counts:
+            continue
+        for receiver_place, receiver, receiving in present:
+            if not receiving.recv_counts:
+                continue
+            sent = sending.send_counts[receiver_place]
+            expected = receiving.recv_counts[sender_place]
+            if sent != expected:
                 message = (
-                    f"at {sending.name} rank {sender} sends {sending.send_counts[j]} elements to rank {receiver}, "
-                    f"which expects {receiving.recv_counts[i]}"
+                    f"at {sending.name} rank {sender} sends {sent} elements to rank {receiver}, "
+                    f"which expects {expected}"
                 )
                 return [finding("count-mismatch", message, {sender: sending.label, receiver: receiving.label})]
     return []
 
 
-def _conflict(shapes: Sequence[dims.Shape | None]) -> bool:
+def _shapes_conflict(shapes: Sequence[dims.Shape | None]) -> bool:
+    """Return whether some of these shapes differ whatever the feeds are."""
     known = {shape for shape in shapes if shape is not None}
     if len({len(shape) for shape in known}) > 1:
         return True
@@ -73,129 +94,145 @@ def _conflict(shapes: Sequence[dims.Shape | None]) -> bool:
     return False
 
 
-class _Meeting:
-    """One group's next collective."""
+class _GroupBarrier:
+    """Counts the ranks of one group that have arrived at its next collective."""
 
-    def __init__(self, members: Sequence[int], playing: Mapping[int, Trace]) -> None:
+    def __init__(self, members: Sequence[int], traces: Mapping[int, Trace]) -> None:
         self.members = members
-        self.expected = [rank for rank in members if rank in playing]
-        self.arrived = 0
+        self.expected = [rank for rank in members if rank in traces]
+        self.arrived_count = 0
 
 
-class _Game:
+class _DeadlockCheck:
+    """Advances each rank through its events until none can go on, and explains why any rank is left waiting."""
+
     def __init__(self, traces: Mapping[int, Trace], world_size: int) -> None:
-        self.traces = traces
-        self.world_size = world_size
-        self.position = dict.fromkeys(traces, 0)
-        self.waiting: dict[int, Event] = {}
-        self.findings: list[Finding] = []
-        self.explained: set[int] = set()
-        self.meetings: dict[tuple[str, Sequence[int]], _Meeting] = {}
-        self.meetings_of: dict[int, dict[str, _Meeting]] = {rank: {} for rank in traces}
-
-    def meeting(self, rank: int, group: str) -> _Meeting:
-        if group not in self.meetings_of[rank]:
-            members = self.traces[rank].members(group, rank, self.world_size) or ()
-            if (group, members) not in self.meetings:
-                self.meetings[group, members] = _Meeting(members, self.traces)
-            self.meetings_of[rank][group] = self.meetings[group, members]
-        return self.meetings_of[rank][group]
+        self._traces = traces
+        self._world_size = world_size
+        self._position = dict.fromkeys(traces, 0)  # the index of each rank's current event
+        self._waiting_at: dict[int, Event] = {}
+        self._findings: list[Finding] = []
+        self._reported: set[int] = set()  # the ranks whose wait a finding already explains
+        self._barriers: dict[tuple[str, Sequence[int]], _GroupBarrier] = {}
+        self._barriers_by_rank: dict[int, dict[str, _GroupBarrier]] = {rank: {} for rank in traces}
 
     def run(self) -> list[Finding]:
-        ready = list(self.traces)
+        ready = list(self._traces)
         while ready:
             rank = ready.pop()
-            events = self.traces[rank].events
-            if self.position[rank] < len(events):
-                event = self.waiting[rank] = events[self.position[rank]]
-                for released in self.arrive(rank, event):
-                    del self.waiting[released]
-                    self.position[released] += 1
+            events = self._traces[rank].events
+            if self._position[rank] < len(events):
+                event = self._waiting_at[rank] = events[self._position[rank]]
+                for released in self._arrive(rank, event):
+                    del self._waiting_at[released]
+                    self._position[released] += 1
                     ready.append(released)
-        self.findings += self.never_reached()
-        return self.findings + list(self.cycles())
+        self._report_unmatched_events()
+        self._report_wait_cycles()
+        return self._findings
 
-    def arrive(self, rank: int, event: Event) -> Sequence[int]:
-        """The ranks that go on because this one has come."""
-        meeting = self.meeting(rank, event.group)
+    def _barrier(self, rank: int, group: str) -> _GroupBarrier:
+        own_barriers = self._barriers_by_rank[rank]
+        if group not in own_barriers:
+            members = self._traces[rank].members(group, rank, self._world_size) or ()
+            if (group, members) not in self._barriers:
+                self._barriers[group, members] = _GroupBarrier(members, self._traces)
+            own_barriers[group] = self._barriers[group, members]
+        return own_barriers[group]
+
+    def _arrive(self, rank: int, event: Event) -> Sequence[int]:
+        """Let a rank arrive at an event, and return the ranks that can now go on."""
+        barrier = self._barrier(rank, event.group)
         if event.peer is None:
-            meeting.arrived += 1
-            if meeting.arrived < len(meeting.expected):
+            barrier.arrived_count += 1
+            if barrier.arrived_count < len(barrier.expected):
                 return ()
-            meeting.arrived, ranks = 0, meeting.expected
-        elif (peer := meeting.members[event.peer]) not in self.traces:
-            return (rank,)
-        elif peer in self.waiting and self.pairs(rank, event, peer, self.waiting[peer]):
-            ranks = sorted((rank, peer))
+            barrier.arrived_count = 0
+            ranks = barrier.expected
         else:
-            return ()
-        events = {rank: self.waiting[rank] for rank in ranks}
-        found = mismatches(events) if any(other is not event for other in events.values()) else []
-        if event.op == "HcomAllToAllV" and not found:
-            found = count_mismatches(events, meeting.members)
-        if found:  # What these ranks would do next is anybody's guess, so they stop here.
-            self.findings += found
-            self.explained.update(ranks)
+            peer = barrier.members[event.peer]
+            if peer not in self._traces:
+                return (rank,)
+            if peer not in self._waiting_at or not self._is_counterpart(rank, event, peer, self._waiting_at[peer]):
+                return ()
+            ranks = sorted((rank, peer))
+
+        events = {member: self._waiting_at[member] for member in ranks}
+        have_same_graph = all(other is event for other in events.values())
+        findings = [] if have_same_graph else mismatches(events)
+        if event.has_counts and not findings:
+            findings = count_mismatches(events, barrier.members)
+        if findings:  # Nobody can tell what these ranks would do after a mismatch, so they stop here.
+            self._findings += findings
+            self._reported.update(ranks)
             return ()
         return ranks
 
-    def pairs(self, rank: int, event: Event, other_rank: int, other: Event) -> bool:
-        """Whether `other` is what a rank at `event` needs of `other_rank`."""
-        if other.group != event.group or (event.peer is None) != (other.peer is None):
+    def _is_counterpart(self, rank: int, event: Event, other_rank: int, other: Event) -> bool:
+        """Return whether `other` is the kind of event that a rank at `event` needs `other_rank` to reach."""
+        if other.group != event.group:
             return False
-        return other.peer is None or (
-            other.op != event.op and self.meeting(other_rank, other.group).members[other.peer] == rank
-        )
+        if event.peer is None or other.peer is None:
+            return event.peer is None and other.peer is None
+        others_peer = self._barrier(other_rank, other.group).members[other.peer]
+        return other.direction != event.direction and others_peer == rank
 
-    def awaited(self) -> Iterator[tuple[list[int], list[int]]]:
-        """Each set of ranks that wait together, and the ranks that they wait for."""
-        together: dict[object, list[int]] = {}
-        for rank, event in sorted(self.waiting.items()):
-            if rank not in self.explained:
-                together.setdefault(self.meeting(rank, event.group) if event.peer is None else rank, []).append(rank)
+    def _waits(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield each set of ranks that wait together and are not yet reported, with the ranks that they wait for."""
+        together: dict[_GroupBarrier | int, list[int]] = {}
+        for rank, event in sorted(self._waiting_at.items()):
+            if rank not in self._reported:
+                key = self._barrier(rank, event.group) if event.peer is None else rank
+                together.setdefault(key, []).append(rank)
         for ranks in together.values():
-            event = self.waiting[ranks[0]]
-            meeting = self.meeting(ranks[0], event.group)
-            yield (
-                ranks,
-                sorted(set(meeting.expected) - set(ranks)) if event.peer is None else [meeting.members[event.peer]],
+            event = self._waiting_at[ranks[0]]
+            barrier = self._barrier(ranks[0], event.group)
+            if event.peer is None:
+                yield ranks, sorted(set(barrier.expected) - set(ranks))
+            else:
+                yield ranks, [barrier.members[event.peer]]
+
+    def _has_counterpart_ahead(self, rank: int, other_rank: int) -> bool:
+        event = self._waiting_at[rank]
+        remaining = self._traces[other_rank].events[self._position[other_rank] :]
+        return any(self._is_counterpart(rank, event, other_rank, other) for other in remaining)
+
+    def _report_unmatched_events(self) -> None:
+        """Report the ranks that wait for an event that another rank does not have at all."""
+        for ranks, awaited in list(self._waits()):
+            absent = [other for other in awaited if not self._has_counterpart_ahead(ranks[0], other)]
+            if not absent:
+                continue
+            event = self._waiting_at[ranks[0]]
+            code, lacking = _UNMATCHED[event.direction]
+            message = (
+                f"{name_ranks(ranks)} would wait for ever at {event.name}: "
+                f"there is {lacking} in the group {event.group!r} on {name_ranks(absent)}"
             )
+            places = {rank: self._waiting_at[rank].label for rank in ranks}
+            for other in absent:
+                if other in self._waiting_at:
+                    places[other] = f"is at {self._waiting_at[other].label}"
+            self._findings.append(finding(code, message, places, others=absent))
+            self._reported.update(ranks)
 
-    def never_reached(self) -> list[Finding]:
-        found = []
-        for ranks, others in list(self.awaited()):
-            event = self.waiting[ranks[0]]
-            absent = [
-                other
-                for other in others
-                if not any(
-                    self.pairs(ranks[0], event, other, e) for e in self.traces[other].events[self.position[other] :]
-                )
-            ]
-            if absent:
-                code, lacking = {
-                    SEND: ("unmatched-send", "no HcomReceive for it"),
-                    RECEIVE: ("unmatched-receive", "no HcomSend for it"),
-                }.get(event.op, ("missing-collective", "no further collective"))
-                message = f"{name_ranks(ranks)} would wait for ever at {event.name}: there is {lacking} in the group "
-                places = {rank: self.waiting[rank].label for rank in ranks}
-                places |= {other: f"is at {self.waiting[other].label}" for other in absent if other in self.waiting}
-                found.append(finding(code, f"{message}{event.group!r} on {name_ranks(absent)}", places, absent))
-                self.explained.update(ranks)
-        return found
-
-    def cycles(self) -> Iterator[Finding]:
-        follows = {rank: others[0] for ranks, others in self.awaited() for rank in ranks}
-        while follows:
-            rank, path = next(iter(follows)), []
-            while rank in follows:
+    def _report_wait_cycles(self) -> None:
+        """Follow each waiting rank to one that it waits for, and report the paths that come back to themselves."""
+        waits_for = {rank: awaited[0] for ranks, awaited in self._waits() for rank in ranks}
+        while waits_for:
+            rank = next(iter(waits_for))
+            path = []
+            while rank in waits_for:
                 path.append(rank)
-                rank = follows.pop(rank)
+                rank = waits_for.pop(rank)
             if rank in path:
-                cycle = path[path.index(rank) :]
-                places = {
-                    waiter: f"{self.waiting[waiter].label} in {self.waiting[waiter].group!r} waits for rank {awaited}"
-                    for waiter, awaited in zip(cycle, [*cycle[1:], rank], strict=True)
-                }
-                arrows = " -> ".join(f"rank {waiter}" for waiter in [*cycle, rank])
-                yield finding("wait-cycle", f"the ranks wait for each other: {arrows}", places)
+                self._report_cycle(path[path.index(rank) :])
+
+    def _report_cycle(self, cycle: Sequence[int]) -> None:
+        closed = [*cycle, cycle[0]]
+        places = {}
+        for rank, awaited in zip(cycle, closed[1:], strict=True):
+            event = self._waiting_at[rank]
+            places[rank] = f"{event.label} in {event.group!r} waits for rank {awaited}"
+        arrows = " -> ".join(f"rank {rank}" for rank in closed)
+        self._findings.append(finding("wait-cycle", f"the ranks wait for each other: {arrows}", places))

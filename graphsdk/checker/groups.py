@@ -40,7 +40,7 @@ def check_groups(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
 def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
     """Groups whose members do not sum the gradients of the same variables. Their shapes alone may well match."""
     distinct = {id(trace): trace for trace in traces.values()}
-    ties = {key: [event for event in trace.events if event.tied] for key, trace in distinct.items()}
+    ties = {key: [event for event in trace.events if event.tied_variable] for key, trace in distinct.items()}
     tied_groups = {
         (event.group, trace.members(event.group, rank, world_size) or ()): None
         for rank, trace in traces.items()
@@ -53,7 +53,7 @@ def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
             for rank in members
             if rank in traces
         }
-        if len({tuple(event.tied for event in own) for own in events.values()}) > 1:
+        if len({tuple(event.tied_variable for event in own) for own in events.values()}) > 1:
             message = f"the ranks of {group!r} do not declare the same variables replicated, so no sum can join them"
             found.append(finding("tied-mismatch", message, {rank: _tied_names(own) for rank, own in events.items()}))
     return found
@@ -62,7 +62,7 @@ def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
 def _tied_names(events: Sequence[Event]) -> str:
     if not events:
         return "has none"
-    names = [repr(event.tied) for event in events[:4]] + (["..."] if len(events) > 4 else [])
+    names = [repr(event.tied_variable) for event in events[:4]] + (["..."] if len(events) > 4 else [])
     return f"has {', '.join(names)}, from {events[0].label} on"
 
 
@@ -111,5 +111,5 @@ def size_faults(event: Event, size: int) -> Iterator[tuple[str, str]]:
             yield "outside-group", f"names rank {rank}"
     if (counts := event.send_counts or event.recv_counts) is not None and len(counts) != size:
         yield "wrong-rank-size", f"has counts for {len(counts)} ranks"
-    if event.op == "HcomAllToAll" and event.is_static and int(count := dims.product(event.shapes[0] or ())) % size:
+    if event.equal_blocks and event.is_static and int(count := dims.product(event.shapes[0] or ())) % size:
         yield "wrong-rank-size", f"cuts {count} elements into equal blocks"

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from graphsdk.analysis.communication import communicates
 from graphsdk.analysis.optimizers import weight_updates
+from graphsdk.analysis.partitions import lowest_connected_rank
+from graphsdk.analysis.variance import declared_groups
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.ir import Node, Weight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.node import WORLD_GROUP, variable_of
+from graphsdk.ir.node import variable_of
 from graphsdk.ir.weights.base import raw_bytes
 
 _NORM_WEIGHT_PORTS = ("gamma", "beta")
@@ -58,7 +60,9 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
                 name=node.attrs["shared_name"] or node.label,
                 label=node.label,
                 declared_set=declared_set,
-                gradient_set=None if gradient_groups is None else _lowest_rank(graph, gradient_groups, rank),
+                gradient_set=None
+                if gradient_groups is None
+                else lowest_connected_rank(graph.groups, gradient_groups, rank),
                 stage=stage,
                 readers=_forward_readers(graph, node),
                 is_trained=node in trained,
@@ -73,7 +77,7 @@ def _stage_of(graph: Graph, rank: int) -> int | None:
     if all(node.provenance.is_forward for node in exchanges):
         return None
     groups = {node.attrs["group"] for node in communicating if node not in exchanges and node.provenance.is_forward}
-    return _lowest_rank(graph, sorted(groups), rank)
+    return lowest_connected_rank(graph.groups, sorted(groups), rank)
 
 
 def _forward_readers(graph: Graph, variable: Node) -> str:
@@ -82,17 +86,9 @@ def _forward_readers(graph: Graph, variable: Node) -> str:
 
 
 def _declared_set(graph: Graph, node: Node, rank: int) -> int | None:
-    groups = (WORLD_GROUP,) if node.attrs["replicated"] else node.attrs["replicated_in"]
-    return _lowest_rank(graph, groups, rank) if groups else None
-
-
-def _lowest_rank(graph: Graph, groups: Sequence[str], rank: int) -> int:
-    """The lowest of the ranks that these groups, which form a grid, join to this one."""
-    for group in groups:
-        if group == WORLD_GROUP:
-            return 0
-        rank = next((min(ranks) for ranks in graph.groups.get(group, ()) if rank in ranks), rank)
-    return rank
+    """Return the set of ranks that an input or a variable is declared to be equal on, or None if it is not."""
+    groups = declared_groups(node)
+    return lowest_connected_rank(graph.groups, groups, rank) if groups else None
 
 
 def _is_relied_on(graph: Graph, variable: Node) -> bool:

@@ -2,151 +2,232 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from graphsdk.analysis.communication import SEND, Event, Stream, Trace
-from graphsdk.analysis.variance import Fact, Site, Variance
+from graphsdk import ops
+from graphsdk.analysis.communication import Communicator, Event, Trace, reduction_of
+from graphsdk.analysis.partitions import Partition
+from graphsdk.analysis.value_numbers import CollectiveCall, NumberedVariance, WorldVariance
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
 
 
 def check_values(graphs: Sequence[Graph], traces: Mapping[int, Trace]) -> list[Finding]:
-    """For graphs whose communication is known to match."""
-    distinct = dict.fromkeys(graphs)
-    numbers: dict[Hashable, int] = {}
-    variances = {graph: Variance(graph, numbers, len(distinct) > 1) for graph in distinct}
-    sites: dict[Graph, dict[Hashable, tuple[Event, list[Site]]]] = {graph: {} for graph in distinct}
-    streams: dict[Stream, dict[int, list[Site]]] = {}
-    for rank, graph in enumerate(graphs):
+    """Return the findings about conditions and sums. The graphs' communication must be known to match."""
+    world = WorldVariance(graphs, [traces[rank].groups for rank in range(len(graphs))])
+    findings: list[Finding] = []
+    for communicator, calls_by_rank in _calls_by_communicator(world, traces).items():
+        if len(communicator.ranks) > 1:
+            findings += _CommunicatorCheck(world, communicator.ranks).run(calls_by_rank)
+    return findings
+
+
+def _calls_by_communicator(
+    world: WorldVariance, traces: Mapping[int, Trace]
+) -> dict[Communicator, dict[int, list[CollectiveCall]]]:
+    # Ranks that run the same graph share its lists, so the time does not grow with ranks times events.
+    lists_by_graph: dict[NumberedVariance, list[tuple[Event, list[CollectiveCall]]]] = {}
+    calls: dict[Communicator, dict[int, list[CollectiveCall]]] = {}
+    for rank, variance in enumerate(world.by_rank):
         trace = traces[rank]
-        if not sites[graph]:
-            for event, site in zip(trace.events, variances[graph].sites, strict=True):
-                kind = (event.group, event.peer, event.op == SEND)
-                sites[graph].setdefault(kind, (event, []))[1].append(site)
-        for event, stream in sites[graph].values():
-            streams.setdefault(trace.stream(event, rank, len(graphs)), {})[rank] = stream
-    found: list[Finding] = []
-    for (_, ranks, _), by_rank in streams.items():
-        if len(ranks) > 1:
-            found += _Group({rank: variances[graphs[rank]] for rank in ranks}, traces[ranks[0]], len(graphs)).check(
-                by_rank
-            )
-    return found
+        if variance not in lists_by_graph:
+            lists_by_graph[variance] = _split_by_communicator(trace, variance)
+        for first_event, own_calls in lists_by_graph[variance]:
+            calls.setdefault(trace.stream(first_event, rank, len(traces)), {})[rank] = own_calls
+    return calls
 
 
-class _Group:
-    def __init__(self, variances: Mapping[int, Variance], trace: Trace, world_size: int) -> None:
-        self.variances = variances
-        self.size = len(variances)
-        self.speakers = {variance: rank for rank, variance in variances.items()}  # one rank for each graph
-        first = next(iter(variances))
-        self.within = {
-            name for name in trace.groups if set(variances) <= set(trace.members(name, first, world_size) or ())
-        }
-        self.everywhere = set.intersection(*(variance.numbers for variance in self.speakers))
-        self.searched: dict[Variance, set[Value]] = {variance: set() for variance in self.speakers}
-        self.blamed: set[Node] = set()
+def _split_by_communicator(trace: Trace, variance: NumberedVariance) -> list[tuple[Event, list[CollectiveCall]]]:
+    """Return a graph's calls in one list for each communicator, each with the event of its first call."""
+    lists: dict[Hashable, tuple[Event, list[CollectiveCall]]] = {}
+    for event, call in zip(trace.events, variance.calls, strict=True):
+        _, calls = lists.setdefault((event.group, event.peer, event.direction), (event, []))
+        calls.append(call)
+    return list(lists.values())
 
-    def is_equal(self, fact: Fact) -> bool:
-        return fact.scope is not None and fact.scope <= self.within and fact.number in self.everywhere
 
-    def all_equal(self, facts: Sequence[Fact]) -> bool:
-        return all(self.is_equal(fact) and fact.number == facts[0].number for fact in facts)
+class _Term(NamedTuple):
+    """A term of a sum, and the node that adds it."""
 
-    def check(self, streams: Mapping[int, list[Site]]) -> Iterator[Finding]:
-        for meeting in zip(*(streams[rank] for rank in self.speakers.values()), strict=True):
-            sites = dict(zip(self.speakers, meeting, strict=True))
-            if found := self.divergent(sites) or self.overcounted({v: site.node for v, site in sites.items()}):
+    value: Value
+    adder: Node
+
+
+class _CommunicatorCheck:
+    """Checks the calls of one set of ranks. Ranks that run the same graph are looked at once, by its analysis."""
+
+    def __init__(self, world: WorldVariance, ranks: Sequence[int]) -> None:
+        self._partitions = world.partitions
+        self._ranks = ranks
+        self._variance_of = {rank: world.by_rank[rank] for rank in ranks}
+        self._rank_with = {variance: rank for rank, variance in self._variance_of.items()}  # one rank for each graph
+        self._common_numbers = set.intersection(*(variance.numbers for variance in self._rank_with))
+        self._unites_ranks: dict[Partition, bool] = {}
+        self._searched: dict[NumberedVariance, set[Value]] = {variance: set() for variance in self._rank_with}
+        self._reported_ifs: set[Node] = set()
+
+    def run(self, calls_by_rank: Mapping[int, list[CollectiveCall]]) -> Iterator[Finding]:
+        for matching in zip(*(calls_by_rank[rank] for rank in self._rank_with.values()), strict=True):
+            calls = dict(zip(self._rank_with, matching, strict=True))
+            found = self._divergent_condition(calls)
+            if found is None:
+                found = self._overcounted_sum({variance: call.node for variance, call in calls.items()})
+            if found is not None:
                 yield found
 
-    def report(self, code: str, message: str, places: Mapping[Variance, str]) -> Finding:
-        return finding(code, message, {rank: places[variance] for rank, variance in self.variances.items()})
+    def _unites(self, partition: Partition) -> bool:
+        if partition not in self._unites_ranks:
+            self._unites_ranks[partition] = partition.unites(self._ranks)
+        return self._unites_ranks[partition]
 
-    def divergent(self, sites: Mapping[Variance, Site]) -> Finding | None:
-        first = next(iter(sites.values()))
-        for depth, (node, _) in enumerate(first.conditions):
-            if node not in self.blamed and not self.all_equal([site.conditions[depth][1] for site in sites.values()]):
-                self.blamed.add(node)
-                message = f"{first.node.name} runs under {node.name}, whose condition can differ between the ranks"
-                places = {v: f"{site.node.label} under {site.conditions[depth][0].label}" for v, site in sites.items()}
-                return self.report("divergent-condition", message, places)
+    def _is_equal(self, variance: NumberedVariance, value: Value) -> bool:
+        """Return whether every one of the ranks computes this value of one graph, with the same result."""
+        return self._unites(variance.equal_among[value]) and variance.number_of[value] in self._common_numbers
+
+    def _finding(self, code: str, message: str, places: Mapping[NumberedVariance, str]) -> Finding:
+        return finding(code, message, {rank: places[variance] for rank, variance in self._variance_of.items()})
+
+    def _divergent_condition(self, calls: Mapping[NumberedVariance, CollectiveCall]) -> Finding | None:
+        first = next(iter(calls.values()))
+        for depth, (if_node, number, _) in enumerate(first.conditions):
+            conditions = [call.conditions[depth] for call in calls.values()]
+            is_equal = all(own.number == number and self._unites(own.equal_among) for own in conditions)
+            if not is_equal and if_node not in self._reported_ifs:
+                self._reported_ifs.add(if_node)
+                message = f"{first.node.name} runs under {if_node.name}, whose condition can differ between the ranks"
+                places = {
+                    variance: f"{call.node.label} under {call.conditions[depth].if_node.label}"
+                    for variance, call in calls.items()
+                }
+                return self._finding("divergent-condition", message, places)
         return None
 
-    def overcounted(self, nodes: Mapping[Variance, Node]) -> Finding | None:
+    def _overcounted_sum(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
         variance, node = next(iter(nodes.items()))
-        if node.attrs.get("reduction", node.attrs.get("reduce_op")) != "sum":
+        if reduction_of(node) != "sum":
             return None
         if not node.provenance.is_forward:
-            return None  # These count what the forward pass counts.
+            return None  # A backward pass counts what its forward pass counts.
         users = variance.users.get(node.outputs[0], [])
-        if users and all(user is not None and self.is_share(user) for user in users):
+        if users and all(user is not None and self._divides_by_size(user) for user in users):
             return None  # It is a mean, in which equal terms count once.
-        facts = {v: v.facts[n.operands[0]] for v, n in nodes.items()}
-        earlier = facts[variance].reduction
-        if earlier and not node.traits.addends and self.all_equal(list(facts.values())):
-            message = f"{node.name} sums what {earlier.name} already reduced, so it is {self.size} times too large"
-            places = {v: f"{n.label} after {(facts[v].reduction or earlier).label}" for v, n in nodes.items()}
-            return self.report("already-reduced", message, places)
-        terms = {v: dict(self.equal_terms(v, n)) for v, n in nodes.items()}
-        for number, (term, _) in terms[variance].items():
-            if all(number in found for found in terms.values()):
-                message = f"{term.node.name} is equal on all ranks, so {node.name} counts it {self.size} times"
-                places = {v: f"added by {terms[v][number][1].label}, summed by {n.label}" for v, n in nodes.items()}
-                return self.report("counted-n-times", message, places)
+        return self._already_reduced(nodes) or self._counted_n_times(nodes)
+
+    def _already_reduced(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
+        first_variance, first_node = next(iter(nodes.items()))
+        earlier = first_variance.earlier_all_reduce[_first_input(first_node)]
+        if earlier is None or first_node.traits.addends:
+            return None
+        inputs = {variance: _first_input(node) for variance, node in nodes.items()}
+        if not all(self._is_equal(variance, value) for variance, value in inputs.items()):
+            return None
+        if len({variance.number_of[value] for variance, value in inputs.items()}) > 1:
+            return None
+        if not self._unites(self._partitions.within([earlier.attrs["group"]])):
+            return None  # The earlier all-reduce was over other ranks, so it is not what made the input equal.
+        size = len(self._ranks)
+        message = f"{first_node.name} sums what {earlier.name} already reduced, so it is {size} times too large"
+        places = {
+            variance: f"{node.label} after {(variance.earlier_all_reduce[inputs[variance]] or earlier).label}"
+            for variance, node in nodes.items()
+        }
+        return self._finding("already-reduced", message, places)
+
+    def _counted_n_times(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
+        first_variance, first_node = next(iter(nodes.items()))
+        terms = {variance: self._equal_terms(variance, node) for variance, node in nodes.items()}
+        for number, term in terms[first_variance].items():
+            if all(number in own_terms for own_terms in terms.values()):
+                size = len(self._ranks)
+                message = f"{term.value.node.name} is equal on all ranks, so {first_node.name} counts it {size} times"
+                places = {
+                    variance: f"added by {terms[variance][number].adder.label}, summed by {node.label}"
+                    for variance, node in nodes.items()
+                }
+                return self._finding("counted-n-times", message, places)
         return None
 
-    def equal_terms(self, variance: Variance, node: Node) -> Iterator[tuple[int, tuple[Value, Node]]]:
-        """The terms of a sum's input that are equal on all ranks, each with the node that adds it."""
-        pending: list[tuple[Value | None, Node | None]] = [(node.operands[0], None)]
-        if node.traits.addends:
-            pending = [(node.optional_input(port), node) for port in node.traits.addends[0]]
+    def _equal_terms(self, variance: NumberedVariance, collective: Node) -> dict[int, _Term]:
+        """Return the terms of what a collective sums that are equal on all ranks, by their numbers."""
+        pending: list[tuple[Value, Node | None]] = []  # values to look at, each with the node that adds it
+        if collective.traits.addends:
+            pending += [(addend, collective) for addend in _addends(collective.outputs[0])]
+        else:
+            pending.append((_first_input(collective), None))
+        searched = self._searched[variance]
+        terms = {}
         while pending:
             value, adder = pending.pop()
-            if value is None or (value in self.searched[variance] and not self.is_equal(variance.facts[value])):
+            is_equal = self._is_equal(variance, value)
+            if value in searched and not is_equal:
                 continue
-            self.searched[variance].add(value)
+            searched.add(value)
             source = value.node
-            if adder is not None and self.is_equal(variance.facts[value]):
-                if not self.is_harmless(value):
-                    yield variance.facts[value].number, (value, adder)
+            if is_equal and adder is not None:
+                if not self._is_harmless(value):
+                    terms[variance.number_of[value]] = _Term(value, adder)
             elif value.index in source.traits.addends and not source.traits.collective:
-                pending += [(source.optional_input(port), source) for port in source.traits.addends[value.index]]
+                pending += [(addend, source) for addend in _addends(value)]
             elif source.traits.is_linear:
-                pending.append((source.operands[0], adder))
-            elif (scaled := _scaled(source)) and not self.is_share(source):
-                pending.append((scaled[0], adder))
+                pending.append((_first_input(source), adder))
+            else:
+                scaling = _scaling_of(source)
+                if scaling is not None and not self._divides_by_size(source):
+                    pending.append((scaling.value, adder))
+        return terms
 
-    def is_share(self, node: Node) -> bool:
-        scaled = _scaled(node)
-        return scaled is not None and math.isclose(scaled[1] * self.size, 1, rel_tol=1e-2)
+    def _divides_by_size(self, node: Node) -> bool:
+        """Return whether a node divides by the number of ranks, within the rounding of a 16-bit float."""
+        scaling = _scaling_of(node)
+        return scaling is not None and math.isclose(scaling.factor * len(self._ranks), 1, rel_tol=1e-2)
 
-    def is_harmless(self, term: Value) -> bool:
-        node = _origin(term).node
+    def _is_harmless(self, term: Value) -> bool:
+        """Return whether every rank may add this term, because it is zero or was divided by the number of ranks."""
+        node = _before_copies(term).node
         if node.is_constant:
             return not node.attrs["value"].read().any()
-        is_zero = node.op.name == "ZerosLike" or (node.op.name == "Fill" and _scalar(node.operands[1]) == 0)
-        return is_zero or self.is_share(node)
+        if node.op is ops.Fill:
+            return _constant_scalar(node.input("value")) == 0
+        return node.op is ops.ZerosLike or self._divides_by_size(node)
 
 
-def _origin(value: Value) -> Value:
+def _first_input(node: Node) -> Value:
+    """Return the input that a collective reduces, or that the traits `linear` and `copies_input` speak of."""
+    return node.input(node.op.ports[0].name)
+
+
+def _addends(total: Value) -> list[Value]:
+    node = total.node
+    return [addend for port in node.traits.addends[total.index] for addend in node.input_list(port)]
+
+
+def _before_copies(value: Value) -> Value:
     while value.node.traits.copies_input:
-        value = value.node.operands[0]
+        value = _first_input(value.node)
     return value
 
 
-def _scalar(value: Value) -> float | None:
-    node = _origin(value).node
+def _constant_scalar(value: Value) -> float | None:
+    node = _before_copies(value).node
     if node.is_constant and math.prod(node.type.sizes) == 1:
         return float(node.attrs["value"].read().item())
     return None
 
 
-def _scaled(node: Node) -> tuple[Value, float] | None:
-    """The value and the factor, if the node multiplies or divides by a constant scalar."""
-    if node.op.name in ("Div", "RealDiv") and (divisor := _scalar(node.operands[1])):
-        return node.operands[0], 1 / divisor
-    if node.op.name == "Mul":
-        for value, other in (node.operands, node.operands[::-1]):
-            if (factor := _scalar(other)) is not None:
-                return value, factor
+class _Scaling(NamedTuple):
+    value: Value
+    factor: float
+
+
+def _scaling_of(node: Node) -> _Scaling | None:
+    """Return the value and the factor, if the node multiplies or divides a value by a constant scalar."""
+    if node.op in (ops.Div, ops.RealDiv):
+        divisor = _constant_scalar(node.input("x2"))
+        return _Scaling(node.input("x1"), 1 / divisor) if divisor else None
+    if node.op is ops.Mul:
+        for value_port, factor_port in (("x1", "x2"), ("x2", "x1")):
+            factor = _constant_scalar(node.input(factor_port))
+            if factor is not None:
+                return _Scaling(node.input(value_port), factor)
     return None

@@ -12,10 +12,11 @@ from graphsdk.ops.rules.gradients import Call, Gradients, OutputGradients, add_p
 from graphsdk.ops.rules.tensors import as_dtype, filled_like, shape_of
 from graphsdk.ops.state import Data
 from graphsdk.transforms.decompose import add_decomposition
-from graphsdk.transforms.grad.mesh import NONE, Axes, Mesh, Sharing
+from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
+from graphsdk.transforms.grad.sharing import Sharing
 
 InputGradients = Sequence[TensorHolder | None]  # one for each of a node's flat inputs
-_ON_ONE_RANK = Sharing(Mesh((), {}), (), None, NONE)
+_ON_ONE_RANK = Sharing(Mesh(used=(), declared={}), nodes=())
 
 
 def is_exchange(node: Node) -> bool:
@@ -55,7 +56,7 @@ class BackwardPass:
 
     def _gradient(self, value: Value) -> TensorHolder | None:
         """Return a value's whole gradient, once all its users have added their terms."""
-        shared = self._sharing.of_value.get(value, NONE)
+        shared = self._sharing.of_value.get(value, NO_AXES)
         terms = [
             term if axes == shared else self._sharing.mesh.sum(term, shared - axes)
             for axes, term in self._terms.get(value, {}).items()
@@ -75,7 +76,7 @@ class BackwardPass:
                     raise _no_gradient(node, reason)
 
     def _step(self, node: Node, active: set[Value]) -> None:
-        axes = self._sharing.of_node.get(node, NONE)
+        axes = self._sharing.of_node.get(node, NO_AXES)
         dys = [self._gradient(value) for value in node.outputs]
         if node.direction == "receive" and axes and dys[0] is not None:
             dys = [self._sharing.mesh.share(dys[0], axes)]  # The senders treat what comes back as partial.
@@ -157,7 +158,7 @@ def _gradients_within(
     backward = BackwardPass(draft)
     for y, dy in seeds:
         if dy is not None:
-            backward.accumulate(value_of(y), NONE, dy)
+            backward.accumulate(value_of(y), NO_AXES, dy)
     return backward.run(nodes, xs)
 
 

@@ -11,7 +11,8 @@ from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.hcom import HcomCheckLoss
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, filled_like, sum_all
 from graphsdk.transforms.grad.backward import BackwardPass, is_exchange
-from graphsdk.transforms.grad.mesh import NONE, Axes, Mesh, Sharing, collective_groups
+from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
+from graphsdk.transforms.grad.sharing import Sharing, collective_groups
 from graphsdk.transforms.grad.ties import Ties
 
 Groups = str | Sequence[str]
@@ -64,17 +65,17 @@ class Differentiation:
         if not used and any(node.attrs["replicated"] for node in sources):
             used = [WORLD_GROUP]
         whole_mesh = Mesh(used, self.draft.groups)
-        self.summed = whole_mesh.of(summed_groups)
+        self.summed = whole_mesh.within(summed_groups)
         # In a pipeline, an axis that this stage has no collective on may lead to another stage. See ties.py.
-        self.tied = whole_mesh.axes - whole_mesh.of(in_collectives) if self.exchanges else NONE
+        self.tied = whole_mesh.axes - whole_mesh.within(in_collectives) if self.exchanges else NO_AXES
         self.mesh = whole_mesh.without(self.tied)
         self.sharing = Sharing(self.mesh, self.nodes, None if self.y is None else value_of(self.y), self.summed)
-        declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else (), None, NONE)
-        self._tied_axes = {x: declared_sharing.of_value.get(x, NONE) & self.tied for x in map(value_of, xs)}
+        declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else ())
+        self._tied_axes = {x: declared_sharing.of_value.get(x, NO_AXES) & self.tied for x in map(value_of, xs)}
 
     def shared_axes(self, x: TensorHolder) -> Axes:
         """Return the axes along which the ranks get the same gradient for one of xs."""
-        return self.sharing.of_value.get(value_of(x), NONE) | self._tied_axes[value_of(x)]
+        return self.sharing.of_value.get(value_of(x), NO_AXES) | self._tied_axes[value_of(x)]
 
     def gradients(self, scale: TensorHolder | None = None) -> list[TensorHolder]:
         """Add the gradients of `scale` times y. If that fails, no node is added."""

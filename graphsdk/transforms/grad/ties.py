@@ -4,7 +4,7 @@ Each stage has a graph of its own, so such a gradient cannot be summed in the mi
 between ranks that do the same work. It is summed when the stage's backward pass is over.
 
 A builder cannot see whether a group joins different stages or copies of one stage. So the run counts the members that
-have the loss, which must be equal on those, and each contributes its share of it.
+have the loss. The loss must be equal on those members, and each contributes an equal share of it.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -18,6 +18,8 @@ from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, sum_all
 
 
 class Ties:
+    """Sums the gradients of tied values, which several stages hold, over the groups that join those stages."""
+
     def __init__(self, draft: GraphDraft, groups: Iterable[str], y: Tensor | None, summed: Collection[str]) -> None:
         """Add the nodes that count the losses in each group. In the groups of `summed`, each rank's y is its own."""
         self._loss_counts: dict[str, Tensor] = {}  # for the groups that share this rank's y
@@ -28,33 +30,44 @@ class Ties:
                 self._loss_counts[group] = _count_losses(draft, group, y)
 
     def share_of(self, seed: Tensor) -> Tensor:
-        """This rank's part of the gradient of y."""
+        """Divide the gradient of y by the number of ranks that have this loss, so that it counts once in a sum."""
         for count in self._loss_counts.values():
             seed = as_dtype(seed / count, seed.data_type)
         return seed
 
     def join(self, xs: Sequence[Tensor], dxs: Sequence[Tensor], groups_of: Sequence[Collection[str]]) -> list[Tensor]:
-        """The whole gradients. They are summed in the order of the names, on which the stages agree."""
+        """Return the whole gradient of each of xs, from this rank's part of it and the groups that hold that x.
+
+        The gradients are summed in the order of their names, because that is an order on which the stages agree.
+        """
         whole = list(dxs)
-        for at in sorted(range(len(xs)), key=lambda at: _tied_name(xs[at])):
-            for group in sorted(groups_of[at]):
-                with with_provenance(tied_variable=_tied_name(xs[at])):
-                    whole[at] = ops.HcomAllReduce(whole[at], "sum", group)
-            for group, count in self._loss_counts.items():
-                if group not in groups_of[at]:  # Each copy of the loss has a copy of this value to itself.
-                    whole[at] = as_dtype(whole[at] * count, whole[at].data_type)
+        for index in sorted(range(len(xs)), key=lambda index: _tied_name(xs[index])):
+            whole[index] = self._whole_gradient(xs[index], dxs[index], groups_of[index])
         return whole
+
+    def _whole_gradient(self, x: Tensor, dx: Tensor, groups: Collection[str]) -> Tensor:
+        for group in sorted(groups):
+            with with_provenance(tied_variable=_tied_name(x)):
+                dx = ops.HcomAllReduce(dx, "sum", group)
+        for group, count in self._loss_counts.items():
+            if group not in groups:
+                # Each rank with the loss has an x of its own, so no sum makes up for the division in `share_of`.
+                dx = as_dtype(dx * count, dx.data_type)
+        return dx
 
 
 def _count_losses(draft: GraphDraft, group: str, y: Tensor | None) -> Tensor:
+    """Count the members of a group that have a loss, and make the run check that those losses are equal."""
     count = ops.HcomAllReduce(draft.constant(0 if y is None else 1), "sum", group)
     loss = draft.constant(0.0) if y is None else as_dtype(sum_all(at_least_fp32(y)), dtypes.FP32)
     mean = ops.HcomAllReduce(loss, "sum", group) / ops.Maximum(count, 1)
+    # A rank with no loss brings the mean, which passes the check exactly if the others agree.
     HcomCheckLoss(mean if y is None else loss, group)
     return count
 
 
 def _tied_name(x: Tensor) -> str:
+    """Return the name by which the stages know that they mean the same value."""
     node = node_of(x)
     if node.is_variable:
         return str(node.attrs["shared_name"]) or "a variable with no name"
