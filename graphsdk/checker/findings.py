@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from graphsdk.errors import CheckError, name_ranks
+from graphsdk.support import notebook
 
 Severity = Literal["error", "warning"]
 
@@ -23,7 +24,7 @@ REMEDIES = {
     "wait-cycle": "enter groups in one order on every rank, and let one side of an exchange receive first",
     "unknown-group": "declare it with builder.create_group, or use hccl_world_group",
     "group-mismatch": "declare the group with the same ranks, in the same order, in every graph",
-    "outside-group": "mend the group or the rank; root_rank, dest_rank and src_rank count within the group",
+    "outside-group": "correct the group or the rank; root_rank, dest_rank and src_rank count within the group",
     "wrong-rank-size": "build the graph for the size of its group",
     "divergent-condition": (
         "all-reduce the condition first, or create the inputs that it depends on with replicated=True"
@@ -40,44 +41,88 @@ REMEDIES = {
     "already-reduced": "remove one of the all-reduces",
     "select-alignment": "use SelectV2, which broadcasts as numpy does on a card too",
 }
-# These are about values, so only a run finds them.
+# These two are about the values that the ranks hold or are fed, so only a run finds them.
 _REMEDIES_IN_A_RUN = {
     "replicas-differ": (
-        "give it one first value on all ranks, as from one seed; if each rank has a part, leave replicated= out"
+        "give it the same initial value on all ranks, for example from one seed; if each rank holds a part of it, "
+        "leave replicated= out"
     ),
     "feeds-differ": "feed all ranks the same value, or leave replicated= out; a Program from shard takes whole feeds",
 }
 _WARNINGS = {"counted-n-times", "already-reduced", "feeds-differ", "unsummed-gradient", "select-alignment"}
+_MAX_PLACES_SHOWN = 12
 
 
 class CheckWarning(UserWarning):
-    """A graph that is about to run has a finding of severity "warning"."""
+    """The warning that a run issues for each finding of severity "warning". The run then goes on.
+
+    Its text is that of the `Finding`. To make such findings stop a run, call
+    `warnings.simplefilter("error", gs.CheckWarning)`.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One problem that the checker found. Printing it shows the message, the places and the remedy.
+
+    Args:
+        severity: "error" if the ranks would hang or fail, and "warning" if they would run but probably give wrong
+            numbers.
+        code: The kind of problem, such as "shape-mismatch". Codes never change, and docs/checks.md lists them.
+        ranks: The ranks concerned, in ascending order.
+        message: What is wrong.
+        places: A line for each node concerned, with its ranks and the file and line that made it.
+        remedy: What to change.
+    """
+
     severity: Severity
     code: str
     ranks: list[int]
     message: str
-    places: list[str]  # the nodes concerned, each with its ranks, file and line
+    places: list[str]
     remedy: str
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.severity} [{self.code}]: {self.message}", *self.places, f"fix: {self.remedy}"])
 
+    def _repr_html_(self) -> str:
+        title = notebook.heading(f"{self.severity} [{self.code}]: {self.message}")
+        return title + notebook.paragraph("\n".join(self.places)) + notebook.paragraph(f"Fix: {self.remedy}")
+
+
+class Findings(list[Finding]):
+    """A list of findings that shows itself as a table in a notebook."""
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return notebook.heading("The check found no problems.")
+        error_count = sum(item.severity == "error" for item in self)
+        title = notebook.heading(f"Errors: {error_count}, warnings: {len(self) - error_count}")
+        rows = [(item.severity, item.code, item.message, "\n".join(item.places), item.remedy) for item in self]
+        return title + notebook.table(["Severity", "Code", "Problem", "Where", "Fix"], rows)
+
 
 def finding(code: str, message: str, places: Mapping[int, str], others: Iterable[int] = ()) -> Finding:
-    """`places` maps ranks to what each is doing; `others` are concerned too, but have no node to show."""
+    """Make a finding, with the severity and the remedy that belong to its code.
+
+    `places` says what each rank is doing. The ranks in `others` are concerned too, but have no node to show.
+    """
     lines = [f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_by_value(places).items()]
-    if len(lines) > 12:
-        lines[11:] = [f"and {len(lines) - 11} more"]
-    severity: Severity = "warning" if code in _WARNINGS else "error"
-    remedy = REMEDIES.get(code) or _REMEDIES_IN_A_RUN[code]
-    return Finding(severity, code, sorted({*places, *others}), message, lines, remedy)
+    if len(lines) > _MAX_PLACES_SHOWN:
+        kept = lines[: _MAX_PLACES_SHOWN - 1]
+        lines = [*kept, f"and {len(lines) - len(kept)} more"]
+    return Finding(
+        severity="warning" if code in _WARNINGS else "error",
+        code=code,
+        ranks=sorted({*places, *others}),
+        message=message,
+        places=lines,
+        remedy=REMEDIES.get(code) or _REMEDIES_IN_A_RUN[code],
+    )
 
 
 def ranks_by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
+    """Return the ranks that have each text, given each rank's text."""
     grouped: dict[str, list[int]] = {}
     for rank, value in values.items():
         grouped.setdefault(value, []).append(rank)
@@ -85,5 +130,7 @@ def ranks_by_value(values: Mapping[int, str]) -> dict[str, list[int]]:
 
 
 def raise_errors(findings: Sequence[Finding]) -> None:
-    if errors := [str(item) for item in findings if item.severity == "error"]:
+    """Raise one CheckError with all the findings that are errors, if there are any."""
+    errors = [str(item) for item in findings if item.severity == "error"]
+    if errors:
         raise CheckError("\n".join(["the ranks' graphs do not fit together:", *errors]))

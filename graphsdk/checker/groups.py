@@ -1,6 +1,7 @@
-"""What can be wrong with groups, before any order of events matters."""
+"""The checks of groups and their members, which do not depend on the order of events."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from graphsdk.analysis.communication import Event, Trace
 from graphsdk.checker.findings import Finding, finding
@@ -8,108 +9,142 @@ from graphsdk.errors import name_ranks, suggestion
 from graphsdk.ir import dims
 from graphsdk.ir.node import WORLD_GROUP
 
+_MAX_NAMES_SHOWN = 4
+
+
+class _GroupUse(NamedTuple):
+    """The events in one group, of ranks that have the same trace and the same set of members."""
+
+    group: str
+    trace: Trace
+    events: list[Event]
+    members: Sequence[int] | None  # None if the ranks are not in the group
+    ranks: list[int]
+
+
+class _Fault(NamedTuple):
+    code: str
+    message: str
+    event: Event
+    ranks: list[int]
+
 
 def check_groups(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
-    cohorts: dict[int, list[int]] = {}
-    for rank, trace in traces.items():
-        cohorts.setdefault(id(trace), []).append(rank)
-    faults: dict[tuple[str, str], dict[int, str]] = {}  # One finding for all the ranks that have a fault.
+    """Return the errors in how these ranks declare and use groups. Ranks with the same fault share one finding."""
+    places_of: dict[tuple[str, str], dict[int, str]] = {}  # by code and message
     compared: set[tuple[str, Sequence[int]]] = set()
-    for ranks in cohorts.values():
+    for use in _group_uses(traces, world_size):
+        for fault in _faults(use, world_size):
+            places = places_of.setdefault((fault.code, fault.message), {})
+            for rank in fault.ranks:
+                places.setdefault(rank, fault.event.label)
+        if use.members and use.group != WORLD_GROUP and (use.group, use.members) not in compared:
+            compared.add((use.group, use.members))
+            for rank, declaration in _other_declarations(traces, use.group, use.members, world_size):
+                places = places_of.setdefault(("group-mismatch", f"the ranks disagree on who is in {use.group!r}"), {})
+                places[use.ranks[0]] = f"{use.events[0].label} has it as {list(use.members)}"
+                places.setdefault(rank, f"declares it as {declaration}")
+    return [finding(code, message, places) for (code, message), places in places_of.items()]
+
+
+def _group_uses(traces: Mapping[int, Trace], world_size: int) -> Iterator[_GroupUse]:
+    ranks_by_trace: dict[int, list[int]] = {}
+    for rank, trace in traces.items():
+        ranks_by_trace.setdefault(id(trace), []).append(rank)
+    for ranks in ranks_by_trace.values():
         trace = traces[ranks[0]]
-        by_group: dict[str, list[Event]] = {}
+        events_by_group: dict[str, list[Event]] = {}
         for event in trace.events:
-            by_group.setdefault(event.group, []).append(event)
-        for group, events in by_group.items():
-            users: dict[Sequence[int] | None, list[int]] = {}
+            events_by_group.setdefault(event.group, []).append(event)
+        for group, events in events_by_group.items():
+            ranks_by_members: dict[Sequence[int] | None, list[int]] = {}
             for rank in ranks:
-                users.setdefault(trace.members(group, rank, world_size), []).append(rank)
-            for members, using in users.items():
-                for code, message, event, concerned in _faults(trace, events, members, using, world_size):
-                    for rank in concerned:
-                        faults.setdefault((code, message), {}).setdefault(rank, event.label)
-                if members and group != WORLD_GROUP and (group, members) not in compared:
-                    compared.add((group, members))
-                    for rank, other in _other_views(traces, group, members, world_size):
-                        places = faults.setdefault(("group-mismatch", f"the ranks disagree on who is in {group!r}"), {})
-                        places[using[0]] = f"{events[0].label} has it as {list(members)}"
-                        places.setdefault(rank, f"declares it as {other}")
-    return [finding(code, message, places) for (code, message), places in faults.items()]
+                ranks_by_members.setdefault(trace.members(group, rank, world_size), []).append(rank)
+            for members, own_ranks in ranks_by_members.items():
+                yield _GroupUse(group=group, trace=trace, events=events, members=members, ranks=own_ranks)
 
 
-def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
-    """Groups whose members do not sum the gradients of the same variables. Their shapes alone may well match."""
-    distinct = {id(trace): trace for trace in traces.values()}
-    ties = {key: [event for event in trace.events if event.tied_variable] for key, trace in distinct.items()}
-    tied_groups = {
-        (event.group, trace.members(event.group, rank, world_size) or ()): None
-        for rank, trace in traces.items()
-        for event in ties[id(trace)]
-    }
-    found = []
-    for group, members in tied_groups:
-        events = {
-            rank: [event for event in ties[id(traces[rank])] if event.group == group]
-            for rank in members
-            if rank in traces
-        }
-        if len({tuple(event.tied_variable for event in own) for own in events.values()}) > 1:
-            message = f"the ranks of {group!r} do not declare the same variables replicated, so no sum can join them"
-            found.append(finding("tied-mismatch", message, {rank: _tied_names(own) for rank, own in events.items()}))
-    return found
-
-
-def _tied_names(events: Sequence[Event]) -> str:
-    if not events:
-        return "has none"
-    names = [repr(event.tied_variable) for event in events[:4]] + (["..."] if len(events) > 4 else [])
-    return f"has {', '.join(names)}, from {events[0].label} on"
-
-
-def _other_views(
+def _other_declarations(
     traces: Mapping[int, Trace], group: str, members: Sequence[int], world_size: int
 ) -> Iterator[tuple[int, object]]:
+    """Yield each member that declares the group with other members, and its declaration as a user writes it."""
     for rank in members:
-        if rank in traces and group in traces[rank].groups and traces[rank].members(group, rank, world_size) != members:
-            sets = [list(ranks) for ranks in traces[rank].groups[group]]
-            yield rank, sets[0] if len(sets) == 1 else sets
+        declares_group = rank in traces and group in traces[rank].groups
+        if declares_group and traces[rank].members(group, rank, world_size) != members:
+            rank_sets = [list(ranks) for ranks in traces[rank].groups[group]]
+            yield rank, rank_sets[0] if len(rank_sets) == 1 else rank_sets
 
 
-def _faults(
-    trace: Trace, events: list[Event], members: Sequence[int] | None, ranks: list[int], world_size: int
-) -> Iterator[tuple[str, str, Event, list[int]]]:
-    first = events[0]
-    group = f"the group {first.group!r}"
-    if members is None and first.group not in trace.groups:
-        hint = suggestion(first.group, [WORLD_GROUP, *trace.groups])
-        yield "unknown-group", f"{first.name} uses {group}, which is not declared{hint}", first, ranks
-    elif members is None:
-        held = name_ranks(rank for ranks in trace.groups[first.group] for rank in ranks)
-        yield ("outside-group", f"{first.name} runs on a rank outside {group}, which holds {held}", first, ranks)
-    elif first.group != WORLD_GROUP and max(members) >= world_size:
-        yield (
-            "outside-group",
-            f"{group} holds rank {max(members)}, but the world has {world_size} ranks",
-            first,
-            ranks,
-        )
+def _faults(use: _GroupUse, world_size: int) -> Iterator[_Fault]:
+    first = use.events[0]
+    group = f"the group {use.group!r}"
+    if use.members is None and use.group not in use.trace.groups:
+        hint = suggestion(use.group, [WORLD_GROUP, *use.trace.groups])
+        yield _Fault("unknown-group", f"{first.name} uses {group}, which is not declared{hint}", first, use.ranks)
+    elif use.members is None:
+        held = name_ranks(rank for ranks in use.trace.groups[use.group] for rank in ranks)
+        message = f"{first.name} runs on a rank outside {group}, which holds {held}"
+        yield _Fault("outside-group", message, first, use.ranks)
+    elif use.group != WORLD_GROUP and max(use.members) >= world_size:
+        message = f"{group} holds rank {max(use.members)}, but the world has {world_size} ranks"
+        yield _Fault("outside-group", message, first, use.ranks)
     else:
-        for event in events:
-            for code, problem in size_faults(event, len(members)):
-                yield code, f"{event.name} {problem}, but {group} has {len(members)} ranks", event, ranks
-            if event.peer is not None and event.peer < len(members) and members[event.peer] in ranks:
+        size = len(use.members)
+        for event in use.events:
+            for code, problem in size_faults(event, size):
+                yield _Fault(code, f"{event.name} {problem}, but {group} has {size} ranks", event, use.ranks)
+            if event.peer is not None and event.peer < size and use.members[event.peer] in use.ranks:
                 message = f"{event.name} waits for the rank that runs it; give each side of an exchange its own graph"
-                yield "wait-cycle", message, event, [members[event.peer]]
+                yield _Fault("wait-cycle", message, event, [use.members[event.peer]])
 
 
 def size_faults(event: Event, size: int) -> Iterator[tuple[str, str]]:
-    """How an event does not fit a group of this size."""
+    """Yield a code and a phrase for each way in which an event does not fit a group of this size."""
     if event.rank_size not in (None, size):
         yield "wrong-rank-size", f"has rank_size={event.rank_size}"
     for rank in (event.root, event.peer):
         if rank is not None and rank >= size:
             yield "outside-group", f"names rank {rank}"
-    if (counts := event.send_counts or event.recv_counts) is not None and len(counts) != size:
+    counts = event.send_counts or event.recv_counts
+    if counts is not None and len(counts) != size:
         yield "wrong-rank-size", f"has counts for {len(counts)} ranks"
-    if event.equal_blocks and event.is_static and int(count := dims.product(event.shapes[0] or ())) % size:
-        yield "wrong-rank-size", f"cuts {count} elements into equal blocks"
+    if event.equal_blocks and event.is_static:
+        element_count = int(dims.product(event.shapes[0] or ()))
+        if element_count % size:
+            yield "wrong-rank-size", f"cuts {element_count} elements into equal blocks"
+
+
+def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
+    """Find the groups whose members do not sum the gradients of the same tied variables.
+
+    The deadlock check can miss this, because the gradients of different variables may have the same shape.
+    """
+    distinct = {id(trace): trace for trace in traces.values()}
+    tied_events = {key: [event for event in trace.events if event.tied_variable] for key, trace in distinct.items()}
+    tied_groups = dict.fromkeys(
+        (event.group, trace.members(event.group, rank, world_size) or ())
+        for rank, trace in traces.items()
+        for event in tied_events[id(trace)]
+    )
+    findings = []
+    for group, members in tied_groups:
+        events_by_rank = {
+            rank: [event for event in tied_events[id(traces[rank])] if event.group == group]
+            for rank in members
+            if rank in traces
+        }
+        name_lists = {tuple(event.tied_variable for event in events) for events in events_by_rank.values()}
+        if len(name_lists) > 1:
+            message = f"the ranks of {group!r} do not declare the same variables replicated, so no sum can join them"
+            places = {rank: _describe_tied_variables(events) for rank, events in events_by_rank.items()}
+            findings.append(finding("tied-mismatch", message, places))
+    return findings
+
+
+def _describe_tied_variables(events: Sequence[Event]) -> str:
+    if not events:
+        return "has none"
+    names = [repr(event.tied_variable) for event in events[:_MAX_NAMES_SHOWN]]
+    if len(events) > _MAX_NAMES_SHOWN:
+        names.append("...")
+    return f"has {', '.join(names)}, from {events[0].label} on"

@@ -1,4 +1,4 @@
-"""Findings about what several ranks hold under one name: whether the copies are equal, and will stay so."""
+"""Checking that the ranks' copies of one variable or input are equal, and that training keeps them equal."""
 
 import weakref
 import zlib
@@ -20,7 +20,7 @@ _NORM_WEIGHT_PORTS = ("gamma", "beta")
 
 
 class Contents(NamedTuple):
-    """What is compared of a value."""
+    """A summary of an array, by which the ranks compare their copies."""
 
     checksum: str
     is_uniform: bool  # All its elements are the same, as in a bias of zeros.
@@ -35,7 +35,7 @@ class Replica(NamedTuple):
     """One rank's copy of a variable, as plain data. A set of ranks is known by the lowest rank in it."""
 
     name: str
-    label: str
+    label: str  # of its node
     declared_set: int | None  # the ranks that `replicated=` says have the same value
     gradient_set: int | None  # the ranks that get the same gradient, if `grad` worked across ranks
     stage: int | None  # in a pipeline, the ranks that this one's forward pass has collectives with
@@ -45,7 +45,7 @@ class Replica(NamedTuple):
 
 
 def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
-    """The variables that are declared replicated, or that `grad` took to be shared by certain ranks."""
+    """Return the variables that are declared replicated, or whose gradient `grad` took across ranks."""
     variables = [node for node in graph.nodes if node.is_variable]
     if not variables:
         return {}
@@ -55,14 +55,13 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
     for node in variables:
         declared_set = _declared_set(graph, node, rank) if _is_relied_on(graph, node) else None
         gradient_groups = node.provenance.gradient_groups
-        if declared_set is not None or gradient_groups is not None:
+        gradient_set = None if gradient_groups is None else lowest_connected_rank(graph.groups, gradient_groups, rank)
+        if declared_set is not None or gradient_set is not None:
             replicas[node] = Replica(
                 name=node.attrs["shared_name"] or node.label,
                 label=node.label,
                 declared_set=declared_set,
-                gradient_set=None
-                if gradient_groups is None
-                else lowest_connected_rank(graph.groups, gradient_groups, rank),
+                gradient_set=gradient_set,
                 stage=stage,
                 readers=_forward_readers(graph, node),
                 is_trained=node in trained,
@@ -72,7 +71,8 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
 
 
 def _stage_of(graph: Graph, rank: int) -> int | None:
-    communicating = [node for node in graph.nodes if communicates(node) and not node.subgraphs]
+    """Return the set of ranks that make up this rank's stage, or None if the graph is not a trained pipeline's."""
+    communicating = [node for node in graph.nodes if node.traits.collective]
     exchanges = {node for node in communicating if node.direction}
     if all(node.provenance.is_forward for node in exchanges):
         return None
@@ -81,6 +81,7 @@ def _stage_of(graph: Graph, rank: int) -> int | None:
 
 
 def _forward_readers(graph: Graph, variable: Node) -> str:
+    """Return the names of the operators that read a variable in the forward pass, as one text."""
     readers = filter(None, graph.users[variable.outputs[0]])
     return " ".join(sorted({reader.op.name for reader in readers if reader.provenance.is_forward}))
 
@@ -92,19 +93,24 @@ def _declared_set(graph: Graph, node: Node, rank: int) -> int | None:
 
 
 def _is_relied_on(graph: Graph, variable: Node) -> bool:
-    """False in a graph that only assigns the variable or sends it, as one does that makes the copies equal."""
+    """Return whether a graph computes with a variable.
+
+    A graph that only assigns it or sends it does not. Such a graph may be the one that makes the copies equal.
+    """
     value = variable.outputs[0]
-    for user in graph.users[value]:
-        is_only_assigned = user is not None and user.is_assign and user.inputs[1] != value
-        if user is not None and not is_only_assigned and not communicates(user):
+    for user in filter(None, graph.users[value]):
+        only_overwrites = user.is_assign and user.input("value") != value
+        if not only_overwrites and not communicates(user):
             return True
     return False
 
 
-def _is_norm_weight(graph: Graph, variable: Node) -> bool:
-    value = variable.outputs[0]
+def _is_norm_weight(graph: Graph, node: Node) -> bool:
+    """Return whether a norm reads a node's output as its scale or its offset, perhaps after a Cast."""
+    value = node.outputs[0]
     for user in filter(None, graph.users[value]):
-        if user.op.name == "Cast" and _is_norm_weight(graph, user):
+        only_copies = user.traits.elementwise and user.traits.copies_input
+        if only_copies and _is_norm_weight(graph, user):
             return True
         ports = user.op.port_of_each(len(user.inputs))
         if any(port.name in _NORM_WEIGHT_PORTS and own == value for port, own in zip(ports, user.inputs, strict=True)):
@@ -113,11 +119,12 @@ def _is_norm_weight(graph: Graph, variable: Node) -> bool:
 
 
 def _grouped(copies: Mapping[int, Replica], key: Callable[[int], Hashable]) -> list[dict[int, Replica]]:
-    """The copies by key, leaving out those whose key is None."""
+    """Group the copies by the key of their rank, leaving out those whose key is None."""
     groups: dict[Hashable, dict[int, Replica]] = {}
     for rank, copy in copies.items():
-        if (own := key(rank)) is not None:
-            groups.setdefault(own, {})[rank] = copy
+        own_key = key(rank)
+        if own_key is not None:
+            groups.setdefault(own_key, {})[rank] = copy
     return list(groups.values())
 
 
@@ -126,13 +133,16 @@ def _have_different_gradients(copies: Mapping[int, Replica]) -> bool:
 
 
 def _look_like_one_weight(copies: Mapping[int, Replica]) -> bool:
-    """Whether equal copies that get different gradients are meant to be one weight.
+    """Return whether equal copies that get different gradients are meant to be one weight.
 
-    Stages that read theirs in the same way are taken for separate layers, which one function made from one seed.
+    Stages of a pipeline that read their copies with the same operators are taken for separate layers, which are equal
+    only because one function made them from one seed.
     """
     if not _have_different_gradients(copies):
         return False
-    if any(copy.stage is None for copy in copies.values()) or len({copy.readers for copy in copies.values()}) > 1:
+    is_pipeline = all(copy.stage is not None for copy in copies.values())
+    are_read_alike = len({copy.readers for copy in copies.values()}) == 1
+    if not (is_pipeline and are_read_alike):
         return True
     return any(map(_have_different_gradients, _grouped(copies, lambda rank: copies[rank].stage)))
 
@@ -143,14 +153,17 @@ def _report(code: str, problem: str, copies: Mapping[int, Replica]) -> Finding:
 
 
 def unequal_values(copies: Mapping[int, Replica], contents: Mapping[int, Contents]) -> Iterator[Finding]:
-    """`copies` are those of one variable, by rank."""
+    """Yield an error for each set of ranks whose copies of one variable are declared equal but are not."""
     for declared in _grouped(copies, lambda rank: copies[rank].declared_set):
         if len({contents[rank].checksum for rank in declared}) > 1:
             yield _report("replicas-differ", "is declared replicated, but the ranks hold different values", declared)
 
 
 def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int], Contents]) -> Iterator[Finding]:
-    """`copies` are those of one variable, by rank. Their contents are asked for only if they matter."""
+    """Yield at most one finding about copies of one variable that get different gradients, and so would drift apart.
+
+    `contents_on` gives the contents of a rank's copy. That may read a file, so it is called only where needed.
+    """
     if not _have_different_gradients(copies):
         return
     for declared in filter(_have_different_gradients, _grouped(copies, lambda rank: copies[rank].declared_set)):
@@ -160,7 +173,7 @@ def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int]
         return
 
     def distinctive_checksum(rank: int) -> str | None:
-        """The parts of a split bias all start as zeros, so being equal says nothing of them."""
+        """Return None where equal contents prove nothing, as for the parts of a split bias, which all start at 0."""
         if not copies[rank].is_trained:
             return None
         contents = contents_on(rank)
@@ -175,24 +188,26 @@ def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int]
         return
 
 
-_first_contents: weakref.WeakKeyDictionary[Weight, Contents] = weakref.WeakKeyDictionary()
+_initial_contents: weakref.WeakKeyDictionary[Weight, Contents] = weakref.WeakKeyDictionary()
 
 
 def _contents_of(weight: Weight) -> Contents:
-    if weight not in _first_contents:
-        _first_contents[weight] = Contents.of(weight.read())
-    return _first_contents[weight]
+    if weight not in _initial_contents:
+        _initial_contents[weight] = Contents.of(weight.read())
+    return _initial_contents[weight]
 
 
 def check_gradients(graphs: Sequence[Graph]) -> list[Finding]:
-    """`unequal_gradients` for a whole world, judged by the variables' first values."""
+    """Apply `unequal_gradients` to every variable of a whole world, going by the variables' initial values."""
     differentiated = {
         graph for graph in set(graphs) if any(node.provenance.gradient_groups is not None for node in graph.nodes)
     }
     copies: dict[str, dict[int, Replica]] = {}
     weights: dict[tuple[str, int], Weight] = {}
     for rank, graph in enumerate(graphs):
-        for node, replica in replicas_of(graph, rank).items() if graph in differentiated else ():
+        if graph not in differentiated:
+            continue
+        for node, replica in replicas_of(graph, rank).items():
             copies.setdefault(replica.name, {})[rank] = replica
             weights[replica.name, rank] = node.attrs["value"]
 
@@ -203,11 +218,12 @@ def check_gradients(graphs: Sequence[Graph]) -> list[Finding]:
 
 
 def check_feeds(graphs: Sequence[Graph], arrays: Sequence[Sequence[Array]]) -> list[Finding]:
-    """The inputs that are declared replicated, and that the ranks are fed different values for."""
-    fed: dict[tuple[str, int], dict[int, tuple[Node, Array]]] = {}
+    """Warn of each input that is declared replicated but is fed different values. `arrays` has each rank's feeds."""
+    fed: dict[tuple[str, int], dict[int, tuple[Node, Array]]] = {}  # by the input's name and set of ranks
     for rank, (graph, own_arrays) in enumerate(zip(graphs, arrays, strict=True)):
         for node, array in zip(graph.inputs, own_arrays, strict=True):
-            if (declared_set := _declared_set(graph, node, rank)) is not None:
+            declared_set = _declared_set(graph, node, rank)
+            if declared_set is not None:
                 fed.setdefault((node.name, declared_set), {})[rank] = node, array
     found = []
     for (name, _), by_rank in fed.items():

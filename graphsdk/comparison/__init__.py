@@ -1,5 +1,5 @@
-"""Running a single-device graph beside its multi-rank version, and finding where the two part."""
+"""Running a single-device graph beside its multi-rank version, and finding where their values begin to differ."""
 
-from graphsdk.comparison.search import Comparison, compare
+from graphsdk.comparison.outputs import Comparison, compare
 
 __all__ = ["Comparison", "compare"]
