@@ -152,12 +152,18 @@ def trace_of(graph: Graph) -> Trace:
     """Return a graph's events in order. An If gives those of both its branches, one branch after the other."""
     if Effect.COMMUNICATION not in graph.effect:
         return Trace((), graph.groups)
+    return Trace(tuple(_top_level_events(graph)), _groups_with_branches(graph))
+
+
+def _groups_with_branches(graph: Graph) -> dict[str, RankSets]:
+    """Return the groups that a graph and its branches declare. For a name in both, the graph's counts."""
     groups: dict[str, RankSets] = {}
-    for node in graph.walk():
-        for branch in node.subgraphs.values():
-            groups.update(branch.groups)
+    for node in graph.nodes:
+        if node.is_if:
+            for branch in node.subgraphs.values():
+                groups.update(_groups_with_branches(branch))
     groups.update(graph.groups)
-    return Trace(tuple(_top_level_events(graph)), groups)
+    return groups
 
 
 def branch_events(graph: Graph, path: str) -> Iterator[Event]:

@@ -61,6 +61,10 @@ class Partitions:
         self.everywhere = self._by_label(0 for _ in self._ranks)
         self.nowhere = self._by_label(self._ranks)
 
+    def uniting(self, ranks: Sequence[int]) -> list[Partition]:
+        """Return those of the partitions made so far in which these ranks all lie in one set."""
+        return [partition for partition in self._by_lowest.values() if partition.unites(ranks)]
+
     def within(self, groups: Iterable[str]) -> Partition:
         result = self.nowhere
         for group in groups:

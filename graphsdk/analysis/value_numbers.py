@@ -7,7 +7,7 @@ same and `Variance` says that the value is equal among them.
 
 import collections
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphsdk.analysis.partitions import Partition, Partitions
 from graphsdk.analysis.variance import Variance, branch_arguments, branch_by_shape
@@ -41,8 +41,7 @@ class WorldVariance:
         self.partitions = Partitions(declared_by_rank, has_one_graph=has_one_graph)
         table: dict[Hashable, int] = {}
         by_graph = {
-            graph: NumberedVariance(graph, self.partitions, table, compares_weights=not has_one_graph)
-            for graph in distinct
+            graph: NumberedVariance(graph, self.partitions, table, is_only_graph=has_one_graph) for graph in distinct
         }
         self.by_rank = [by_graph[graph] for graph in graphs]
 
@@ -59,16 +58,16 @@ class NumberedVariance(Variance[Partition]):
     """
 
     def __init__(
-        self, graph: Graph, partitions: Partitions, table: dict[Hashable, int], *, compares_weights: bool
+        self, graph: Graph, partitions: Partitions, table: dict[Hashable, int], *, is_only_graph: bool
     ) -> None:
-        """Analyse a graph. All graphs share the `table` of numbers. Comparing weights may mean reading them."""
+        """Analyse a graph. All graphs share the `table` of numbers."""
         super().__init__(partitions, constants_are_equal=True)
         self.number_of: dict[Value, int] = {}
         self.earlier_all_reduce: dict[Value, Node | None] = {}
         self.calls: list[CollectiveCall] = []
         self.users = dict(graph.users)
         self._table = table
-        self._compares_weights = compares_weights
+        self._is_only_graph = is_only_graph
         self._conditions: tuple[Condition, ...] = ()
         self._same_result_counts: collections.Counter[str] = collections.Counter()  # by group
         self.numbers: set[int] = set()
@@ -121,15 +120,13 @@ class NumberedVariance(Variance[Partition]):
         return (node.op, group, self._same_result_counts[group])
 
     def _computation_key(self, node: Node) -> Hashable:
+        if self._is_only_graph:
+            return node  # There is nothing to compare it with, and comparing weights may mean reading them.
         if node.is_input or node.is_variable:
             return (node.op, node.name)
         absent_inputs = tuple([value is None for value in node.inputs])
-        return (node.op, node.placement, absent_inputs, *map(self._attribute_key, node.attrs.values()))
-
-    def _attribute_key(self, attribute: Any) -> Any:
-        if self._compares_weights and isinstance(attribute, Weight):
-            return attribute.fingerprint
-        return attribute
+        attributes = [own.fingerprint if isinstance(own, Weight) else own for own in node.attrs.values()]
+        return (node.op, node.placement, absent_inputs, *attributes)
 
     def _record(self, value: Value, key: Hashable, sources: Sequence[Value]) -> None:
         """Number a value that the computation `key` makes from `sources`, and pass on their earlier all-reduce."""

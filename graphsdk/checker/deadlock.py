@@ -101,6 +101,7 @@ class _GroupBarrier:
         self.members = members
         self.expected = [rank for rank in members if rank in traces]
         self.arrived_count = 0
+        self.has_one_trace = len({id(traces[rank]) for rank in self.expected}) == 1
 
 
 class _DeadlockCheck:
@@ -149,6 +150,8 @@ class _DeadlockCheck:
                 return ()
             barrier.arrived_count = 0
             ranks = barrier.expected
+            if barrier.has_one_trace and not event.has_counts:
+                return ranks  # They have all reached the very same event.
         else:
             peer = barrier.members[event.peer]
             if peer not in self._traces:
@@ -158,8 +161,7 @@ class _DeadlockCheck:
             ranks = sorted((rank, peer))
 
         events = {member: self._waiting_at[member] for member in ranks}
-        have_same_graph = all(other is event for other in events.values())
-        findings = [] if have_same_graph else mismatches(events)
+        findings = mismatches(events)
         if event.has_counts and not findings:
             findings = count_mismatches(events, barrier.members)
         if findings:  # Nobody can tell what these ranks would do after a mismatch, so they stop here.

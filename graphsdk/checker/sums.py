@@ -1,7 +1,7 @@
 """Findings that rest on what is equal across ranks: conditions that can differ, and sums that count too much."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
@@ -17,9 +17,19 @@ def check_values(graphs: Sequence[Graph], traces: Mapping[int, Trace]) -> list[F
     """Return the findings about conditions and sums. The graphs' communication must be known to match."""
     world = WorldVariance(graphs, [traces[rank].groups for rank in range(len(graphs))])
     findings: list[Finding] = []
+    # On a large mesh, many sets of ranks make the same calls with the same equalities. One check clears them all.
+    clean_cases: set[Hashable] = set()
     for communicator, calls_by_rank in _calls_by_communicator(world, traces).items():
-        if len(communicator.ranks) > 1:
-            findings += _CommunicatorCheck(world, communicator.ranks).run(calls_by_rank)
+        ranks = communicator.ranks
+        if len(ranks) == 1:
+            continue
+        equalities = frozenset(world.partitions.uniting(ranks))
+        case = (tuple(map(id, calls_by_rank.values())), equalities)
+        if case not in clean_cases:
+            own_findings = list(_CommunicatorCheck(world, ranks, equalities).run(calls_by_rank))
+            findings += own_findings
+            if not own_findings:
+                clean_cases.add(case)
     return findings
 
 
@@ -57,13 +67,14 @@ class _Term(NamedTuple):
 class _CommunicatorCheck:
     """Checks the calls of one set of ranks. Ranks that run the same graph are looked at once, by its analysis."""
 
-    def __init__(self, world: WorldVariance, ranks: Sequence[int]) -> None:
+    def __init__(self, world: WorldVariance, ranks: Sequence[int], equalities: Collection[Partition]) -> None:
+        """`equalities` are the partitions in which these ranks all lie in one set."""
         self._partitions = world.partitions
         self._ranks = ranks
         self._variance_of = {rank: world.by_rank[rank] for rank in ranks}
         self._rank_with = {variance: rank for rank, variance in self._variance_of.items()}  # one rank for each graph
         self._common_numbers = set.intersection(*(variance.numbers for variance in self._rank_with))
-        self._unites_ranks: dict[Partition, bool] = {}
+        self._equalities = equalities
         self._searched: dict[NumberedVariance, set[Value]] = {variance: set() for variance in self._rank_with}
         self._reported_ifs: set[Node] = set()
 
@@ -76,14 +87,9 @@ class _CommunicatorCheck:
             if found is not None:
                 yield found
 
-    def _unites(self, partition: Partition) -> bool:
-        if partition not in self._unites_ranks:
-            self._unites_ranks[partition] = partition.unites(self._ranks)
-        return self._unites_ranks[partition]
-
     def _is_equal(self, variance: NumberedVariance, value: Value) -> bool:
         """Return whether every one of the ranks computes this value of one graph, with the same result."""
-        return self._unites(variance.equal_among[value]) and variance.number_of[value] in self._common_numbers
+        return variance.equal_among[value] in self._equalities and variance.number_of[value] in self._common_numbers
 
     def _finding(self, code: str, message: str, places: Mapping[NumberedVariance, str]) -> Finding:
         return finding(code, message, {rank: places[variance] for rank, variance in self._variance_of.items()})
@@ -92,7 +98,7 @@ class _CommunicatorCheck:
         first = next(iter(calls.values()))
         for depth, (if_node, number, _) in enumerate(first.conditions):
             conditions = [call.conditions[depth] for call in calls.values()]
-            is_equal = all(own.number == number and self._unites(own.equal_among) for own in conditions)
+            is_equal = all(own.number == number and own.equal_among in self._equalities for own in conditions)
             if not is_equal and if_node not in self._reported_ifs:
                 self._reported_ifs.add(if_node)
                 message = f"{first.node.name} runs under {if_node.name}, whose condition can differ between the ranks"
@@ -124,7 +130,7 @@ class _CommunicatorCheck:
             return None
         if len({variance.number_of[value] for variance, value in inputs.items()}) > 1:
             return None
-        if not self._unites(self._partitions.within([earlier.attrs["group"]])):
+        if self._partitions.within([earlier.attrs["group"]]) not in self._equalities:
             return None  # The earlier all-reduce was over other ranks, so it is not what made the input equal.
         size = len(self._ranks)
         message = f"{first_node.name} sums what {earlier.name} already reduced, so it is {size} times too large"
