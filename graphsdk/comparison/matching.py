@@ -74,7 +74,7 @@ class Combination(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.arrays[0].shape
+        return tuple(self.arrays[0].shape)
 
     def matches(self, expected: Expected, tolerance: float) -> bool:
         return self.shape == expected.exact.shape and all(expected.accepts(array, tolerance) for array in self.arrays)

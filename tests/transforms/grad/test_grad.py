@@ -14,6 +14,7 @@ from support import WORLD, compute, feed_of, graph_of, run, write_script
 
 import graphsdk as gs
 from graphsdk import DataType, ops
+from graphsdk.builder import draft_of
 
 
 def total(x):
@@ -99,7 +100,7 @@ def communicating_branch(x):
         (lambda x: ops.DynamicQuant(x).scale, r"DynamicQuant_0 \(.*test_grad.py:\d+\): DynamicQuant has no gradient"),
         (lambda x: ops.DynamicQuant(x).y @ np.ones((2, 2), np.float32), "DynamicQuant has no gradient.*StopGradient"),
         (quantized_attention, "PromptFlashAttention has no gradient here: it works in int8"),
-        (lambda x: ops.HcomAllReduce(x, "max", WORLD), "HcomAllReduce has no gradient here: the reduction 'max'"),
+        (lambda x: ops.HcomAllReduce(x, "max", WORLD), "HcomAllReduce has no gradient here: its reduction is 'max'"),
         (lambda x: ops.ArgMax(x, 0), "ArgMax_0.* gives int64, which has no gradient"),
         (communicating_branch, "If has no gradient here: its branches communicate"),
         (lambda x: 3.0, "y must be a tensor"),
@@ -109,10 +110,10 @@ def communicating_branch(x):
 def test_refusals_name_the_operator_and_leave_the_builder_as_it_was(function, message):
     b = gs.GraphBuilder()
     y = function(x := b.create_input(0, shape=[1, 2, 2]))
-    before = list(b._nodes)
+    before = list(draft_of(b).nodes)
     with pytest.raises(gs.GraphError, match=message):
         gs.grad(y, [x])
-    assert b._nodes == before
+    assert draft_of(b).nodes == before
 
 
 def test_a_quantized_value_that_is_stopped_or_beside_the_way_is_no_obstacle():
