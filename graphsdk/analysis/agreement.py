@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphsdk.analysis.communication import Communicator, Event, Trace
+from graphsdk.analysis.communication import CommunicationTrace, Communicator, Event
 
 Message = tuple[str, ...]  # the names of the all-reduces that are packed into one message
 Batch = tuple[Message, ...]  # messages that are sent at the same point
@@ -18,7 +18,7 @@ class Agreement(NamedTuple):
     batches: tuple[Batch, ...] = ()
 
 
-def agree(rank: int, traces: Mapping[int, Trace], world_size: int) -> Agreement:
+def agree(rank: int, traces: Mapping[int, CommunicationTrace], world_size: int) -> Agreement:
     """Return the choices for a rank. `traces` must match, and hold those of all the ranks that it talks to."""
     guarded = set()
     batches: list[dict[str, list[str]]] = []  # for each batch, the nodes' names by batch key
@@ -40,10 +40,12 @@ def agree(rank: int, traces: Mapping[int, Trace], world_size: int) -> Agreement:
     return Agreement(frozenset(guarded), tuple(tuple(map(tuple, batch.values())) for batch in worthwhile))
 
 
-def _events_by_communicator(traces: Mapping[int, Trace], world_size: int) -> dict[Communicator, dict[int, list[Event]]]:
+def _events_by_communicator(
+    traces: Mapping[int, CommunicationTrace], world_size: int
+) -> dict[Communicator, dict[int, list[Event]]]:
     events: dict[Communicator, dict[int, list[Event]]] = {}
     for rank, trace in traces.items():
         for event in trace.events:
-            communicator = trace.stream(event, rank, world_size)
+            communicator = trace.communicator(event, rank, world_size)
             events.setdefault(communicator, {}).setdefault(rank, []).append(event)
     return events

@@ -56,7 +56,7 @@ class Communicator(NamedTuple):
     is_collective: bool
 
 
-class Trace(NamedTuple):
+class CommunicationTrace(NamedTuple):
     """The events of one graph in order, and the groups that the graph and its branches declare."""
 
     events: tuple[Event, ...]
@@ -68,7 +68,7 @@ class Trace(NamedTuple):
             return range(world_size)
         return next((ranks for ranks in self.groups.get(group, ()) if rank in ranks), None)
 
-    def stream(self, event: Event, rank: int, world_size: int) -> Communicator:
+    def communicator(self, event: Event, rank: int, world_size: int) -> Communicator:
         """Return the communicator of one of this rank's events. The event must have passed the check of groups."""
         members = self.members(event.group, rank, world_size) or ()
         if event.peer is None:
@@ -81,7 +81,7 @@ class Trace(NamedTuple):
         return json.dumps([self.events, dict(self.groups)])
 
     @classmethod
-    def from_json(cls, text: str) -> "Trace":
+    def from_json(cls, text: str) -> "CommunicationTrace":
         events, groups = json.loads(text)
         return cls(tuple(map(event_from_json, events)), {name: _as_tuples(sets) for name, sets in groups.items()})
 
@@ -148,11 +148,11 @@ def reduction_of(collective: Node) -> str | None:
     return reduction
 
 
-def trace_of(graph: Graph) -> Trace:
+def trace_of(graph: Graph) -> CommunicationTrace:
     """Return a graph's events in order. An If gives those of both its branches, one branch after the other."""
     if Effect.COMMUNICATION not in graph.effect:
-        return Trace((), graph.groups)
-    return Trace(tuple(_top_level_events(graph)), _groups_with_branches(graph))
+        return CommunicationTrace((), graph.groups)
+    return CommunicationTrace(tuple(_top_level_events(graph)), _groups_with_branches(graph))
 
 
 def _groups_with_branches(graph: Graph) -> dict[str, RankSets]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphsdk.analysis.communication import trace_of
-from graphsdk.checker.deadlock import play
+from graphsdk.checker.deadlock import check_communication
 from graphsdk.checker.findings import Finding, Findings, finding
 from graphsdk.checker.replicas import check_gradients
 from graphsdk.checker.sums import check_values
@@ -66,7 +66,7 @@ def check_ranks(graphs: Sequence[Graph]) -> list[Finding]:
     if not any(trace.events for trace in trace_by_graph.values()):
         return []
     traces = {rank: trace_by_graph[graph] for rank, graph in enumerate(graphs)}
-    findings = play(traces, len(graphs))
+    findings = check_communication(traces, len(graphs))
     if not findings:
         findings = check_values(_with_composites_decomposed(graphs), traces) + check_gradients(graphs)
     return sorted(findings, key=lambda item: item.severity != "error")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from graphsdk.analysis.communication import Event, Trace
+from graphsdk.analysis.communication import CommunicationTrace, Event
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.checker.groups import check_groups, check_ties
 from graphsdk.errors import name_ranks
@@ -17,7 +17,7 @@ _UNMATCHED = {
 }
 
 
-def play(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
+def check_communication(traces: Mapping[int, CommunicationTrace], world_size: int) -> list[Finding]:
     """Return the errors in the communication among these ranks. Ranks with no trace are taken to do their part."""
     findings = check_groups(traces, world_size) or check_ties(traces, world_size)
     return findings or _DeadlockCheck(traces, world_size).run()
@@ -97,7 +97,7 @@ def _shapes_conflict(shapes: Sequence[dims.Shape | None]) -> bool:
 class _GroupBarrier:
     """Counts the ranks of one group that have arrived at its next collective."""
 
-    def __init__(self, members: Sequence[int], traces: Mapping[int, Trace]) -> None:
+    def __init__(self, members: Sequence[int], traces: Mapping[int, CommunicationTrace]) -> None:
         self.members = members
         self.expected = [rank for rank in members if rank in traces]
         self.arrived_count = 0
@@ -107,7 +107,7 @@ class _GroupBarrier:
 class _DeadlockCheck:
     """Advances each rank through its events until none can go on, and explains why any rank is left waiting."""
 
-    def __init__(self, traces: Mapping[int, Trace], world_size: int) -> None:
+    def __init__(self, traces: Mapping[int, CommunicationTrace], world_size: int) -> None:
         self._traces = traces
         self._world_size = world_size
         self._position = dict.fromkeys(traces, 0)  # the index of each rank's current event

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk.analysis.communication import Event, Trace
+from graphsdk.analysis.communication import CommunicationTrace, Event
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.errors import name_ranks, suggestion
 from graphsdk.ir import dims
@@ -16,7 +16,7 @@ class _GroupUse(NamedTuple):
     """The events in one group, of ranks that have the same trace and the same set of members."""
 
     group: str
-    trace: Trace
+    trace: CommunicationTrace
     events: list[Event]
     members: Sequence[int] | None  # None if the ranks are not in the group
     ranks: list[int]
@@ -29,7 +29,7 @@ class _Fault(NamedTuple):
     ranks: list[int]
 
 
-def check_groups(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
+def check_groups(traces: Mapping[int, CommunicationTrace], world_size: int) -> list[Finding]:
     """Return the errors in how these ranks declare and use groups. Ranks with the same fault share one finding."""
     places_of: dict[tuple[str, str], dict[int, str]] = {}  # by code and message
     compared: set[tuple[str, Sequence[int]]] = set()
@@ -47,7 +47,7 @@ def check_groups(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
     return [finding(code, message, places) for (code, message), places in places_of.items()]
 
 
-def _group_uses(traces: Mapping[int, Trace], world_size: int) -> Iterator[_GroupUse]:
+def _group_uses(traces: Mapping[int, CommunicationTrace], world_size: int) -> Iterator[_GroupUse]:
     ranks_by_trace: dict[int, list[int]] = {}
     for rank, trace in traces.items():
         ranks_by_trace.setdefault(id(trace), []).append(rank)
@@ -65,7 +65,7 @@ def _group_uses(traces: Mapping[int, Trace], world_size: int) -> Iterator[_Group
 
 
 def _other_declarations(
-    traces: Mapping[int, Trace], group: str, members: Sequence[int], world_size: int
+    traces: Mapping[int, CommunicationTrace], group: str, members: Sequence[int], world_size: int
 ) -> Iterator[tuple[int, object]]:
     """Yield each member that declares the group with other members, and its declaration as a user writes it."""
     for rank in members:
@@ -114,7 +114,7 @@ def size_faults(event: Event, size: int) -> Iterator[tuple[str, str]]:
             yield "wrong-rank-size", f"cuts {element_count} elements into equal blocks"
 
 
-def check_ties(traces: Mapping[int, Trace], world_size: int) -> list[Finding]:
+def check_ties(traces: Mapping[int, CommunicationTrace], world_size: int) -> list[Finding]:
     """Find the groups whose members do not sum the gradients of the same tied variables.
 
     The deadlock check can miss this, because the gradients of different variables may have the same shape.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.analysis.communication import Communicator, Event, Trace, reduction_of
+from graphsdk.analysis.communication import CommunicationTrace, Communicator, Event, reduction_of
 from graphsdk.analysis.partitions import Partition
 from graphsdk.analysis.value_numbers import CollectiveCall, NumberedVariance, WorldVariance
 from graphsdk.checker.findings import Finding, finding
@@ -13,7 +13,7 @@ from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
 
 
-def check_values(graphs: Sequence[Graph], traces: Mapping[int, Trace]) -> list[Finding]:
+def check_values(graphs: Sequence[Graph], traces: Mapping[int, CommunicationTrace]) -> list[Finding]:
     """Return the findings about conditions and sums. The graphs' communication must be known to match."""
     world = WorldVariance(graphs, [traces[rank].groups for rank in range(len(graphs))])
     findings: list[Finding] = []
@@ -34,7 +34,7 @@ def check_values(graphs: Sequence[Graph], traces: Mapping[int, Trace]) -> list[F
 
 
 def _calls_by_communicator(
-    world: WorldVariance, traces: Mapping[int, Trace]
+    world: WorldVariance, traces: Mapping[int, CommunicationTrace]
 ) -> dict[Communicator, dict[int, list[CollectiveCall]]]:
     # Ranks that run the same graph share its lists, so the time does not grow with ranks times events.
     lists_by_graph: dict[NumberedVariance, list[tuple[Event, list[CollectiveCall]]]] = {}
@@ -44,11 +44,13 @@ def _calls_by_communicator(
         if variance not in lists_by_graph:
             lists_by_graph[variance] = _split_by_communicator(trace, variance)
         for first_event, own_calls in lists_by_graph[variance]:
-            calls.setdefault(trace.stream(first_event, rank, len(traces)), {})[rank] = own_calls
+            calls.setdefault(trace.communicator(first_event, rank, len(traces)), {})[rank] = own_calls
     return calls
 
 
-def _split_by_communicator(trace: Trace, variance: NumberedVariance) -> list[tuple[Event, list[CollectiveCall]]]:
+def _split_by_communicator(
+    trace: CommunicationTrace, variance: NumberedVariance
+) -> list[tuple[Event, list[CollectiveCall]]]:
     """Return a graph's calls in one list for each communicator, each with the event of its first call."""
     lists: dict[Hashable, tuple[Event, list[CollectiveCall]]] = {}
     for event, call in zip(trace.events, variance.calls, strict=True):

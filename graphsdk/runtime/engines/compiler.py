@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from graphsdk.analysis.communication import Trace, trace_of
+from graphsdk.analysis.communication import CommunicationTrace, trace_of
 from graphsdk.errors import RuleError
 from graphsdk.formats.pbtxt import dump_stage
 from graphsdk.formats.pbtxt.dumps import FIRST_STAGE, LAST_STAGE, is_dumped
@@ -51,7 +51,7 @@ class Compiled(NamedTuple):
     """
 
     graph: Graph
-    trace: Trace
+    trace: CommunicationTrace
     engine: "Engine | None"
     reusable_inputs: Mapping[Node, int]
 

@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 
 from graphsdk.analysis.agreement import Agreement, agree
-from graphsdk.analysis.communication import Event, Trace, event_from_json
-from graphsdk.checker.deadlock import count_mismatches, mismatches, play
+from graphsdk.analysis.communication import CommunicationTrace, Event, event_from_json
+from graphsdk.checker.deadlock import check_communication, count_mismatches, mismatches
 from graphsdk.checker.findings import finding, raise_errors
 from graphsdk.checker.groups import check_groups, size_faults
 from graphsdk.runtime.transport.base import NOTE_BYTES, Lane, Transport
@@ -20,14 +20,14 @@ _NO_COMMUNICATION = Agreement()
 class PlanDigest:
     """The communication that one rank plans for one graph and one set of feed shapes, with a hash of it."""
 
-    def __init__(self, trace: Trace, rank: int, world_size: int, variable_names: Sequence[str]) -> None:
+    def __init__(self, trace: CommunicationTrace, rank: int, world_size: int, variable_names: Sequence[str]) -> None:
         """The names of the replicated variables are hashed too, so that new variables lead to a new comparison."""
         raise_errors(check_groups({rank: trace}, world_size))
         self.trace = trace
         self.trace_json = trace.to_json().encode()
         self.hash = hashlib.sha256(self.trace_json + json.dumps(variable_names).encode()).digest().ljust(NOTE_BYTES)
-        streams = {trace.stream(event, rank, world_size) for event in trace.events}
-        self.peers = sorted({peer for stream in streams for peer in stream.ranks} - {rank})
+        communicators = {trace.communicator(event, rank, world_size) for event in trace.events}
+        self.peers = sorted({peer for communicator in communicators for peer in communicator.ranks} - {rank})
         self.hash_for_each_peer = dict.fromkeys(self.peers, self.hash)
 
 
@@ -38,7 +38,7 @@ class Handshake:
         self._transport = transport
         # For each peer, its traces by the pair of hashes. Both ranks of a pair see the same hashes in the same
         # order, so their caches hold the same pairs, and both know when traces must be exchanged.
-        self._peer_traces: dict[int, LRUCache[Trace]] = collections.defaultdict(lambda: LRUCache(256))
+        self._peer_traces: dict[int, LRUCache[CommunicationTrace]] = collections.defaultdict(lambda: LRUCache(256))
         self._agreements: LRUCache[Agreement] = LRUCache(256)
         self._last_hashes: tuple[bytes, Mapping[int, bytes]] = (b"", {})  # this rank's and its peers'
         self._last_agreement = _NO_COMMUNICATION
@@ -68,8 +68,8 @@ class Handshake:
         asked = [peer for peer in new_peers if peer_hashes[peer] != digest.hash]
         received = transport.swap_notes(dict.fromkeys(asked, digest.trace_json), Lane.PLAN) if asked else {}
 
-        def new_trace(peer: int) -> Trace:
-            return Trace.from_json(received[peer].decode()) if peer in received else digest.trace
+        def new_trace(peer: int) -> CommunicationTrace:
+            return CommunicationTrace.from_json(received[peer].decode()) if peer in received else digest.trace
 
         traces = {transport.rank: digest.trace}
         for peer in digest.peers:
@@ -81,8 +81,8 @@ class Handshake:
             on_new_peers(new_peers)
         return agreement
 
-    def _agree(self, traces: dict[int, Trace]) -> Agreement:
-        raise_errors(play(traces, self._transport.world_size))
+    def _agree(self, traces: dict[int, CommunicationTrace]) -> Agreement:
+        raise_errors(check_communication(traces, self._transport.world_size))
         return agree(self._transport.rank, traces, self._transport.world_size)
 
 
