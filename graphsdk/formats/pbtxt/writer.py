@@ -44,7 +44,7 @@ class WeightFile:
         self.name = f"weights_{hashlib.sha256(b''.join(stored)).hexdigest()[:16]}.bin"
         self._temporary, self._target = file.name, stage.directory / self.name
 
-    def describe(self, proto: onnx.TensorProto, weight: Weight, with_data: bool = True) -> None:
+    def write_tensor(self, proto: onnx.TensorProto, weight: Weight, with_data: bool = True) -> None:
         proto.dims.extend(dtypes.packed_shape(weight.dtype, weight.shape))
         proto.data_type = dtypes.onnx_number(dtypes.from_numpy(weight.dtype.numpy))
         if weight.dtype in dtypes.BLOCKS:
@@ -104,10 +104,10 @@ class _Writer:
         for node in graph.nodes:
             self.node(proto.node.add(), node, node in controlling, prefix)
             for value in node.outputs:
-                describe_value(proto.value_info.add(), prefix + value.name, value.type)
+                write_value_info(proto.value_info.add(), prefix + value.name, value.type)
         for name, value in zip(graph.output_names, graph.outputs, strict=True):
             output = proto.output.add()
-            describe_value(output, prefix + value.name, value.type)
+            write_value_info(output, prefix + value.name, value.type)
             output.metadata_props.add(key=schema.OUTPUT_NAME_KEY, value=name)
             if value.type.shape is None:  # onnx.checker wants a shape on every output.
                 output.type.tensor_type.shape.SetInParent()
@@ -142,7 +142,7 @@ class _Writer:
     def attribute(self, proto: AttributeProto, value: Any) -> None:
         if isinstance(value, Weight):
             proto.type = AttributeProto.TENSOR
-            self.weights.describe(proto.t, value, with_data=self.detail is Detail.FULL)
+            self.weights.write_tensor(proto.t, value, with_data=self.detail is Detail.FULL)
             return
         is_list = isinstance(value, tuple)
         items = value if is_list else (value,)
@@ -164,7 +164,7 @@ class _Writer:
             setattr(proto, field, encoded[0])
 
 
-def describe_value(proto: onnx.ValueInfoProto, name: str, type: TensorType) -> None:
+def write_value_info(proto: onnx.ValueInfoProto, name: str, type: TensorType) -> None:
     proto.name = name
     tensor = proto.type.tensor_type
     tensor.elem_type = dtypes.onnx_number(type.dtype)

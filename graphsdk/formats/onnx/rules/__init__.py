@@ -1,0 +1,26 @@
+"""The rules that translate operators to standard ONNX. Importing this package fills `emitter.RULES`.
+
+Each module has the name of the family in `graphsdk.ops` that it translates, and `integers` holds helpers. An operator
+that has a decomposition needs no rule.
+"""
+
+from graphsdk.formats.onnx.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    control,
+    copies,
+    creation,
+    functions,
+    indexing,
+    joining,
+    linalg,
+    logic,
+    moe,
+    nn,
+    reduce,
+    search,
+    shape,
+    slicing,
+    state,
+)
