@@ -1,5 +1,5 @@
-"""From floats to integers. docs/fixed-point.md has the arithmetic."""
+"""Converting a graph from floats to integers. docs/fixed-point.md describes the arithmetic."""
 
-from graphsdk.transforms.fixed_point.rules import fixed_point
+from graphsdk.transforms.fixed_point.driver import fixed_point
 
 __all__ = ["fixed_point"]

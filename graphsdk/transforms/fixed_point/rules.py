@@ -1,260 +1,270 @@
-"""`fixed_point`, and what each operator becomes."""
+"""What each operator becomes in fixed point. One that has no rule converts if its decomposition does."""
 
 import functools
 import importlib.resources
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
 
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.builder import node_of, remove_dead_nodes, value_of
+from graphsdk.builder import value_of
 from graphsdk.builder.constants import as_weight
-from graphsdk.errors import ConfigError, GraphError, RuleError, require
-from graphsdk.ir import REGISTRY, ArrayWeight, Node, OpTable, PortKind, dtypes
-from graphsdk.ir.graph import Graph, GraphsT, map_graphs
+from graphsdk.errors import require
+from graphsdk.ir import REGISTRY, ArrayWeight, Node, OpTable, PortKind, Value, dtypes
+from graphsdk.ir.dtypes import Array
 from graphsdk.ops import fixed, linalg
 from graphsdk.ops.arithmetic import is_square
-from graphsdk.ops.control import branches
 from graphsdk.ops.functions import is_natural
-from graphsdk.ops.linalg import MATMULS
+from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS, STATE_PORTS
 from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.ops.state import Const, Data, Variable
-from graphsdk.transforms.decompose import decompose
-from graphsdk.transforms.fixed_point import numbers
-from graphsdk.transforms.fixed_point.writer import Format, Tensor, Wide, Writer, is_float
+from graphsdk.transforms.fixed_point import accumulators, numbers
+from graphsdk.transforms.fixed_point.converter import Accumulator, Converter, Tensor, is_float
 
-Results = Tensor | Sequence[Tensor] | None  # None: the rule has copied the node.
-Rule = Callable[[Writer, Node], Results]
-RULES: OpTable[Rule] = OpTable("fixed-point rule")
-rule = RULES.register
-_WHERE_LISTED = "docs/operator-support.md shows which operators have one"
+# A rule returns the tensors that stand for the node's outputs, or None if it has copied the node by itself.
+# The driver adds the rule for If, which converts the branches.
+Results = Tensor | Sequence[Tensor] | None
+RULES: OpTable[Callable[[Converter, Node], Results]] = OpTable("fixed-point rule")
 
-
-def fixed_point(
-    graph: GraphsT, frac_bits: int = 24, *, rounding: fixed.Rounding = "stochastic", exact_functions: bool = False
-) -> GraphsT:
-    """The graph, Program or list of graphs in int32 fixed point. It takes floats, and gives its floats as doubles.
-
-    Products round pseudo-stochastically, or to the "nearest" even. With `exact_functions`, Sigmoid, Tanh and Rsqrt
-    give what a full table would, in place of polynomials.
-    """
-    if not isinstance(frac_bits, int | np.integer) or frac_bits not in fixed.FRAC_BITS:
-        raise ConfigError(f"frac_bits must be even, from 2 to 30; got {frac_bits!r:.40}")
-    if rounding not in get_args(fixed.Rounding):
-        raise ConfigError(f"rounding must be 'stochastic' or 'nearest'; got {rounding!r:.40}")
-    format = Format(int(frac_bits), rounding, bool(exact_functions))
-    return map_graphs(lambda own: _converted(own, format), graph)
+_LIMB_BASE = 2.0**32
+_LARGEST_ACCUMULATED_CONSTANT = 2.0**93
 
 
-def _converted(graph: Graph, format: Format, is_branch: bool = False) -> Graph:
-    """A branch takes and gives fixed values."""
-    graph = _decomposed(remove_dead_nodes(graph))
-    w = Writer(graph, format)
-    for node in graph.nodes:
-        with w.replay.at(node):
-            try:
-                _convert(w, node, is_branch)
-            except RuleError as error:
-                raise GraphError(f"fixed_point: {node.explain(error)}") from None
-    for value in dict.fromkeys(graph.outputs):
-        if is_float(value) and not is_branch:
-            with w.replay.at(value.node):
-                w.replay.values[value] = value_of(fixed.FromFixed(w.plain(value), **w.bits))
-    return remove_dead_nodes(w.replay.finish())
+@RULES.register(*(op for op in REGISTRY.values() if op.traits.same_in_fixed_point))
+def _same_operator(converter: Converter, node: Node) -> None:
+    """Copy a node that only picks, compares, negates or moves its operands."""
+    inputs: list[Value | None] = []
+    for port, value in zip(node.op.port_of_each(len(node.inputs)), node.inputs, strict=True):
+        if value is None:
+            inputs.append(None)
+        elif port.kind is PortKind.OPERAND:
+            inputs.append(value_of(converter.to_fixed(value)))
+        else:
+            inputs.append(value_of(converter.tensor(value)))
+    converter.replay.copy(node, inputs=inputs)
 
 
-def _lacks_rule(node: Node) -> bool:
-    return node.op not in RULES and any(map(is_float, (*node.operands, *node.outputs)))
+@RULES.register(ops.MaskedFill)
+def _masked_fill(converter: Converter, node: Node) -> None:
+    require(is_float(node.input("x")), "it has no fixed-point form if value is a float and x is not")
+    _same_operator(converter, node)
 
 
-def _decomposed(graph: Graph) -> Graph:
-    """Replace each operator that has no rule by its decomposition, or say which step of that has no rule either."""
-    decomposed = decompose(graph, _lacks_rule)
-    if decomposed is graph:
-        return graph
-    for node in graph.nodes:
-        if node.op.rules.decomposition and _lacks_rule(node):
-            steps = (step for step in decomposed.nodes if node.name in (step.name, step.name.rpartition("/")[0]))
-            if step := next(filter(_lacks_rule, steps), None):
-                problem = f"{node.op.name} has no fixed-point form, because it is computed with {step.op.name}"
-                raise GraphError(f"fixed_point: {node.explain(f'{problem}; {_WHERE_LISTED}')}")
-    return decomposed
+@RULES.register(Data)
+def _data(converter: Converter, node: Node) -> Tensor:
+    """Take the input in doubles. They hold every fixed value exactly, so a result can be fed again."""
+    fed = converter.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.FP64})
+    return fixed.ToFixed(converter.replay.tensor(fed.outputs[0]), frac_bits=converter.frac_bits)
 
 
-def _convert(w: Writer, node: Node, is_branch: bool) -> None:
-    require(node.op.name not in ("ToFixed", "FromFixed"), "the graph is in fixed point already")
-    if not node.subgraphs and not any(map(is_float, (*node.operands, *node.outputs))):
-        w.replay.copy(node)
-    elif node.is_input and is_branch:
-        w.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.INT32})
-    elif node.op not in RULES:
-        raise RuleError(f"{node.op.name} has no fixed-point form; {_WHERE_LISTED}")
-    else:
-        start = len(w.draft.nodes)
-        if (results := RULES[node.op](w, node)) is None:
-            return
-        results = [results] if isinstance(results, Tensor) else results
-        w.replay.replace(node, [value_of(tensor) for tensor in results])
-        for added in w.draft.nodes[start:]:  # Reports and fetches then go by the user's names.
-            if added is node_of(results[0]) and not node.is_input:
-                w.draft.rename(added, node.name)
-            elif added.traits.saturates or added.effect:
-                w.draft.rename(added, w.draft.fresh_name(f"{node.name}/{added.op.name}"))
-
-
-@rule(*(op for op in REGISTRY.values() if op.traits.same_in_fixed_point))
-def _unchanged(w: Writer, node: Node) -> None:
-    ports = zip(node.op.port_of_each(len(node.inputs)), node.inputs, strict=True)
-    w.replay.copy(
-        node, inputs=[x and value_of((w.fixed if port.kind is PortKind.OPERAND else w.plain)(x)) for port, x in ports]
-    )
-
-
-@rule(ops.MaskedFill)
-def _masked_fill(w: Writer, node: Node) -> None:
-    require(is_float(node.input("x")), "x must be a float if value is")
-    _unchanged(w, node)
-
-
-@rule(Data)
-def _data(w: Writer, node: Node) -> Tensor:
-    """In doubles, which hold every fixed value, so that a result can be fed again."""
-    fed = w.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.FP64})
-    return fixed.ToFixed(w.replay.tensor(fed.outputs[0]), **w.bits)
-
-
-@rule(Const)
-def _const(w: Writer, node: Node) -> Tensor | None:
-    raw = numbers.scaled(as_weight(node.attrs["value"], dtypes.FP64).read(), w.format.frac_bits)
-    if np.abs(raw).max(initial=0) <= fixed.LARGEST:
-        w.replay.copy(node, attrs={"value": ArrayWeight(raw.astype(np.int32))})
+@RULES.register(Const)
+def _const(converter: Converter, node: Node) -> Tensor | None:
+    integers = numbers.scale_and_round(as_weight(node.attrs["value"], dtypes.FP64).read(), converter.frac_bits)
+    if np.abs(integers).max(initial=0) <= fixed.LARGEST:
+        converter.replay.copy(node, attrs={"value": ArrayWeight(integers.astype(np.int32))})
         return None
-    # It stays wide, so that each run reports it.
-    limbs = np.divmod(np.clip(np.ldexp(raw, w.format.frac_bits), -(2.0**93), 2.0**93), 2.0**32)
-    return w.narrow(Wide(w.draft.constant(np.stack(limbs, -1).astype(np.int64))))
+    # A constant that does not fit is stored as an accumulator. It then saturates in each run, which reports that.
+    limit = _LARGEST_ACCUMULATED_CONSTANT
+    exact = np.clip(np.ldexp(integers, converter.frac_bits), -limit, limit)
+    limbs = np.stack(np.divmod(exact, _LIMB_BASE), axis=-1).astype(np.int64)
+    return converter.narrow(Accumulator(converter.draft.constant(limbs)))
 
 
-@rule(Variable)
-def _variable(w: Writer, node: Node) -> None:
-    value = ArrayWeight(numbers.to_state(node.attrs["value"].read(), w.format.frac_bits))
-    name = numbers.state_name(node.attrs["shared_name"], w.format.frac_bits)
-    w.replay.copy(node, attrs={**node.attrs, "value": value, "shared_name": name})
+@RULES.register(Variable)
+def _variable(converter: Converter, node: Node) -> None:
+    value = ArrayWeight(numbers.to_state(node.attrs["value"].read(), converter.frac_bits))
+    name = numbers.state_name(node.attrs["shared_name"], converter.frac_bits)
+    converter.replay.copy(node, attrs={**node.attrs, "value": value, "shared_name": name})
 
 
-@rule(ops.HcomReceive)
-def _receive(w: Writer, node: Node) -> None:
-    w.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.INT32})
-
-
-@rule(ops.If)
-def _if(w: Writer, node: Node) -> None:
-    w.replay.copy(node, attrs={name: _converted(branch, w.format, True) for name, branch in branches(node).items()})
-
-
-@rule(ops.Cast)
-def _cast(w: Writer, node: Node) -> Tensor:
-    x = w.fixed(node.operands[0])
+@RULES.register(ops.Cast)
+def _cast(converter: Converter, node: Node) -> Tensor:
+    x = converter.to_fixed(node.input("x"))
     if is_float(node.outputs[0]):
         return x
-    return as_dtype(x if node.type.dtype is dtypes.BOOL else x / (1 << w.format.frac_bits), node.type.dtype)
+    if node.type.dtype is not dtypes.BOOL:
+        x = x / (1 << converter.frac_bits)  # An integer division drops the fraction, as the Cast does.
+    return as_dtype(x, node.type.dtype)
 
 
-@rule(ops.Add, ops.Sub)
-def _add(w: Writer, node: Node) -> Tensor:
-    return (fixed.FixedAdd if node.op.name == "Add" else fixed.FixedSub)(*map(w.fixed, node.operands), **w.bits)
+@RULES.register(ops.Add)
+def _add(converter: Converter, node: Node) -> Tensor:
+    x1, x2 = converter.to_fixed(node.input("x1")), converter.to_fixed(node.input("x2"))
+    return fixed.FixedAdd(x1, x2, frac_bits=converter.frac_bits)
 
 
-@rule(ops.Mul, ops.Pow)
-def _mul(w: Writer, node: Node) -> Tensor:
-    require(node.op.name == "Mul" or is_square(node), "Pow has no fixed-point form, but for the power 2")
-    return fixed.FixedMul(*w.factors(node), **w.rounded)
+@RULES.register(ops.Sub)
+def _subtract(converter: Converter, node: Node) -> Tensor:
+    x1, x2 = converter.to_fixed(node.input("x1")), converter.to_fixed(node.input("x2"))
+    return fixed.FixedSub(x1, x2, frac_bits=converter.frac_bits)
 
 
-@rule(ops.Div, ops.RealDiv)
-def _div(w: Writer, node: Node) -> Tensor:
-    """As in a mean and its gradient."""
-    x, by = node.operands
-    whole = by.node.attrs["value"].read() if by.node.is_constant and is_float(by) else None
-    is_whole = whole is not None and bool(((whole == np.rint(whole)) & (np.abs(whole) <= fixed.LARGEST)).all())
-    require(
-        is_float(x) and (is_whole or not is_float(by)),
-        f"{node.op.name} has no fixed-point form, but by whole numbers; multiply by the reciprocal",
+@RULES.register(ops.Mul)
+def _multiply(converter: Converter, node: Node) -> Tensor:
+    x1, x2 = accumulators.factors(converter, node)
+    return fixed.FixedMul(x1, x2, frac_bits=converter.frac_bits, rounding=converter.rounding)
+
+
+@RULES.register(ops.Pow)
+def _power(converter: Converter, node: Node) -> Tensor:
+    require(is_square(node), "Pow has no fixed-point form, except for the power 2")
+    return _multiply(converter, node)
+
+
+@RULES.register(ops.Div, ops.RealDiv)
+def _divide(converter: Converter, node: Node) -> Tensor:
+    """Divide by whole numbers, which is all that a mean and its gradient need."""
+    problem = f"{node.op.name} has no fixed-point form, except by whole numbers; multiply by the reciprocal"
+    dividend, divisor = node.input("x1"), node.input("x2")
+    require(is_float(dividend), problem)
+    if is_float(divisor):
+        require(divisor.node.is_constant, problem)
+        elements = divisor.node.attrs["value"].read()
+        require(_are_whole_int32(elements), problem)
+        integer_divisor = converter.draft.constant(elements, dtypes.INT64)
+    else:
+        integer_divisor = as_dtype(converter.tensor(divisor), dtypes.INT64)
+    return converter.narrow(Accumulator(converter.widen(dividend), integer_divisor))
+
+
+def _are_whole_int32(elements: Array) -> bool:
+    return bool(np.all(elements == np.rint(elements)) and np.all(np.abs(elements) <= fixed.LARGEST))
+
+
+@RULES.register(*linalg.MATMULS)
+def _matmul(converter: Converter, node: Node) -> Tensor:
+    """Add the bias after the rounding, since that is where `shard` adds it when it splits the sum over ranks."""
+    x1_is_transposed, x2_is_transposed = linalg.transposes(node)
+    product = fixed.FixedMatMul(
+        *accumulators.factors(converter, node),
+        adj_x1=x1_is_transposed,
+        adj_x2=x2_is_transposed,
+        frac_bits=converter.frac_bits,
+        rounding=converter.rounding,
     )
-    divisor = w.draft.constant(whole, dtypes.INT64) if is_whole else as_dtype(w.plain(by), dtypes.INT64)
-    return w.narrow(Wide(w.widened(x), divisor))
+    bias = linalg.bias_of(node)
+    if bias is None:
+        return product
+    return fixed.FixedAdd(product, converter.to_fixed(bias), frac_bits=converter.frac_bits)
 
 
-@rule(*MATMULS)
-def _matmul(w: Writer, node: Node) -> Tensor:
-    """The bias comes after the rounding, as it does where `shard` adds it after an all-reduce."""
-    flip1, flip2 = linalg.transposes(node)
-    y = fixed.FixedMatMul(*w.factors(node), adj_x1=flip1, adj_x2=flip2, **w.rounded)
-    return fixed.FixedAdd(y, w.fixed(bias), **w.bits) if (bias := linalg.bias_of(node)) else y
+@RULES.register(*accumulators.SUMS)
+def _sum(converter: Converter, node: Node) -> Tensor:
+    return converter.narrow(accumulators.SUMS[node.op](converter, node))
 
 
-@rule(*(op for op in REGISTRY.values() if op.traits.sums_elements))
-def _sum(w: Writer, node: Node) -> Tensor:
-    return w.narrow(w.total(node))
-
-
-@rule(ops.ScatterElements)
-def _scatter_elements(w: Writer, node: Node) -> Results:
-    (data, indices, updates), axis = node.operands, node.attrs["axis"]
+@RULES.register(ops.ScatterElements)
+def _scatter_elements(converter: Converter, node: Node) -> Tensor | None:
     require(node.attrs["reduction"] != "mul", "its reduction 'mul' has no fixed-point form")
     if node.attrs["reduction"] == "none":
-        return _unchanged(w, node)
-    index = ops.ConcatV2([ops.Unsqueeze(w.plain(indices), axes=[-1])] * 2, -1)
-    total = ops.ScatterElements(w.widened(data), index, w.widened(updates), axis=axis - (axis < 0), reduction="add")
-    return w.narrow(Wide(total))
+        _same_operator(converter, node)
+        return None
+    indices = ops.Unsqueeze(converter.tensor(node.input("indices")), axes=[-1])
+    limbs = ops.ScatterElements(
+        indices=ops.ConcatV2([indices, indices], -1),  # Both limbs of an element go to the same place.
+        data=converter.widen(node.input("data")),
+        updates=converter.widen(node.input("updates")),
+        axis=accumulators.axis_with_limbs(node.attrs["axis"]),
+        reduction="add",
+    )
+    return converter.narrow(Accumulator(limbs))
 
 
 @functools.cache
-def _pieces(name: str) -> ArrayWeight:
+def _fitted_coefficients(function: str) -> ArrayWeight:
     fitted = json.loads(importlib.resources.files(__package__).joinpath("polynomials.json").read_text())
-    return ArrayWeight(np.array(fitted[name], np.int32))
+    return ArrayWeight(np.array(fitted[function], np.int32))
 
 
-@rule(ops.Sigmoid, ops.Tanh, ops.Rsqrt)
-def _function(w: Writer, node: Node) -> Tensor:
-    """The coefficients go into the graph, so that a saved graph keeps its bits whatever is fitted later."""
-    name = "rsqrt" if node.op.name == "Rsqrt" else "sigmoid"
-    pieces = None if w.format.exact_functions else w.draft.constant(_pieces(name))
-    return w.draft.add(REGISTRY[f"Fixed{node.op.name}"], [w.fixed(node.operands[0]), pieces], w.bits)[0]
+def _polynomial_pieces(converter: Converter, function: str) -> Tensor | None:
+    """Add the coefficients to the graph, so that a saved graph keeps its bits even if they are fitted anew."""
+    return None if converter.exact_functions else converter.draft.constant(_fitted_coefficients(function))
 
 
-@rule(ops.Log)
-def _log(w: Writer, node: Node) -> Tensor:
+@RULES.register(ops.Sigmoid)
+def _sigmoid(converter: Converter, node: Node) -> Tensor:
+    pieces = _polynomial_pieces(converter, "sigmoid")
+    return fixed.FixedSigmoid(converter.to_fixed(node.input("x")), pieces, frac_bits=converter.frac_bits)
+
+
+@RULES.register(ops.Tanh)
+def _tanh(converter: Converter, node: Node) -> Tensor:
+    pieces = _polynomial_pieces(converter, "sigmoid")  # tanh(x) is 2 sigmoid(2x) - 1.
+    return fixed.FixedTanh(converter.to_fixed(node.input("x")), pieces, frac_bits=converter.frac_bits)
+
+
+@RULES.register(ops.Rsqrt)
+def _rsqrt(converter: Converter, node: Node) -> Tensor:
+    pieces = _polynomial_pieces(converter, "rsqrt")
+    return fixed.FixedRsqrt(converter.to_fixed(node.input("x")), pieces, frac_bits=converter.frac_bits)
+
+
+@RULES.register(ops.Log)
+def _log(converter: Converter, node: Node) -> Tensor:
     require(
         is_natural(node.attrs), "Log has no fixed-point form with a base, a scale or a shift; multiply or add those"
     )
-    return fixed.FixedLog(w.fixed(node.input("x")), **w.bits)
+    return fixed.FixedLog(converter.to_fixed(node.input("x")), frac_bits=converter.frac_bits)
 
 
-@rule(ops.ApplyAdam, ops.ApplyAdamW)
-def _adam(w: Writer, node: Node) -> list[Tensor]:
-    var, m, v, *scalars, grad = map(w.fixed, node.operands)
+@RULES.register(ops.ApplyAdam)
+def _adam(converter: Converter, node: Node) -> list[Tensor]:
+    return _adam_step(converter, node, ADAM_SCALARS, is_adam_w=False, use_nesterov=node.attrs["use_nesterov"])
+
+
+@RULES.register(ops.ApplyAdamW)
+def _adam_w(converter: Converter, node: Node) -> list[Tensor]:
+    return _adam_step(converter, node, ADAM_W_SCALARS, is_adam_w=True, maximize=node.attrs["maximize"])
+
+
+def _adam_step(
+    converter: Converter,
+    node: Node,
+    scalar_ports: Sequence[str],
+    *,
+    is_adam_w: bool,
+    use_nesterov: bool = False,
+    maximize: bool = False,
+) -> list[Tensor]:
+    weight, first_moment, second_moment = (converter.to_fixed(node.input(port)) for port in STATE_PORTS)
+    scalars = [converter.to_fixed(node.input(port)) for port in scalar_ports]
+    gradient = converter.to_fixed(node.input("grad"))
     settings = ops.ConcatV2([ops.Reshape(scalar, [1]) for scalar in scalars], 0)
-    kind: dict[str, Any] = {
-        "is_adam_w": node.op.name == "ApplyAdamW",
-        "use_nesterov": node.attrs.get("use_nesterov", False),
-    }
-    return fixed.FixedAdam(var, m, v, -grad if node.attrs.get("maximize") else grad, settings, **kind, **w.rounded)
+    return fixed.FixedAdam(
+        weight,
+        first_moment,
+        second_moment,
+        -gradient if maximize else gradient,
+        settings,
+        is_adam_w=is_adam_w,
+        use_nesterov=use_nesterov,
+        frac_bits=converter.frac_bits,
+        rounding=converter.rounding,
+    )
 
 
-@rule(ops.HcomAllReduce, ops.HcomReduce, ops.HcomReduceScatter)
-def _reduce_over_ranks(w: Writer, node: Node) -> Results:
-    """Every sum travels wide, so that ranks agree on its type whatever their parts are made of."""
+@RULES.register(ops.HcomReceive)
+def _receive(converter: Converter, node: Node) -> None:
+    converter.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.INT32})
+
+
+@RULES.register(ops.HcomAllReduce, ops.HcomReduce, ops.HcomReduceScatter)
+def _reduce_over_ranks(converter: Converter, node: Node) -> Tensor | None:
+    """Send every sum as an accumulator, so that the ranks agree on its type however each computed its part."""
     require(node.attrs["reduction"] != "prod", "its reduction 'prod' has no fixed-point form")
     if node.attrs["reduction"] != "sum":
-        return _unchanged(w, node)
-    limbs, divisor = w.part(node.operands[0])
-    total = w.summed[node.outputs[0]] = Wide(w.draft.add(node.op, [limbs], node.attrs)[0], divisor)
-    return w.narrow(total)
+        _same_operator(converter, node)
+        return None
+    part = accumulators.contribution(converter, node.input("x"))
+    (limbs,) = converter.draft.add(node.op, [part.limbs], node.attrs)
+    total = Accumulator(limbs, part.divisor)
+    converter.accumulators[node.outputs[0]] = total
+    return converter.narrow(total)
 
 
-@rule(ops.MatmulAllReduce)
-def _matmul_all_reduce(w: Writer, node: Node) -> Tensor:
-    require(is_float(node.operands[0]), "on int8 it has no fixed-point form")
-    return w.narrow(Wide(ops.HcomAllReduce(w.product(node, node.inputs[2:4]), "sum", node.attrs["group"])))
+@RULES.register(ops.MatmulAllReduce)
+def _matmul_all_reduce(converter: Converter, node: Node) -> Tensor:
+    require(is_float(node.input("x1")), "it has no fixed-point form on int8")
+    limbs = accumulators.matrix_product(converter, node, [node.optional_input("bias"), node.optional_input("x3")])
+    return converter.narrow(Accumulator(ops.HcomAllReduce(limbs, "sum", node.attrs["group"])))

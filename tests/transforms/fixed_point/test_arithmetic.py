@@ -177,3 +177,34 @@ def test_rsqrt_of_what_is_too_small_saturates_and_of_a_negative_is_an_error():
     assert (got.tolist(), overflow.count, overflow.frac_bits) == ([LARGEST] * 3, 3, None)
     with pytest.raises(gs.RunError, match=r"Rsqrt_0 \(.*\): it takes the root of a negative number"):
         raw_results(ops.Rsqrt, [[-1]])
+
+
+@pytest.mark.parametrize("bits", range(2, 31, 2))
+def test_log_over_the_whole_range(bits):
+    """The error is at most half a step plus 2^-28, and only a result that does not fit saturates."""
+    powers = 2.0 ** np.arange(31)
+    x = np.concatenate([np.rint(np.geomspace(1, LARGEST, 20_000)), powers, powers + 1, powers * 2 - 1])
+    (got,), report = raw_results(ops.Log, [x], bits)
+    want = np.log(x / 2**bits) * 2**bits
+    assert np.abs(got - want.clip(-LARGEST, LARGEST)).max() <= 0.5 + 2.0 ** (bits - 28)
+    assert bool(report) == (want.min() < -LARGEST) == (bits >= 28)
+    assert not got[x == 2**bits].any()
+
+
+def test_log_of_zero_saturates_and_of_a_negative_is_an_error():
+    (got,), (overflow,) = raw_results(ops.Log, [[0, 2**24]])
+    assert (got.tolist(), overflow.count, overflow.frac_bits) == ([-LARGEST, 0], 1, None)
+    with pytest.raises(gs.RunError, match=r"Log_0 \(.*\): it takes the logarithm of a negative number"):
+        raw_results(ops.Log, [[-1]])
+
+
+def test_dropout_converts_through_its_decomposition():
+    x = np.arange(1, 65) * 2**20
+
+    def function(x):
+        return ops.Dropout(x, 5, p=0.5)
+
+    (got,), _ = raw_results(function, [x])
+    (want,) = gs.simulate(graph_of(function, [np.float32(x)]), feed_of([np.float32(x)]))[0]
+    assert 0 < np.count_nonzero(want) < 64
+    np.testing.assert_array_equal(got, want)

@@ -27,6 +27,7 @@ CONVERTED = """
     BatchMatMul BatchMatMulV2 MseLoss
 """
 REFUSED_SETTINGS = ("ScatterElements mul", "Log to a base")
+REFUSED_GRADIENTS = ("Log", "Softplus", "Mish")  # The gradient of Log divides by a float.
 
 
 def assert_only_integers(graph):
@@ -63,6 +64,10 @@ def test_every_operator_follows_floats_or_is_refused_by_name(case):
             return gs.grad(ops.Tanh(y * 0.1), list(filter(is_float, xs)))
 
         graph = graph_of(backward, arrays, lambda i, a: [-1] * a.ndim)
+        if case.name in REFUSED_GRADIENTS:
+            with pytest.raises(gs.GraphError, match="Div has no fixed-point form, except by whole numbers"):
+                gs.fixed_point(graph)
+            return
         for got, want in zip(
             gs.simulate(gs.fixed_point(graph, 20), feeds)[0], gs.simulate(graph, feeds)[0], strict=True
         ):
