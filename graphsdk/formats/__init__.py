@@ -1,4 +1,4 @@
-"""Reading graphs: from files, and from the messages that carry them to a rank."""
+"""Reading and writing graphs and weights: as files, and as the messages that carry a graph to a rank."""
 
 from graphsdk.formats.safetensors import load_safetensors
 from graphsdk.ir.graph import Graph
@@ -8,7 +8,20 @@ __all__ = ["load", "load_safetensors"]
 
 
 def load(path: PathLike) -> Graph:
-    """Read a graph that `Graph.save` or `Graph.dump_to_file` wrote. Big weights are read when it first runs."""
-    from graphsdk.formats.pbtxt import model_text, reader  # onnx takes a second to import
+    """Read a graph from a file that `Graph.save` or `Graph.dump_to_file` wrote, in this or any earlier release.
+
+    Loading runs no code from the file, and checks every node as the builder would. If the graph's weights are in a
+    second file, that must lie beside it, and is read only when the graph first runs.
+
+    Args:
+        path: The `.pbtxt` file.
+
+    Returns:
+        The graph. For a saved Program, load each rank's file and pass the list to `Program`.
+
+    Raises:
+        FileError: The file is missing or damaged, lacks its weights, or was written by GE or by a newer graphsdk.
+    """
+    from graphsdk.formats.pbtxt import model_text, reader  # onnx takes a second to import.
 
     return reader.to_graph(model_text.read_model(path), path)

@@ -1,19 +1,34 @@
-"""Putting a graph together from stored nodes, with every check that a user's own calls would get."""
+"""Putting a graph together from stored nodes, with every check that a user's own calls would get.
+
+Stored nodes refer to each other by edges. An edge is `<node>:<index>` for an output, `<node>:-1` for a control edge,
+and "" for an absent input.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import graphsdk.ops  # noqa: F401  (it fills the registry)
+import graphsdk.ops  # noqa: F401  (It fills the registry.)
 from graphsdk.builder import GraphDraft
 from graphsdk.builder.attributes import to_annotation, to_name
 from graphsdk.errors import RuleError, SourceLocation, require, suggestion
-from graphsdk.formats.node_records import check_placement
 from graphsdk.formats.schema import CONTROL_PORT
-from graphsdk.ir import REGISTRY, Node, Placement, Provenance, Value
+from graphsdk.ir import REGISTRY, Node, OpDef, Placement, Provenance, Value
 from graphsdk.ir.graph import Graph
 
 
+def control_edge(node: Node) -> str:
+    """Return the edge by which other nodes wait for this one."""
+    return f"{node.name}:{CONTROL_PORT}"
+
+
+def input_edges(node: Node) -> list[str]:
+    """Return the edges of a node's inputs, followed by its control edges."""
+    return [value.name if value else "" for value in node.inputs] + list(map(control_edge, node.controls))
+
+
 class Assembler:
+    """Builds one graph from stored nodes, which must come in order. It raises RuleError for what is invalid."""
+
     def __init__(self, name: str, groups: Mapping[str, Any]) -> None:
         self._draft = GraphDraft(to_name(name))
         self._values: dict[str, Value] = {}
@@ -36,21 +51,14 @@ class Assembler:
         provenance: Provenance,
         placement: Placement | None,
     ) -> Node:
-        """`edges` are `<node>:<index>`, "" for an absent input, and `<node>:-1` for a control edge."""
+        """Add a node, and return it."""
         try:
-            if op_name not in REGISTRY:
-                hint = suggestion(op_name, REGISTRY) or "; a newer graphsdk may know it"
-                raise RuleError(f"the operator {op_name!r} is unknown{hint}")
-            op = REGISTRY[op_name]
-            inputs = [self._edge_value(edge) if edge else None for edge in edges if edge not in self._controls]
-            if not op.has_lists:
-                inputs += [None] * (len(op.ports) - len(inputs))
-            for port, value in zip(op.port_of_each(len(inputs)), inputs, strict=True):
-                require(value is not None or port.optional, f"its input {port.name} is not connected")
+            op = _operator_named(op_name)
+            inputs = self._inputs(op, [edge for edge in edges if edge not in self._controls])
             node = Node(
                 op,
                 self._draft.check_unused(name),
-                tuple(inputs),
+                inputs,
                 op.convert_attributes(attrs),
                 controls=tuple(self._controls[edge] for edge in edges if edge in self._controls),
                 annotations={key: to_annotation(value) for key, value in annotations.items()},
@@ -58,18 +66,32 @@ class Assembler:
                 provenance=provenance,
                 placement=placement,
             )
-            check_placement(node)
             self._draft.append(node)
         except RuleError as error:
             raise RuleError(f"node {name!r}: {error}") from None
         self._values.update((value.name, value) for value in node.outputs)
-        self._controls[f"{name}:{CONTROL_PORT}"] = node
+        self._controls[control_edge(node)] = node
         return node
 
-    def finish(self, outputs: Sequence[tuple[str, str | None]]) -> Graph:
-        """`outputs` are pairs of an edge and a name."""
-        return self._draft.to_graph([self._edge_value(edge) for edge, _ in outputs], [name for _, name in outputs])
+    def finish(self, output_edges: Sequence[str], output_names: Sequence[str | None]) -> Graph:
+        """Return the graph with these outputs."""
+        return self._draft.to_graph([self._value_at(edge) for edge in output_edges], output_names)
 
-    def _edge_value(self, edge: str) -> Value:
+    def _inputs(self, op: OpDef, edges: Sequence[str]) -> tuple[Value | None, ...]:
+        inputs = [self._value_at(edge) if edge else None for edge in edges]
+        if not op.has_lists:  # Optional ports that an operator has gained since the node was stored are absent.
+            inputs += [None] * (len(op.ports) - len(inputs))
+        for port, value in zip(op.port_of_each(len(inputs)), inputs, strict=True):
+            require(value is not None or port.optional, f"its input {port.name} is not connected")
+        return tuple(inputs)
+
+    def _value_at(self, edge: str) -> Value:
         require(edge in self._values, f"no earlier node yields the edge {edge!r}")
         return self._values[edge]
+
+
+def _operator_named(name: str) -> OpDef:
+    if name not in REGISTRY:
+        hint = suggestion(name, REGISTRY) or "; a newer graphsdk may know it"
+        raise RuleError(f"the operator {name!r} is unknown{hint}")
+    return REGISTRY[name]

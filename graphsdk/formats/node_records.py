@@ -1,68 +1,94 @@
-"""A node's provenance and placement as JSON, and as the annotations that held them in format versions 1 and 2."""
+"""A node's records, which are its provenance and its placement: their JSON form, and whether they fit the node."""
 
-import re
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphsdk.builder.attributes import to_bool, to_int, to_ints, to_text
+from graphsdk.builder.attributes import to_int, to_text
 from graphsdk.errors import RuleError, require
-from graphsdk.ir import Node, Placement, Provenance, SplitDimension
+from graphsdk.ir import Node, Placement, Provenance, SplitDimension, dtypes
+from graphsdk.ir.placement import Segment
 from graphsdk.ir.provenance import FROM_USER
+from graphsdk.transforms.fixed_point.accumulators import can_be_move, is_weighted_mean
 
 
-def _to_texts(value: Any) -> tuple[str, ...]:
+def _to_flag(value: Any) -> bool:
+    require(isinstance(value, bool), f"must be true or false; got {value!r:.60}")
+    return bool(value)
+
+
+def _to_names(value: Any) -> tuple[str, ...]:
     require(isinstance(value, list | tuple), f"must be a list of names; got {value!r:.60}")
     return tuple(map(to_text, value))
 
 
-def _to_fraction(value: Any) -> tuple[int, ...]:
-    numbers = to_ints(value)
-    require(len(numbers) == 2 and min(numbers) > 0, f"must be two positive integers; got {value!r:.60}")
-    return numbers
+def _to_pair(value: Any) -> tuple[int, int]:
+    require(isinstance(value, list | tuple) and len(value) == 2, f"must be two integers; got {value!r:.60}")
+    return to_int(value[0]), to_int(value[1])
 
 
-_PROVENANCE_FIELDS: dict[str, Callable[[Any], Any]] = {
+def _to_share(value: Any) -> tuple[int, int]:
+    numerator, denominator = _to_pair(value)
+    require(0 < numerator <= denominator, f"must be a fraction above 0 and at most 1; got {value!r:.60}")
+    return numerator, denominator
+
+
+_FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "gradient_of": to_text,
     "update_of": to_text,
-    "gradient_groups": _to_texts,
+    "gradient_groups": _to_names,
     "tied_variable": to_text,
     "state_of": to_text,
-    "only_moves": to_bool,
-    "mean_share": _to_fraction,
-    "has_chosen_stream": to_bool,
+    "only_moves": _to_flag,
+    "mean_share": _to_share,
+    "has_chosen_stream": _to_flag,
     "reuses_input": to_int,
 }
-_FIELD_OF_OLD_ANNOTATION = {
-    "_gradient_of": "gradient_of",
-    "_update": "update_of",
-    "_gradient_shared_in": "gradient_groups",
-    "_tied": "tied_variable",
-    "_state_of": "state_of",
-    "_moves": "only_moves",
-    "_share": "mean_share",
-    "_chosen_stream": "has_chosen_stream",
-    "_reuses_input": "reuses_input",
-}
-_OLD_PLACEMENT_ANNOTATION = "_split"
-_OLD_SPLIT = re.compile(r"dimension ([0-9]{1,2}), ([0-9]{1,18}):([0-9]{1,18}) of ([0-9]{1,18})")
 
 
 def provenance_to_json(provenance: Provenance) -> dict[str, Any]:
     """Return the fields that are set."""
-    return {name: value for name, value in provenance._asdict().items() if value != Provenance._field_defaults[name]}
+    return {name: value for name, value in provenance._asdict().items() if value != getattr(FROM_USER, name)}
 
 
 def provenance_from_json(fields: Mapping[str, Any]) -> Provenance:
+    """Return the provenance with these fields, after checking their names and types."""
     if not fields:
         return FROM_USER
     converted = {}
     for name, value in fields.items():
-        require(name in _PROVENANCE_FIELDS, f"its provenance has the field {name!r:.60}; a newer graphsdk may know it")
+        require(name in _FIELD_CONVERTERS, f"its provenance has the field {name!r:.60}; a newer graphsdk may know it")
         try:
-            converted[name] = _PROVENANCE_FIELDS[name](value)
+            converted[name] = _FIELD_CONVERTERS[name](value)
         except RuleError as error:
             raise RuleError(f"in its provenance, {name} {error}") from None
     return Provenance(**converted)
+
+
+def misplaced_fields(node: Node) -> dict[str, str]:
+    """Return each field of the node's provenance that cannot be true of that node, with the reason."""
+    provenance = node.provenance
+    if provenance == FROM_USER:
+        return {}
+    misplaced = {}
+    # `shard` also marks the constants and sizes that it adds, and `fixed_point` hands the marks on to integer nodes.
+    # Only those on nodes that compute floats have an effect.
+    computes_floats = not node.is_constant and any(type.dtype in dtypes.FLOATS for type in node.types)
+    if provenance.mean_share is not None and computes_floats and not is_weighted_mean(node):
+        misplaced["mean_share"] = "belongs on a Mul whose first input is a mean"
+    if provenance.only_moves and computes_floats and not can_be_move(node):
+        misplaced["only_moves"] = "belongs on a node that slices, joins, reshapes, gathers or casts"
+    if provenance.gradient_groups is not None and not node.is_variable:
+        misplaced["gradient_groups"] = "belongs on a variable"
+    if provenance.reuses_input is not None and provenance.reuses_input not in range(len(node.inputs)):
+        misplaced["reuses_input"] = "must be the index of one of its inputs"
+    return misplaced
+
+
+def storable_provenance(node: Node) -> dict[str, Any]:
+    """Return the JSON fields for a file, without any that a transform carried over to a node that they do not fit."""
+    misplaced = misplaced_fields(node)
+    return {name: value for name, value in provenance_to_json(node.provenance).items() if name not in misplaced}
 
 
 def placement_to_json(placement: Placement | None) -> list[dict[str, Any]]:
@@ -70,63 +96,41 @@ def placement_to_json(placement: Placement | None) -> list[dict[str, Any]]:
 
 
 def placement_from_json(splits: list[Any]) -> Placement | None:
-    return Placement(tuple(map(_split_from_json, splits))) if splits else None
+    """Return the placement with these split dimensions, or None if there are none."""
+    try:
+        return Placement(tuple(map(_split_from_json, splits))) if splits else None
+    except RuleError:
+        raise RuleError(f"its placement is damaged: {splits!r:.120}") from None
 
 
 def _split_from_json(fields: Any) -> SplitDimension:
-    match fields:
-        case {"dim": int(dim), "whole_size": int(size), "segments": [*segments], **others} if not others:
-            bounds = [to_ints(segment) for segment in segments]
-            if all(len(pair) == 2 and 0 <= pair[0] <= pair[1] <= size for pair in bounds):
-                return SplitDimension(dim, size, tuple((start, stop) for start, stop in bounds))
-    raise RuleError(f"its placement is damaged: {fields!r:.80}")
-
-
-def check_placement(node: Node) -> None:
-    """Check that a stored placement describes the weight that the node holds."""
-    if node.placement is None:
-        return
-    require(node.is_constant or node.is_variable, "it has a placement, but it is no weight")
-    sizes = dict(enumerate(node.type.sizes))
-    for split in node.placement.splits:
-        require(sizes.pop(split.dim, None) == split.local_size, f"its placement ({split}) does not fit {node.type}")
-
-
-def needs_records(node: Node) -> bool:
-    """Whether a file of version 1 or 2 could not hold the node, or would be read as meaning something else."""
-    has_old_name = any(
-        name in _FIELD_OF_OLD_ANNOTATION or name == _OLD_PLACEMENT_ANNOTATION for name in node.annotations
+    require(isinstance(fields, dict) and fields.keys() == set(SplitDimension._fields), "has other keys")
+    require(isinstance(fields["segments"], list | tuple), "has no list of segments")
+    split = SplitDimension(
+        to_int(fields["dim"]), to_int(fields["whole_size"]), tuple(map(_to_pair, fields["segments"]))
     )
-    return has_old_name or node.placement is not None or node.provenance != FROM_USER
+    require(_are_disjoint_parts(split.segments, split.whole_size), "has impossible segments")
+    return split
 
 
-def migrate_annotations(node: Node) -> None:
-    """Move what graphsdk wrote among the annotations of a node from an older file to its typed fields.
+def _are_disjoint_parts(segments: tuple[Segment, ...], whole_size: int) -> bool:
+    """Whether the segments all lie within a dimension of this size, and none overlaps another."""
+    bounds = [0, *itertools.chain.from_iterable(sorted(segments)), whole_size]
+    return bounds == sorted(bounds)
 
-    An annotation that has such a name but not such a value was the user's own, and stays.
-    """
-    annotations = dict(node.annotations)
-    fields = {}
-    for name, value in node.annotations.items():
-        if field := _FIELD_OF_OLD_ANNOTATION.get(name):
-            try:
-                fields[field] = _PROVENANCE_FIELDS[field](value)
-            except RuleError:
-                continue
-            del annotations[name]
-    node.provenance = Provenance(**fields)
 
-    sentence = annotations.get(_OLD_PLACEMENT_ANNOTATION)
-    matches = [_OLD_SPLIT.fullmatch(part) for part in sentence.split("; ")] if isinstance(sentence, str) else [None]
-    if all(matches):
-        numbers = [tuple(map(int, match.groups())) for match in matches if match]
-        node.placement = Placement(
-            tuple(SplitDimension(dim, size, ((start, stop),)) for dim, start, stop, size in numbers)
-        )
-        try:
-            check_placement(node)
-        except RuleError:  # A later transform left the sentence on a node that it no longer describes.
-            node.placement = None
-        else:
-            del annotations[_OLD_PLACEMENT_ANNOTATION]
-    node.annotations = annotations
+def placement_fits(placement: Placement, node: Node) -> bool:
+    """Whether the node is a weight that has the sizes of the part that the placement describes."""
+    if not (node.is_constant or node.is_variable):
+        return False
+    unsplit_sizes = dict(enumerate(node.type.sizes))  # Each is taken out when used, so no dimension can come twice.
+    return all(unsplit_sizes.pop(split.dim, None) == split.local_size for split in placement.splits)
+
+
+def find_misfit(node: Node) -> str | None:
+    """Return why the provenance or the placement that a file gives a node cannot be true of it, or None."""
+    if misplaced := misplaced_fields(node):
+        return "in its provenance, " + " and ".join(f"{field} {reason}" for field, reason in misplaced.items())
+    if node.placement is not None and not placement_fits(node.placement, node):
+        return f"its placement ({node.placement}) does not fit it; only a weight of that size can have it"
+    return None

@@ -1,4 +1,4 @@
-"""The names and limits that writers and readers of graph files share. See docs/file-format.md."""
+"""The names and limits that writers and readers of graph files share. docs/file-format.md describes the format."""
 
 import enum
 
@@ -6,33 +6,38 @@ import enum
 PLAIN_VERSION = 1
 BLOCKS_VERSION = 2  # It adds block formats.
 RECORDS_VERSION = 3  # It keeps a node's provenance and placement apart from its annotations.
-VERSION = RECORDS_VERSION
+NEWEST_VERSION = RECORDS_VERSION
+
 DOMAIN = "ge"
 OP_PREFIX = "ge:"
 CONTROL_PORT = "-1"
+BOOL_NOTE = "bool"  # the doc_string of an integer attribute that holds bools
 
+# The keys in metadata_props: of the model,
 VERSION_KEY = "graphsdk.format"
 DETAIL_KEY = "graphsdk.detail"
+# of a graph and its outputs,
 GROUPS_KEY = "groups"
+OUTPUT_NAME_KEY = "name"
+# of a node,
 SOURCE_KEY = "source"
 ANNOTATIONS_KEY = "annotations"
 PROVENANCE_KEY = "provenance"
 PLACEMENT_KEY = "placement"
-OUTPUT_NAME_KEY = "name"
+# and of a tensor.
 CHECKSUM_KEY = "crc32"
 BLOCKS_KEY = "blocks"
-BOOL_MARK = "bool"
 
-MAX_INLINE_BYTES = 4 << 10
-MAX_SINGLE_FILE_BYTES = 128 << 10  # With no more weights than this in all, a graph is one file.
+MAX_INLINE_BYTES = 4 << 10  # A weight of up to this size always stays in the text.
+MAX_SINGLE_FILE_BYTES = 128 << 10  # So do the larger ones, if they take no more than this in all.
 WEIGHT_ALIGNMENT = 64
 MAX_TEXT_BYTES = 512 << 20
 MAX_TEXT_DEPTH = 40
 
 
 class Detail(enum.IntEnum):
-    """The values of DUMP_GE_GRAPH."""
+    """How much a dump holds. These are the values of DUMP_GE_GRAPH."""
 
     FULL = 1
     NO_WEIGHTS = 2
-    STRUCTURE = 3
+    STRUCTURE = 3  # It has neither weights nor attributes.

@@ -1,66 +1,88 @@
-"""A graph as plain data for a channel, so that a rank needs neither pickle nor onnx to receive it."""
+"""A graph as plain data for a channel, so that a rank needs neither pickle nor onnx to receive it.
+
+Both ends run the same release, so this form has no version. It is never stored.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphsdk.errors import SourceLocation
 from graphsdk.formats import node_records
-from graphsdk.formats.assemble import Assembler
-from graphsdk.formats.schema import CONTROL_PORT
-from graphsdk.ir import ArrayWeight, FileWeight, StoredTensor, Weight
+from graphsdk.formats.assemble import Assembler, input_edges
+from graphsdk.ir import ArrayWeight, FileWeight, Node, StoredTensor, Weight
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import DERIVED, Derived
 from graphsdk.support.files import FileVersion
 
 
+class _EncodedNode(NamedTuple):
+    """One node. It arrives as a plain list of these fields."""
+
+    op_name: str
+    name: str
+    edges: list[str]
+    attrs: dict[str, Any]
+    annotations: dict[str, Any]
+    source: tuple[str, int] | None
+    provenance: dict[str, Any]
+    placement: list[dict[str, Any]]
+
+
 def encode(graph: Graph) -> dict[str, Any]:
-    nodes = [
-        (
-            node.op.name,
-            node.name,
-            [value.name if value else "" for value in node.inputs]
-            + [f"{control.name}:{CONTROL_PORT}" for control in node.controls],
-            {name: _encode_attribute(value) for name, value in node.attrs.items()},
-            dict(node.annotations),
-            node.source,
-            node_records.provenance_to_json(node.provenance),
-            node_records.placement_to_json(node.placement),
-        )
-        for node in graph.nodes
-    ]
-    outputs = [(value.name, name) for value, name in zip(graph.outputs, graph.output_names, strict=True)]
-    return {"name": graph.name, "groups": dict(graph.groups), "nodes": nodes, "outputs": outputs}
+    """Return the graph as dicts, lists, numbers, strings and arrays."""
+    return {
+        "name": graph.name,
+        "groups": dict(graph.groups),
+        "nodes": [_encode_node(node) for node in graph.nodes],
+        "output_edges": [value.name for value in graph.outputs],
+        "output_names": list(graph.output_names),
+    }
 
 
 def decode(data: Mapping[str, Any]) -> Graph:
+    """Return the graph that `encode` was given."""
     assembler = Assembler(data["name"], data["groups"])
-    for op, name, edges, attrs, annotations, source, provenance, placement in data["nodes"]:
-        decoded = {key: _decode_attribute(value) for key, value in attrs.items()}
+    for node in map(_EncodedNode._make, data["nodes"]):
         assembler.add(
-            op,
-            name,
-            edges,
-            decoded,
-            annotations=annotations,
-            source=source and SourceLocation(*source),
-            provenance=node_records.provenance_from_json(provenance),
-            placement=node_records.placement_from_json(placement),
+            node.op_name,
+            node.name,
+            node.edges,
+            {name: _decode_attribute(value) for name, value in node.attrs.items()},
+            annotations=node.annotations,
+            source=SourceLocation(*node.source) if node.source else None,
+            provenance=node_records.provenance_from_json(node.provenance),
+            placement=node_records.placement_from_json(node.placement),
         )
-    return assembler.finish(data["outputs"])
+    return assembler.finish(data["output_edges"], data["output_names"])
+
+
+def _encode_node(node: Node) -> _EncodedNode:
+    return _EncodedNode(
+        op_name=node.op.name,
+        name=node.name,
+        edges=input_edges(node),
+        attrs={name: _encode_attribute(value) for name, value in node.attrs.items()},
+        annotations=dict(node.annotations),
+        source=node.source,
+        provenance=node_records.provenance_to_json(node.provenance),
+        placement=node_records.placement_to_json(node.placement),
+    )
 
 
 def _encode_attribute(value: Any) -> Any:
     if isinstance(value, Graph):
         return {"graph": encode(value)}
-    if isinstance(value, FileWeight):  # The rank reads it for itself.
-        path, *stored = dataclasses.astuple(value.stored)
-        return {"file": [str(path), *stored], "dtype": value.dtype, "block": value.block}
+    if isinstance(value, FileWeight):  # Only its place in the file is sent, and the rank reads it from there.
+        path, *other_fields = dataclasses.astuple(value.stored)
+        return {"file": [str(path), *other_fields], "dtype": value.dtype, "block": value.block}
     if isinstance(value, Derived):
         return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
-    return {"array": value.read()} if isinstance(value, Weight) else value
+    if isinstance(value, Weight):
+        return {"array": value.read()}
+    return value
 
 
 def _decode_attribute(value: Any) -> Any:

@@ -149,7 +149,7 @@ def test_an_edited_file_loads_or_is_refused(tmp_path_factory, random):
     ("old", "new", "message"),
     [
         ('"ge:MatMul"', '"ge:MatMull"', r"'MatMull' is unknown \(did you mean 'MatMul'"),
-        ('format"\n  value: "1"', 'format"\n  value: "3"', "format version 3, .* upgrade"),
+        ('format"\n  value: "1"', 'format"\n  value: "4"', "format version 4, .* upgrade"),
         ('"transpose_x1"', '"transpose_x3"', "no attribute 'transpose_x3'"),
         ('input: "w:0"', 'input: "v:0"', "no earlier node yields the edge 'v:0'"),
         ('value: "weights_', 'value: "gone_', "gone_.* is missing"),

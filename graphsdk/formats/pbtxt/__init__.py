@@ -1,4 +1,7 @@
-"""Writing graphs as ONNX pbtxt. Nothing here knows a particular operator."""
+"""graphsdk's graph files, which are ONNX models in protobuf's text form (pbtxt) with GE's operators.
+
+This module exports what writes them, and does not import onnx. `graphsdk.formats.load` reads them.
+"""
 
 from graphsdk.formats.pbtxt.dumps import dump_stage, dump_to_file, save, save_all
 

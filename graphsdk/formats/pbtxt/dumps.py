@@ -1,4 +1,4 @@
-"""Where dumps go, what they are called, and which stages of compilation are dumped."""
+"""Where saved graphs and dumps go, what they are called, and which stages of compilation are dumped."""
 
 import filecmp
 import functools
@@ -16,13 +16,17 @@ from graphsdk.ir import Graph, Weight
 from graphsdk.support import log
 from graphsdk.support.files import PathLike, as_path, staging, write_atomically
 
-FIRST_STAGE, LAST_STAGE = "PreRunBegin", "Build"
+FIRST_STAGE = "PreRunBegin"
+LAST_STAGE = "Build"
+_EVERY_STAGE = "1"
+_STAGES_OF_LEVEL = {"2": [FIRST_STAGE, LAST_STAGE], "3": [LAST_STAGE], "4": [FIRST_STAGE]}  # by DUMP_GRAPH_LEVEL
 _MAX_SUFFIX_BYTES = 200
 
-_numbers = itertools.count()
+_dump_numbers = itertools.count()
 
 
 def save(graph: Graph, path: PathLike) -> Path:
+    """Write a graph file, or a picture for Graphviz if the path ends in .dot or .gv."""
     target = as_path(path)
     if target.suffix in (".onnx", ".air", ".om"):
         raise FileError(
@@ -30,22 +34,23 @@ def save(graph: Graph, path: PathLike) -> Path:
         )
     if target.suffix.lower() in (".dot", ".gv"):
         return write_atomically(target, dot.to_text(graph).encode())
-    return _write(graph, Detail.FULL, target.parent, target, lambda temporary: temporary.replace(target))
+    return _write(graph, target.parent, description=target, publish=lambda temporary: temporary.replace(target))
 
 
 def save_all(graphs: Mapping[str, Graph], directory: PathLike, replaces: str) -> list[Path]:
     """Save several graphs under these file names. None appears unless all could be written.
 
-    The folder's other files whose names match the pattern `replaces` are then removed.
+    The folder's other files whose names match the regular expression `replaces` are then removed.
     """
     folder = as_path(directory)
     with (
         staging(folder, f"the graphs into {folder}"),
-        tempfile.TemporaryDirectory(prefix=".graphsdk-", dir=folder) as draft,
+        tempfile.TemporaryDirectory(prefix=".graphsdk-", dir=folder) as temporary_folder,
     ):
         for name, graph in graphs.items():
-            _write(graph, Detail.FULL, Path(draft), folder / name, functools.partial(_renamed, name))
-        for path in sorted(Path(draft).iterdir(), key=lambda path: path.name in graphs):  # weights first
+            _write(graph, Path(temporary_folder), description=folder / name, publish=functools.partial(_rename, name))
+        weights_first = sorted(Path(temporary_folder).iterdir(), key=lambda path: path.name in graphs)
+        for path in weights_first:
             path.replace(folder / path.name)
         for path in folder.iterdir():
             if re.fullmatch(replaces, path.name) and path.name not in graphs and not path.is_dir():
@@ -53,43 +58,51 @@ def save_all(graphs: Mapping[str, Graph], directory: PathLike, replaces: str) ->
     return [folder / name for name in graphs]
 
 
-def _renamed(name: str, temporary: Path) -> Path:
+def _rename(name: str, temporary: Path) -> Path:
     return temporary.replace(temporary.with_name(name))
 
 
 def dump_to_file(graph: Graph, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL) -> Path:
+    """Write a graph file with a numbered name, as GE does. It never replaces a different file."""
     log.configure()
     folder = _default_directory() if directory is None else as_path(directory)
     label = re.sub(r'[/\\:*?"<>|\x00-\x1f]', "_", str(suffix))
     label = label.encode(errors="replace")[:_MAX_SUFFIX_BYTES].decode(errors="ignore")
-    if (rank := log.current_rank()) is not None:
+    rank = log.current_rank()
+    if rank is not None:
         label += f"_rank{rank}"
 
     def publish(temporary: Path) -> Path:
-        while not _claim(temporary, target := folder / f"ge_onnx_{next(_numbers):08d}_graph_0_{label}.pbtxt"):
-            pass
-        return target
+        while True:
+            target = folder / f"ge_onnx_{next(_dump_numbers):08d}_graph_0_{label}.pbtxt"
+            if _publish_unless_taken(temporary, target):
+                return target
 
-    return _write(graph, detail, folder, f"a dump into {folder}", publish)
+    return _write(graph, folder, description=f"a dump into {folder}", publish=publish, detail=detail)
 
 
 def is_dumped(stage: str) -> Detail | None:
-    """How fully DUMP_GE_GRAPH and DUMP_GRAPH_LEVEL want this stage of compilation, if at all."""
-    detail = os.environ.get("DUMP_GE_GRAPH", "").strip() or "0"
-    if not detail.isdecimal():
-        raise ConfigError(f"DUMP_GE_GRAPH is {detail!r}; use 1 (all), 2 (no weights), 3 (structure) or 0 (off)")
+    """Return the detail in which DUMP_GE_GRAPH and DUMP_GRAPH_LEVEL want a stage of compilation, or None."""
+    setting = os.environ.get("DUMP_GE_GRAPH", "").strip() or "0"
+    if not setting.isdecimal():
+        raise ConfigError(f"DUMP_GE_GRAPH is {setting!r}; use 1 (all), 2 (no weights), 3 (structure) or 0 (off)")
+    if not Detail.FULL <= int(setting) <= Detail.STRUCTURE:
+        return None
+    # A level that is none of the numbers is a list of words, and chooses the stages that have one in their name.
     level = os.environ.get("DUMP_GRAPH_LEVEL", "").strip() or "2"
-    words = {"1": [stage], "2": [FIRST_STAGE, LAST_STAGE], "3": [LAST_STAGE], "4": [FIRST_STAGE]}
-    is_chosen = any(word and word in stage for word in words.get(level, level.split("|")))
-    return Detail(int(detail)) if 1 <= int(detail) <= 3 and is_chosen else None
+    words = _STAGES_OF_LEVEL.get(level, level.split("|"))
+    is_chosen = level == _EVERY_STAGE or any(word and word in stage for word in words)
+    return Detail(int(setting)) if is_chosen else None
 
 
 def dump_stage(graph: Graph, stage: str) -> None:
+    """Dump the graph at a stage of compilation, if the environment asks for that stage."""
     if detail := is_dumped(stage):
-        dump_to_file(graph, stage, None, detail)
+        dump_to_file(graph, stage, directory=None, detail=detail)
 
 
 def _default_directory() -> Path:
+    """Return the folder that GE would dump into."""
     device = os.environ.get("DEVICE_ID", "").strip() or "0"
     if root := os.environ.get("NPU_COLLECT_PATH"):
         return Path(root, "extra-info", "graph", f"{os.getpid()}_{device}")
@@ -98,28 +111,36 @@ def _default_directory() -> Path:
     return Path(os.environ.get("ASCEND_WORK_PATH") or ".")
 
 
-def _claim(temporary: Path, target: Path) -> bool:
-    """Publish under this name unless a different file has it, even one that another process is just writing."""
+def _publish_unless_taken(temporary: Path, target: Path) -> bool:
+    """Give a file its final name, or return False if a different file has that name.
+
+    A hard link does this in one step, so two processes that dump at once cannot both take the name.
+    """
     try:
         os.link(temporary, target)
     except FileExistsError:
         return target.is_file() and filecmp.cmp(temporary, target, shallow=False)
-    except OSError:  # a file system without hard links
+    except OSError:  # The file system has no hard links.
         if target.exists():
             return False
         temporary.replace(target)
     return True
 
 
-def _write(graph: Graph, detail: Detail, folder: Path, what: object, publish: Callable[[Path], Path]) -> Path:
-    from graphsdk.formats.pbtxt import writer  # onnx takes a second to import
+def _write(
+    graph: Graph, folder: Path, *, description: object, publish: Callable[[Path], Path], detail: Detail = Detail.FULL
+) -> Path:
+    """Write the text to a temporary file, and let `publish` give it its name. Errors call the file `description`."""
+    from graphsdk.formats.pbtxt import writer  # onnx takes a second to import.
 
-    with staging(folder, what) as stage:
-        values = (value for node in graph.walk() for value in node.attrs.values())
-        weights = writer.WeightFile((v for v in values if isinstance(v, Weight) and detail is Detail.FULL), stage)
+    weights = []
+    if detail is Detail.FULL:
+        weights = [value for node in graph.walk() for value in node.attrs.values() if isinstance(value, Weight)]
+    with staging(folder, description) as stage:
+        weight_file = writer.WeightFile(weights, stage)
         with stage.open() as file:
-            file.write(writer.to_text(graph, detail, weights))
-        with weights.published():
+            file.write(writer.to_text(graph, detail, weight_file))
+        with weight_file.published():
             path = publish(Path(file.name))
     log.logger.info("wrote graph %s to %s", graph.name, path)
     return path

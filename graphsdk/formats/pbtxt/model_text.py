@@ -1,8 +1,8 @@
-"""From the bytes of a pbtxt file to an ONNX model, whoever wrote it."""
+"""Parsing a pbtxt file into an ONNX model, whoever wrote it."""
 
 import io
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf import text_format
@@ -11,82 +11,108 @@ from graphsdk.errors import FileError, RuleError
 from graphsdk.formats import schema
 from graphsdk.support.files import PathLike, decode_text, read_bytes
 
-_SCALAR = re.compile(r'\s*(\w+): (?:"([^"\\]*)"|(-?[1-9]\d{0,18}|0))\s*')
-_OPENING = re.compile(r"\s*(\w+) \{\s*")
+_PLAIN_SCALAR = re.compile(r'(?P<field>\w+): (?:"(?P<text>[^"\\]*)"|(?P<integer>-?[1-9]\d{0,18}|0))')
+_MESSAGE_START = re.compile(r"(?P<field>\w+) \{")
+_MAX_PROBLEM_LENGTH = 200
 
 
 class _OtherLayout(Exception):
-    """The text is not one field a line."""
+    """The text does not have one field on each line."""
+
+
+class _Line(NamedTuple):
+    """What one line says."""
+
+    field: str
+    is_repeated: bool
+    value: Any  # It is None if the line starts a message.
 
 
 def read_model(path: PathLike) -> onnx.ModelProto:
+    """Return the model in a pbtxt file, or raise FileError."""
     data = read_bytes(path, "graph file", schema.MAX_TEXT_BYTES)
     if data.startswith(b"digraph"):
         raise FileError(f"{path} is a picture for Graphviz, which cannot be loaded; save the graph as .pbtxt")
     try:
-        text = decode_text(data)
-        try:
-            model = _parse_lines(text)
-        except _OtherLayout:
-            model = text_format.Parse(text, onnx.ModelProto(), max_recursion_depth=schema.MAX_TEXT_DEPTH)
-        if not model.graph.node:
-            raise RuleError("it holds no graph")
+        return _parse(decode_text(data))
     except UnicodeError:
         problem = "it is not text"
     except (RuleError, text_format.ParseError) as error:
-        problem = str(error) if len(str(error)) < 200 else f"{str(error)[:80]} ... {str(error)[-100:]}"
-    else:
-        return model
+        problem = str(error)
+    if len(problem) >= _MAX_PROBLEM_LENGTH:  # protobuf quotes the whole line, which may be the whole file.
+        problem = f"{problem[:80]} ... {problem[-100:]}"
     raise FileError(f"{path} is not a whole ONNX pbtxt file: {problem}. Use a file from save() or dump_to_file()")
 
 
-def _parse_lines(text: str) -> onnx.ModelProto:
-    """The layout that protobuf prints, read several times faster than its own parser does.
+def _parse(text: str) -> onnx.ModelProto:
+    try:
+        model = _parse_line_by_line(text)
+    except _OtherLayout:
+        model = text_format.Parse(text, onnx.ModelProto(), max_recursion_depth=schema.MAX_TEXT_DEPTH)
+    if not model.graph.node:
+        raise RuleError("it holds no graph")
+    return model
 
-    That parser still gets every line that is not plain, and any file in another layout.
+
+def _parse_line_by_line(text: str) -> onnx.ModelProto:
+    """Parse the layout that protobuf prints, several times faster than its own parser does.
+
+    Most lines occur many times, and each is parsed only once.
     """
     model = onnx.ModelProto()
-    stack: list[Any] = [model]
-    understood: dict[tuple[type, str], tuple[str, bool, Any]] = {}
+    open_messages: list[Any] = [model]
+    parsed_lines: dict[tuple[type, str], _Line] = {}
     for line in io.StringIO(text):
-        message = stack[-1]
+        message = open_messages[-1]
         line = line.strip()
-        if line == "}" and len(stack) > 1:
-            stack.pop()
+        if line == "}" and len(open_messages) > 1:
+            open_messages.pop()
             continue
         if not line or line[0] == "#":
             continue
         try:
             key = (type(message), line)
-            name, repeated, value = understood.get(key) or understood.setdefault(key, _understand(message, line))
+            parsed = parsed_lines.get(key)
+            if parsed is None:
+                parsed = parsed_lines[key] = _parse_line(message, line)
+            field, is_repeated, value = parsed
             if value is None:
-                if len(stack) > schema.MAX_TEXT_DEPTH:
+                if len(open_messages) > schema.MAX_TEXT_DEPTH:
                     raise RuleError(f"it nests more than {schema.MAX_TEXT_DEPTH} levels deep")
-                stack.append(getattr(message, name).add() if repeated else getattr(message, name))
-                stack[-1].SetInParent()
-            elif repeated:
-                getattr(message, name).append(value)
+                inner = getattr(message, field).add() if is_repeated else getattr(message, field)
+                inner.SetInParent()
+                open_messages.append(inner)
+            elif is_repeated:
+                getattr(message, field).append(value)
             else:
-                setattr(message, name, value)
+                setattr(message, field, value)
         except (KeyError, ValueError, TypeError, AttributeError, text_format.ParseError):
-            if len(stack) > 1 and text.rstrip().endswith(line) and not line.endswith("}"):
+            is_cut_last_line = len(open_messages) > 1 and text.rstrip().endswith(line) and not line.endswith("}")
+            if is_cut_last_line:
                 break
             raise _OtherLayout from None
-    if len(stack) > 1:
+    if len(open_messages) > 1:
         raise RuleError("it is cut short, in the middle of the graph")
     return model
 
 
-def _understand(message: Any, line: str) -> tuple[str, bool, Any]:
-    """A line's field, whether that repeats, and its value; None where the line opens a message."""
+def _parse_line(message: Any, line: str) -> _Line:
+    """Parse a stripped line inside a message. One that is not plain, such as a float, goes to protobuf's parser."""
     fields = message.DESCRIPTOR.fields_by_name
-    if match := _OPENING.fullmatch(line):
-        return match[1], fields[match[1]].is_repeated, None
-    if match := _SCALAR.fullmatch(line):
-        field, text = fields[match[1]], match[2]
-        value = int(match[3]) if text is None else text.encode() if field.type == field.TYPE_BYTES else text
-        return field.name, field.is_repeated, value
-    ((field, value),) = text_format.Parse(line, type(message)(), max_recursion_depth=1).ListFields()
-    if field.is_repeated:
-        (value,) = value
-    return field.name, field.is_repeated, value
+    if match := _MESSAGE_START.fullmatch(line):
+        return _Line(match["field"], fields[match["field"]].is_repeated, None)
+
+    value: Any
+    if match := _PLAIN_SCALAR.fullmatch(line):
+        field = fields[match["field"]]
+        if match["integer"] is not None:
+            value = int(match["integer"])
+        elif field.type == field.TYPE_BYTES:
+            value = match["text"].encode()
+        else:
+            value = match["text"]
+    else:
+        ((field, value),) = text_format.Parse(line, type(message)(), max_recursion_depth=1).ListFields()
+        if field.is_repeated:
+            (value,) = value
+    return _Line(field.name, field.is_repeated, value)

@@ -1,111 +1,174 @@
-"""What `graphsdk info` tells about a file, read from the ONNX model so that GE's own dumps work too."""
+"""What `graphsdk info` tells about a file. It comes from the ONNX model, so that GE's own dumps work too."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
 from graphsdk.formats import schema
 from graphsdk.formats.pbtxt import model_text, reader
-from graphsdk.ir import REGISTRY, Effect, dims, dtypes
+from graphsdk.ir import REGISTRY, Graph, dims, dtypes
 from graphsdk.support.files import PathLike
 
-_SHOWN_ATTRIBUTES = ("group", "reduction", "root_rank", "dest_rank", "src_rank", "sr_tag")
+_COLLECTIVE_ATTRIBUTES = ("group", "reduction", "root_rank", "dest_rank", "src_rank", "sr_tag")
+_UNKNOWN_TYPE = "?"
+
+# These are in GE's own dumps, and are no operators of graphsdk.
+_GE_SUBGRAPH_HOLDER = "subgraph"
+_GE_OUTPUT_NODE = "NetOutput"
+_GE_COLLECTIVE_PREFIX = "Hcom"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Summary:
+    """The contents of a graph file. Each list holds the rows of a table, which start with a name and a type."""
+
     name: str
-    origin: str
+    origin: str  # who wrote the file, and whether it can run
     inputs: list[tuple[str, str]]
     outputs: list[tuple[str, str]]
     op_counts: collections.Counter[str]
     weight_bytes: int
-    collectives: list[tuple[str, str, str]]
+    collectives: list[tuple[str, str, str]]  # The last column has the main attributes.
+    # These two are empty for a file that cannot be loaded.
+    split_weights: list[tuple[str, str, str]]  # The last column has the placement.
+    added_nodes: list[tuple[str, int]]  # Each row has a transform, and the number of nodes that it added.
 
 
 def summarize(path: PathLike) -> Summary:
+    """Read a graph file, or a dump by GE. A file that `load` finds damaged is refused here too."""
     model = model_text.read_model(path)
+    graph = None
     if reader.is_from_ge(model):
         origin = "written by GE; can be viewed but not run"
     else:
         origin = f"graphsdk format {reader.format_version(model, path)}"
-        if reader.detail_of(model) == str(int(schema.Detail.FULL)):
-            reader.to_graph(model, path)  # A file that `run` would refuse should not look sound here.
+        if reader.has_weights(model):
+            graph = reader.to_graph(model, path)
         else:
             origin += ", without weights; can be viewed but not run"
-    graphs = list(_graphs(model.graph))
-    nodes = [node for graph in graphs for node in graph.node if node.op_type != "subgraph"]
-    types = {edge: _described_by_ge(node, edge) for node in nodes for edge in node.output}
-    types |= {info.name: _described(info) for graph in graphs for info in graph.value_info}
-    inputs = [node for node in model.graph.node if _op(node) == "Data"]
-    outputs = [
-        (reader.properties(info.metadata_props).get(schema.OUTPUT_NAME_KEY, info.name), types.get(info.name, "?"))
-        for info in model.graph.output
-    ]
-    sinks = [edge for node in model.graph.node if _op(node) == "NetOutput" for edge in node.input]
+
+    protos = list(_with_branches(model.graph))
+    nodes = [node for proto in protos for node in proto.node if node.op_type != _GE_SUBGRAPH_HOLDER]
+    types = {edge: _type_in_ge_dump(node, edge) for node in nodes for edge in node.output}
+    types |= {info.name: _type_in_value_info(info) for proto in protos for info in proto.value_info}
+    input_names = [node.name for node in model.graph.node if reader.is_input(node)]
     return Summary(
-        model.graph.name,
-        origin,
-        [(node.name, types.get(f"{node.name}:0", "?")) for node in inputs],
-        [(edge, types.get(edge, "?")) for edge in sinks if not edge.endswith(f":{schema.CONTROL_PORT}")] or outputs,
-        collections.Counter(map(_op, nodes)),
-        sum(map(_weight_bytes, nodes)),
-        [_collective(node, types) for node in nodes if _communicates(_op(node))],
+        name=model.graph.name,
+        origin=origin,
+        inputs=[(name, types.get(f"{name}:0", _UNKNOWN_TYPE)) for name in input_names],
+        outputs=[(name, types.get(edge, _UNKNOWN_TYPE)) for name, edge in _outputs(model.graph)],
+        op_counts=collections.Counter(map(reader.operator_name, nodes)),
+        weight_bytes=sum(map(_weight_bytes, nodes)),
+        collectives=[_collective_row(node, types) for node in nodes if _is_collective(node)],
+        split_weights=_split_weights(graph) if graph else [],
+        added_nodes=_added_nodes(graph) if graph else [],
     )
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _split_weights(graph: Graph) -> list[tuple[str, str, str]]:
+    return [(node.name, str(node.type), str(node.placement)) for node in graph.walk() if node.placement]
+
+
+def _added_nodes(graph: Graph) -> list[tuple[str, int]]:
+    counts: collections.Counter[str] = collections.Counter()
+    for node in graph.walk():
+        if node.provenance.gradient_of is not None:
+            counts["the backward pass"] += 1
+        elif node.provenance.update_of is not None:
+            counts[f"the optimiser {node.provenance.update_of!r}"] += 1
+    return list(counts.items())
+
+
+def _with_branches(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+                yield from _with_branches(attribute.g)
 
 
-def _op(node: onnx.NodeProto) -> str:
-    return node.op_type.removeprefix(schema.OP_PREFIX)
+def _outputs(graph: onnx.GraphProto) -> list[tuple[str, str]]:
+    """Return the name and the edge of each output. In GE's dumps, the outputs are the inputs of one node."""
+    ge_edges = [
+        edge
+        for node in graph.node
+        if reader.operator_name(node) == _GE_OUTPUT_NODE
+        for edge in node.input
+        if not edge.endswith(f":{schema.CONTROL_PORT}")
+    ]
+    if ge_edges:
+        return [(edge, edge) for edge in ge_edges]
+    return [
+        (reader.properties(info.metadata_props).get(schema.OUTPUT_NAME_KEY, info.name), info.name)
+        for info in graph.output
+    ]
 
 
-def _communicates(op: str) -> bool:
-    return op.startswith("Hcom") or (op in REGISTRY and Effect.COMMUNICATION in REGISTRY[op].effect)
+def _is_collective(node: onnx.NodeProto) -> bool:
+    name = reader.operator_name(node)
+    if name in REGISTRY:
+        return REGISTRY[name].traits.collective is not None
+    return name.startswith(_GE_COLLECTIVE_PREFIX)
 
 
-def _attribute(node: onnx.NodeProto, name: str) -> Any:
+def _collective_row(node: onnx.NodeProto, types: Mapping[str, str]) -> tuple[str, str, str]:
+    details = [
+        f"{attribute.name}={attribute.s.decode(errors='replace') or attribute.i}"
+        for attribute in node.attribute
+        if attribute.name in _COLLECTIVE_ATTRIBUTES
+    ]
+    known_types = [types[edge] for edge in (*node.input, *node.output) if edge in types]
+    return node.name, known_types[0] if known_types else _UNKNOWN_TYPE, ", ".join(details)
+
+
+def _find_attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto | None:
     return next((attribute for attribute in node.attribute if attribute.name == name), None)
 
 
-def _described(info: onnx.ValueInfoProto) -> str:
+def _type_in_value_info(info: onnx.ValueInfoProto) -> str:
     tensor = info.type.tensor_type
-    shape = [getattr(dim, dim.WhichOneof("value") or "", dims.UNKNOWN) for dim in tensor.shape.dim]
-    dtype = dtypes.BLOCKS_BY_NAME.get(info.doc_string, dtypes.BY_ONNX.get(tensor.elem_type, "?"))
-    return f"{dtype}{dims.show(shape if tensor.HasField('shape') else None)}"
+    dtype = dtypes.BLOCKS_BY_NAME.get(info.doc_string, dtypes.BY_ONNX.get(tensor.elem_type, _UNKNOWN_TYPE))
+    shape = list(map(_size_in, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return f"{dtype}{dims.show(shape)}"
 
 
-def _ge_descriptor(node: onnx.NodeProto, dtype_key: str, shape_key: str) -> tuple[Any, list[int]]:
-    dtype, shape = _attribute(node, dtype_key), _attribute(node, shape_key)
-    name = dtype.s.decode(errors="replace") if dtype else None
-    return dtypes.DataType.__members__.get(name or "", name), list(shape.ints) if shape else []
+def _size_in(dim: onnx.TensorShapeProto.Dimension) -> dims.Dim:
+    if dim.HasField("dim_param"):
+        return dim.dim_param
+    return dim.dim_value if dim.HasField("dim_value") else dims.UNKNOWN
 
 
-def _described_by_ge(node: onnx.NodeProto, edge: str) -> str:
-    port = edge.rpartition(":")[2]
-    dtype, shape = _ge_descriptor(node, f"output_desc_dtype:{port}", f"output_desc_shape:{port}")
-    return "?" if dtype is None else f"{dtype}{dims.show(shape)}"
+def _ge_dtype(node: onnx.NodeProto, attribute_name: str) -> dtypes.DataType | str | None:
+    """Return the dtype in an attribute of a node by GE. One that graphsdk does not have comes as its name."""
+    attribute = _find_attribute(node, attribute_name)
+    if attribute is None:
+        return None
+    name = attribute.s.decode(errors="replace")
+    return dtypes.DataType.__members__.get(name, name)
+
+
+def _ge_shape(node: onnx.NodeProto, attribute_name: str) -> Sequence[int]:
+    attribute = _find_attribute(node, attribute_name)
+    return [] if attribute is None else list(attribute.ints)
+
+
+def _type_in_ge_dump(node: onnx.NodeProto, edge: str) -> str:
+    index = edge.rpartition(":")[2]
+    dtype = _ge_dtype(node, f"output_desc_dtype:{index}")
+    if dtype is None:
+        return _UNKNOWN_TYPE
+    return f"{dtype}{dims.show(_ge_shape(node, f'output_desc_shape:{index}'))}"
 
 
 def _weight_bytes(node: onnx.NodeProto) -> int:
-    dtype, shape = _ge_descriptor(node, "value_desc_dtype", "value_desc_shape")
-    if value := _attribute(node, "value"):
-        dtype, shape = dtypes.BY_ONNX.get(value.t.data_type), list(value.t.dims)
+    dtype: dtypes.DataType | str | None
+    if value := _find_attribute(node, "value"):
+        dtype = dtypes.BY_ONNX.get(value.t.data_type)
+        shape: Sequence[int] = value.t.dims
+    else:
+        dtype = _ge_dtype(node, "value_desc_dtype")
+        shape = _ge_shape(node, "value_desc_shape")
     return math.prod(shape) * dtype.itemsize if isinstance(dtype, dtypes.DataType) else 0
-
-
-def _collective(node: onnx.NodeProto, types: dict[str, str]) -> tuple[str, str, str]:
-    attributes = [attribute for attribute in node.attribute if attribute.name in _SHOWN_ATTRIBUTES]
-    details = ", ".join(f"{a.name}={a.s.decode(errors='replace') or a.i}" for a in attributes)
-    edges = [edge for edge in (*node.input, *node.output) if edge in types]
-    return node.name, types[edges[0]] if edges else "?", details
