@@ -190,26 +190,26 @@ def _attend(
 
 
 def _attend_within_lengths(
-    node: Node, operands: Sequence[Tensor | None], lengths: list[tuple[int, int]], sparse_mode: int
+    node: Node, tensors: Sequence[Tensor | None], lengths: list[tuple[int, int]], sparse_mode: int
 ) -> Tensor:
     """Compute attention over only the first queries and keys of each sequence. The other queries give 0.
 
     Args:
         node: The attention node.
-        operands: The query, key, value, shift and mask. The last two may be None.
+        tensors: The query, key, value, shift and mask. The last two may be None.
         lengths: The number of queries and the number of keys of each sequence in the batch.
         sparse_mode: The mode in effect.
     """
     attrs = node.attrs
 
     def attend_part(batch: slice, query_count: int, key_count: int) -> Tensor:
-        q, k, v, shift, mask = (x if x is None or x.shape[0] == 1 else x[batch] for x in operands)
+        q, k, v, shift, mask = (x if x is None or x.shape[0] == 1 else x[batch] for x in tensors)
         assert q is not None and k is not None and v is not None
         q, k, v = q[:, :, :query_count], k[:, :, :key_count], v[:, :, :key_count]
         visible = window_of(sparse_mode, attrs, query_count, key_count)
         return _attend(q, k, v, attrs["scale_value"], visible, shift=shift, mask=mask)
 
-    query = operands[0]
+    query = tensors[0]
     assert query is not None
     if len(set(lengths)) == 1:  # The whole batch can be computed at once.
         query_count, key_count = lengths[0]
