@@ -1,4 +1,8 @@
-"""Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs."""
+"""Build, view, check and run tensor-parallel graphs with NPU collectives, on CPUs.
+
+Build a graph with `GraphBuilder` and the operators in `ops`. Split it with `shard`, or write each rank's graph by hand
+and `check` them. Run it with `Executor`, `Session` or `simulate`. docs/api.md describes all that is exported here.
+"""
 
 import os
 
