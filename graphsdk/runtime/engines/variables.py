@@ -12,7 +12,7 @@ from graphsdk.ir.graph import Graph
 from graphsdk.runtime.engines.tensors import TORCH, address_of, to_tensor
 
 
-class _Slot:
+class _VariableSlot:
     """Where one variable's value is kept."""
 
     def __init__(self) -> None:
@@ -29,14 +29,14 @@ class Variables:
     """
 
     def __init__(self) -> None:
-        self._shared: dict[Hashable, _Slot] = {}
+        self._shared: dict[Hashable, _VariableSlot] = {}
         self._first_owners: dict[str, str] = {}  # for each state variable's name, the first optimiser to use it
-        self._slots: weakref.WeakKeyDictionary[Graph, dict[str, _Slot]] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakKeyDictionary[Graph, dict[str, _VariableSlot]] = weakref.WeakKeyDictionary()
         # The nodes and the result of the last read, which stay valid until something is written.
         self._last_read: tuple[Sequence[Node], list[torch.Tensor]] | None = None
         self.addresses: set[int] = set()  # of the tensors that were read last
 
-    def _slots_of(self, graph: Graph) -> dict[str, _Slot]:
+    def _slots_of(self, graph: Graph) -> dict[str, _VariableSlot]:
         """Return the slot of each of the graph's variables, by node name."""
         if graph not in self._slots:
             owners = state_owners(graph)
@@ -44,13 +44,13 @@ class Variables:
             self._slots[graph] = {node.name: self._find_slot(node, owners.get(node.name)) for node in variables}
         return self._slots[graph]
 
-    def _find_slot(self, node: Node, owner: str | None) -> _Slot:
+    def _find_slot(self, node: Node, owner: str | None) -> _VariableSlot:
         name = node.attrs["shared_name"]
         if not name or owner == THIS_GRAPH:
-            return _Slot()
+            return _VariableSlot()
         # The first optimiser's state stays under its plain name, where a graph of the user's own can reach it.
         is_first = owner is None or self._first_owners.setdefault(name, owner) == owner
-        return self._shared.setdefault(name if is_first else (name, owner), _Slot())
+        return self._shared.setdefault(name if is_first else (name, owner), _VariableSlot())
 
     def read(self, graph: Graph, nodes: Sequence[Node]) -> list[torch.Tensor]:
         """Return the current values of these variables. The first read of a variable gives its initial value."""
@@ -70,7 +70,7 @@ class Variables:
         slot.is_lost = tensor is None
 
 
-def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
+def _value_in(slot: _VariableSlot, node: Node) -> torch.Tensor:
     """Return the slot's value, after checking that it is what this node declares."""
     if slot.is_lost:
         raise RunError(f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session")
@@ -86,7 +86,7 @@ def _value_in(slot: _Slot, node: Node) -> torch.Tensor:
     return tensor
 
 
-def _check_split(slot: _Slot, node: Node, is_same_shape: bool) -> None:
+def _check_split(slot: _VariableSlot, node: Node, is_same_shape: bool) -> None:
     """Refuse a graph that splits the variable differently from the graph that made it.
 
     A graph that was not sharded is accepted if the shape fits, because it may be written for this rank's part.
