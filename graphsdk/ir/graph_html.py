@@ -17,7 +17,7 @@ def graph_html(graph: "Graph") -> str:
     inputs = [("input", node.name, node.type) for node in graph.inputs]
     outputs = [("output", name, value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)]
     weights = [
-        (node.name, "variable" if node.is_variable else "constant", node.type, node.placement or "")
+        (node.name, "variable" if node.is_variable else "constant", node.type, node.placement or "whole")
         for node in graph.walk()
         if holds_weight(node) and (node.type.shape or node.is_variable)
     ]
@@ -28,7 +28,7 @@ def graph_html(graph: "Graph") -> str:
         [
             notebook.heading(f"Graph {graph.name}: {len(graph.nodes)} nodes, {size} of constants and variables"),
             notebook.table(("", "name", "type"), inputs + outputs),
-            _section("weights", ("name", "kind", "type", "part of the whole"), weights),
+            _section("weights", ("name", "kind", "type", "part"), weights),
             _section("operators", ("operator", "nodes"), operators),
             _section("groups", ("name", "ranks"), groups),
         ]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphsdk.ir.graph import Graph
 
 _ADDED_LATER = "added by a later transform"
+_MAX_OPEN_ROWS = 20  # In a notebook, a longer table starts closed.
 
 
 class Cause(enum.Enum):
@@ -78,8 +79,11 @@ class ShardPlan:
         if len(self.mesh) > 1:
             parts.append(notebook.paragraph("mesh: " + ", ".join(f"{axis}={size}" for axis, size in self.mesh.items())))
         for table in self._tables(graphs):
-            if table.rows:
-                parts += [notebook.heading(table.title), notebook.table(table.columns, table.rows)]
+            content = notebook.table(table.columns, table.rows)
+            if len(table.rows) > _MAX_OPEN_ROWS:
+                parts.append(notebook.collapsed(f"{table.title} ({len(table.rows)})", content))
+            elif table.rows:
+                parts += [notebook.heading(table.title), content]
         return "".join([*parts, *map(notebook.paragraph, _notes(graphs[0]))])
 
     def _tables(self, graphs: Sequence["Graph"]) -> list[Table]:

@@ -12,12 +12,15 @@ from graphsdk.builder import GraphBuilder, fresh_scope
 from graphsdk.errors import ConfigError, FileError, RuleError, suggestion
 from graphsdk.formats.safetensors import read_header
 from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight, dtypes
+from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graphs
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights.base import raw_bytes
+from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.session import Session
 from graphsdk.support.files import PathLike, as_path, write_atomically
-from graphsdk.training.state import Runner, Split, locate, read_variables, run_each, write_variables
+from graphsdk.training.locations import ManualSplits, VariableLocation
+from graphsdk.training.state import build_and_run, locate, read_variables, write_variables
 from graphsdk.transforms.fixed_point.numbers import to_state
 
 VERSION = 1
@@ -26,95 +29,148 @@ _DETAILS_CHECKSUM = "metadata_crc32"  # Older files of version 1 lack it.
 
 
 def save_checkpoint(
-    runner: Runner,
+    runner: Session | Executor,
     graphs: Graphs,
     path: PathLike,
     *,
     extra: Mapping[str, Any] | None = None,
-    split: Split | None = None,
+    split: ManualSplits | None = None,
     check_replicas: bool = True,
 ) -> Path:
-    """Write the graphs' variables, the optimiser's too. An older file is replaced only once the new one is whole.
+    """Write the graphs' variables whole, with the optimiser's state.
 
-    `extra` is JSON of your own, such as the step. `split` and `check_replicas` are those of `read_variables`. With
-    Sessions all ranks must call it, and rank 0 writes.
+    With Sessions, all ranks must call it, and rank 0 writes.
+
+    Args:
+        runner: The Session or Executor that holds the variables.
+        graphs: A Graph, a list with one for each rank, or a Program. Every variable in them needs a name.
+        path: The safetensors file to write. An older file is replaced only once the new one is complete.
+        extra: A dict of your own that JSON can hold, such as {"step": 100}. `load_checkpoint` returns it.
+        split: How you split variables by hand, as in `read_variables`.
+        check_replicas: Whether to check that ranks with the same part have the same bits, as in `read_variables`.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        FileError: The file cannot be written.
+        ConfigError: Replicas differ, or `extra` or `split` is not valid.
+        GraphError: A variable has no name, or the graphs hold only a part of it.
     """
-    import safetensors.numpy
-
     target = as_path(path)
     try:
-        own = json.loads(json.dumps(dict(extra or {})))
+        extra_as_json = json.loads(json.dumps(dict(extra or {})))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"extra must be a dict that JSON can hold: {error}") from None
-    arrays, failure = read_variables(runner, graphs, split=split, check_replicas=check_replicas), None
+    arrays = read_variables(runner, graphs, split=split, check_replicas=check_replicas)
     if "__metadata__" in arrays:
         raise ConfigError("safetensors keeps the name '__metadata__' for itself; rename that variable")
-    if (runner.rank if isinstance(runner, Session) else runner.ranks[0]) == 0:
-        checksums = {name: zlib.crc32(raw_bytes(array)) for name, array in arrays.items()}
-        details = {"version": VERSION, "crc32": checksums, "extra": own}
-        metadata = json.dumps(details | {_DETAILS_CHECKSUM: _checksum_of(details)})
+    first_own_rank = runner.rank if isinstance(runner, Session) else runner.ranks[0]
+    failure = None
+    if first_own_rank == 0:
         try:
-            write_atomically(target, safetensors.numpy.save(arrays, {_KEY: metadata}))
+            write_atomically(target, _serialized(arrays, extra_as_json))
         except FileError as error:
             failure = error
-    if _any_rank(runner, failure is not None):
+    if _is_true_on_any_rank(runner, failure is not None):
         raise failure or FileError(f"rank 0 could not write {target}")
     return target
 
 
-def _any_rank(runner: Runner, is_true: bool) -> bool:
-    """It also keeps the ranks from going on before the file is there."""
+def _serialized(arrays: dict[str, Array], extra: Mapping[str, Any]) -> bytes:
+    import safetensors.numpy
+
+    checksums = {name: zlib.crc32(raw_bytes(array)) for name, array in arrays.items()}
+    details = {"version": VERSION, "crc32": checksums, "extra": extra}
+    metadata = json.dumps(details | {_DETAILS_CHECKSUM: _checksum_of(details)})
+    return safetensors.numpy.save(arrays, {_KEY: metadata})
+
+
+def _is_true_on_any_rank(runner: Session | Executor, flag: bool) -> bool:
+    """All-reduce a flag. This also keeps the ranks from going on before the file is there."""
     with fresh_scope():
         builders = [GraphBuilder("checkpoint_saved") for _ in range(runner.world_size)]
-        flags = [[ops.HcomAllReduce(b.create_const(int(is_true)), "max", WORLD_GROUP)] for b in builders]
-        return bool(run_each(runner, builders, flags)[0][0])
+        outputs = [[ops.HcomAllReduce(builder.create_const(int(flag)), "max", WORLD_GROUP)] for builder in builders]
+        return bool(build_and_run(runner, builders, outputs)[0][0])
 
 
 def load_checkpoint(
-    runner: Runner, graphs: Graphs, path: PathLike, *, missing_ok: bool = False, split: Split | None = None
+    runner: Session | Executor,
+    graphs: Graphs,
+    path: PathLike,
+    *,
+    missing_ok: bool = False,
+    split: ManualSplits | None = None,
 ) -> dict[str, Any]:
-    """Set the graphs' variables from a file, whatever number of ranks saved it, and give its `extra`.
+    """Set the graphs' variables from a file, whatever number of ranks saved it. With Sessions, all ranks must call it.
 
-    With `missing_ok`, variables that the file lacks keep their values. With Sessions, all ranks must call it.
+    Args:
+        runner: The Session or Executor that holds the variables.
+        graphs: A Graph, a list with one for each rank, or a Program. Every variable in them needs a name.
+        path: A file from `save_checkpoint`, or any safetensors file with tensors of the variables' names.
+        missing_ok: Whether the file may lack some variables, which then keep their values.
+        split: How you split variables by hand, as in `read_variables`.
+
+    Returns:
+        The `extra` that was saved, or an empty dict.
+
+    Raises:
+        FileError: The file is missing, damaged or of another model. No variable is changed then.
     """
-    spreads, (weights, metadata) = locate(runner, graphs, split), read_header(path)
-    checksums, extra = _details(path, metadata)
+    locations = locate(runner, graphs, split)
+    weights, metadata = read_header(path)
+    checksums, extra = _read_metadata(path, metadata)
     _check_names(path, weights.keys(), checksums.keys())
-    if (missing := [name for name in spreads if name not in weights]) and (
-        not missing_ok or len(missing) == len(spreads)
-    ):
-        raise FileError(
-            f"{path} lacks {len(missing)} of the {len(spreads)} variables, the first being {missing[0]!r}"
-            f"{suggestion(missing[0], weights.keys() - spreads.keys())}; "
-            + ("is it of another model?" if len(missing) == len(spreads) else "to load the rest, pass missing_ok=True")
-        )
-    spreads = {name: spread for name, spread in spreads.items() if name in weights}
-    values: dict[str, Weight] = dict(weights)
-    for name, spread in spreads.items():
-        stored = weights[name].stored
-        is_converted = spread.frac_bits and stored.dtype in dtypes.FLOATS
-        wanted = TensorType(
-            stored.dtype if is_converted else dtypes.FP64 if spread.frac_bits else spread.dtype, spread.shape
-        )
-        if (held := TensorType(stored.dtype, stored.shape)) != wanted:
-            raise FileError(f"{name!r} is {held} in {path}, but {wanted} in the graph; is it of another model?")
-        # Read here too, so that damage is found before any rank changes anything.
-        array = FileWeight(dataclasses.replace(stored, crc32=checksums.get(name))).read()
-        if spread.frac_bits:
-            try:
-                values[name] = ArrayWeight(to_state(array, spread.frac_bits))
-            except RuleError as error:
-                raise FileError(f"cannot load {name!r} from {path}: {error}") from None
-    write_variables(runner, spreads, values)
+    _check_missing(path, list(locations), weights.keys(), missing_ok=missing_ok)
+    locations = {name: location for name, location in locations.items() if name in weights}
+    values = {
+        name: _checked_weight(path, name, location, weights[name], checksums.get(name))
+        for name, location in locations.items()
+    }
+    write_variables(runner, locations, values)
     return extra
+
+
+def _check_missing(path: PathLike, wanted: list[str], present: Set[str], *, missing_ok: bool) -> None:
+    missing = [name for name in wanted if name not in present]
+    lacks_all = len(missing) == len(wanted)
+    if missing and (lacks_all or not missing_ok):
+        hint = suggestion(missing[0], present - set(wanted))
+        remedy = "is it of another model?" if lacks_all else "to load the rest, pass missing_ok=True"
+        raise FileError(
+            f"{path} lacks {len(missing)} of the {len(wanted)} variables, "
+            f"the first being {missing[0]!r}{hint}; {remedy}"
+        )
+
+
+def _checked_weight(
+    path: PathLike, name: str, location: VariableLocation, weight: FileWeight, checksum: int | None
+) -> Weight:
+    """Check a stored tensor against its variable and its checksum, and return it in the variable's number format."""
+    stored = weight.stored
+    wanted_dtype = location.dtype
+    if location.frac_bits:  # A variable in fixed point is saved as float64, and loads from any float.
+        wanted_dtype = stored.dtype if stored.dtype in dtypes.FLOATS else dtypes.FP64
+    held = TensorType(stored.dtype, stored.shape)
+    wanted = TensorType(wanted_dtype, location.shape)
+    if held != wanted:
+        raise FileError(f"{name!r} is {held} in {path}, but {wanted} in the graph; is it of another model?")
+    # The ranks read their own parts. It is read here too, so that damage is found before any rank changes anything.
+    array = FileWeight(dataclasses.replace(stored, crc32=checksum)).read()
+    if not location.frac_bits:
+        return weight
+    try:
+        return ArrayWeight(to_state(array, location.frac_bits))
+    except RuleError as error:
+        raise FileError(f"cannot load {name!r} from {path}: {error}") from None
 
 
 def _checksum_of(details: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(details, sort_keys=True).encode())
 
 
-def _details(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
-    """The tensors' checksums, and the user's `extra`."""
+def _read_metadata(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+    """Return the tensors' checksums and the user's `extra`, after checking the metadata that holds them."""
     if _KEY not in metadata:
         if any(_DETAILS_CHECKSUM in str(text) for text in metadata.values()):
             raise _damaged(path, f"its metadata is not under the key {_KEY}")
@@ -124,7 +180,8 @@ def _details(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int
         if details["version"] > VERSION:
             raise FileError(f"{path} is a checkpoint of version {details['version']}; upgrade graphsdk to load it")
         checksum = _checksum_of({key: details[key] for key in ("version", "crc32", "extra")})
-        checksums, extra = dict(details["crc32"]), dict(details["extra"])
+        checksums = dict(details["crc32"])
+        extra = dict(details["extra"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise _damaged(path, f"its metadata cannot be read ({error!r:.100})") from None
     if unknown := details.keys() - {"version", "crc32", "extra", _DETAILS_CHECKSUM}:
@@ -135,7 +192,10 @@ def _details(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int
 
 
 def _check_names(path: PathLike, present: Set[str], saved: Set[str]) -> None:
-    """Somebody may have dropped tensors or added some. One that only has another name would be skipped unnoticed."""
+    """Refuse a file in which a tensor was renamed, since it would be skipped unnoticed.
+
+    Only dropping tensors, or only adding some, is allowed.
+    """
     if present - saved and saved - present:
         raise _damaged(path, f"it was saved with {min(saved - present)!r}, and holds {min(present - saved)!r} instead")
 

@@ -1,4 +1,4 @@
-"""From gradients to the variables' next values."""
+"""The optimisers, which add the nodes that turn gradients into the variables' next values."""
 
 import abc
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.builder import TensorHolder, draft_of, node_of, value_of
+from graphsdk.builder import TensorHolder, draft_of, node_of, type_of
 from graphsdk.errors import ConfigError
 from graphsdk.ir import ArrayWeight, dtypes
 from graphsdk.ops.rules.tensors import as_dtype
@@ -19,67 +19,100 @@ Tensor = TensorHolder
 SLOTS = ("m", "v", "momentum")  # The state for a variable is named "<variable>/<slot>".
 
 
-def check_range(name: str, value: Any, low: float, high: float = np.inf, *, above: bool = False) -> None:
-    if not isinstance(value, numbers.Real) or not low <= float(value) < high or (above and value == low):
-        bounds = f"{'above' if above else 'at least'} {low}" + f" and below {high}" * (high < np.inf)
+def check_range(name: str, value: Any, low: float, high: float = np.inf, *, exclude_low: bool = False) -> None:
+    """Raise a ConfigError unless the value is a number from `low` up to, but not including, `high`."""
+    is_in_range = isinstance(value, numbers.Real) and low <= float(value) < high
+    if not is_in_range or (exclude_low and value == low):
+        bounds = f"above {low}" if exclude_low else f"at least {low}"
+        if high < np.inf:
+            bounds += f" and below {high}"
         raise ConfigError(f"{name} must be a number {bounds}; got {value!r:.60}")
 
 
-class Trained(NamedTuple):
+class TrainedVariable(NamedTuple):
     variable: Tensor
     grad: Tensor
     is_decayed: bool
     is_frozen: bool  # No gradient reaches it. It and its state stay as they are, as torch leaves one with no grad.
 
 
-class Update:
-    """What an optimiser works with. In a step that is skipped, the gradients are zero and `is_taken` is false."""
+class UpdateContext:
+    """Makes an optimiser's state and settings. In a step that is skipped, `is_taken` is false and gradients are 0."""
 
-    def __init__(self, variables: Sequence[Tensor], is_taken: Tensor | None, name: str) -> None:
-        self.draft = draft_of(variables[0])
-        self.dtype = functools.reduce(dtypes.promote, (x.data_type for x in variables), dtypes.FP32)
-        self._is_taken, self._name = is_taken, name
+    def __init__(self, variables: Sequence[Tensor], is_taken: Tensor | None, optimizer_name: str) -> None:
+        self._draft = draft_of(variables[0])
+        self._dtype = functools.reduce(dtypes.promote, (variable.data_type for variable in variables), dtypes.FP32)
+        self._is_taken = is_taken
+        self._optimizer_name = optimizer_name
 
-    def unless_skipped(self, value: Any, otherwise: Any) -> Tensor:
-        if not isinstance(value, Tensor):
-            value = self.draft.constant(value, dtype=self.dtype)
-        return value if self._is_taken is None else ops.SelectV2(self._is_taken, value, otherwise)
+    def constant(self, value: float) -> Tensor:
+        """Add a number in the widest dtype of the variables."""
+        return self._draft.constant(value, dtype=self._dtype)
 
-    def scalar(self, name: str, first: float) -> Tensor:
-        return self.draft.variable(first, name=f"{self._name}/{name}", dtype=self.dtype, replicated=True)
+    def unless_skipped(self, value: Tensor | float, otherwise: Tensor | float) -> Tensor:
+        """Return `value` in a step that is taken, and `otherwise` in one that is skipped."""
+        tensor = value if isinstance(value, Tensor) else self.constant(value)
+        return tensor if self._is_taken is None else ops.SelectV2(self._is_taken, tensor, otherwise)
+
+    def scalar_state(self, name: str, first_value: float) -> Tensor:
+        """Add a variable that holds one number for the whole optimiser."""
+        full_name = f"{self._optimizer_name}/{name}"
+        return self._draft.variable(first_value, name=full_name, dtype=self._dtype, replicated=True)
 
     def slot(self, variable: Tensor, name: str) -> Tensor:
-        attrs = node_of(variable).attrs
-        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), value_of(variable).type.sizes)
-        return self.draft.variable(
+        """Add state for one variable, such as its momentum. It starts at zero, and is placed as the variable is."""
+        node = node_of(variable)
+        shared_name = node.attrs["shared_name"]
+        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), node.type.sizes)
+        return self._draft.variable(
             ArrayWeight(zeros),
-            name=f"{attrs['shared_name']}/{name}" if attrs["shared_name"] else None,
-            replicated=attrs["replicated_in"] or attrs["replicated"],
+            name=f"{shared_name}/{name}" if shared_name else None,
+            replicated=node.attrs["replicated_in"] or node.attrs["replicated"],
+            placement=node.placement,
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer(abc.ABC):
+    """The settings of an optimiser. Its state lives in variables of the graph that `minimize` adds it to."""
+
     lr: float | Tensor
 
     def __post_init__(self) -> None:
         if not isinstance(self.lr, Tensor):
             check_range("lr, unless it is a tensor,", self.lr, 0)
         elif self.lr.data_type not in dtypes.FLOATS or self.lr.shape not in (None, (), (1,)):
-            raise ConfigError(f"lr must be one float, but it is {value_of(self.lr).type}")
+            raise ConfigError(f"lr must be one float, but it is {type_of(self.lr)}")
 
-    def rate(self, update: Update) -> Tensor:
+    def _learning_rate(self, update: UpdateContext) -> Tensor:
+        """Return lr as a scalar, which is 0 in a step that is skipped."""
         lr = self.lr
-        return update.unless_skipped(ops.Reshape(lr, []) if isinstance(lr, Tensor) and lr.shape != () else lr, 0)
+        if isinstance(lr, Tensor) and lr.shape != ():
+            lr = ops.Reshape(lr, [])
+        return update.unless_skipped(lr, 0)
 
     @abc.abstractmethod
-    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
+    def _add_updates(self, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
         """Add the nodes that assign the variables."""
+
+
+def add_updates(optimizer: Optimizer, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
+    """Add the nodes with which an optimiser assigns the variables."""
+    optimizer._add_updates(update, trained)
 
 
 @dataclasses.dataclass(frozen=True)
 class SGD(Optimizer):
-    """As torch.optim.SGD."""
+    """Stochastic gradient descent, as torch.optim.SGD does it.
+
+    Args:
+        lr: The learning rate: a number, or a tensor with one float, such as an input.
+        momentum: The share of the last step's velocity that is kept, from 0 to below 1.
+        weight_decay: The multiple of each variable that is added to its gradient.
+
+    Raises:
+        ConfigError: A setting is outside its range.
+    """
 
     _: dataclasses.KW_ONLY
     momentum: float = 0.0
@@ -90,8 +123,8 @@ class SGD(Optimizer):
         check_range("momentum", self.momentum, 0, 1)
         check_range("weight_decay", self.weight_decay, 0)
 
-    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
-        lr = self.rate(update)
+    def _add_updates(self, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
+        lr = self._learning_rate(update)
         for variable, grad, is_decayed, is_frozen in trained:
             if self.weight_decay and is_decayed and not is_frozen:
                 grad = grad + variable * self.weight_decay
@@ -99,12 +132,35 @@ class SGD(Optimizer):
                 velocity = update.slot(variable, "momentum")
                 momentum = 1.0 if is_frozen else self.momentum
                 grad = ops.Assign(velocity, update.unless_skipped(velocity * momentum + grad, velocity))
-            ops.Assign(variable, as_dtype(variable - grad * (0.0 if is_frozen else lr), variable.data_type))
+            rate = 0.0 if is_frozen else lr
+            ops.Assign(variable, as_dtype(variable - grad * rate, variable.data_type))
+
+
+class _AdamSettings(NamedTuple):
+    """The scalar inputs that ApplyAdam and ApplyAdamW share, under the names of their ports."""
+
+    beta1_power: Tensor
+    beta2_power: Tensor
+    lr: Tensor
+    beta1: Tensor
+    beta2: Tensor
+    epsilon: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Adam(Optimizer):
-    """With ApplyAdam, whose epsilon is added before the bias is corrected. For torch's, use AdamW with no decay."""
+    """Adam as TensorFlow and GE do it, which adds epsilon before the bias is corrected.
+
+    For torch's Adam, use AdamW with `weight_decay=0`.
+
+    Args:
+        lr: The learning rate: a number, or a tensor with one float, such as an input.
+        betas: The decay rates of the running means of the gradient and of its square, each from 0 to below 1.
+        epsilon: A small positive number that is added to the denominator.
+
+    Raises:
+        ConfigError: A setting is outside its range.
+    """
 
     _: dataclasses.KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
@@ -116,32 +172,56 @@ class Adam(Optimizer):
             raise ConfigError(f"betas must be two numbers, such as (0.9, 0.999); got {self.betas!r:.60}")
         for beta in self.betas:
             check_range("each of betas", beta, 0, 1)
-        check_range("epsilon", self.epsilon, 0, above=True)
+        check_range("epsilon", self.epsilon, 0, exclude_low=True)
 
-    def settings(self, update: Update, first_powers: Sequence[float]) -> list[Tensor]:
-        """The two powers, lr, the two betas and epsilon. In a step that is skipped, they are `standing_still`."""
-        betas = [update.unless_skipped(beta, 1) for beta in self.betas]
-        powers = [update.scalar(f"beta{at}_power", first) for at, first in enumerate(first_powers, 1)]
-        for power, beta in zip(powers, betas, strict=True):
-            ops.Assign(power, power * beta)
-        epsilon = update.draft.constant(self.epsilon, dtype=update.dtype)
-        return [*(update.unless_skipped(power, 0) for power in powers), self.rate(update), *betas, epsilon]
+    def _settings(self, update: UpdateContext, first_powers: Sequence[float]) -> _AdamSettings:
+        """Add the powers of the betas as state, and return the settings. In a skipped step they change nothing."""
+        beta1, beta2 = (update.unless_skipped(beta, 1) for beta in self.betas)
+        power1 = update.scalar_state("beta1_power", first_powers[0])
+        power2 = update.scalar_state("beta2_power", first_powers[1])
+        ops.Assign(power1, power1 * beta1)
+        ops.Assign(power2, power2 * beta2)
+        return _AdamSettings(
+            epsilon=update.constant(self.epsilon),
+            beta1_power=update.unless_skipped(power1, 0),
+            beta2_power=update.unless_skipped(power2, 0),
+            lr=self._learning_rate(update),
+            beta1=beta1,
+            beta2=beta2,
+        )
 
-    def standing_still(self, update: Update) -> list[Tensor]:
-        """Settings with which a step changes nothing: no lr, and betas of 1."""
-        return [update.draft.constant(value, dtype=update.dtype) for value in (0, 0, 0, 1, 1, self.epsilon)]
+    def _frozen_settings(self, update: UpdateContext) -> _AdamSettings:
+        """Return settings with which a step changes neither a variable nor its moments."""
+        return _AdamSettings(
+            beta1_power=update.constant(0),
+            beta2_power=update.constant(0),
+            lr=update.constant(0),
+            beta1=update.constant(1),
+            beta2=update.constant(1),
+            epsilon=update.constant(self.epsilon),
+        )
 
-    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
-        settings = self.settings(update, self.betas)
+    def _add_updates(self, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
+        shared_settings = self._settings(update, first_powers=self.betas)
         for variable, grad, _, is_frozen in trained:
-            power1, power2, lr, beta1, beta2, epsilon = self.standing_still(update) if is_frozen else settings
-            m, v = update.slot(variable, "m"), update.slot(variable, "v")
-            ops.ApplyAdam(variable, m, v, power1, power2, lr, beta1, beta2, epsilon, grad)
+            settings = self._frozen_settings(update) if is_frozen else shared_settings
+            moments = update.slot(variable, "m"), update.slot(variable, "v")
+            ops.ApplyAdam(variable, *moments, grad=grad, **settings._asdict())
 
 
 @dataclasses.dataclass(frozen=True)
 class AdamW(Adam):
-    """As torch.optim.AdamW."""
+    """Adam with decoupled weight decay, as torch.optim.AdamW does it.
+
+    Args:
+        lr: The learning rate: a number, or a tensor with one float, such as an input.
+        betas: The decay rates of the running means of the gradient and of its square, each from 0 to below 1.
+        epsilon: A small positive number that is added to the denominator.
+        weight_decay: In each step, a variable shrinks by this share times the learning rate.
+
+    Raises:
+        ConfigError: A setting is outside its range.
+    """
 
     _: dataclasses.KW_ONLY
     weight_decay: float = 0.01
@@ -150,12 +230,12 @@ class AdamW(Adam):
         super().__post_init__()
         check_range("weight_decay", self.weight_decay, 0)
 
-    def apply(self, update: Update, trained: Sequence[Trained]) -> None:
-        settings = self.settings(update, (1, 1))
-        none, decay = (update.draft.constant(share, dtype=update.dtype) for share in (0, self.weight_decay))
+    def _add_updates(self, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
+        shared_settings = self._settings(update, first_powers=(1, 1))
+        no_decay = update.constant(0)
+        decay = update.constant(self.weight_decay)
         for variable, grad, is_decayed, is_frozen in trained:
-            power1, power2, lr, beta1, beta2, epsilon = self.standing_still(update) if is_frozen else settings
-            m, v = update.slot(variable, "m"), update.slot(variable, "v")
-            ops.ApplyAdamW(
-                variable, m, v, power1, power2, lr, decay if is_decayed else none, beta1, beta2, epsilon, grad
-            )
+            settings = self._frozen_settings(update) if is_frozen else shared_settings
+            moments = update.slot(variable, "m"), update.slot(variable, "v")
+            own_decay = decay if is_decayed else no_decay
+            ops.ApplyAdamW(variable, *moments, weight_decay=own_decay, grad=grad, **settings._asdict())
