@@ -11,7 +11,7 @@ from graphsdk.ir.weights.derived import Dequantized, Interleaved, Quantized, in_
 
 
 def is_python_value(value: Any) -> bool:
-    """Whether it has no dtype of its own. np.float64 is a float, and is what np.sqrt(2) gives."""
+    """Return whether the value has no dtype of its own. np.float64 is a float, and is what np.sqrt(2) gives."""
     if isinstance(value, list | tuple):
         return not value or is_python_value(value[0])
     return isinstance(value, bool | int | float | range)
@@ -45,7 +45,10 @@ def to_array(value: Any, dtype: DataType | None = None, beside: DataType | None 
 
 
 def _dtype_for_python_value(natural: DataType, beside: DataType | None) -> DataType:
-    """A bool takes any dtype beside it, an int that of any number, and a float that of any float."""
+    """Return the dtype that a Python value takes.
+
+    A bool takes the dtype of any tensor beside it, an int that of any number, and a float that of any float.
+    """
     if natural in dtypes.FLOATS:
         return beside if beside is not None and beside in dtypes.FLOATS else dtypes.FP32
     fitting = dtypes.ANY if natural is dtypes.BOOL else dtypes.NUMBERS

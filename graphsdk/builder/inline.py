@@ -1,6 +1,6 @@
 """Putting the nodes of a finished graph into a graph under construction, for `GraphBuilder.inline`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphsdk.builder import scopes
@@ -40,6 +40,7 @@ class Inliner:
         self._assigned = {variable_of(node) for node in self._graph.nodes if node.is_assign}
         self._trainable = choose_trainable(self._graph, trainable)
         self._replacements = self._checked_replacements(replace)
+        _check_not_replaced(trainable, replace)
         self._scope = scopes.current.get()
         self._scope_controls = draft.controls_in_scope()
         self._variables = draft.variables()
@@ -233,6 +234,13 @@ def _in_order(graph: Graph, inputs: Inputs) -> list[Any]:
     if len(inputs) != len(names):
         raise RuleError(f"the list of inputs has the length {len(inputs)}, but {takes}")
     return list(inputs)
+
+
+def _check_not_replaced(trainable: bool | Sequence[str], replace: Mapping[str, Replacement]) -> None:
+    """Refuse a constant that is named for training, although a tensor takes its place."""
+    for name in trainable if isinstance(trainable, Iterable) else ():
+        if isinstance(replace.get(name), TensorHolder):
+            raise RuleError(f"{name!r} is replaced by a tensor, so it cannot be trained; remove it from trainable")
 
 
 def _check_type(what: str, given: TensorType, wanted: TensorType) -> None:

@@ -237,6 +237,7 @@ def other_groups():
         (lambda b, x: b.inline(counter("down.weight"), [1]), "pass prefix= to keep them apart"),
         (lambda b, x: b.inline(counter("n"), [1], replace={"n": x}), "the graph assigns it"),
         (lambda b, x: b.inline(weight_in_branch(), [x], True), "is in a branch of If_0"),
+        (lambda b, x: b.inline(mlp(), [x], ["up.bias"], replace={"up.bias": x}), "cannot be trained"),
         (lambda b, x: b.inline(mlp(), [x], replace={"w": x}), "has no such constant"),
         (lambda b, x: b.inline(mlp(), [x], replace={"up.bias": 0}), "give a tensor of this builder"),
         (lambda b, x: b.inline(mlp(), [x], replace={"down.weight": lambda w: None}), "expected a tensor"),
