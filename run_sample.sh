@@ -16,6 +16,7 @@ Targets:
   moe             an expert-parallel layer with real routing
   shard_layer     split a transformer layer automatically, and dump it before and after
   nanogpt         train a small GPT on a text, and generate; `-- --help` lists its arguments
+  lora            fine-tune distilgpt2 with LoRA on two ranks; it downloads the model (350 MB)
   fixed_gru       train a recurrent classifier in fixed point, with the same bits on 1 and 2 ranks
 
 For sample_and_run:
@@ -53,10 +54,11 @@ done
 case $target in
   sample_and_run) command=(-m graphsdk sample ${world[@]+"${world[@]}"}) ;;
   sample) command=("$ROOT/samples/tp_block.py") ;;  # The graph is the same for every table.
-  all_reduce | pipeline | tp_dp | moe | shard_layer | nanogpt | fixed_gru)
+  all_reduce | pipeline | tp_dp | moe | shard_layer | nanogpt | lora | fixed_gru)
     [ ${#world[@]} -eq 0 ] || refuse "the target $target has its own number of ranks"
     command=("$ROOT/samples/$target.py")
     [ $target != nanogpt ] || extra=samples
+    [ $target != lora ] || extra=models
     ;;
   *) refuse "unknown target '$target'" ;;
 esac

@@ -54,7 +54,7 @@ def test_the_sample_notices_a_missing_all_reduce(monkeypatch, capsys):
     assert "[Success]" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("target", ["pipeline", "tp_dp", "moe", "shard_layer", "fixed_gru"])
+@pytest.mark.parametrize("target", ["pipeline", "tp_dp", "moe", "shard_layer", "lora", "fixed_gru"])
 @pytest.mark.slow
 def test_the_other_samples(target):
     result = run_sample("-t", target)

@@ -60,7 +60,12 @@ def check_capacity(checkpoint: Checkpoint, capacity: int) -> None:
 
 
 def build_graph(
-    model: PathLike, *, capacity: int | None = None, last_only: bool = False, revision: str | None = None
+    model: PathLike,
+    *,
+    capacity: int | None = None,
+    last_only: bool = False,
+    kv_cache: bool = True,
+    revision: str | None = None,
 ) -> Graph:
     """Build the graph of a pretrained model. It computes in fp32, and a rank reads weights only when it needs them.
 
@@ -75,6 +80,8 @@ def build_graph(
         capacity: How many tokens a language model's KV cache holds. The default is 1024, or the model's context
             limit if that is smaller.
         last_only: Whether a language model gives only the logits of the last token, as [1, 1, vocabulary].
+        kv_cache: With False, a language model has no cache and no `position`, which suits training. It takes `tokens`
+            as [batch, length], with a length of at most `capacity`, and each row is a text from its start.
         revision: A branch, tag or commit of a model on Hugging Face.
 
     Returns:
@@ -84,11 +91,16 @@ def build_graph(
         ModelError: The model cannot be found, is damaged, or is not supported.
         ConfigError: `capacity` is beyond the model's limit, or a local model was given a `revision`.
     """
-    return build_from(open_checkpoint(model, revision=revision), capacity, last_only=last_only)
+    return build_from(open_checkpoint(model, revision=revision), capacity, last_only=last_only, kv_cache=kv_cache)
 
 
 def build_from(
-    checkpoint: Checkpoint, capacity: int | None = None, last_only: bool = False, *, batch_size: int = 1
+    checkpoint: Checkpoint,
+    capacity: int | None = None,
+    last_only: bool = False,
+    *,
+    batch_size: int = 1,
+    kv_cache: bool = True,
 ) -> Graph:
     """Do what `build_graph` does, for a checkpoint that is open. `Decoder` describes the inputs for a batch."""
     limit = context_length(checkpoint)
@@ -101,6 +113,6 @@ def build_from(
             capacity = min(limit, _DEFAULT_CAPACITY)
         check_capacity(checkpoint, capacity)
         build_decoder = _DECODERS[checkpoint.config["model_type"]]
-        graph = build_decoder(checkpoint, DecoderOptions(capacity, last_only, batch_size))
+        graph = build_decoder(checkpoint, DecoderOptions(capacity, last_only, batch_size, kv_cache))
     checkpoint.check_all_used()
     return graph

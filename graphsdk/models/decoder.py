@@ -56,6 +56,7 @@ class DecoderOptions(NamedTuple):
     capacity: int  # how many tokens of each sequence the KV cache holds
     last_only: bool  # whether to give only the logits of each sequence's last token
     batch_size: int
+    kv_cache: bool = True  # Without a cache, each run takes whole texts, in a batch of any size.
 
 
 class Decoder:
@@ -66,6 +67,8 @@ class Decoder:
 
     With a larger batch, `tokens` is [batch, length], with short rows padded at the end, and `position` is [batch].
     With `last_only` there is also `last_index` [batch], the index in `tokens` of each row's last real token.
+
+    With no KV cache, the only input is `tokens` [batch, length].
     """
 
     def __init__(self, checkpoint: Checkpoint, name: str, options: DecoderOptions) -> None:
@@ -73,12 +76,16 @@ class Decoder:
         self.options = options
         self.is_batched = options.batch_size > 1
         self.builder = builder = GraphBuilder(name)
-        self.tokens = self._input(0, "tokens", [options.batch_size, "length"])
-        self.position = self._input(1, "position", [options.batch_size] if self.is_batched else [])
+        self.tokens = self._input(0, "tokens", [options.batch_size if options.kv_cache else "batch", "length"])
+        if options.kv_cache:
+            self.position = self._input(1, "position", [options.batch_size] if self.is_batched else [])
         offsets = ops.Slice(builder.create_const(np.arange(options.capacity), name="offsets"), [0], ["length"])
-        # The position of each token: [batch, length] in a batch, and otherwise [length].
-        self.positions = offsets + (self.position[:, None] if self.is_batched else self.position)
-        self._key_count = self.position + ops.Shape(self.tokens)[1]
+        # The position of each token: [batch, length] in a batch with a cache, and otherwise [length].
+        self.positions = offsets
+        self._key_count = None
+        if options.kv_cache:
+            self.positions = offsets + (self.position[:, None] if self.is_batched else self.position)
+            self._key_count = self.position + ops.Shape(self.tokens)[1]
         self._causal_mask = builder.create_const(causal_mask(), name="causal_mask")
 
     def weight(self, name: str, *shape: int) -> Tensor:
@@ -86,7 +93,7 @@ class Decoder:
         return self.checkpoint.constant(self.builder, name, *shape)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Add the keys and values to a new KV cache, and attend to all that it holds.
+        """Add the keys and values to a new KV cache, if the graph has caches, and attend to all the keys so far.
 
         The operands are [batch, heads, length, size], and the result is [batch, length, heads * size].
         """
@@ -94,8 +101,8 @@ class Decoder:
         heads = int(query.shape[1])
         attended = ops.PromptFlashAttention(
             query,
-            self._cached(key),
-            self._cached(value),
+            self._cached(key) if self.options.kv_cache else key,
+            self._cached(value) if self.options.kv_cache else value,
             atten_mask=self._causal_mask,
             actual_seq_lengths_kv=self._key_count,
             num_heads=heads,
@@ -104,7 +111,7 @@ class Decoder:
             input_layout="BNSD_BSND",
             sparse_mode=3,  # causal, with the queries at the end of the keys
         )
-        return ops.Reshape(attended, [self.options.batch_size, -1, heads * int(key.shape[3])])
+        return ops.Reshape(attended, [query.shape[0], -1, heads * int(key.shape[3])])
 
     def finish(self, hidden: Tensor, embedding: Tensor) -> Graph:
         """Compute the logits from the last hidden states, and return the graph."""
@@ -138,5 +145,5 @@ class Decoder:
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """Rearrange [batch, length, heads * size] as [batch, heads, length, size]."""
     assert x.shape
-    batch_size, width = int(x.shape[0]), int(x.shape[2])
+    batch_size, width = x.shape[0], int(x.shape[2])
     return ops.Transpose(ops.Reshape(x, [batch_size, -1, heads, width // heads]), [0, 2, 1, 3])
