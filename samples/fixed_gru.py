@@ -12,7 +12,7 @@ LENGTH, CLASSES, HIDDEN, BATCH, STEPS = 10, 3, 16, 32, 250
 
 
 def waves(count, seed):
-    """Noisy points on a circle that turns at one of three speeds, from a random start; and which speed."""
+    """Return sequences and their labels. A sequence is noisy points that go round a circle at one of three speeds."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(CLASSES, size=count)
     angles = rng.uniform(0, 2 * np.pi, (count, 1)) + np.outer(0.3 + 0.4 * labels, np.arange(LENGTH))
@@ -20,8 +20,10 @@ def waves(count, seed):
 
 
 def build(is_training):
-    """Both graphs name their variables alike, so they share them."""
-    b, rng, weights = gs.GraphBuilder("gru"), np.random.default_rng(0), {}
+    """Return the graph that trains, or the one that predicts. They share their variables by name."""
+    b = gs.GraphBuilder("gru")
+    rng = np.random.default_rng(0)
+    weights = {}
 
     def weight(name, *shape):
         if name not in weights:
@@ -46,9 +48,10 @@ def build(is_training):
 
 
 def train(nproc, convert, overflows=None):
-    """The accuracy on new data, and a hash of all the variables."""
+    """Train, and return the accuracy on new data and a hash of all the variables."""
     program = gs.shard(build(is_training=True), nproc, hints={"x": 0})
-    step, predict = convert(program), convert(gs.shard(build(is_training=False), hints={"x": 0}, like=program))
+    step = convert(program)
+    predict = convert(gs.shard(build(is_training=False), hints={"x": 0}, like=program))
     with gs.Executor(nproc=nproc, transport="shm" if sys.platform == "linux" else "gloo") as executor:
         for number in range(STEPS):
             x, labels = waves(BATCH, seed=number + 1)
@@ -59,7 +62,8 @@ def train(nproc, convert, overflows=None):
     return accuracy, hashlib.sha256(b"".join(variables[name].tobytes() for name in sorted(variables))).hexdigest()[:16]
 
 
-report, results = gs.OverflowReport(), []
+report = gs.OverflowReport()
+results = []
 for title, nproc, convert in [
     ("fp32, 1 rank", 1, lambda program: program),
     ("fixed point, 1 rank", 1, gs.fixed_point),
@@ -70,5 +74,5 @@ for title, nproc, convert in [
 print(report)
 (in_floats, _), on_one, on_two = results
 if on_one != on_two or abs(on_one[0] - in_floats) > 2:
-    sys.exit("[Failure] the hashes differ, or the accuracies do by more than 2 points")
+    sys.exit("[Failure] the hashes differ, or the accuracies differ by more than 2 points")
 print("[Success] fixed point learns as fp32 does, with the same bits on 1 and 2 ranks")

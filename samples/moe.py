@@ -26,9 +26,9 @@ def count_each(b, keys, kinds):
 
 
 def exchange(rows, sent, received, width):
-    """`sent[r]` rows go to rank r, and `received[r]` come from it. HcomAllToAllV counts elements."""
+    """Send `sent[r]` rows to each rank r, and return the `received[r]` rows that come from each."""
     earlier_ranks = np.tril(np.ones((RANKS, RANKS), np.int32), -1)
-    sent, received = sent * width, received * width
+    sent, received = sent * width, received * width  # HcomAllToAllV counts elements, not rows.
     send_starts, receive_starts = (ops.ReduceSum(counts * earlier_ranks, [1]) for counts in (sent, received))
     flat = ops.HcomAllToAllV(rows, sent, send_starts, received, receive_starts, WORLD)
     return flat if width == 1 else ops.Reshape(flat, [-1, width])

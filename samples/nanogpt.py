@@ -26,35 +26,36 @@ class Shape:
 
 
 def first_weights(shape, seed=0):
-    rng, width = np.random.default_rng(seed), shape.width
+    rng = np.random.default_rng(seed)
+    width = shape.width
 
     def normal(*sizes, std=0.02):
         return rng.standard_normal(sizes, np.float32) * std
 
     weights = {"embedding": normal(shape.vocabulary, width), "norm": np.ones(width, np.float32)}
     small = 0.02 / math.sqrt(2 * shape.layers)
-    for at in range(shape.layers):
-        weights |= {f"{at}.{name}": np.ones(width, np.float32) for name in ("attention_norm", "mlp_norm")}
-        weights |= {f"{at}.{name}": normal(width, width) for name in ("query", "key", "value")}
-        weights |= {f"{at}.out": normal(width, width, std=small), f"{at}.up": normal(width, 4 * width)}
-        weights |= {f"{at}.down": normal(4 * width, width, std=small)}
+    for layer in range(shape.layers):
+        weights |= {f"{layer}.{name}": np.ones(width, np.float32) for name in ("attention_norm", "mlp_norm")}
+        weights |= {f"{layer}.{name}": normal(width, width) for name in ("query", "key", "value")}
+        weights |= {f"{layer}.out": normal(width, width, std=small), f"{layer}.up": normal(width, 4 * width)}
+        weights |= {f"{layer}.down": normal(4 * width, width, std=small)}
     return weights
 
 
 def logits_of(tokens, positions, w, shape, attend, drop=lambda x: x):
-    """The model. `attend(layer, q, k, v)` works on [batch, positions, heads, size]."""
+    """Add the model, and return its logits. `attend(layer, q, k, v)` works on [batch, positions, heads, size]."""
     size = shape.width // shape.heads
     frequencies = np.tile(10000 ** -np.arange(0, 1, 2 / size, dtype=np.float32), 2)
     angles = ops.Reshape(positions, [-1, 1, 1]) * frequencies
     cos, sin = ops.Cos(angles), ops.Sin(angles)
     x = drop(ops.GatherV2(w["embedding"], tokens, 0))
-    for at in range(shape.layers):
-        h = ops.RmsNorm(x, w[f"{at}.attention_norm"]).y
-        q, k, v = (ops.Reshape(h @ w[f"{at}.{n}"], [shape.heads, size], axis=2) for n in ("query", "key", "value"))
-        heads = attend(at, ops.RotaryMul(q, cos, sin), ops.RotaryMul(k, cos, sin), v)
-        x = x + drop(ops.Reshape(heads, [shape.width], axis=2) @ w[f"{at}.out"])
-        h = ops.RmsNorm(x, w[f"{at}.mlp_norm"]).y
-        x = x + drop(ops.Gelu(h @ w[f"{at}.up"]) @ w[f"{at}.down"])
+    for layer in range(shape.layers):
+        h = ops.RmsNorm(x, w[f"{layer}.attention_norm"]).y
+        q, k, v = (ops.Reshape(h @ w[f"{layer}.{n}"], [shape.heads, size], axis=2) for n in ("query", "key", "value"))
+        heads = attend(layer, ops.RotaryMul(q, cos, sin), ops.RotaryMul(k, cos, sin), v)
+        x = x + drop(ops.Reshape(heads, [shape.width], axis=2) @ w[f"{layer}.out"])
+        h = ops.RmsNorm(x, w[f"{layer}.mlp_norm"]).y
+        x = x + drop(ops.Gelu(h @ w[f"{layer}.up"]) @ w[f"{layer}.down"])
     return ops.BatchMatMul(ops.RmsNorm(x, w["norm"]).y, w["embedding"], adj_x2=True)
 
 
@@ -63,7 +64,7 @@ def attention_settings(shape):
 
 
 def training_graph(shape, weights, dropout=0.0, fp16=False):
-    """One run is one step. It is written for one device."""
+    """Return a graph for one device, each run of which is one training step."""
     b = gs.GraphBuilder("nanogpt")
     window = b.create_input(0, name="window", data_type=DataType.DT_INT64, shape=["batch", shape.context + 1])
     lr = b.create_input(1, name="lr", shape=[])
@@ -89,19 +90,20 @@ def training_graph(shape, weights, dropout=0.0, fp16=False):
 
 
 def decoding_graph(shape, weights):
-    """One run is one token. The cache is a ring, so the newest `context` tokens are seen, however many there are."""
+    """Return a graph that takes one token in each run. Its cache is a ring buffer of the newest `context` tokens."""
     b = gs.GraphBuilder("nanogpt_decoding")
     token = b.create_input(0, name="token", data_type=DataType.DT_INT64, shape=[1, 1])
     position = b.create_input(1, name="position", data_type=DataType.DT_INT64, shape=[])
-    slot, filled = position - position / shape.context * shape.context, ops.Minimum(position + 1, shape.context)
+    slot = position - position / shape.context * shape.context  # position modulo context, since `/` truncates
+    filled = ops.Minimum(position + 1, shape.context)
     empty = np.zeros((1, shape.context, shape.heads, shape.width // shape.heads), np.float32)
 
-    def remember(name, new):
+    def cached(name, new):
         cache = b.create_variable(empty, name=name)
         return [ops.Assign(cache, ops.Scatter(cache, slot, new, axis=1))]
 
-    def attend(at, q, k, v):
-        keys, values = remember(f"{at}.keys", k), remember(f"{at}.values", v)
+    def attend(layer, q, k, v):
+        keys, values = cached(f"{layer}.keys", k), cached(f"{layer}.values", v)
         return ops.IncreFlashAttention(q, keys, values, actual_seq_lengths=filled, **attention_settings(shape))
 
     w = {name: b.create_const(array, name=name) for name, array in weights.items()}
@@ -109,14 +111,15 @@ def decoding_graph(shape, weights):
 
 
 def split(graph, nproc, parallel):
-    """Tensor parallelism is what `shard` finds by itself; for data parallelism, tell it to cut the batch."""
+    """Shard the graph. `shard` finds tensor parallelism by itself, and a hint on the batch gives data parallelism."""
     return gs.shard(graph, nproc, hints={"window": 0} if parallel == "dp" else None)
 
 
 def feeds_of(step, tokens, shape, options):
-    """All that varies comes from the step's number, so a resumed run goes on as if it had never stopped."""
+    """Return a step's feeds. They depend only on its number, so a resumed run goes on as if it had never stopped."""
     starts = np.random.default_rng([options.seed, step]).integers(len(tokens) - shape.context, size=options.batch)
-    warm_up, decay = min(1, (step + 1) / 30), 0.55 + 0.45 * math.cos(math.pi * step / options.steps)
+    warm_up = min(1, (step + 1) / 30)
+    decay = 0.55 + 0.45 * math.cos(math.pi * step / options.steps)
     window = tokens[starts[:, None] + np.arange(shape.context + 1)]
     return {"window": window, "lr": options.lr * warm_up * decay, "step": step}
 
@@ -124,7 +127,8 @@ def feeds_of(step, tokens, shape, options):
 def train(tokens, characters, shape, options):
     from tqdm import tqdm
 
-    weights, losses = first_weights(shape, options.seed), []
+    weights = first_weights(shape, options.seed)
+    losses = []
     program = split(training_graph(shape, weights, options.dropout, options.fp16), options.nproc, options.parallel)
     with gs.Executor(nproc=options.nproc, transport="shm" if sys.platform == "linux" else "gloo") as executor:
         if options.resume:
@@ -144,7 +148,9 @@ def train(tokens, characters, shape, options):
 
 
 def generate(prompt, count, weights, shape, temperature=0.8):
-    graph, tokens, rng = decoding_graph(shape, weights), list(prompt), np.random.default_rng(0)
+    graph = decoding_graph(shape, weights)
+    tokens = list(prompt)
+    rng = np.random.default_rng(0)
     with gs.Session() as session:
         for position in range(len(prompt) + count - 1):
             (logits,) = session.run(graph, {"token": [[tokens[position]]], "position": position})
@@ -158,7 +164,7 @@ def plot(losses, path):
 
     axes = Figure(figsize=(7, 4), layout="constrained").subplots()
     axes.plot(losses, alpha=0.35, label="each step")
-    axes.plot([np.mean(losses[max(0, at - 19) : at + 1]) for at in range(len(losses))], "C0", label="mean of 20")
+    axes.plot([np.mean(losses[max(0, step - 19) : step + 1]) for step in range(len(losses))], "C0", label="mean of 20")
     axes.set(xlabel="step", ylabel="cross-entropy, nats a character", title="nanoGPT's training loss")
     axes.legend()
     axes.figure.savefig(path)
@@ -208,18 +214,19 @@ def main():
     sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack some of the text's characters.
     text = read_text(options.text)
     characters = "".join(sorted(set(text)))
-    shape, number_of = Shape(len(characters)), {character: at for at, character in enumerate(characters)}
+    shape = Shape(len(characters))
+    number_of = {character: number for number, character in enumerate(characters)}
     if len(text) <= shape.context:
         sys.exit(f"the text has {len(text)} characters, and training needs more than {shape.context}")
     prompt = options.prompt or text[:12]
     if unknown := set(prompt) - set(characters):
         sys.exit(f"the prompt has {min(unknown)!r}, which the text does not, so the model cannot read it")
     print(f"{len(text):,} characters of {len(characters)} kinds", flush=True)
-    weights, losses = train(np.array([number_of[c] for c in text]), characters, shape, options)
+    weights, losses = train(np.array([number_of[character] for character in text]), characters, shape, options)
     if not np.isfinite(losses[-1]):
         sys.exit("the loss is no longer finite; lower --lr")
     plot(losses, "nanogpt_loss.png")
-    written = generate([number_of[c] for c in prompt], options.generate, weights, shape)
+    written = generate([number_of[character] for character in prompt], options.generate, weights, shape)
     print("".join(characters[token] for token in written), end="\n\n")
     print(f"[Success] the loss went from {losses[0]:.3f} to {np.mean(losses[-20:]):.3f}; see nanogpt_loss.png")
 

@@ -31,8 +31,10 @@ graph = b.build_and_reset([x])
 
 program = gs.shard(graph, nproc=2)
 print(program)
-print(report := gs.compare(graph, program, {"x": rng.standard_normal((2, 10, WIDTH))}))
+report = gs.compare(graph, program, {"x": rng.standard_normal((2, 10, WIDTH))})
+print(report)
 if not report.ok:
     sys.exit("[Failed] the sharded layer differs")
-paths = [graph.dump_to_file(), *(g.dump_to_file(f"layer_rank{rank}") for rank, g in enumerate(program.graphs))]
+paths = [graph.dump_to_file()]
+paths += [rank_graph.dump_to_file(f"layer_rank{rank}") for rank, rank_graph in enumerate(program.graphs)]
 print(f"[Success] dumped {', '.join(map(str, paths))}")

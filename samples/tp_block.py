@@ -62,7 +62,7 @@ def make_feeds(world_size: int) -> list[dict[str, np.ndarray]]:
 
 
 def unsharded(feeds: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
-    """The same block with all the heads on one device, in float64."""
+    """Return what the block gives with all the heads on one device, computed in float64."""
 
     def whole(name: str, axis: int) -> np.ndarray:
         return np.concatenate([feed[name] for feed in feeds], axis, dtype=np.float64)
@@ -76,8 +76,9 @@ def unsharded(feeds: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
 
 
 def write_output(path: str, array: np.ndarray) -> None:
+    temporary = f".{path}.{os.getpid()}"
     try:
-        with open(temporary := f".{path}.{os.getpid()}", "w") as file:
+        with open(temporary, "w") as file:
             file.write(f"tensor shape: {list(array.shape)}\ntensor data:\n")
             np.savetxt(file, array.reshape(-1, array.shape[-1]), "%.9g")
         os.replace(temporary, path)
