@@ -100,7 +100,8 @@ def build_and_run(
 def _view(array: Array, block: Block) -> Array:
     # The Ellipsis makes the result a view for a scalar too.
     index: Any = (*(slice(start, stop) for start, stop in block), Ellipsis)
-    return array[index]
+    view: Array = array[index]
+    return view
 
 
 def _add_variable(builder: GraphBuilder, part: VariablePart, first_value: Weight | None = None) -> TensorHolder:
