@@ -107,7 +107,7 @@ def _multiply(converter: Converter, node: Node) -> Tensor:
 
 
 @RULES.register(ops.Pow)
-def _power(converter: Converter, node: Node) -> Tensor:
+def _power(converter: Converter, node: Node) -> Results:
     require(is_square(node), "Pow has no fixed-point form, except for the power 2")
     return _multiply(converter, node)
 

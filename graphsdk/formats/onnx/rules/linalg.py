@@ -7,7 +7,17 @@ from graphsdk.ops.linalg import MATMULS, FusedMatMul, bias_of, transposes
 
 
 @onnx_rule(*MATMULS)
-def matmul(emitter: Emitter, node: Node) -> str:
+def _matmul(emitter: Emitter, node: Node) -> str:
+    return add_bias(emitter, node, product(emitter, node))
+
+
+@onnx_rule(FusedMatMul)
+def _fused_matmul(emitter: Emitter, node: Node) -> str:
+    return activate(emitter, add_bias(emitter, node, product(emitter, node)), node.attrs["activation"])
+
+
+def product(emitter: Emitter, node: Node) -> str:
+    """Return the matrix product of x1 and x2, without the bias."""
     dtype = compute_dtype(node.type.dtype)
 
     def factor(port: str, is_transposed: bool) -> str:
@@ -16,18 +26,12 @@ def matmul(emitter: Emitter, node: Node) -> str:
         return emitter.transpose_matrices(x, rank_of(value)) if is_transposed else x
 
     x1_is_transposed, x2_is_transposed = transposes(node)
-    product = emitter.op("MatMul", factor("x1", x1_is_transposed), factor("x2", x2_is_transposed))
-    return add_bias(emitter, node, product)
+    return emitter.op("MatMul", factor("x1", x1_is_transposed), factor("x2", x2_is_transposed))
 
 
-@onnx_rule(FusedMatMul)
-def _fused_matmul(emitter: Emitter, node: Node) -> str:
-    return activate(emitter, matmul(emitter, node), node.attrs["activation"])
-
-
-def add_bias(emitter: Emitter, node: Node, product: str) -> str:
-    """Add the node's bias to its product, if it has one."""
+def add_bias(emitter: Emitter, node: Node, y: str) -> str:
+    """Add the node's bias to its product y, if it has one."""
     bias = bias_of(node)
     if bias is None:
-        return product
-    return emitter.op("Add", product, emitter.arithmetic_operand(bias, emitter.dtypes[product]))
+        return y
+    return emitter.op("Add", y, emitter.arithmetic_operand(bias, emitter.dtypes[y]))

@@ -5,7 +5,7 @@ attention and joins them after it, so the rules here look past those steps where
 """
 
 from graphsdk import ops
-from graphsdk.formats.onnx.emitter import Unsupported, shape_of
+from graphsdk.formats.onnx.emitter import Outputs, Unsupported, shape_of
 from graphsdk.formats.onnx.rules import shape as shape_rules
 from graphsdk.formats.onnx.rules.attention import SWAP_HEADS_AND_TOKENS
 from graphsdk.ir import Node, TensorType, Value, dims, dtypes
@@ -61,7 +61,7 @@ def cached_attention(emitter: EngineEmitter, node: Node) -> list[str]:
     return [result_in_heads, *new_caches]
 
 
-def reshape(emitter: EngineEmitter, node: Node) -> str:
+def reshape(emitter: EngineEmitter, node: Node) -> Outputs:
     """Translate a Reshape. If it joins the heads that `cached_attention` has just split, it needs no node."""
     x = node.input("x")
     joined = emitter.joined_heads.get(emitter.get(x))

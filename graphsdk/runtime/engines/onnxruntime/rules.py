@@ -95,16 +95,19 @@ _OWN_RULES.register(CachedAttention)(attention.cached_attention)
 _OWN_RULES.register(ops.Reshape)(attention.reshape)
 
 
+def _product_plus_bias(emitter: EngineEmitter, node: Node) -> str:
+    product = packed.product(emitter, node) if reads_blocks(node) else linalg.product(emitter, node)
+    return linalg.add_bias(emitter, node, product)
+
+
 @_OWN_RULES.register(*MATMULS)
 def _matmul(emitter: EngineEmitter, node: Node) -> str:
-    if reads_blocks(node):
-        return linalg.add_bias(emitter, node, packed.product(emitter, node))
-    return linalg.matmul(emitter, node)
+    return _product_plus_bias(emitter, node)
 
 
 @_OWN_RULES.register(FusedMatMul)
 def _fused_matmul(emitter: EngineEmitter, node: Node) -> str:
-    return activations.activate(emitter, _matmul(emitter, node), node.attrs["activation"])
+    return activations.activate(emitter, _product_plus_bias(emitter, node), node.attrs["activation"])
 
 
 def _fits_fused_rms_norm(emitter: EngineEmitter, node: Node, addends: Sequence[Value]) -> bool:
