@@ -137,6 +137,11 @@ def test_a_file_of_format_3_opens_whole():
         assert_close(loss, (gate * up).mean())
 
 
+@pytest.mark.slow
+def test_a_variable_of_several_segments_is_read_whole(world):
+    np.testing.assert_array_equal(training.read_variables(world(2), load_program(GATED))["gate_up"], grid(3, 8))
+
+
 def test_records_survive_a_file_and_the_way_to_a_rank():
     graph = gated(1)
     path = graph.save("g.pbtxt")
