@@ -1,10 +1,12 @@
 """Rules about the package's own source, which docs/architecture.md and docs/extending.md give the reasons for."""
 
 import ast
+import re
 
 from support import ROOT
 
 from graphsdk import ops
+from graphsdk.builder import GraphBuilder, GraphDraft, Replay, TensorHolder, draft_of
 from graphsdk.ir import REGISTRY
 from graphsdk.ops.define import SHORTHANDS
 
@@ -35,6 +37,21 @@ def operator_comparisons():
 def test_few_places_ask_for_a_particular_operator():
     found = list(operator_comparisons())
     assert len(found) <= MAX_OPERATOR_COMPARISONS, "\n".join(["ask for a trait instead:", *found])
+
+
+def test_only_the_builder_reads_its_private_attributes():
+    classes = (GraphBuilder, GraphDraft, Replay, TensorHolder)
+    b = GraphBuilder()
+    instances = (b, draft_of(b), Replay(b.build_and_reset([b.create_const(0)])))
+    private = {name for owner in classes + instances for name in vars(owner) if re.fullmatch("_[a-z].*", name)}
+    uses = [
+        f"{path}:{node.lineno}: {ast.unparse(node)}"
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self"
+        if path.parts[1] != "builder"
+    ]
+    assert "_draft" in private and uses == []
 
 
 def test_few_modules_lie_loose():

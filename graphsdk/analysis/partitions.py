@@ -1,4 +1,4 @@
-"""Partitions of the world into sets of ranks that hold equal values. Groups need not form a grid for these."""
+"""RankPartitions of the world into sets of ranks that hold equal values. Groups need not form a grid for these."""
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -34,8 +34,8 @@ def _lowest_connected(rank_sets: Iterable[Sequence[int]]) -> dict[int, int]:
     return {rank: root_of(rank) for rank in parents}
 
 
-class Partition:
-    """Disjoint sets of ranks that cover the world. `Partitions` makes each one once, so they compare by identity."""
+class RankPartition:
+    """Disjoint sets of ranks that cover the world. `RankPartitions` makes each once, so they compare by identity."""
 
     def __init__(self, lowest: tuple[int, ...]) -> None:
         self.lowest = lowest  # for each rank, the lowest rank of its set
@@ -45,7 +45,7 @@ class Partition:
         return len({self.lowest[rank] for rank in ranks}) <= 1
 
 
-class Partitions:
+class RankPartitions:
     """The `Lattice` for a world whose ranks are all known. It remembers its results, as a world may be large."""
 
     def __init__(self, declared_by_rank: Sequence[Mapping[str, RankSets]], *, has_one_graph: bool) -> None:
@@ -53,19 +53,19 @@ class Partitions:
         self._declared_by_rank = declared_by_rank
         self._has_one_graph = has_one_graph
         self._ranks = range(len(declared_by_rank))
-        self._by_lowest: dict[tuple[int, ...], Partition] = {}
-        self._within: dict[str, Partition] = {}
-        self._meets: dict[tuple[Partition, Partition], Partition] = {}
-        self._joins: dict[tuple[Partition, Partition], Partition] = {}
-        self._across: dict[tuple[Partition, str], Partition] = {}
+        self._by_lowest: dict[tuple[int, ...], RankPartition] = {}
+        self._within: dict[str, RankPartition] = {}
+        self._meets: dict[tuple[RankPartition, RankPartition], RankPartition] = {}
+        self._joins: dict[tuple[RankPartition, RankPartition], RankPartition] = {}
+        self._across: dict[tuple[RankPartition, str], RankPartition] = {}
         self.everywhere = self._by_label(0 for _ in self._ranks)
         self.nowhere = self._by_label(self._ranks)
 
-    def uniting(self, ranks: Sequence[int]) -> list[Partition]:
+    def uniting(self, ranks: Sequence[int]) -> list[RankPartition]:
         """Return those of the partitions made so far in which these ranks all lie in one set."""
         return [partition for partition in self._by_lowest.values() if partition.unites(ranks)]
 
-    def within(self, groups: Iterable[str]) -> Partition:
+    def within(self, groups: Iterable[str]) -> RankPartition:
         result = self.nowhere
         for group in groups:
             if group not in self._within:
@@ -73,14 +73,14 @@ class Partitions:
             result = self.join(result, self._within[group])
         return result
 
-    def meet(self, first: Partition, second: Partition) -> Partition:
+    def meet(self, first: RankPartition, second: RankPartition) -> RankPartition:
         if first is second or first is self.everywhere:
             return second
         if (first, second) not in self._meets:
             self._meets[first, second] = self._by_label(zip(first.lowest, second.lowest, strict=True))
         return self._meets[first, second]
 
-    def join(self, first: Partition, second: Partition) -> Partition:
+    def join(self, first: RankPartition, second: RankPartition) -> RankPartition:
         if first is second or first is self.nowhere:
             return second
         if (first, second) not in self._joins:
@@ -88,7 +88,7 @@ class Partitions:
             self._joins[first, second] = self._by_label(lowest[rank] for rank in self._ranks)
         return self._joins[first, second]
 
-    def across(self, inputs: Partition, group: str) -> Partition:
+    def across(self, inputs: RankPartition, group: str) -> RankPartition:
         """Unite the ranks at the same place in sets whose members bring equal inputs, place by place.
 
         With several graphs nothing is kept, because `inputs` does not tell what the other members' graphs bring.
@@ -105,7 +105,7 @@ class Partitions:
             self._across[inputs, group] = self._by_label(labels.get(rank, rank) for rank in self._ranks)
         return self._across[inputs, group]
 
-    def _partition_of(self, group: str) -> Partition:
+    def _partition_of(self, group: str) -> RankPartition:
         """Put each rank in the set that its own graph declares for it, or else in one that another graph does."""
         if group == WORLD_GROUP:
             return self.everywhere
@@ -126,8 +126,8 @@ class Partitions:
                 labels[rank] = own_labels[rank]
         return self._by_label(labels.get(rank, rank) for rank in self._ranks)
 
-    def _by_label(self, labels: Iterable[Hashable]) -> Partition:
+    def _by_label(self, labels: Iterable[Hashable]) -> RankPartition:
         """Return the partition that unites the ranks with equal labels. There is one label for each rank."""
         first_with_label: dict[Hashable, int] = {}
         lowest = tuple(first_with_label.setdefault(label, rank) for rank, label in enumerate(labels))
-        return self._by_lowest.setdefault(lowest, Partition(lowest))
+        return self._by_lowest.setdefault(lowest, RankPartition(lowest))

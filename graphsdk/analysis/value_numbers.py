@@ -9,7 +9,7 @@ import collections
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk.analysis.partitions import Partition, Partitions
+from graphsdk.analysis.partitions import RankPartition, RankPartitions
 from graphsdk.analysis.variance import Variance, branch_arguments, branch_by_shape
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.graph import Graph
@@ -21,7 +21,7 @@ class Condition(NamedTuple):
 
     if_node: Node
     number: int
-    equal_among: Partition
+    equal_among: RankPartition
 
 
 class CollectiveCall(NamedTuple):
@@ -38,7 +38,7 @@ class WorldVariance:
         """Analyse the graph of each rank, given the groups that it and its branches declare."""
         distinct = dict.fromkeys(graphs)
         has_one_graph = len(distinct) == 1
-        self.partitions = Partitions(declared_by_rank, has_one_graph=has_one_graph)
+        self.partitions = RankPartitions(declared_by_rank, has_one_graph=has_one_graph)
         table: dict[Hashable, int] = {}
         by_graph = {
             graph: NumberedVariance(graph, self.partitions, table, is_only_graph=has_one_graph) for graph in distinct
@@ -46,7 +46,7 @@ class WorldVariance:
         self.by_rank = [by_graph[graph] for graph in graphs]
 
 
-class NumberedVariance(Variance[Partition]):
+class NumberedVariance(Variance[RankPartition]):
     """The analysis of one graph of a world, with a number for each value.
 
     Attributes:
@@ -58,7 +58,7 @@ class NumberedVariance(Variance[Partition]):
     """
 
     def __init__(
-        self, graph: Graph, partitions: Partitions, table: dict[Hashable, int], *, is_only_graph: bool
+        self, graph: Graph, partitions: RankPartitions, table: dict[Hashable, int], *, is_only_graph: bool
     ) -> None:
         """Analyse a graph. All graphs share the `table` of numbers."""
         super().__init__(partitions, constants_are_equal=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.analysis.communication import CommunicationTrace, Communicator, Event, reduction_of
-from graphsdk.analysis.partitions import Partition
+from graphsdk.analysis.partitions import RankPartition
 from graphsdk.analysis.value_numbers import CollectiveCall, NumberedVariance, WorldVariance
 from graphsdk.checker.findings import Finding, finding
 from graphsdk.ir import Node, Value
@@ -69,7 +69,7 @@ class _Term(NamedTuple):
 class _CommunicatorCheck:
     """Checks the calls of one set of ranks. Ranks that run the same graph are looked at once, by its analysis."""
 
-    def __init__(self, world: WorldVariance, ranks: Sequence[int], equalities: Collection[Partition]) -> None:
+    def __init__(self, world: WorldVariance, ranks: Sequence[int], equalities: Collection[RankPartition]) -> None:
         """`equalities` are the partitions in which these ranks all lie in one set."""
         self._partitions = world.partitions
         self._ranks = ranks

@@ -12,7 +12,7 @@ from graphsdk.comparison.search import FaultSearch, Results, readable
 from graphsdk.errors import CheckError, ConfigError, GraphError
 from graphsdk.ir import Value
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.runtime.request import Feed, Feeds, bind, feed_per_rank
+from graphsdk.runtime.feeds import Feed, Feeds, bind, feed_per_rank
 from graphsdk.runtime.simulation import simulate
 from graphsdk.support import notebook
 from graphsdk.topology.table import checked_nproc

@@ -31,7 +31,7 @@ def readable(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.type.dtype not in BLOCKS]
 
 
-class _Candidate(NamedTuple):
+class _PossibleMatch(NamedTuple):
     """A combination of the ranks' arrays, and a value of the reference that it might be."""
 
     combination: Combination
@@ -56,7 +56,7 @@ class FaultSearch:
         # The rest is about the graph that is searched, which is that of the first rank with a wrong output.
         self._counterparts: dict[Node, dict[int, Node]] = {}  # each node's counterpart on each rank that has one
         self._all_reduced: set[Value] = set()
-        self._matches: dict[Value, _Candidate | None] = {}
+        self._matches: dict[Value, _PossibleMatch | None] = {}
 
     def find(self, outputs: Mapping[int, Value], expected: Expected) -> tuple[Node, str]:
         """Return the node to blame for a wrong output, and the cause. `outputs` has that output for each rank."""
@@ -83,7 +83,7 @@ class FaultSearch:
                     return node, self._describe(value)
                 if swapped := self._describe_swapped_shards(value):
                     return node, swapped
-        candidates = [_Candidate(combination, expected) for combination in combinations(arrays)]
+        candidates = [_PossibleMatch(combination, expected) for combination in combinations(arrays)]
         return output.node, self._describe_nearest(output, candidates)
 
     def _first_wrong_rank(self, arrays: Mapping[int, Array], expected: Expected) -> int:
@@ -108,20 +108,20 @@ class FaultSearch:
         nodes = self._counterparts[value.node]
         return {rank: self._results[rank][node.outputs[value.index]] for rank, node in nodes.items()}
 
-    def _candidates(self, arrays: Mapping[int, Array]) -> list[_Candidate]:
+    def _candidates(self, arrays: Mapping[int, Array]) -> list[_PossibleMatch]:
         return [
-            _Candidate(combination, expected)
+            _PossibleMatch(combination, expected)
             for combination in combinations(arrays, self._groups)
             for expected in self._expected_by_shape.get(combination.shape, ())
         ]
 
-    def _first_match(self, arrays: Mapping[int, Array]) -> _Candidate | None:
+    def _first_match(self, arrays: Mapping[int, Array]) -> _PossibleMatch | None:
         for candidate in self._candidates(arrays):
             if candidate.combination.matches(candidate.expected, self._tolerance):
                 return candidate
         return None
 
-    def _match(self, value: Value) -> _Candidate | None:
+    def _match(self, value: Value) -> _PossibleMatch | None:
         """Return which value of the reference this one is, and in what way, or None if it is none of them."""
         if value.type.dtype in BLOCKS:
             return None
@@ -157,7 +157,7 @@ class FaultSearch:
                 return cause
         return None
 
-    def _describe_nearest(self, value: Value, candidates: Sequence[_Candidate]) -> str:
+    def _describe_nearest(self, value: Value, candidates: Sequence[_PossibleMatch]) -> str:
         """Say what can be said of a wrong value that fits no known mistake."""
         arrays = self._arrays(value)
         not_finite = [rank for rank, array in arrays.items() if not np.isfinite(array).all()]
@@ -174,7 +174,7 @@ class FaultSearch:
         )
 
 
-def _relative_error(candidate: _Candidate) -> float:
+def _relative_error(candidate: _PossibleMatch) -> float:
     return candidate.combination.rms_error(candidate.expected) / (rms(candidate.expected.exact) or 1)
 
 

@@ -1,6 +1,6 @@
 """Nodes, and the values that flow between them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -135,8 +135,8 @@ class Node:
         return self.types[0]
 
     @property
-    def operands(self) -> list[Value]:
-        """The inputs that are connected. To get a particular one, use `input`."""
+    def operands(self) -> Collection[Value]:
+        """The inputs that are connected. They have no positions, which an absent input would shift; use `input`."""
         return [value for value in self.inputs if value is not None]
 
     def input(self, port: str) -> Value:

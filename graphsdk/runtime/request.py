@@ -7,13 +7,8 @@ from typing import Any
 from graphsdk.checker.findings import Finding
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.feeds import Feed, Feeds, bind, feed_per_rank
 from graphsdk.runtime.overflow import Overflow
-from graphsdk.runtime.preflight import Preflight
 from graphsdk.runtime.profile import TimedSpan
-
-__all__ = ["Diagnostics", "RunOptions", "RunRequest", "RunResult"]
-__all__ += ["Feed", "Feeds", "Preflight", "bind", "feed_per_rank"]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
