@@ -67,6 +67,12 @@ def layer_norm(x, gamma, beta, start, epsilon):
     return gamma * (x - mean) / np.sqrt(variance + epsilon) + beta, mean, variance
 
 
+def exclusive_cumsum(x, axis):
+    sums = np.roll(x.cumsum(axis), 1, axis)
+    np.moveaxis(sums, axis, 0)[:1] = 0
+    return sums
+
+
 def top_k(x, k, axis, largest=True):
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # exact for any integer, and NaN comes last
     order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
@@ -272,6 +278,24 @@ CASES = [
     Case("ReduceMean", lambda x: ops.ReduceMean(x, 1, keep_dims=True), lambda x: x.mean(1, keepdims=True), ONE),
     Case("ReduceMax", lambda x: ops.ReduceMax(x, [1, 2]), lambda x: x.max((1, 2)), ONE, NUMBERS),
     Case("ReduceMin", lambda x: ops.ReduceMin(x, [0]), lambda x: x.min(0), ONE, NUMBERS),
+    Case("Cumsum", lambda x: ops.Cumsum(x, -1), lambda x: x.cumsum(-1), ONE, NUMBERS),
+    Case(
+        "Cumsum exclusive", lambda x: ops.Cumsum(x, 1, exclusive=True), lambda x: exclusive_cumsum(x, 1), ONE, NUMBERS
+    ),
+    Case(
+        "Cumsum reverse",
+        lambda x: ops.Cumsum(x, 0, reverse=True),
+        lambda x: np.flip(np.flip(x).cumsum(0)),
+        ONE,
+        NUMBERS,
+    ),
+    Case(
+        "Cumsum exclusive reverse",
+        lambda x: ops.Cumsum(x, -2, exclusive=True, reverse=True),
+        lambda x: np.flip(exclusive_cumsum(np.flip(x), -2)),
+        ONE,
+        NUMBERS,
+    ),
     Case("ArgMaxV2", lambda x: ops.ArgMaxV2(x, 1), lambda x: x.argmax(1), [(3, 20, 2)], NUMBERS),
     Case("ArgMax", lambda x: ops.ArgMax(x, -2), lambda x: x.argmax(-2), [(3, 20, 2)], NUMBERS),
     Case("TopKV2", lambda x: ops.TopKV2(x, 3), lambda x: top_k(x, 3, -1), [(4, 30)], NUMBERS),

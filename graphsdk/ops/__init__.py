@@ -49,7 +49,7 @@ from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
-from graphsdk.ops.reduce import ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from graphsdk.ops.reduce import Cumsum, ReduceMax, ReduceMean, ReduceMin, ReduceSum
 from graphsdk.ops.search import ArgMax, ArgMaxV2, TopKV2
 from graphsdk.ops.shape import Reshape, Squeeze, Transpose, Unsqueeze
 from graphsdk.ops.slicing import Slice, StridedSlice
@@ -70,6 +70,7 @@ __all__ = [
     "Cast",
     "ConcatV2",
     "Cos",
+    "Cumsum",
     "Div",
     "Dropout",
     "DropoutAttention",

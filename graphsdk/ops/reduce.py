@@ -1,7 +1,7 @@
-"""Sums, means, maxima and minima over dimensions.
+"""Sums, means, maxima and minima over dimensions, and running sums along one.
 
-Each takes x and a list of `axes`. With `keep_dims`, those dimensions stay, with size 1. An empty list reduces nothing,
-or everything if `noop_with_empty_axes` is False.
+Each reduction takes x and a list of `axes`. With `keep_dims`, those dimensions stay, with size 1. An empty list reduces
+nothing, or everything if `noop_with_empty_axes` is False.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, Literal
 from graphsdk import ops
 from graphsdk.builder import with_provenance
 from graphsdk.errors import require
-from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks, labels
@@ -144,6 +144,36 @@ def _extreme_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor, attrs: Map
     is_extreme = ops.Equal(x, _with_kept_dims(y, axes, attrs["keep_dims"]))
     tie_count = ReduceSum(as_dtype(is_extreme, dtypes.INT32), axes, **{**attrs, "keep_dims": True})
     return {"x": ops.SelectV2(is_extreme, _with_kept_dims(dy, axes, attrs["keep_dims"]) / tie_count, 0)}
+
+
+def _cumsum_type(x: TensorType, axis: TensorType) -> TensorType:
+    checks.check_dtype(dtypes.NUMBERS, x=x)
+    known_axis = checks.static_int("axis", axis)
+    if known_axis is not None and x.shape is not None:
+        checks.normalize_axis(known_axis, len(x.shape))
+    return x.with_shape(x.shape)
+
+
+@operator(_cumsum_type)
+def Cumsum(x: Operand, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Computes the running sum of x along `axis`, in x's dtype. Integers wrap around.
+
+    With `exclusive`, each sum leaves out its own element. With `reverse`, the sums run from the end.
+    """
+    return emit(Cumsum, locals())
+
+
+@Cumsum.gradient
+def _cumsum_gradient(dy: Tensor, axis: Tensor, exclusive: bool, reverse: bool) -> Gradients:
+    """An element counts in all the sums that follow it, so its gradient is a running sum in the other direction."""
+    return {"x": Cumsum(dy, axis, exclusive=exclusive, reverse=not reverse)}
+
+
+@Cumsum.sharding
+def _cumsum_sharding(node: Node, y: TensorType, axis: TensorType) -> Iterator[Label]:
+    if axis.ints is None:
+        return
+    yield from labels.passing_through(node, labels.dims_except(y, *axis.ints), ports=["x"])
 
 
 def _sum_to_shape_type(x: TensorType, shape: TensorType) -> TensorType:

@@ -1,4 +1,4 @@
-"""Sums, means, maxima and minima in standard ONNX.
+"""Sums, running sums, means, maxima and minima in standard ONNX.
 
 onnxruntime adds floats one after another, so long sums are done in double. ONNX does not say what its maxima make of
 NaN, so NaN is looked for separately. Axes are never negative here, because onnxruntime ignores a negative axis of an
@@ -97,6 +97,25 @@ def _reduce_max(emitter: Emitter, node: Node) -> str:
 def _reduce_min(emitter: Emitter, node: Node) -> str:
     return _reduce(
         emitter, node, lambda x, axes: _extreme_along(emitter, x, axes, reduction="ReduceMin", search="ArgMin")
+    )
+
+
+@onnx_rule(ops.Cumsum)
+def _cumsum(emitter: Emitter, node: Node) -> str:
+    value = node.input("x")
+    (given_axis,) = constant_ints(node.input("axis"))
+    axis = given_axis % rank_of(value)
+    x = emitter.upcast(value)
+    # Each sum needs the one before it, so no vector lanes share the terms.
+    is_long = is_long_sum(shape_of(value), [axis], is_vectorized=False)
+    if is_long and emitter.dtypes[x] in dtypes.FLOATS:
+        x = emitter.cast(x, dtypes.FP64)
+    return emitter.op(
+        "CumSum",
+        x,
+        emitter.const(axis, dtypes.INT64),
+        exclusive=int(node.attrs["exclusive"]),
+        reverse=int(node.attrs["reverse"]),
     )
 
 

@@ -1,4 +1,4 @@
-"""The kernels of sums, means, maxima and minima over dimensions."""
+"""The kernels of sums, means, maxima and minima over dimensions, and of running sums."""
 
 import math
 from collections.abc import Sequence
@@ -85,6 +85,34 @@ def reduce_max(node: Node) -> Kernel:
 @kernel(ops.ReduceMin)
 def reduce_min(node: Node) -> Kernel:
     return _extreme(node, torch.amin)
+
+
+def _shifted_by_one(x: Tensor, axis: int) -> Tensor:
+    """Return x with each element one place later along the axis, and zero in the first place."""
+    zeros = torch.zeros_like(x.narrow(axis, 0, 1))
+    all_but_last = x.narrow(axis, 0, x.shape[axis] - 1)
+    return torch.cat([zeros, all_but_last], axis)
+
+
+@kernel(ops.Cumsum)
+def cumsum(node: Node) -> Kernel:
+    """torch keeps a running total of fp32 terms in double, so a long sum keeps its digits."""
+    (axis,) = node.static_ints("axis")
+    if node.type.sizes[axis] == 0:
+        return identity
+    exclusive = node.attrs["exclusive"]
+    reverse = node.attrs["reverse"]
+    compute_dtype = SIGNED_OF_SAME_SIZE.get(node.type.dtype, working_dtype(node.type.dtype))
+
+    def run(x: Tensor) -> Tensor:
+        terms = x.flip(axis) if reverse else x
+        if exclusive:
+            # Subtracting each element from its sum instead would lose digits, and turn an infinity into NaN.
+            terms = _shifted_by_one(terms, axis)
+        sums = terms.cumsum(axis, dtype=compute_dtype).to(x.dtype)
+        return sums.flip(axis) if reverse else sums
+
+    return with_unsigned(run, node.type.dtype)
 
 
 @kernel(SumToShape)
