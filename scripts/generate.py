@@ -3,31 +3,43 @@
 With --check it writes nothing, and fails if a file is out of date.
 """
 
+import os
 import sys
 from pathlib import Path
 
-from generators import api_reference, exports, operator_pages
+from generators import exports
 
 ROOT = Path(__file__).parents[1]
-FILES = {
-    "graphsdk/ops/__init__.py": exports.render,
-    "docs/operators.md": operator_pages.render_reference,
-    "docs/operator-support.md": operator_pages.render_support,
-    "docs/api.md": api_reference.render,
-}
+EXPORTS = "graphsdk/ops/__init__.py"
+
+
+def render_pages():
+    # These load the kernels and the rules for ONNX, which need the exports to be up to date.
+    from generators import api_reference, operator_pages
+
+    return {
+        "docs/operators.md": operator_pages.render_reference(),
+        "docs/operator-support.md": operator_pages.render_support(),
+        "docs/api.md": api_reference.render(),
+    }
+
+
+def update(texts, is_check):
+    """Write the files whose text has changed, and return their names."""
+    stale = [name for name, text in texts.items() if not (ROOT / name).exists() or (ROOT / name).read_text() != text]
+    if stale and is_check:
+        sys.exit(f"out of date: {', '.join(stale)}; run `python scripts/generate.py`")
+    for name in stale:
+        (ROOT / name).write_text(texts[name])
+        print(f"wrote {name}", flush=True)
+    return stale
 
 
 def main(is_check):
-    stale = []
-    for name, render in FILES.items():
-        path, text = ROOT / name, render()
-        if not path.exists() or path.read_text() != text:
-            stale.append(name)
-            if not is_check:
-                path.write_text(text)
-                print(f"wrote {name}")
-    if stale and is_check:
-        sys.exit(f"out of date: {', '.join(stale)}; run `python scripts/generate.py`")
+    if update({EXPORTS: exports.render()}, is_check):
+        # This process has imported the old exports, so a new one writes the pages.
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+    update(render_pages(), is_check)
 
 
 if __name__ == "__main__":
