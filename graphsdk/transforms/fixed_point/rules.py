@@ -68,7 +68,7 @@ def _const(converter: Converter, node: Node) -> Tensor | None:
     limit = _LARGEST_ACCUMULATED_CONSTANT
     exact = np.clip(np.ldexp(integers, converter.frac_bits), -limit, limit)
     limbs = np.stack(np.divmod(exact, _LIMB_BASE), axis=-1).astype(np.int64)
-    return converter.narrow(Accumulator(converter.draft.constant(limbs)))
+    return converter.narrow(Accumulator(converter.draft.constant(limbs, placement=node.placement)))
 
 
 @RULES.register(Variable)
@@ -122,7 +122,7 @@ def _divide(converter: Converter, node: Node) -> Tensor:
         require(divisor.node.is_constant, problem)
         elements = divisor.node.attrs["value"].read()
         require(_are_whole_int32(elements), problem)
-        integer_divisor = converter.draft.constant(elements, dtypes.INT64)
+        integer_divisor = converter.draft.constant(elements, dtypes.INT64, placement=divisor.node.placement)
     else:
         integer_divisor = as_dtype(converter.tensor(divisor), dtypes.INT64)
     return converter.narrow(Accumulator(converter.widen(dividend), integer_divisor))
