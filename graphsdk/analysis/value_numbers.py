@@ -6,7 +6,7 @@ same and `Variance` says that the value is equal among them.
 """
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.partitions import RankPartition, RankPartitions
@@ -76,7 +76,7 @@ class NumberedVariance(Variance[RankPartition]):
 
     def visit(self, node: Node) -> None:
         collective = node.traits.collective
-        sources: Sequence[Value]
+        sources: Collection[Value]
         if collective is not None:
             self.calls.append(CollectiveCall(node, self._conditions))
             key = self._collective_key(node, collective.same_result)
@@ -128,7 +128,7 @@ class NumberedVariance(Variance[RankPartition]):
         attributes = [own.fingerprint if isinstance(own, Weight) else own for own in node.attrs.values()]
         return (node.op, node.placement, absent_inputs, *attributes)
 
-    def _record(self, value: Value, key: Hashable, sources: Sequence[Value]) -> None:
+    def _record(self, value: Value, key: Hashable, sources: Collection[Value]) -> None:
         """Number a value that the computation `key` makes from `sources`, and pass on their earlier all-reduce."""
         if value.type.ints is not None:
             self.number_of[value] = self._number(value.type)

@@ -93,6 +93,10 @@ def info(arguments: argparse.Namespace) -> None:
         weight_size += f" ({format_bytes(summary.weight_bytes)})"
     print(f"weights: {weight_size}")
     print_table("collectives", summary.collectives)
+    if summary.split_weights:
+        print_table("split weights", summary.split_weights)
+    if summary.added_nodes:
+        print_table("nodes added by", summary.added_nodes)
 
 
 def view(arguments: argparse.Namespace) -> None:

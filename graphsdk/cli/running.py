@@ -9,9 +9,9 @@ from graphsdk.cli.arrays import read_feed, remove_stale_results, write_results
 from graphsdk.cli.common import GRAPHS_HELP, Commands, add_backends, add_command, add_world, one_for_each, printable
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.formats import load
-from graphsdk.runtime import request
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.launch import script
+from graphsdk.runtime.preflight import Preflight
 from graphsdk.runtime.profile import Profile
 from graphsdk.topology import choose_table
 
@@ -146,7 +146,7 @@ def run(arguments: argparse.Namespace) -> None:
         if any(name in graph.output_names for graph in graphs):
             raise ConfigError(f"an output is already named {name!r}; to fetch the node of that name, pass {name}:0")
     # Report mistakes in the graphs and feeds now, because starting the ranks takes seconds.
-    request.Preflight(warn=False).bind(graphs, feeds, fetch)
+    Preflight(warn=False).bind(graphs, feeds, fetch)
 
     profile = Profile() if arguments.profile else None
     with Executor(
