@@ -291,6 +291,8 @@ def test_only_running_imports_torch():
         assert gs.check(gs.load(path), nproc=2) == []
         b = gs.GraphBuilder()
         gs.shard(b.build_and_reset([b.create_input(0, shape=[4, 8]) @ np.ones((8, 8))]), nproc=2).save("sharded")
+        x = b.create_input(0, shape=[4])
+        b.build_and_reset(gs.grad(ops.ReduceSum(ops.Mish(x), [0]), [x]))
         for command in (["info", path], ["check", path, "--nproc", "2"], ["--help"]):
             try:
                 assert main(command) == 0
