@@ -1,46 +1,13 @@
 """Each compute operator beside a numpy reference, which gets the same inputs in float64."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from support import FLOATS, SIGNED, UNSIGNED, bfloat16, random_array
+from op_case import ANY, NUMBERS, Case, between, fixed, indices, of
+from op_cases_spatial import SPATIAL_CASES
+from support import FLOATS, SIGNED, bfloat16
 
 from graphsdk import DataType, ops
-
-NUMBERS = FLOATS + SIGNED + UNSIGNED
-ANY = [*NUMBERS, bool]
-
-
-class Case(NamedTuple):
-    name: str
-    function: Callable
-    reference: Callable
-    inputs: list  # a shape, for the dtype under test, or a function of a random generator and that dtype
-    dtypes: list = FLOATS
-
-    def arrays(self, seed, dtype):
-        rng = np.random.default_rng(seed)
-        return [
-            np.asarray(spec(rng, dtype)) if callable(spec) else random_array(rng, spec, dtype) for spec in self.inputs
-        ]
-
-
-def of(dtype, *shape):
-    return lambda rng, _: random_array(rng, shape, dtype)
-
-
-def between(low, high, *shape, dtype=None):
-    return lambda rng, tested: rng.uniform(low, high, shape).astype(dtype or tested)
-
-
-def indices(low, high, *shape):
-    return lambda rng, _: rng.integers(low, high, shape, np.int32)
-
-
-def fixed(values, dtype=np.int64):
-    return lambda *_: np.array(values, dtype)
 
 
 def softmax(x, axis=-1):
@@ -376,4 +343,5 @@ CASES = [
         [(6, 8), (3, 5, 8), *ROUTING[2:5], fixed([2, 2, 6]), *ROUTING[6:]],
         [np.int8],
     ),
+    *SPATIAL_CASES,
 ]

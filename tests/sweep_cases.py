@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from op_cases import CASES, Case, between, erf, fixed, gelu_tanh, layer_norm, of, rms_norm, softmax
+from op_case import Case, between, fixed, of
+from op_cases import CASES, erf, gelu_tanh, layer_norm, rms_norm, softmax
 
 import graphsdk as gs
 from graphsdk import ops

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from op_cases import CASES, Case, between, fixed, indices
+from op_case import Case, between, fixed, indices
+from op_cases import CASES
 from support import (
     assert_close,
     assert_same_bits,
