@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphsdk.errors import RuleError
-from graphsdk.ir import ArrayWeight, FileWeight, Weight, dtypes
+from graphsdk.ir import ArrayWeight, FileWeight, MissingWeight, Weight, dtypes
 from graphsdk.ir.dtypes import Array, DataType
 from graphsdk.ir.weights.derived import Dequantized, Interleaved, Quantized, in_memory
 
@@ -69,6 +69,8 @@ def as_weight(value: Any, data_type: DataType | None) -> Weight:
         return ArrayWeight(to_array(value, dtype))
     if dtype is None or dtype is value.dtype:
         return value
+    if isinstance(value, MissingWeight):
+        return value.converted(dtype)
     if isinstance(value, Interleaved):
         return Interleaved(as_weight(value.source, dtype), *value.settings)
     is_widening = {dtype, value.dtype} <= dtypes.FLOATS and dtypes.promote(value.dtype, dtype) is dtype

@@ -6,7 +6,7 @@ from graphsdk.ir.opdef import REGISTRY, Effect, OpDef, OpTable, Port, PortKind
 from graphsdk.ir.placement import Placement, SplitDimension
 from graphsdk.ir.provenance import Provenance
 from graphsdk.ir.types import TensorType
-from graphsdk.ir.weights.base import ArrayWeight, FileWeight, StoredTensor, Weight
+from graphsdk.ir.weights.base import ArrayWeight, FileWeight, MissingWeight, StoredTensor, Weight
 
 __all__ = [
     "REGISTRY",
@@ -14,6 +14,7 @@ __all__ = [
     "Effect",
     "FileWeight",
     "Graph",
+    "MissingWeight",
     "Node",
     "OpDef",
     "OpTable",

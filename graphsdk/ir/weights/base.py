@@ -1,9 +1,10 @@
-"""Weights, which are the contents of Const and Variable nodes. They are in memory, or in a file until needed."""
+"""Weights, which are the contents of Const and Variable nodes. They are in memory, in a file, or missing."""
 
 import abc
 import dataclasses
 import functools
 import math
+import uuid
 import zlib
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,13 +12,18 @@ from typing import BinaryIO
 
 import numpy as np
 
-from graphsdk.errors import FileError
+from graphsdk.errors import FileError, GraphError
 from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import Array, DataType
 from graphsdk.ir.types import MAX_KNOWN_ELEMENTS, TensorType
 from graphsdk.support.files import FileVersion, settled_version
 
 _BUFFER_BYTES = 1 << 20
+
+WHY_MISSING = (
+    "A module on the meta device has no values, so its graph can only be split, differentiated, checked and saved. "
+    "Load the module's weights on the CPU, and import it again"
+)
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -41,6 +47,11 @@ class Weight(abc.ABC):
     def part(self, dim: int, start: int, stop: int) -> "Weight":
         """Return the slice from `start` to `stop` along `dim`, if possible without reading any data."""
 
+    @property
+    def is_missing(self) -> bool:
+        """Whether the weight has no data, so that `read` would raise."""
+        return False
+
     @functools.cached_property
     def checksum(self) -> int:
         return zlib.crc32(raw_bytes(self.read()))
@@ -55,7 +66,7 @@ class Weight(abc.ABC):
         """The weight's type. It includes the values of a short list of integers, which may be used as a shape."""
         is_short = len(self.shape) <= 1 and sum(self.shape) <= MAX_KNOWN_ELEMENTS
         known = None
-        if is_short and self.dtype in dtypes.INDICES:
+        if is_short and self.dtype in dtypes.INDICES and not self.is_missing:
             known = tuple(self.read().reshape(-1).tolist())
         return TensorType(self.dtype, self.shape, known)
 
@@ -77,6 +88,42 @@ class ArrayWeight(Weight):
     def part(self, dim: int, start: int, stop: int) -> Weight:
         index = [slice(None)] * dim + [slice(start, stop)]
         return ArrayWeight(self._array[tuple(index)])
+
+
+class MissingWeight(Weight):
+    """A weight with a type and no data, such as a parameter of a torch module on the meta device.
+
+    There are no values to compare, so `identity` says which weight this is. Each new weight gets its own, and keeps
+    it in a file. Two missing weights are equal only if they have the same identity.
+    """
+
+    def __init__(self, dtype: DataType, shape: tuple[int, ...], identity: str | None = None) -> None:
+        super().__init__(dtype, tuple(shape))
+        self.identity = uuid.uuid4().hex if identity is None else identity
+
+    @property
+    def is_missing(self) -> bool:
+        return True
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return self.dtype, self.shape, self.identity
+
+    def read(self) -> Array:
+        raise GraphError(f"the values of a weight of type {self.type} are needed, but are missing. {WHY_MISSING}")
+
+    def part(self, dim: int, start: int, stop: int) -> Weight:
+        if stop - start == self.shape[dim]:
+            return self
+        shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])
+        return MissingWeight(self.dtype, shape, f"{self.identity}[{dim},{start}:{stop}]")
+
+    def converted(self, dtype: DataType) -> "MissingWeight":
+        """Return the weight that stands for these values in another dtype."""
+        return MissingWeight(dtype, self.shape, f"{self.identity}.{dtype}")
+
+    def __repr__(self) -> str:
+        return f"<missing weight {self.type}>"
 
 
 @dataclasses.dataclass(frozen=True)
