@@ -42,13 +42,22 @@ LOOP = """
 """
 
 
+def shared_memory_files():
+    """The files in /dev/shm, which all processes of the machine share.
+
+    LLVM's OpenMP keeps one there for each process that loads it. The ranks do not, but llama.cpp does, and its tests
+    can run at the same time as these.
+    """
+    return {path for path in Path("/dev/shm").glob("*") if not path.name.startswith("__KMP_REGISTERED_LIB_")}
+
+
 @pytest.fixture(params=["gloo", "shm"], autouse=True)
 def transport(request, monkeypatch):
     """Every test here runs on both. Scripts read the variable."""
     monkeypatch.setenv("TEST_TRANSPORT", request.param)
-    before = set(Path("/dev/shm").glob("*"))
+    before = shared_memory_files()
     yield request.param
-    assert set(Path("/dev/shm").glob("*")) <= before
+    assert shared_memory_files() <= before
 
 
 @pytest.fixture
