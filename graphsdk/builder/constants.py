@@ -1,5 +1,6 @@
 """Arrays and weights from what users write where a tensor is due."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def view_as_array(value: Any) -> Array:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
             if str(value.dtype) == "torch.bfloat16":  # which Tensor.numpy refuses
-                return np.asarray(value.float().numpy().astype(dtypes.BF16.numpy))
+                value = value.view(sys.modules["torch"].int16).numpy().view(dtypes.BF16.numpy)
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise RuleError(f"cannot make an array of {value!r:.60}: {error}") from None

@@ -262,4 +262,6 @@ def _described(variable: Node) -> str:
 def _are_equal(first: Weight, second: Weight) -> bool:
     if first is second or first.fingerprint == second.fingerprint:
         return True
+    if first.is_missing or second.is_missing:
+        return False
     return (first.dtype, first.shape, first.checksum) == (second.dtype, second.shape, second.checksum)

@@ -97,7 +97,9 @@ def _is_mask(graph: Graph, constant: Node) -> bool:
 
     A mask is used element by element. That is checked first, so that the matrices of a model are not read.
     """
-    if constant.type.dtype in dtypes.BLOCKS or not _is_only_used_elementwise(graph, constant.outputs[0]):
+    if constant.type.dtype in dtypes.BLOCKS or constant.has_missing_weight:
+        return False
+    if not _is_only_used_elementwise(graph, constant.outputs[0]):
         return False
     values = constant.attrs["value"].read().astype(np.float64)
     is_zero = values == 0

@@ -10,7 +10,7 @@ from graphsdk.analysis.optimizers import weight_updates
 from graphsdk.analysis.partitions import lowest_connected_rank
 from graphsdk.analysis.variance import declared_groups
 from graphsdk.checker.findings import Finding, finding
-from graphsdk.ir import Node, Weight
+from graphsdk.ir import MissingWeight, Node, Weight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import variable_of
@@ -192,6 +192,8 @@ _initial_contents: weakref.WeakKeyDictionary[Weight, Contents] = weakref.WeakKey
 
 
 def _contents_of(weight: Weight) -> Contents:
+    if isinstance(weight, MissingWeight):
+        return Contents(f"{weight.type} {weight.identity}", is_uniform=False)
     if weight not in _initial_contents:
         _initial_contents[weight] = Contents.of(weight.read())
     return _initial_contents[weight]

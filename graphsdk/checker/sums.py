@@ -194,7 +194,7 @@ class _CommunicatorCheck:
         """Return whether every rank may add this term, because it is zero or was divided by the number of ranks."""
         node = _before_copies(term).node
         if node.is_constant:
-            return not node.attrs["value"].read().any()
+            return not node.has_missing_weight and not node.attrs["value"].read().any()
         if node.op is ops.Fill:
             return _constant_scalar(node.input("value")) == 0
         return node.op is ops.ZerosLike or self._divides_by_size(node)
@@ -218,7 +218,7 @@ def _before_copies(value: Value) -> Value:
 
 def _constant_scalar(value: Value) -> float | None:
     node = _before_copies(value).node
-    if node.is_constant and math.prod(node.type.sizes) == 1:
+    if node.is_constant and not node.has_missing_weight and math.prod(node.type.sizes) == 1:
         return float(node.attrs["value"].read().item())
     return None
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.checker import CheckWarning
 from graphsdk.comparison.matching import Combination, Combined, Expected, combinations
 from graphsdk.comparison.search import FaultSearch, Results, readable
@@ -77,6 +78,7 @@ def compare(
     if not isinstance(graph, Graph):
         raise GraphError(f"compare takes the single-device Graph first; got {graph!r:.60}")
     rank_graphs = graph_per_rank(graphs, _world_size(graphs, rank_feeds, nproc))
+    refuse_missing_weights([graph, *rank_graphs], "compare")
     output_counts = {len(rank_graph.outputs) for rank_graph in rank_graphs} - {0}
     if output_counts != {len(graph.outputs)}:
         raise GraphError(

@@ -95,7 +95,9 @@ def _has_automatic_name(node: Node) -> bool:
 
 def _is_literal(node: Node) -> bool:
     """Whether the node is an unnamed number, shape or list of axes. These are written on their readers instead."""
-    return node.is_constant and _has_automatic_name(node) and (node.type.known is not None or node.type.shape == ())
+    if not node.is_constant or node.has_missing_weight:
+        return False
+    return _has_automatic_name(node) and (node.type.known is not None or node.type.shape == ())
 
 
 def _literal_text(node: Node) -> str:

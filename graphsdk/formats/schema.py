@@ -5,7 +5,7 @@ import enum
 # A graph is written in the lowest version that can hold it.
 PLAIN_VERSION = 1
 BLOCKS_VERSION = 2  # It adds block formats.
-RECORDS_VERSION = 3  # It keeps a node's provenance and placement apart from its annotations.
+RECORDS_VERSION = 3  # It keeps a node's provenance and placement apart from its annotations, and adds missing weights.
 NEWEST_VERSION = RECORDS_VERSION
 
 DOMAIN = "ge"

@@ -54,6 +54,11 @@ class Graph:
         return max((1 + graph.depth for node in self.nodes for graph in node.subgraphs.values()), default=0)
 
     @functools.cached_property
+    def missing_weights(self) -> tuple[Node, ...]:
+        """The constants and variables that have no data, including those in branches."""
+        return tuple(node for node in self.walk() if node.has_missing_weight)
+
+    @functools.cached_property
     def values_by_name(self) -> Mapping[str, Value]:
         """Each value under the name `<node>:<index>`. A node's first output is also under the node's name."""
         values = {value.name: value for node in self.nodes for value in node.outputs}

@@ -187,6 +187,11 @@ class Node:
         return self.op.is_variable
 
     @property
+    def has_missing_weight(self) -> bool:
+        """Whether the node is a constant or a variable whose value cannot be read."""
+        return (self.op.is_constant or self.op.is_variable) and self.attrs["value"].is_missing
+
+    @property
     def is_assign(self) -> bool:
         return self.op.is_assign
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 
+from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.checker.check import check_ranks
 from graphsdk.checker.findings import CheckWarning, raise_errors
 from graphsdk.checker.replicas import check_feeds
@@ -25,6 +26,7 @@ class Preflight:
 
     def bind(self, graphs: Sequence[Graph], feeds: Feeds, fetch: Sequence[str]) -> list[list[Array]]:
         """Return each rank's input arrays, after checking that the ranks fit together with these shapes."""
+        refuse_missing_weights(graphs, "run")
         arrays = _bind_each_rank(graphs, feeds)
         shapes = [tuple(array.shape for array in rank_arrays) for rank_arrays in arrays]
         # The cache must not keep a graph alive, so its keys hold weak references.

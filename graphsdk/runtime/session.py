@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
@@ -135,7 +136,12 @@ class Session(Runner):
 
     def _bind(self, graphs: Graphs, feeds: Feeds, options: RunOptions) -> list[RunRequest]:
         """Return only this rank's request. The ranks compare their collectives themselves when they run."""
-        graph = graphs if isinstance(graphs, Graph) else graph_per_rank(graphs, self.world_size)[self.rank]
+        if isinstance(graphs, Graph) and not graphs.missing_weights:  # This shortcut saves time in every run.
+            graph = graphs
+        else:
+            rank_graphs = graph_per_rank(graphs, self.world_size)
+            refuse_missing_weights(rank_graphs, "run")
+            graph = rank_graphs[self.rank]
         feed = feeds if type(feeds) is dict else feed_per_rank(feeds, self.world_size)[self.rank]
         return [RunRequest(graph, bind(graph, feed), options)]
 

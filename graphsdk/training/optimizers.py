@@ -12,7 +12,7 @@ import numpy as np
 from graphsdk import ops
 from graphsdk.builder import TensorHolder, draft_of, node_of, type_of
 from graphsdk.errors import ConfigError
-from graphsdk.ir import ArrayWeight, dtypes
+from graphsdk.ir import ArrayWeight, MissingWeight, Weight, dtypes
 from graphsdk.ops.rules.tensors import as_dtype
 
 Tensor = TensorHolder
@@ -63,9 +63,13 @@ class UpdateContext:
         """Add state for one variable, such as its momentum. It starts at zero, and is placed as the variable is."""
         node = node_of(variable)
         shared_name = node.attrs["shared_name"]
-        zeros = np.broadcast_to(np.zeros((), variable.data_type.numpy), node.type.sizes)
+        zeros: Weight
+        if node.has_missing_weight:  # The graph cannot run, and saving it must not write a model's size in zeros.
+            zeros = MissingWeight(variable.data_type, node.type.sizes)
+        else:
+            zeros = ArrayWeight(np.broadcast_to(np.zeros((), variable.data_type.numpy), node.type.sizes))
         return self._draft.variable(
-            ArrayWeight(zeros),
+            zeros,
             name=f"{shared_name}/{name}" if shared_name else None,
             replicated=node.attrs["replicated_in"] or node.attrs["replicated"],
             placement=node.placement,

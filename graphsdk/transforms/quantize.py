@@ -1,10 +1,11 @@
 """`quantize`, which stores a graph's weights in a block format."""
 
 from graphsdk import ops
+from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.builder import Replay, rewrite
 from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.dtypes import BLOCK_SIZE, DataType
-from graphsdk.ir.graph import Graph, GraphsT, map_graphs
+from graphsdk.ir.graph import Graph, GraphsT, graph_per_rank, map_graphs
 from graphsdk.ir.weights.blocks import storage_type
 from graphsdk.ir.weights.derived import Quantized, Transposed
 from graphsdk.ops import linalg
@@ -29,8 +30,10 @@ def quantize(graph: GraphsT, type: str | DataType) -> GraphsT:
 
     Raises:
         ConfigError: There is no such type.
+        GraphError: The weights are missing, because the graph comes from a module on the meta device.
     """
     dtype = storage_type(type)
+    refuse_missing_weights(graph_per_rank(graph, None), "quantize")
     return map_graphs(lambda own: _quantized(own, dtype), graph)
 
 

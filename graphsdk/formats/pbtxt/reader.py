@@ -15,7 +15,7 @@ from graphsdk.formats import node_records, schema
 from graphsdk.formats.assemble import Assembler
 from graphsdk.formats.pbtxt import migration
 from graphsdk.formats.schema import Detail
-from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, StoredTensor, Weight, dtypes
+from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, MissingWeight, StoredTensor, Weight, dtypes
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.traits import Role
 from graphsdk.ir.types import MAX_RANK, is_possible_shape
@@ -151,6 +151,8 @@ class _GraphReader:
                 return self.read_graph(proto.g, branch_prefix)
             case AttributeProto.TENSOR:
                 return self._read_weight(proto.t)
+            case AttributeProto.TYPE_PROTO:
+                return self._read_missing_weight(proto.tp.tensor_type, identity=proto.doc_string)
             case AttributeProto.INT:
                 return _restore_bools([proto.i], proto.doc_string)[0]
             case AttributeProto.INTS:
@@ -177,11 +179,16 @@ class _GraphReader:
             raise RuleError(f"its tensor, {weight.type}, is not whole blocks of a format {format_name!r:.40}")
         return Packed(weight, dtype)
 
+    def _read_missing_weight(self, proto: onnx.TypeProto.Tensor, identity: str) -> Weight:
+        require(self._has_records, f"its weight is missing, which needs format version {schema.RECORDS_VERSION}")
+        has_sizes = proto.HasField("shape") and all(dim.HasField("dim_value") for dim in proto.shape.dim)
+        require(has_sizes and identity, "its missing weight lacks a size or its identity")
+        shape = _checked_shape(dim.dim_value for dim in proto.shape.dim)
+        return MissingWeight(_checked_dtype(proto.elem_type), shape, identity)
+
     def _read_tensor(self, proto: onnx.TensorProto) -> Weight:
-        require(proto.data_type in dtypes.BY_ONNX, f"its tensor has the unsupported ONNX type {proto.data_type}")
-        dtype = dtypes.BY_ONNX[proto.data_type]
-        shape = tuple(proto.dims)
-        require(is_possible_shape(shape), f"its tensor has the impossible shape {list(shape[:MAX_RANK])}")
+        dtype = _checked_dtype(proto.data_type)
+        shape = _checked_shape(proto.dims)
         nbytes = math.prod(shape) * dtype.itemsize
         if proto.data_location != onnx.TensorProto.EXTERNAL:
             require(len(proto.raw_data) == nbytes, f"its tensor needs {nbytes} bytes and has {len(proto.raw_data)}")
@@ -210,6 +217,17 @@ class _GraphReader:
         except (OSError, ValueError, RuntimeError) as error:
             raise RuleError(f"cannot open the weight file {location!r:.80}: {error}") from None
         return path
+
+
+def _checked_dtype(onnx_number: int) -> dtypes.DataType:
+    require(onnx_number in dtypes.BY_ONNX, f"its tensor has the unsupported ONNX type {onnx_number}")
+    return dtypes.BY_ONNX[onnx_number]
+
+
+def _checked_shape(sizes: Iterable[int]) -> tuple[int, ...]:
+    shape = tuple(sizes)
+    require(is_possible_shape(shape), f"its tensor has the impossible shape {list(shape[:MAX_RANK])}")
+    return shape
 
 
 def _json_entry(metadata: Mapping[str, str], key: str, kind: type) -> Any:

@@ -47,6 +47,8 @@ def summarize(path: PathLike) -> Summary:
         origin = f"graphsdk format {reader.format_version(model, path)}"
         if reader.has_weights(model):
             graph = reader.to_graph(model, path)
+            if graph.missing_weights:
+                origin += ", with missing weights; can be sharded and checked but not run"
         else:
             origin += ", without weights; can be viewed but not run"
 
@@ -165,9 +167,14 @@ def _type_in_ge_dump(node: onnx.NodeProto, edge: str) -> str:
 
 def _weight_bytes(node: onnx.NodeProto) -> int:
     dtype: dtypes.DataType | str | None
-    if value := _find_attribute(node, "value"):
+    shape: Sequence[int]
+    value = _find_attribute(node, "value")
+    if value and value.HasField("tp"):  # a missing weight
+        dtype = dtypes.BY_ONNX.get(value.tp.tensor_type.elem_type)
+        shape = [dim.dim_value for dim in value.tp.tensor_type.shape.dim]
+    elif value:
         dtype = dtypes.BY_ONNX.get(value.t.data_type)
-        shape: Sequence[int] = value.t.dims
+        shape = value.t.dims
     else:
         dtype = _ge_dtype(node, "value_desc_dtype")
         shape = _ge_shape(node, "value_desc_shape")

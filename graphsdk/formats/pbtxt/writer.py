@@ -17,7 +17,7 @@ from graphsdk.formats import node_records, schema
 from graphsdk.formats.assemble import control_edge, input_edges
 from graphsdk.formats.pbtxt import migration
 from graphsdk.formats.schema import Detail
-from graphsdk.ir import Graph, Node, TensorType, Weight, dims, dtypes
+from graphsdk.ir import Graph, MissingWeight, Node, TensorType, Weight, dims, dtypes
 from graphsdk.ir.weights.base import raw_bytes
 from graphsdk.support.files import Staging
 from graphsdk.support.text import format_bytes
@@ -34,7 +34,7 @@ class WeightFile:
 
     def __init__(self, weights: Iterable[Weight], stage: Staging) -> None:
         self._offsets: dict[Weight, int] = {}
-        large = [weight for weight in weights if weight.nbytes > schema.MAX_INLINE_BYTES]
+        large = [weight for weight in weights if weight.nbytes > schema.MAX_INLINE_BYTES and not weight.is_missing]
         if sum(weight.nbytes for weight in large) <= schema.MAX_SINGLE_FILE_BYTES:
             return
         offset_of_digest: dict[bytes, int] = {}  # Equal weights, such as tied embeddings, are stored once.
@@ -102,6 +102,8 @@ def _lowest_version(node: Node) -> int:
     """Return the lowest version of the format that can hold the node."""
     if node.placement is not None or node_records.storable_provenance(node) or migration.would_be_misread(node):
         return schema.RECORDS_VERSION
+    if node.has_missing_weight:
+        return schema.RECORDS_VERSION
     if any(type.dtype in dtypes.BLOCKS for type in node.types):
         return schema.BLOCKS_VERSION
     return schema.PLAIN_VERSION
@@ -161,6 +163,11 @@ class _GraphWriter:
             proto.metadata_props.add(key=schema.SOURCE_KEY, value=f"{file}:{node.source.line}")
 
     def _write_attribute(self, proto: AttributeProto, value: Any) -> None:
+        if isinstance(value, MissingWeight):  # ONNX allows no tensor without data, so only its type is written.
+            proto.type = AttributeProto.TYPE_PROTO
+            proto.doc_string = value.identity
+            _write_type(proto.tp, value.type)
+            return
         if isinstance(value, Weight):
             proto.type = AttributeProto.TENSOR
             self._weight_file.write_tensor(proto.t, value, with_data=self._detail is Detail.FULL)
@@ -213,10 +220,14 @@ def _write_ints(proto: AttributeProto, items: Sequence[int], is_list: bool) -> N
 def write_value_info(proto: onnx.ValueInfoProto, name: str, type: TensorType) -> None:
     """Fill in the name and the type of an edge."""
     proto.name = name
-    tensor = proto.type.tensor_type
-    tensor.elem_type = dtypes.onnx_number(type.dtype)
     if type.dtype in dtypes.BLOCKS:
         proto.doc_string = str(type.dtype)
+    _write_type(proto.type, type)
+
+
+def _write_type(proto: onnx.TypeProto, type: TensorType) -> None:
+    tensor = proto.tensor_type
+    tensor.elem_type = dtypes.onnx_number(type.dtype)
     if type.shape is None:
         return
     tensor.shape.SetInParent()

@@ -21,7 +21,7 @@ from graphsdk.support.files import FileVersion, settled_version
 _BUFFER_BYTES = 1 << 20
 
 WHY_MISSING = (
-    "A module on the meta device has no values, so its graph can only be split, differentiated, checked and saved. "
+    "A module on the meta device has none, so its graph can only be sharded, differentiated, checked and saved. "
     "Load the module's weights on the CPU, and import it again"
 )
 
@@ -94,7 +94,7 @@ class MissingWeight(Weight):
     """A weight with a type and no data, such as a parameter of a torch module on the meta device.
 
     There are no values to compare, so `identity` says which weight this is. Each new weight gets its own, and keeps
-    it in a file. Two missing weights are equal only if they have the same identity.
+    it in a file. Two missing weights are equal only if they have the same identity. Its dtype is no block format.
     """
 
     def __init__(self, dtype: DataType, shape: tuple[int, ...], identity: str | None = None) -> None:
@@ -110,7 +110,7 @@ class MissingWeight(Weight):
         return self.dtype, self.shape, self.identity
 
     def read(self) -> Array:
-        raise GraphError(f"the values of a weight of type {self.type} are needed, but are missing. {WHY_MISSING}")
+        raise GraphError(f"the values of a weight of type {self.type} are needed. {WHY_MISSING}")
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
         if stop - start == self.shape[dim]:

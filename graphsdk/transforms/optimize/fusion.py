@@ -20,6 +20,8 @@ from graphsdk.transforms.optimize.patterns import can_absorb, inputs_with, new_i
 
 # In a half type the graph rounds between a product and what follows it, and fusing would leave that rounding out.
 _FUSABLE_DTYPES = (dtypes.FP32, dtypes.FP64)
+# Merging products saves a few microseconds and copies their weights, so it does not pay for large ones.
+_MAX_MERGED_BYTES = 16 << 20
 
 
 def _is_fusable_product(graph: Graph, user: Node, value: Value) -> bool:
@@ -65,7 +67,7 @@ def merge_matmuls(graph: Graph) -> Graph:
     for node in nodes_without_controls(graph):
         if node.traits.matmul and _has_own_constant_weights(graph, node):
             products_by_key.setdefault(_merge_key(node), []).append(node)
-    siblings_of = {node: siblings for siblings in products_by_key.values() if len(siblings) > 1 for node in siblings}
+    siblings_of = {node: group for group in filter(_is_worth_merging, products_by_key.values()) for node in group}
     results: dict[Node, Value] = {}
 
     def merge(replay: Replay, node: Node) -> None:
@@ -75,6 +77,10 @@ def merge_matmuls(graph: Graph) -> Graph:
         replay.replace(node, [results[node]])
 
     return rewrite(graph, siblings_of, merge)
+
+
+def _is_worth_merging(products: list[Node]) -> bool:
+    return len(products) > 1 and sum(product.input("x2").type.nbytes for product in products) <= _MAX_MERGED_BYTES
 
 
 def _weight_and_bias(product: Node) -> list[Value]:
