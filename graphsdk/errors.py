@@ -1,6 +1,7 @@
 """The exceptions of graphsdk, and helpers for writing their messages."""
 
 import difflib
+import functools
 import sys
 from collections.abc import Iterable
 from types import FrameType
@@ -72,11 +73,15 @@ def caller() -> SourceLocation | None:
     """Return the innermost line on the stack that is the user's code. graphsdk's own models count as such."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith("graphsdk.") or module.startswith("graphsdk.models."):
+        if _is_users_module(frame.f_globals.get("__name__", "")):
             return SourceLocation(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+@functools.lru_cache(maxsize=1024)  # It is asked about several frames for each node that is built.
+def _is_users_module(name: str) -> bool:
+    return not name.startswith("graphsdk.") or name.startswith("graphsdk.models.")
 
 
 def require(condition: object, rule: str) -> None:

@@ -41,7 +41,7 @@ class GraphDraft:
         self.source: SourceLocation | None = None
         self.is_closed = False
         self._names: set[str] = set()
-        self._next_numbers: collections.Counter[str] = collections.Counter()
+        self._next_numbers: dict[str, int] = {}
         self._stream_count = 0
 
     def add(
@@ -186,8 +186,10 @@ class GraphDraft:
 
     def fresh_name(self, stem: str) -> str:
         """Return a name such as "MatMul_3" that no node has."""
-        while (name := f"{stem}_{self._next_numbers[stem]}") in self._names:
-            self._next_numbers[stem] += 1
+        number = self._next_numbers.get(stem, 0)
+        while (name := f"{stem}_{number}") in self._names:
+            number += 1
+        self._next_numbers[stem] = number
         return name
 
     def is_taken(self, name: str) -> bool:

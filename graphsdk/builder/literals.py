@@ -32,6 +32,8 @@ def connect(draft: "GraphDraft", op: OpDef, arguments: Sequence[Any]) -> tuple[V
 
 
 def _flattened(op: OpDef, arguments: Sequence[Any]) -> list[tuple[Port, Any]]:
+    if not op.has_lists:
+        return list(zip(op.ports, arguments, strict=True))
     connections: list[tuple[Port, Any]] = []
     list_lengths = set()
     for port, argument in zip(op.ports, arguments, strict=True):

@@ -80,6 +80,7 @@ class Replay:
             source=node.source,
             provenance=provenance or node.provenance,
             placement=placement or node.placement,
+            original=node,
         )
         return self.draft.append(new)
 

@@ -48,6 +48,8 @@ _FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
 
 def provenance_to_json(provenance: Provenance) -> dict[str, Any]:
     """Return the fields that are set."""
+    if provenance == FROM_USER:
+        return {}
     return {name: value for name, value in provenance._asdict().items() if value != getattr(FROM_USER, name)}
 
 

@@ -23,9 +23,11 @@ Polynomial = Mapping[tuple[str, ...], Fraction]
 UNKNOWN = -1
 # A longer expression counts as unknown. It would tell a reader nothing, and repeated squaring would never finish.
 _LONGEST_TEXT = 200
+# Arithmetic on polynomials is slow, and every layer of a model asks for the same few results.
+_cached = functools.lru_cache(maxsize=4096, typed=True)
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached
 def terms(dim: Dim) -> Polynomial:
     """Return the polynomial of a number, or of a string in the normal form."""
     if isinstance(dim, int):
@@ -64,6 +66,7 @@ def _term_text(names: tuple[str, ...], coefficient: Fraction) -> str:
     return sign + "*".join(factors) + divisor
 
 
+@_cached
 def parse(text: str) -> Dim:
     """Return the dimension that a user's text stands for, in the normal form."""
     compact = re.sub(r"\s*([-+*/])\s*", r"\1", text)
@@ -83,6 +86,7 @@ def parse(text: str) -> Dim:
     return result
 
 
+@_cached
 def plus(a: Dim | None, b: Dim | None) -> Dim | None:
     """Return the sum of two elements."""
     if a is None or b is None:
@@ -95,6 +99,7 @@ def plus(a: Dim | None, b: Dim | None) -> Dim | None:
     return _from_terms(total)
 
 
+@_cached
 def times(a: Dim | None, b: Dim | None) -> Dim | None:
     """Return the product of two elements."""
     if a is None or b is None:
@@ -109,6 +114,7 @@ def times(a: Dim | None, b: Dim | None) -> Dim | None:
     return _from_terms(total)
 
 
+@_cached
 def over(a: Dim | None, b: Dim | None) -> Dim | None:
     """Return a / b for two elements, where the caller knows that there is no remainder."""
     if a is None or b is None or b == 0:
@@ -129,6 +135,7 @@ def over(a: Dim | None, b: Dim | None) -> Dim | None:
     return _from_terms(quotient)
 
 
+@_cached
 def quotient(a: Dim | None, b: Dim | None) -> Dim | None:
     """Return a / b for two elements, rounded toward zero.
 

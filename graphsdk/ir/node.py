@@ -78,7 +78,9 @@ class Node:
         source: SourceLocation | None = None,
         provenance: Provenance = FROM_USER,
         placement: Placement | None = None,
+        original: "Node | None" = None,
     ) -> None:
+        """`original` is the node that this one copies. Its types are reused if the type rule would see no change."""
         self.op = op
         self.name = name
         self.inputs = inputs
@@ -88,6 +90,9 @@ class Node:
         self.source = source
         self.provenance = provenance
         self.placement = placement
+        if original is not None and self._has_types_of(original):
+            self.types: tuple[TensorType, ...] = original.types
+            return
         try:
             for value in inputs:
                 if value is not None and value.type.dtype in BLOCKS:
@@ -95,6 +100,12 @@ class Node:
             self.types = self._infer_types()
         except RuleError as error:
             raise GraphError(self.explain(error)) from None
+
+    def _has_types_of(self, other: "Node") -> bool:
+        return self.op is other.op and self.attrs is other.attrs and self._input_types() == other._input_types()
+
+    def _input_types(self) -> list[TensorType | None]:
+        return [value and value.type for value in self.inputs]
 
     def _check_block_formats(self) -> None:
         for port, value in zip(self.op.port_of_each(len(self.inputs)), self.inputs, strict=True):
@@ -110,7 +121,7 @@ class Node:
         returns its input's type does not hand on the input's elements.
         """
         rules = self.op.rules
-        input_types = self.op.by_port([value and value.type for value in self.inputs])
+        input_types = self.op.by_port(self._input_types())
         inferred = rules.type(input_types, self.attrs)
         types = []
         for type in inferred if isinstance(inferred, list) else [inferred]:
@@ -127,6 +138,8 @@ class Node:
     @property
     def outputs(self) -> list[Value]:
         """The outputs. They are made on demand: if stored, they would form cycles that keep weights alive."""
+        if len(self.types) == 1:  # This is the usual case, and passes ask it of every node.
+            return [Value(self, 0, self.types[0])]
         return [Value(self, index, type) for index, type in enumerate(self.types)]
 
     @property

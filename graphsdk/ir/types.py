@@ -64,7 +64,7 @@ class TensorType(NamedTuple):
         limit = 2 ** (8 * self.dtype.itemsize - 1)
         if any(isinstance(element, int) and not -limit <= element < limit for element in known):
             return self
-        return self._replace(known=known)
+        return TensorType(self.dtype, self.shape, known)
 
     def with_dtype(self, dtype: DataType) -> "TensorType":
         return TensorType(dtype, self.shape)
