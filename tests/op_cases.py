@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 from op_case import ANY, NUMBERS, Case, between, fixed, indices, of
+from op_cases_arranging import ARRANGING_CASES
+from op_cases_elementwise import ELEMENTWISE_CASES
 from op_cases_spatial import SPATIAL_CASES
 from support import FLOATS, SIGNED, bfloat16
 
@@ -237,6 +239,7 @@ CASES = [
             ("none", None, [[0, 4, 2], [-1, 1, 0]]),
             ("add", np.add, [[0, 0, 2], [1, 1, 1]]),
             ("mul", np.multiply, [[0, 0, 2], [1, 1, 3]]),
+            ("min", np.minimum, [[0, 0, 2], [1, 1, 3]]),
         ]
     ),
     Case("ReduceSum", lambda x: ops.ReduceSum(x, [0, -1]), lambda x: x.sum((0, -1)), ONE, NUMBERS),
@@ -343,5 +346,7 @@ CASES = [
         [(6, 8), (3, 5, 8), *ROUTING[2:5], fixed([2, 2, 6]), *ROUTING[6:]],
         [np.int8],
     ),
+    *ELEMENTWISE_CASES,
+    *ARRANGING_CASES,
     *SPATIAL_CASES,
 ]

@@ -5,15 +5,44 @@ file from their declarations.
 """
 
 from graphsdk.ops import fixed  # noqa: F401  (graph files hold these operators)
-from graphsdk.ops.activations import Gelu, GeluV2, Mish, Relu, Sigmoid, Softplus, Swish, Tanh
-from graphsdk.ops.arithmetic import Abs, Add, Div, Maximum, Minimum, Mul, Neg, Pow, RealDiv, Round, Sub
+from graphsdk.ops.activations import (
+    Elu,
+    Gelu,
+    GeluV2,
+    LeakyRelu,
+    LogSoftmaxV2,
+    Mish,
+    Relu,
+    Sigmoid,
+    Softplus,
+    SwiGlu,
+    Swish,
+    Tanh,
+)
+from graphsdk.ops.arithmetic import (
+    Abs,
+    Add,
+    ClipByValue,
+    Div,
+    Maximum,
+    Minimum,
+    Mul,
+    Neg,
+    Pow,
+    RealDiv,
+    Reciprocal,
+    Sign,
+    Sub,
+)
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.attention_training import DropoutAttention
+from graphsdk.ops.bitwise import BitwiseAnd, BitwiseOr, BitwiseXor, Invert, LeftShift, RightShift
 from graphsdk.ops.control import If
 from graphsdk.ops.copies import Cast, Identity, StopGradient
 from graphsdk.ops.creation import BroadcastTo, Fill, Range, Shape, ZerosLike
 from graphsdk.ops.dropout import Dropout
-from graphsdk.ops.functions import Cos, Erf, Exp, Log, Rsqrt, Sin, Sqrt
+from graphsdk.ops.functions import Erf, Erfc, Exp, Expm1, Log, Log1p, Rsqrt, Sqrt
+from graphsdk.ops.grouped_matmul import GroupedMatmul
 from graphsdk.ops.hcom import (
     HcomAllGather,
     HcomAllReduce,
@@ -29,12 +58,15 @@ from graphsdk.ops.hcom import (
     MatmulAllReduce,
 )
 from graphsdk.ops.indexing import GatherElements, GatherV2, Scatter, ScatterElements, UnsortedSegmentSum
+from graphsdk.ops.indexing_nd import GatherNd, ScatterNdUpdate
 from graphsdk.ops.joining import ConcatV2, Split, SplitV
 from graphsdk.ops.linalg import BatchMatMul, BatchMatMulV2, MatMul, MatMulV2
 from graphsdk.ops.logic import (
     Equal,
     Greater,
     GreaterEqual,
+    IsInf,
+    IsNan,
     Less,
     LessEqual,
     LogicalAnd,
@@ -46,45 +78,72 @@ from graphsdk.ops.logic import (
     SelectV2,
 )
 from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
-from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax
+from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax, MoeInitRouting
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
-from graphsdk.ops.reduce import Cumsum, ReduceMax, ReduceMean, ReduceMin, ReduceSum
-from graphsdk.ops.search import ArgMax, ArgMaxV2, TopKV2
+from graphsdk.ops.patterns import OneHot, Tile, Tril, Triu
+from graphsdk.ops.products import Cumprod, ReduceProd
+from graphsdk.ops.reduce import Cumsum, ReduceAll, ReduceAny, ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from graphsdk.ops.rounding import Ceil, Floor, FloorDiv, FloorMod, Mod, Round
+from graphsdk.ops.search import ArgMax, ArgMaxV2, ArgMin, NonZero, Sort, TopKV2
 from graphsdk.ops.shape import Reshape, Squeeze, Transpose, Unsqueeze
 from graphsdk.ops.slicing import Slice, StridedSlice
 from graphsdk.ops.state import Assign
+from graphsdk.ops.trigonometry import Acos, Acosh, Asin, Asinh, Atan, Atan2, Atanh, Cos, Cosh, Sin, Sinh, Tan
 
 __all__ = [
     "Abs",
+    "Acos",
+    "Acosh",
     "Add",
     "AddRmsNorm",
     "ApplyAdam",
     "ApplyAdamW",
     "ArgMax",
     "ArgMaxV2",
+    "ArgMin",
+    "Asin",
+    "Asinh",
     "Assign",
+    "Atan",
+    "Atan2",
+    "Atanh",
     "BatchMatMul",
     "BatchMatMulV2",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "BroadcastTo",
     "Cast",
+    "Ceil",
+    "ClipByValue",
     "ConcatV2",
     "Cos",
+    "Cosh",
+    "Cumprod",
     "Cumsum",
     "Div",
     "Dropout",
     "DropoutAttention",
     "DynamicQuant",
+    "Elu",
     "Equal",
     "Erf",
+    "Erfc",
     "Exp",
+    "Expm1",
     "Fill",
+    "Floor",
+    "FloorDiv",
+    "FloorMod",
     "GatherElements",
+    "GatherNd",
     "GatherV2",
     "Gelu",
     "GeluV2",
     "Greater",
     "GreaterEqual",
+    "GroupedMatmul",
     "GroupedMatmulFinalizeRouting",
     "HcomAllGather",
     "HcomAllReduce",
@@ -100,10 +159,17 @@ __all__ = [
     "Identity",
     "If",
     "IncreFlashAttention",
+    "Invert",
+    "IsInf",
+    "IsNan",
     "LayerNorm",
+    "LeakyRelu",
+    "LeftShift",
     "Less",
     "LessEqual",
     "Log",
+    "Log1p",
+    "LogSoftmaxV2",
     "LogicalAnd",
     "LogicalNot",
     "LogicalOr",
@@ -114,35 +180,48 @@ __all__ = [
     "Maximum",
     "Minimum",
     "Mish",
+    "Mod",
     "MoeGatingTopKSoftmax",
+    "MoeInitRouting",
     "MseLoss",
     "Mul",
     "Neg",
+    "NonZero",
     "NotEqual",
+    "OneHot",
     "Pow",
     "PromptFlashAttention",
     "Range",
     "RealDiv",
+    "Reciprocal",
+    "ReduceAll",
+    "ReduceAny",
     "ReduceMax",
     "ReduceMean",
     "ReduceMin",
+    "ReduceProd",
     "ReduceSum",
     "Relu",
     "Reshape",
+    "RightShift",
     "RmsNorm",
     "RotaryMul",
     "Round",
     "Rsqrt",
     "Scatter",
     "ScatterElements",
+    "ScatterNdUpdate",
     "Select",
     "SelectV2",
     "Shape",
     "Sigmoid",
+    "Sign",
     "Sin",
+    "Sinh",
     "Slice",
     "SoftmaxV2",
     "Softplus",
+    "Sort",
     "SparseSoftmaxCrossEntropyWithLogits",
     "Split",
     "SplitV",
@@ -151,10 +230,15 @@ __all__ = [
     "StopGradient",
     "StridedSlice",
     "Sub",
+    "SwiGlu",
     "Swish",
+    "Tan",
     "Tanh",
+    "Tile",
     "TopKV2",
     "Transpose",
+    "Tril",
+    "Triu",
     "UnsortedSegmentSum",
     "Unsqueeze",
     "ZerosLike",

@@ -1,15 +1,18 @@
-"""Activation functions. They are all element-wise."""
+"""Activation functions. All but SwiGlu and LogSoftmaxV2 are element-wise."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from graphsdk import ops
-from graphsdk.ir import TensorType, dtypes
+from graphsdk.errors import require
+from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ops.define import Operand, Tensor, emit, operator
+from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.checks import check_dtype, check_same_dtype, check_shape, same_as_input
 from graphsdk.ops.rules.gradients import Gradients
-from graphsdk.ops.rules.labels import every_dimension
-from graphsdk.ops.rules.tensors import at_least_fp32
+from graphsdk.ops.rules.labels import Label, dims_except, every_dimension, passing_through
+from graphsdk.ops.rules.tensors import at_least_fp32, sum_along
 
 GeluForm = Literal["none", "tanh"]
 
@@ -36,6 +39,34 @@ def Relu(x: Operand) -> Tensor:
 @Relu.gradient
 def _relu_gradient(dy: Tensor, y: Tensor) -> Gradients:
     return {"x": ops.SelectV2(y <= 0, 0, dy)}
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True, fresh_output=True)
+def LeakyRelu(x: Operand, *, negative_slope: float = 0.0) -> Tensor:
+    """Gives x where it is positive, and negative_slope * x elsewhere."""
+    return emit(LeakyRelu, locals())
+
+
+LeakyRelu.sharding(every_dimension)
+
+
+@LeakyRelu.decomposition
+def _leaky_relu_decomposition(x: Tensor, negative_slope: float) -> Tensor:
+    x = at_least_fp32(x)
+    return ops.SelectV2(x > 0, x, x * negative_slope)
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Elu(x: Operand, *, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+    """Gives scale * x where x is positive, and scale * alpha * (e^(input_scale * x) - 1) elsewhere."""
+    return emit(Elu, locals())
+
+
+@Elu.decomposition
+def _elu_decomposition(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    x = at_least_fp32(x)
+    negative_part = ops.ClipByValue(x, -math.inf, 0)  # At 0 the gradient goes this way, and not through Relu.
+    return Relu(x) * scale + ops.Expm1(negative_part * input_scale) * (scale * alpha)
 
 
 @operator(same_as_input(dtypes.FLOATS), elementwise=True, fresh_output=True, can_overwrite_input=True)
@@ -150,3 +181,48 @@ def _gelu_grad_decomposition(output_grad: Tensor, x: Tensor, approximate: GeluFo
     logit = x * (GELU_LINEAR + GELU_CUBIC * x * x)
     logit_slope = GELU_LINEAR + 3 * GELU_CUBIC * x * x
     return output_grad * (Sigmoid(logit) * (1 + x * Sigmoid(-logit) * logit_slope))
+
+
+def _swi_glu_type(x: TensorType, dim: int) -> TensorType:
+    check_dtype(dtypes.FLOATS, x=x)
+    if x.shape is None:
+        return x
+    dim = checks.normalize_axis(dim, len(x.shape))
+    return x.with_shape(checks.replace_dim(x.shape, dim, dims.divide(x.shape[dim], 2, f"dimension {dim} of x")))
+
+
+@operator(_swi_glu_type)
+def SwiGlu(x: Operand, *, dim: int = -1) -> Tensor:
+    """Computes Swish(a) * b, where a and b are the first and the second half of x along `dim`."""
+    return emit(SwiGlu, locals())
+
+
+@SwiGlu.decomposition
+def _swi_glu_decomposition(x: Tensor, dim: int) -> Tensor:
+    gate, linear = ops.Split(dim, x, 2, num_split=2)
+    return Swish(at_least_fp32(gate)) * at_least_fp32(linear)
+
+
+def _log_softmax_type(logits: TensorType, axes: Sequence[int]) -> TensorType:
+    check_dtype(dtypes.FLOATS, logits=logits)
+    require(axes, "axes cannot be empty")
+    if logits.shape is not None:
+        checks.normalize_axes(axes, len(logits.shape))
+    return logits
+
+
+@operator(_log_softmax_type, fresh_output=True)
+def LogSoftmaxV2(logits: Operand, *, axes: Sequence[int] = (-1,)) -> Tensor:
+    """Computes the logarithm of one softmax of `logits` over all of `axes` together. It does not underflow."""
+    return emit(LogSoftmaxV2, locals())
+
+
+@LogSoftmaxV2.gradient
+def _log_softmax_gradient(dy: Tensor, logits: Tensor, axes: Sequence[int]) -> Gradients:
+    dy = at_least_fp32(dy)
+    return {"logits": dy - ops.SoftmaxV2(at_least_fp32(logits), axes=axes) * sum_along(dy, axes)}
+
+
+@LogSoftmaxV2.sharding
+def _log_softmax_sharding(node: Node, y: TensorType, axes: Sequence[int]) -> Iterable[Label]:
+    return passing_through(node, dims_except(y, *axes))

@@ -1,33 +1,19 @@
 """Element-wise arithmetic. Operators with two operands broadcast them as numpy does, and promote mixed dtypes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from graphsdk import ops
 from graphsdk.builder import node_of, value_of
-from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
-from graphsdk.ir.dims import Dim
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Tensor, emit, operator
+from graphsdk.ops.rules import elements
 from graphsdk.ops.rules.checks import broadcast_of_inputs, check_dtype, same_as_input
 from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.tensors import as_dtype
 
-_MAX_DECIMALS = 18
 _IN_PLACE: Mapping[str, Any] = {"elementwise": True, "fresh_output": True, "can_overwrite_input": True}
-
-
-def _pairwise(
-    combine: Callable[[Dim | None, Dim | None], Dim | None], x1: TensorType, x2: TensorType
-) -> Elements | None:
-    """Apply arithmetic on sizes to the known elements of two operands, of which one may be a scalar."""
-    if not x1.known or not x2.known:
-        return None
-    count = max(len(x1.known), len(x2.known))
-    left = x1.known * (count // len(x1.known))
-    right = x2.known * (count // len(x2.known))
-    return tuple(map(combine, left, right))
 
 
 @operator(broadcast_of_inputs(dtypes.ANY), addends={0: ("x1", "x2")}, **_IN_PLACE)
@@ -38,7 +24,7 @@ def Add(x1: Operand, x2: Operand) -> Tensor:
 
 @Add.known_values
 def _add_values(x1: TensorType, x2: TensorType) -> Elements | None:
-    return _pairwise(dims.plus, x1, x2)
+    return elements.pairwise(dims.plus, x1, x2)
 
 
 @Add.gradient
@@ -54,7 +40,7 @@ def Sub(x1: Operand, x2: Operand) -> Tensor:
 
 @Sub.known_values
 def _sub_values(x1: TensorType, x2: TensorType) -> Elements | None:
-    return _pairwise(lambda left, right: dims.plus(left, dims.times(right, -1)), x1, x2)
+    return elements.pairwise(elements.minus, x1, x2)
 
 
 @Sub.gradient
@@ -70,7 +56,7 @@ def Mul(x1: Operand, x2: Operand) -> Tensor:
 
 @Mul.known_values
 def _mul_values(x1: TensorType, x2: TensorType) -> Elements | None:
-    return _pairwise(dims.times, x1, x2)
+    return elements.pairwise(dims.times, x1, x2)
 
 
 @Mul.gradient
@@ -98,7 +84,7 @@ def RealDiv(x1: Operand, x2: Operand) -> Tensor:
 @Div.known_values
 @RealDiv.known_values
 def _division_values(x1: TensorType, x2: TensorType) -> Elements | None:
-    return _pairwise(dims.quotient, x1, x2)
+    return elements.pairwise(dims.quotient, x1, x2)
 
 
 @Div.gradient
@@ -145,6 +131,11 @@ def Maximum(x1: Operand, x2: Operand) -> Tensor:
     return emit(Maximum, locals())
 
 
+@Maximum.known_values
+def _maximum_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return elements.pairwise(elements.larger, x1, x2)
+
+
 @Maximum.gradient
 def _maximum_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
     share = _halved_on_ties(dy, x1, x2)
@@ -157,6 +148,11 @@ def Minimum(x1: Operand, x2: Operand) -> Tensor:
     return emit(Minimum, locals())
 
 
+@Minimum.known_values
+def _minimum_values(x1: TensorType, x2: TensorType) -> Elements | None:
+    return elements.pairwise(elements.smaller, x1, x2)
+
+
 @Minimum.gradient
 def _minimum_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
     share = _halved_on_ties(dy, x1, x2)
@@ -167,10 +163,50 @@ def _halved_on_ties(dy: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
     return ops.SelectV2(ops.Equal(x1, x2), dy * 0.5, dy)
 
 
+def _clip_type(x: TensorType, clip_value_min: TensorType, clip_value_max: TensorType) -> TensorType:
+    check_dtype(dtypes.NUMBERS, x=x, clip_value_min=clip_value_min, clip_value_max=clip_value_max)
+    dtype = dtypes.promote(dtypes.promote(x.dtype, clip_value_min.dtype), clip_value_max.dtype)
+    return TensorType(dtype, dims.broadcast(x.shape, dims.broadcast(clip_value_min.shape, clip_value_max.shape)))
+
+
+@operator(_clip_type, elementwise=True, same_in_fixed_point=True)
+def ClipByValue(x: Operand, clip_value_min: Operand, clip_value_max: Operand) -> Tensor:
+    """Gives min(max(x, clip_value_min), clip_value_max), or NaN if any of the three is NaN.
+
+    Where x equals a bound, the gradient goes to x, as in torch.
+    """
+    return emit(ClipByValue, locals())
+
+
+@ClipByValue.known_values
+def _clip_values(
+    x: TensorType, clip_value_min: TensorType, clip_value_max: TensorType, y: TensorType
+) -> Elements | None:
+    raised = y._replace(known=elements.pairwise(elements.larger, x, clip_value_min))
+    return elements.pairwise(elements.smaller, raised, clip_value_max)
+
+
+@ClipByValue.gradient
+def _clip_gradient(dy: Tensor, x: Tensor, clip_value_min: Tensor, clip_value_max: Tensor) -> Gradients:
+    is_too_low = x < clip_value_min
+    is_too_high = ops.LogicalOr(x > clip_value_max, clip_value_min > clip_value_max)
+    draised = ops.SelectV2(is_too_high, 0, dy)
+    return {
+        "x": ops.SelectV2(is_too_low, 0, draised),
+        "clip_value_min": ops.SelectV2(is_too_low, draised, 0),
+        "clip_value_max": ops.SelectV2(is_too_high, dy, 0),
+    }
+
+
 @operator(same_as_input(dtypes.FLOATS | dtypes.SIGNED), linear=True, same_in_fixed_point=True, **_IN_PLACE)
 def Neg(x: Operand) -> Tensor:
     """Computes -x."""
     return emit(Neg, locals())
+
+
+@Neg.known_values
+def _neg_values(x: TensorType) -> Elements | None:
+    return elements.each(elements.negated, x)
 
 
 @Neg.gradient
@@ -184,21 +220,35 @@ def Abs(x: Operand) -> Tensor:
     return emit(Abs, locals())
 
 
+@Abs.known_values
+def _abs_values(x: TensorType) -> Elements | None:
+    return elements.each(elements.magnitude, x)
+
+
 @Abs.gradient
 def _abs_gradient(dy: Tensor, x: Tensor) -> Gradients:
     return {"x": ops.SelectV2(x > 0, dy, ops.SelectV2(x < 0, -dy, 0))}
 
 
-def _round_type(x: TensorType, decimals: int) -> TensorType:
-    check_dtype(dtypes.FLOATS | dtypes.INDICES, x=x)
-    require(
-        abs(decimals) <= _MAX_DECIMALS,
-        f"decimals = {decimals} is not implemented; use -{_MAX_DECIMALS} to {_MAX_DECIMALS}",
-    )
-    return x
+@operator(same_as_input(dtypes.NUMBERS), elementwise=True, zero_gradient=True)
+def Sign(x: Operand) -> Tensor:
+    """Gives -1, 0 or 1, by the sign of x. NaN stays NaN."""
+    return emit(Sign, locals())
 
 
-@operator(_round_type, elementwise=True, zero_gradient=True)
-def Round(x: Operand, *, decimals: int = 0) -> Tensor:
-    """Rounds x to `decimals` places, with ties to even, and keeps its dtype."""
-    return emit(Round, locals())
+@Sign.decomposition
+def _sign_decomposition(x: Tensor) -> Tensor:
+    signs = as_dtype(x > 0, x.data_type) - as_dtype(x < 0, x.data_type)
+    # The product is 0, or NaN where x is. It also keeps a path for the gradient, which is zero.
+    return signs + ClipByValue(x, 0, 1) * 0 if x.data_type in dtypes.FLOATS else signs
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Reciprocal(x: Operand) -> Tensor:
+    """Computes 1 / x."""
+    return emit(Reciprocal, locals())
+
+
+@Reciprocal.decomposition
+def _reciprocal_decomposition(x: Tensor) -> Tensor:
+    return 1 / x

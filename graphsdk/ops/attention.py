@@ -35,7 +35,7 @@ def _output_type(
     query: TensorType, sizes: attention_types.AttentionSizes, inputs: Inputs, attrs: Attributes
 ) -> TensorType:
     output = attention_types.output_type(query, sizes, attrs)
-    channels = dims.product((attrs["num_heads"], sizes.head_size))
+    channels = dims.product((attrs["num_heads"], sizes.value_head_size))
     return attention_types.quantized_type(output, inputs["quant_scale2"], inputs["quant_offset2"], channels)
 
 
@@ -93,7 +93,8 @@ def PromptFlashAttention(
     visible key gives 0.
 
     Args:
-        pse_shift: A bias on the scores, of the shape [1 or batch, heads, queries, keys].
+        value: Its heads may have another size than those of query and key, and the output's heads have that size.
+        pse_shift: A bias on the scores, of the shape [1 or batch, 1 or heads, queries, keys]. It may hold -inf.
         atten_mask: True or 1 hides a key. A float16 mask adds -10000 times itself to the score.
         actual_seq_lengths: The number of queries in each batch. The rows past it give 0.
         actual_seq_lengths_kv: The number of keys in each batch.
@@ -136,13 +137,17 @@ def _prompt_gradient(
     return {"query": dquery, "key": dkey, "value": dvalue}
 
 
-def _head_labels(quant_scale2: TensorType | None, attrs: Attributes) -> Iterator[Label]:
-    if dims.product(shape(quant_scale2)) != 1:  # A scale for each channel would have to be split too.
+def _head_labels(inputs: Inputs, attrs: Attributes) -> Iterator[Label]:
+    if dims.product(shape(inputs["quant_scale2"])) != 1:  # A scale for each channel would have to be split too.
         return
     in_inputs = attention_types.head_dimension(attention_types.input_layout_of(attrs["input_layout"]))
     in_output = attention_types.head_dimension(attention_types.output_layout_of(attrs["input_layout"]))
     heads, kv_heads = attrs["num_heads"], attention_types.kv_head_count(attrs)
-    yield Label({"query": in_inputs, "pse_shift": 1}, {0: in_output}, heads, counts={"num_heads": heads})
+    shift_heads = 1 if inputs["pse_shift"] is None else shape(inputs["pse_shift"])[1]
+    if not dims.is_static(shift_heads):  # Only a feed tells whether all heads share the shift.
+        return
+    with_heads = {"query": in_inputs} if shift_heads == 1 else {"query": in_inputs, "pse_shift": 1}
+    yield Label(with_heads, {0: in_output}, heads, counts={"num_heads": heads})
     yield Label(
         {"key": in_inputs, "value": in_inputs}, {}, kv_heads, follows=0, counts={"num_key_value_heads": kv_heads}
     )
@@ -157,7 +162,7 @@ def _batch_label(inputs: Inputs, ports_with_batch: Sequence[str]) -> Iterator[La
 
 @PromptFlashAttention.sharding
 def _prompt_sharding(inputs: Inputs, attrs: Attributes) -> Iterator[Label]:
-    yield from _head_labels(inputs["quant_scale2"], attrs)
+    yield from _head_labels(inputs, attrs)
     mask = ["atten_mask"] if len(shape(inputs["atten_mask"])) > 2 else []
     yield from _batch_label(inputs, [*mask, "pse_shift", "actual_seq_lengths", "actual_seq_lengths_kv"])
 
@@ -263,7 +268,7 @@ def _incremental_decomposition(
 
 @IncreFlashAttention.sharding
 def _incremental_sharding(key: list[TensorType], inputs: Inputs, attrs: Attributes) -> Iterator[Label]:
-    yield from _head_labels(inputs["quant_scale2"], attrs)
+    yield from _head_labels(inputs, attrs)
     if len(key) == 1:
         yield from _batch_label(inputs, ["atten_mask", "pse_shift", "actual_seq_lengths"])
 

@@ -168,6 +168,9 @@ def _read_signature(function: Callable[..., Any]) -> tuple[list[Port], dict[str,
 def _as_port(name: str, annotation: Any) -> Port | None:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     inner = annotation if origin is Annotated or not arguments else arguments[0]
+    if origin is Sequence and type(None) in typing.get_args(inner):  # a list whose entries may be absent
+        arguments = typing.get_args(inner)
+        inner = arguments[0]
     kind = getattr(inner, "__metadata__", [None])[0]
     if not isinstance(kind, PortKind):
         return None

@@ -1,4 +1,4 @@
-"""Element-wise mathematical functions of floats."""
+"""Exponentials, logarithms, roots and error functions. They are element-wise, and take floats."""
 
 import math
 from collections.abc import Mapping
@@ -61,6 +61,28 @@ def _log_gradient(dy: Tensor, x: Tensor, scale: float, shift: float, attrs: Mapp
     return {"x": at_least_fp32(dy) * (scale / log_of_base(attrs)) / (at_least_fp32(x) * scale + shift)}
 
 
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Expm1(x: Operand) -> Tensor:
+    """Computes e^x - 1, without losing the digits of a small result."""
+    return emit(Expm1, locals())
+
+
+@Expm1.gradient
+def _expm1_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return {"x": dy * Exp(at_least_fp32(x))}
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Log1p(x: Operand) -> Tensor:
+    """Computes log(1 + x), without losing the digits of a small x."""
+    return emit(Log1p, locals())
+
+
+@Log1p.gradient
+def _log1p_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return {"x": at_least_fp32(dy) / (1 + at_least_fp32(x))}
+
+
 @operator(same_as_input(dtypes.FLOATS), elementwise=True, fresh_output=True, can_overwrite_input=True)
 def Sqrt(x: Operand) -> Tensor:
     """Computes the square root of x."""
@@ -84,28 +106,6 @@ def _rsqrt_gradient(dy: Tensor, y: Tensor) -> Gradients:
 
 
 @operator(same_as_input(dtypes.FLOATS), elementwise=True)
-def Sin(x: Operand) -> Tensor:
-    """Computes the sine of x."""
-    return emit(Sin, locals())
-
-
-@Sin.gradient
-def _sin_gradient(dy: Tensor, x: Tensor) -> Gradients:
-    return {"x": dy * Cos(x)}
-
-
-@operator(same_as_input(dtypes.FLOATS), elementwise=True)
-def Cos(x: Operand) -> Tensor:
-    """Computes the cosine of x."""
-    return emit(Cos, locals())
-
-
-@Cos.gradient
-def _cos_gradient(dy: Tensor, x: Tensor) -> Gradients:
-    return {"x": -dy * Sin(x)}
-
-
-@operator(same_as_input(dtypes.FLOATS), elementwise=True)
 def Erf(x: Operand) -> Tensor:
     """Computes the error function of x."""
     return emit(Erf, locals())
@@ -114,3 +114,14 @@ def Erf(x: Operand) -> Tensor:
 @Erf.gradient
 def _erf_gradient(dy: Tensor, x: Tensor) -> Gradients:
     return {"x": dy * Exp(-at_least_fp32(x) * x) * (2 / math.sqrt(math.pi))}
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Erfc(x: Operand) -> Tensor:
+    """Computes 1 - erf(x), without losing the digits of a small result."""
+    return emit(Erfc, locals())
+
+
+@Erfc.gradient
+def _erfc_gradient(dy: Tensor, x: Tensor) -> Gradients:
+    return _erf_gradient(-dy, x)

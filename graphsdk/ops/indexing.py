@@ -25,7 +25,7 @@ from graphsdk.ops.rules.tensors import (
 )
 from graphsdk.ops.slicing import padded_with_zeros
 
-ScatterReduction = Literal["none", "add", "mul"]
+ScatterReduction = Literal["none", "add", "mul", "max", "min"]
 
 
 def batch_rank(batch_dims: int, indices_rank: int) -> int:
@@ -74,8 +74,11 @@ def GatherV2(
 
 
 @GatherV2.known_values
-def _gather_values(x: TensorType, indices: TensorType) -> Elements | None:
-    if x.known is None or indices.ints is None or not all(0 <= index < len(x.known) for index in indices.ints):
+def _gather_values(x: TensorType, indices: TensorType, negative_index_support: bool) -> Elements | None:
+    if x.known is None or indices.ints is None:
+        return None
+    lowest = -len(x.known) if negative_index_support else 0
+    if not all(lowest <= index < len(x.known) for index in indices.ints):
         return None
     return tuple(x.known[index] for index in indices.ints)
 
@@ -232,8 +235,10 @@ def _gather_elements_sharding(node: Node, dim: int) -> Iterable[Label]:
     return _dims_of_one_size(node, dim)
 
 
-def _scatter_elements_type(data: TensorType, indices: TensorType, updates: TensorType, axis: int) -> TensorType:
-    checks.check_dtype(dtypes.NUMBERS, data=data)
+def _scatter_elements_type(
+    data: TensorType, indices: TensorType, updates: TensorType, axis: int, reduction: ScatterReduction
+) -> TensorType:
+    checks.check_dtype(dtypes.ANY if reduction == "none" else dtypes.NUMBERS, data=data)
     checks.check_dtype(dtypes.INDICES, indices=indices)
     checks.check_same_dtype(data, updates=updates)
     _check_indices_fit(indices, data, "data", axis)
@@ -247,14 +252,14 @@ def ScatterElements(
 ) -> Tensor:
     """Gives torch.scatter(data, axis, indices, updates). A negative index counts from the end.
 
-    With the `reduction` "add" or "mul", the updates are added to data or multiplied into it, and do not replace it.
+    With the `reduction` "add", "mul", "max" or "min", the updates are combined with data, and do not replace it.
     """
     return emit(ScatterElements, locals())
 
 
 @ScatterElements.gradient
 def _scatter_elements_gradient(
-    dy: Tensor, data: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: ScatterReduction
+    dy: Tensor, y: Tensor, data: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: ScatterReduction
 ) -> Gradients:
     uses_all_updates = (
         indices.shape is not None and indices.shape == updates.shape and dims.UNKNOWN not in indices.shape
@@ -279,6 +284,11 @@ def _scatter_elements_gradient(
         is_the_one = ops.Equal(gather(scatter(flat_positions(data), numbers)), numbers)
         ddata = scatter(dy, filled_like(used, 0))
         dused = ops.SelectV2(is_the_one, gather(dy), 0)
+    elif reduction in ("max", "min"):  # The elements that tie for the extreme share the gradient equally.
+        data_wins, update_wins = ops.Equal(data, y), ops.Equal(used, gather(y))
+        tie_count = scatter(as_dtype(data_wins, dtypes.INT32), as_dtype(update_wins, dtypes.INT32), "add")
+        share = dy / ops.Maximum(tie_count, 1)
+        ddata, dused = ops.SelectV2(data_wins, share, 0), ops.SelectV2(update_wins, gather(share), 0)
     else:  # The product of the other updates cannot come from dividing by a zero, so zeros are treated apart.
         is_zero = ops.Equal(used, 0)
         nonzero = ops.SelectV2(is_zero, 1, used)

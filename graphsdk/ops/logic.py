@@ -1,14 +1,17 @@
 """Comparisons, logic on bools, and choosing by a condition. They are element-wise, and broadcast as numpy does."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from graphsdk import ops
 from graphsdk.builder import node_of
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 from graphsdk.ops.rules.checks import ONLY_BOOL, broadcast_of_inputs, check_dtype, same_as_input
 from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.tensors import as_dtype
 
 _comparison_type = broadcast_of_inputs(dtypes.ANY, lambda left, right: dtypes.BOOL)
 _COMPARISON: Mapping[str, Any] = {"elementwise": True, "stops_gradient": True, "same_in_fixed_point": True}
@@ -48,6 +51,35 @@ def Greater(x1: Operand, x2: Operand) -> Tensor:
 def GreaterEqual(x1: Operand, x2: Operand) -> Tensor:
     """Gives x1 >= x2, as bool."""
     return emit(GreaterEqual, locals())
+
+
+def _test_type(x: TensorType) -> TensorType:
+    check_dtype(dtypes.ANY, x=x)
+    return x.with_dtype(dtypes.BOOL)
+
+
+@operator(_test_type, **_COMPARISON)
+def IsNan(x: Operand) -> Tensor:
+    """Gives true where x is NaN."""
+    return emit(IsNan, locals())
+
+
+@IsNan.decomposition
+def _is_nan_decomposition(x: Tensor) -> Tensor:
+    return NotEqual(x, x)
+
+
+@operator(_test_type, **_COMPARISON)
+def IsInf(x: Operand) -> Tensor:
+    """Gives true where x is infinite, with either sign."""
+    return emit(IsInf, locals())
+
+
+@IsInf.decomposition
+def _is_inf_decomposition(x: Tensor) -> Tensor:
+    if x.data_type not in dtypes.FLOATS:
+        return ops.ZerosLike(as_dtype(x, dtypes.BOOL))
+    return Equal(ops.Abs(x), math.inf)
 
 
 @operator(broadcast_of_inputs(ONLY_BOOL), elementwise=True, stops_gradient=True)

@@ -1,4 +1,4 @@
-"""The parts of a mixture of experts: choosing the experts, quantizing their inputs, and their grouped product."""
+"""A mixture of experts: choosing the experts, routing and quantizing their inputs, and their product in int8."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.linalg import matrix_sizes
-from graphsdk.ops.rules import checks
+from graphsdk.ops.rules import checks, elements
 from graphsdk.ops.rules.labels import never_split
 from graphsdk.ops.rules.tensors import at_least_fp32, count_up_to, element_count, shape_of, size_of
 
@@ -97,6 +97,51 @@ def _gating_decomposition(x: Tensor, finished: Tensor | None, k: int) -> GatingO
     by_choice = ops.Reshape(count_up_to(x, element_count(weights)), [k, -1])
     rows = ops.Reshape(ops.Transpose(by_choice, [1, 0]), shape_of(weights))
     return GatingOutput(weights, experts, rows)
+
+
+class RoutingOutput(NamedTuple):
+    expanded_x: Tensor
+    expanded_row_idx: Tensor
+    expanded_expert_idx: Tensor
+
+
+def _init_routing_type(x: TensorType, row_idx: TensorType, expert_idx: TensorType, active_num: int) -> list[TensorType]:
+    checks.check_dtype(dtypes.NUMBERS, x=x)
+    checks.check_dtype(dtypes.INDICES, row_idx=row_idx, expert_idx=expert_idx)
+    require(active_num >= 0, f"active_num cannot be negative; got {active_num}")
+    tokens, width = checks.shape_with_rank("x", x, 2)
+    _, k = checks.shape_with_rank("expert_idx", expert_idx, 2)
+    checks.check_shape((tokens, k), expert_idx=expert_idx, row_idx=row_idx)
+    active_tokens = dims.from_element(elements.smaller(dims.to_element(tokens), active_num)) if active_num else tokens
+    indices = TensorType(dtypes.INT32, (dims.product((tokens, k)),))
+    return [x.with_shape((dims.product((active_tokens, k)), width)), indices, indices]
+
+
+@operator(_init_routing_type)
+def MoeInitRouting(x: Operand, row_idx: Auxiliary, expert_idx: Auxiliary, *, active_num: int) -> RoutingOutput:
+    """Copies each of the T rows of x once for each of its k experts, and sorts the copies by expert.
+
+    expanded_x holds the copies, and expanded_expert_idx the expert of each. Those of one expert keep the order that
+    they have in expert_idx. The copy that row_idx numbers i is row expanded_row_idx[i] of expanded_x.
+
+    Args:
+        row_idx: A number for each copy, of the shape [T, k]. MoeGatingTopKSoftmax gives it: row_idx[t, j] = j T + t.
+        expert_idx: The expert of each copy, of the shape [T, k].
+        active_num: expanded_x keeps only its first active_num * k rows. 0 keeps them all.
+    """
+    return RoutingOutput(*emit_all(MoeInitRouting, locals()))
+
+
+@MoeInitRouting.decomposition
+def _init_routing_decomposition(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int) -> RoutingOutput:
+    experts, order = ops.Sort(ops.Reshape(expert_idx, [-1]))
+    numbers = ops.GatherV2(ops.Reshape(row_idx, [-1]), order, 0)
+    positions = count_up_to(x, element_count(numbers))
+    position_of_each_number = ops.ScatterElements(positions, numbers, positions)
+    token_count = ops.Shape(x, dtype=dtypes.INT64)[0]
+    if active_num:
+        numbers = ops.Slice(numbers, [0], [ops.Minimum(token_count, active_num) * size_of(expert_idx, 1)])
+    return RoutingOutput(ops.GatherV2(x, ops.FloorMod(numbers, token_count), 0), position_of_each_number, experts)
 
 
 def _finalize_routing_type(

@@ -1,4 +1,4 @@
-"""Sums, means, maxima and minima over dimensions, and running sums along one.
+"""Sums, means, maxima, minima and logical tests over dimensions, and running sums along one.
 
 Each reduction takes x and a list of `axes`. With `keep_dims`, those dimensions stay, with size 1. An empty list reduces
 nothing, or everything if `noop_with_empty_axes` is False.
@@ -12,8 +12,9 @@ from graphsdk.builder import with_provenance
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
-from graphsdk.ops.rules import checks, labels
+from graphsdk.ops.rules import checks, elements, labels
 from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.labels import Label, NodePart
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, element_count, known_ints, shape_of, sum_all
@@ -32,18 +33,21 @@ def is_long_sum(shape: dims.Shape, axes: Sequence[int], *, is_vectorized: bool =
     return not dims.is_static(count) or int(count) > (_MAX_SHORT_CONTIGUOUS_SUM if is_contiguous else _MAX_SHORT_SUM)
 
 
-def reduced_axes(rank: int, axes: Sequence[int], noop_with_empty_axes: bool) -> tuple[int, ...]:
+def reduced_axes(rank: int, axes: Sequence[int], attrs: Mapping[str, Any]) -> tuple[int, ...]:
     """Return the dimensions that a reduction removes, as numbers from 0 up."""
-    return checks.normalize_axes(axes, rank) if axes or noop_with_empty_axes else tuple(range(rank))
+    reduces_all = not axes and not attrs.get("noop_with_empty_axes", True)
+    return tuple(range(rank)) if reduces_all else checks.normalize_axes(axes, rank)
 
 
-def _reduction_type(allowed: frozenset[DataType], *, needs_elements: bool = False) -> Callable[..., TensorType]:
-    def infer(x: TensorType, axes: TensorType, keep_dims: bool, noop_with_empty_axes: bool) -> TensorType:
+def reduction_type(allowed: frozenset[DataType], *, needs_elements: bool = False) -> Callable[..., TensorType]:
+    """Return the type rule of a reduction whose input has one of these dtypes."""
+
+    def infer(x: TensorType, axes: TensorType, keep_dims: bool, attrs: Mapping[str, Any]) -> TensorType:
         checks.check_dtype(allowed, x=x)
         listed = checks.static_ints("axes", axes)
         if listed is None or x.shape is None:
             return x.with_shape(checks.unknown_sizes(x.shape) if keep_dims else None)
-        reduced = reduced_axes(len(x.shape), listed, noop_with_empty_axes)
+        reduced = reduced_axes(len(x.shape), listed, attrs)
         if needs_elements:
             require(all(x.shape[dim] != 0 for dim in reduced), "a dimension to reduce is empty")
         if keep_dims:
@@ -53,27 +57,29 @@ def _reduction_type(allowed: frozenset[DataType], *, needs_elements: bool = Fals
     return infer
 
 
-def _reduction_sharding(across_ranks: Literal["sum", "max", "min"]) -> Callable[..., Iterator[Label]]:
-    def rule(x: TensorType, axes: TensorType, keep_dims: bool, noop_with_empty_axes: bool) -> Iterator[Label]:
+def reduction_sharding(across_ranks: Literal["sum", "max", "min"] | None) -> Callable[..., Iterator[Label]]:
+    """Return the sharding rule of a reduction. Without a reduction `across_ranks`, the reduced axes stay whole."""
+
+    def rule(x: TensorType, axes: TensorType, keep_dims: bool, attrs: Mapping[str, Any]) -> Iterator[Label]:
         if axes.ints is None:
             return
-        reduced = reduced_axes(len(labels.shape(x)), axes.ints, noop_with_empty_axes)
+        reduced = reduced_axes(len(labels.shape(x)), axes.ints, attrs)
         for dim, size in enumerate(labels.shape(x)):
             if dim not in reduced:
                 dropped_before = 0 if keep_dims else sum(other < dim for other in reduced)
                 yield Label({"x": dim}, {0: dim - dropped_before}, size)
-            elif x.dtype not in dtypes.UNSIGNED:  # HcomAllReduce takes no unsigned integers.
+            elif across_ranks and x.dtype not in dtypes.UNSIGNED:  # HcomAllReduce takes no unsigned integers.
                 yield Label({"x": dim}, {}, size, across_ranks)
 
     return rule
 
 
-def _with_kept_dims(reduced: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
+def with_kept_dims(reduced: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
     """Return a reduction's result, or its gradient, in a shape that broadcasts to its input's."""
     return reduced if keep_dims or reduced.shape == () else ops.Unsqueeze(reduced, axes=known_ints(axes))
 
 
-@operator(_reduction_type(dtypes.NUMBERS), sums_elements=True)
+@operator(reduction_type(dtypes.NUMBERS), sums_elements=True)
 def ReduceSum(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
     """Computes the sum of x over `axes`, which stay with size 1 under `keep_dims`.
 
@@ -82,21 +88,26 @@ def ReduceSum(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_em
     return emit(ReduceSum, locals())
 
 
-ReduceSum.sharding(_reduction_sharding("sum"))
+ReduceSum.sharding(reduction_sharding("sum"))
+
+
+@ReduceSum.known_values
+def _sum_values(x: TensorType, y: TensorType) -> Elements | None:
+    return elements.reduced(dims.plus, x, y)
 
 
 @ReduceSum.gradient
 def _sum_gradient(dy: Tensor, x: Tensor, axes: Tensor, keep_dims: bool) -> Gradients:
-    return {"x": ops.BroadcastTo(_with_kept_dims(dy, axes, keep_dims), shape_of(x))}
+    return {"x": ops.BroadcastTo(with_kept_dims(dy, axes, keep_dims), shape_of(x))}
 
 
-@operator(_reduction_type(dtypes.FLOATS), sums_elements=True)
+@operator(reduction_type(dtypes.FLOATS), sums_elements=True)
 def ReduceMean(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
     """Computes the mean of the floats x. `axes`, `keep_dims` and `noop_with_empty_axes` are as in ReduceSum."""
     return emit(ReduceMean, locals())
 
 
-ReduceMean.sharding(_reduction_sharding("sum"))
+ReduceMean.sharding(reduction_sharding("sum"))
 
 
 @ReduceMean.gradient
@@ -115,7 +126,7 @@ def _mean_part(part: NodePart) -> list[Tensor]:
     return [mean]
 
 
-@operator(_reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
+@operator(reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
 def ReduceMax(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
     """Gives the largest element of x, or NaN if there is one.
 
@@ -124,7 +135,7 @@ def ReduceMax(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_em
     return emit(ReduceMax, locals())
 
 
-@operator(_reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
+@operator(reduction_type(dtypes.NUMBERS, needs_elements=True), same_in_fixed_point=True)
 def ReduceMin(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
     """Gives the smallest element of x, or NaN if there is one.
 
@@ -133,20 +144,53 @@ def ReduceMin(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_em
     return emit(ReduceMin, locals())
 
 
-ReduceMax.sharding(_reduction_sharding("max"))
-ReduceMin.sharding(_reduction_sharding("min"))
+ReduceMax.sharding(reduction_sharding("max"))
+ReduceMin.sharding(reduction_sharding("min"))
+
+
+@ReduceMax.known_values
+def _max_values(x: TensorType, y: TensorType) -> Elements | None:
+    return elements.reduced(elements.larger, x, y)
+
+
+@ReduceMin.known_values
+def _min_values(x: TensorType, y: TensorType) -> Elements | None:
+    return elements.reduced(elements.smaller, x, y)
 
 
 @ReduceMax.gradient
 @ReduceMin.gradient
 def _extreme_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor, attrs: Mapping[str, Any]) -> Gradients:
     """Elements that tie for the extreme share the gradient equally."""
-    is_extreme = ops.Equal(x, _with_kept_dims(y, axes, attrs["keep_dims"]))
+    is_extreme = ops.Equal(x, with_kept_dims(y, axes, attrs["keep_dims"]))
     tie_count = ReduceSum(as_dtype(is_extreme, dtypes.INT32), axes, **{**attrs, "keep_dims": True})
-    return {"x": ops.SelectV2(is_extreme, _with_kept_dims(dy, axes, attrs["keep_dims"]) / tie_count, 0)}
+    return {"x": ops.SelectV2(is_extreme, with_kept_dims(dy, axes, attrs["keep_dims"]) / tie_count, 0)}
 
 
-def _cumsum_type(x: TensorType, axis: TensorType) -> TensorType:
+@operator(reduction_type(checks.ONLY_BOOL), stops_gradient=True)
+def ReduceAny(x: Operand, axes: Static, *, keep_dims: bool = False) -> Tensor:
+    """Gives true if one of the bools x is true. `axes` and `keep_dims` are as in ReduceSum."""
+    return emit(ReduceAny, locals())
+
+
+@ReduceAny.decomposition
+def _any_decomposition(x: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
+    return ReduceSum(as_dtype(x, dtypes.INT64), axes, keep_dims=keep_dims) > 0
+
+
+@operator(reduction_type(checks.ONLY_BOOL), stops_gradient=True)
+def ReduceAll(x: Operand, axes: Static, *, keep_dims: bool = False) -> Tensor:
+    """Gives true unless one of the bools x is false. `axes` and `keep_dims` are as in ReduceSum."""
+    return emit(ReduceAll, locals())
+
+
+@ReduceAll.decomposition
+def _all_decomposition(x: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
+    return ops.LogicalNot(ReduceAny(ops.LogicalNot(x), axes, keep_dims=keep_dims))
+
+
+def running_type(x: TensorType, axis: TensorType) -> TensorType:
+    """The type rule of a running sum or product."""
     checks.check_dtype(dtypes.NUMBERS, x=x)
     known_axis = checks.static_int("axis", axis)
     if known_axis is not None and x.shape is not None:
@@ -154,7 +198,7 @@ def _cumsum_type(x: TensorType, axis: TensorType) -> TensorType:
     return x.with_shape(x.shape)
 
 
-@operator(_cumsum_type)
+@operator(running_type)
 def Cumsum(x: Operand, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Computes the running sum of x along `axis`, in x's dtype. Integers wrap around.
 
@@ -170,7 +214,8 @@ def _cumsum_gradient(dy: Tensor, axis: Tensor, exclusive: bool, reverse: bool) -
 
 
 @Cumsum.sharding
-def _cumsum_sharding(node: Node, y: TensorType, axis: TensorType) -> Iterator[Label]:
+def running_sharding(node: Node, y: TensorType, axis: TensorType) -> Iterator[Label]:
+    """The sharding rule of a running sum or product."""
     if axis.ints is None:
         return
     yield from labels.passing_through(node, labels.dims_except(y, *axis.ints), ports=["x"])

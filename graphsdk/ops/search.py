@@ -1,4 +1,4 @@
-"""Finding the largest elements along a dimension. NaN counts as larger than infinity."""
+"""Sorting, and finding elements. In an order, NaN counts as larger than infinity."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.define import Operand, Static, Tensor, emit, emit_all, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Gradients
-from graphsdk.ops.rules.labels import Label, dims_except, passing_through, shape
-from graphsdk.ops.rules.tensors import filled_like
+from graphsdk.ops.rules.labels import Label, dims_except, never_split, passing_through, shape
+from graphsdk.ops.rules.tensors import as_dtype, count_up_to, element_count, filled_like, size_of
 
 
 def _arg_max_type(x: TensorType, dimension: TensorType, dtype: DataType) -> TensorType:
@@ -37,6 +37,16 @@ def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64
     return emit(ArgMax, locals())
 
 
+@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True)
+def ArgMin(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
+    """Gives the index of the smallest element of x along a `dimension`, in `dtype`. Of several, it gives the first.
+
+    If there is a NaN, it gives the index of that, as torch and numpy do.
+    """
+    return emit(ArgMin, locals())
+
+
+@ArgMin.sharding
 @ArgMaxV2.sharding
 @ArgMax.sharding
 def _arg_max_sharding(x: TensorType, dimension: TensorType) -> Iterator[Label]:
@@ -92,3 +102,75 @@ def _top_k_gradient(dy: Tensor, ys: list[Tensor], x: Tensor, dim: int) -> Gradie
 @TopKV2.sharding
 def _top_k_sharding(node: Node, y: TensorType, dim: int) -> Iterable[Label]:
     return passing_through(node, dims_except(y, dim), ports=["x"])
+
+
+class SortOutput(NamedTuple):
+    y1: Tensor
+    y2: Tensor
+
+
+def _sort_type(x: TensorType, axis: int) -> list[TensorType]:
+    checks.check_dtype(dtypes.NUMBERS, x=x)
+    if x.shape is not None:
+        checks.normalize_axis(axis, len(x.shape))
+    return [x, x.with_dtype(dtypes.INT32)]
+
+
+@operator(_sort_type, same_in_fixed_point=True)
+def Sort(x: Operand, *, axis: int = -1, descending: bool = False, stable: bool = False) -> SortOutput:
+    """Gives the elements of x in order along `axis` as y1, and their indices in int32 as y2.
+
+    Args:
+        descending: Whether the largest element comes first.
+        stable: It changes nothing, because equal elements always keep their order.
+    """
+    return SortOutput(*emit_all(Sort, locals()))
+
+
+@Sort.decomposition
+def _sort_decomposition(x: Tensor, axis: int, descending: bool) -> TopKOutput:
+    return TopKV2(x, size_of(x, axis), dim=axis, largest=descending)
+
+
+@Sort.gradient
+def _sort_gradient(dy: Tensor, ys: list[Tensor], x: Tensor, axis: int) -> Gradients:
+    return _top_k_gradient(dy, ys, x, axis)
+
+
+@Sort.sharding
+def _sort_sharding(node: Node, y: TensorType, axis: int) -> Iterable[Label]:
+    return passing_through(node, dims_except(y, axis))
+
+
+def _non_zero_type(x: TensorType, transpose: bool, dtype: DataType) -> TensorType:
+    checks.check_dtype(dtypes.ANY, x=x)
+    require(dtype in dtypes.INDICES, f"dtype must be int32 or int64, not {dtype}")
+    rank = dims.UNKNOWN if x.shape is None else len(x.shape)
+    return TensorType(dtype, (rank, dims.UNKNOWN) if transpose else (dims.UNKNOWN, rank))
+
+
+@operator(_non_zero_type, stops_gradient=True, same_in_fixed_point=True)
+def NonZero(x: Operand, *, transpose: bool = False, dtype: DataType = DataType.DT_INT64) -> Tensor:
+    """Gives the indices of the elements of x that are not zero, in `dtype`: a row for each, in row-major order.
+
+    With `transpose` it gives a column for each. Their number depends on the data, so it is known only in the run.
+    """
+    return emit(NonZero, locals())
+
+
+NonZero.sharding(never_split)
+
+
+@NonZero.decomposition
+def _non_zero_decomposition(x: Tensor, transpose: bool) -> Tensor:
+    is_found = ops.Reshape(as_dtype(x, dtypes.BOOL), [-1])
+    counts = as_dtype(is_found, dtypes.INT64)
+    # Each position that is found goes to its number among those. All the others go to one spare place at the end.
+    places = ops.SelectV2(is_found, ops.Cumsum(counts, 0, exclusive=True), -1)
+    size = element_count(x)
+    packed = ops.ScatterElements(count_up_to(x, size + 1), places, count_up_to(x, size))
+    positions = ops.Slice(packed, [0], ops.ReduceSum(counts, [0], keep_dims=True))
+    sizes = ops.Maximum(ops.Shape(x, dtype=dtypes.INT64), 1)  # An empty x must not lead to a division by zero.
+    strides = ops.Cumprod(sizes, 0, exclusive=True, reverse=True)
+    indices = ops.FloorMod(ops.FloorDiv(positions[:, None], strides), sizes)
+    return ops.Transpose(indices, [1, 0]) if transpose else indices

@@ -73,7 +73,7 @@ class AttentionSteps:
         queries, keys = size_of(query, _POSITIONS), size_of(key, _POSITIONS)
         scores = ops.BatchMatMul(query, key, adj_x2=True) * self.attrs["scale_value"]
         if shift is not None:
-            scores += self.grouped(ops.Slice(shift, [0] * 4, [-1, -1, queries, keys]), self.heads, "BNSD")
+            scores += self._grouped_shift(ops.Slice(shift, [0] * 4, [-1, -1, queries, keys]))
 
         query_position = count_up_to(query, queries)[:, None]
         key_position = count_up_to(query, keys)
@@ -102,6 +102,14 @@ class AttentionSteps:
             return _masked_softmax(scores, is_hidden, ops.LogicalOr(is_hidden, mask >= 1))
         is_hidden = ops.LogicalOr(is_hidden, as_dtype(mask, dtypes.BOOL))
         return _masked_softmax(scores, is_hidden, is_hidden)
+
+    def _grouped_shift(self, shift: Tensor) -> Tensor:
+        heads = known_shape(shift)[1]
+        if heads == 1:
+            return ops.Unsqueeze(at_least_fp32(shift), axes=[1])
+        if heads != self.heads:  # Only a feed tells whether all heads share it.
+            shift = ops.BroadcastTo(shift, [size_of(shift, 0), self.heads, size_of(shift, 2), size_of(shift, 3)])
+        return self.grouped(shift, self.heads, "BNSD")
 
     def with_dropout(self, weights: Tensor, keep: Tensor | None) -> Tensor:
         if keep is None:

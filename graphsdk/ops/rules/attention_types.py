@@ -73,7 +73,8 @@ class AttentionSizes(NamedTuple):
     batch: Dim
     queries: Dim
     keys: Dim
-    head_size: Dim
+    head_size: Dim  # of the query and the key
+    value_head_size: Dim  # of the value and the output
 
 
 def _batch_length_and_head_size(name: str, operand: TensorType, layout: str, head_count: int) -> tuple[Dim, Dim, Dim]:
@@ -105,13 +106,15 @@ def check_operands(query: TensorType, key: TensorType, value: TensorType, attrs:
         kv_heads > 0 and heads % kv_heads == 0 and heads // kv_heads <= MAX_HEADS_PER_KV_HEAD,
         f"num_key_value_heads ({kv_heads}) must divide num_heads ({heads}), at most {MAX_HEADS_PER_KV_HEAD} times",
     )
-    checks.check_shape(key.shape, value=value)
+    checks.check_shape(key.shape and (*key.shape[:-1], dims.UNKNOWN), value=value)
     query_batch, queries, query_head_size = _batch_length_and_head_size("query", query, layout, heads)
     key_batch, keys, key_head_size = _batch_length_and_head_size("key", key, layout, kv_heads)
     head_size = dims.merge(query_head_size, key_head_size, "the head sizes of query and key")
-    require(_may_reach(MAX_HEAD_SIZE, head_size), f"a head has at most {MAX_HEAD_SIZE} elements, not {head_size}")
+    _, _, value_head_size = _batch_length_and_head_size("value", value, layout, kv_heads)
+    for size in (head_size, value_head_size):
+        require(_may_reach(MAX_HEAD_SIZE, size), f"a head has at most {MAX_HEAD_SIZE} elements, not {size}")
     batch = dims.merge(query_batch, key_batch, "the batch sizes of query and key")
-    return AttentionSizes(batch, queries, keys, head_size)
+    return AttentionSizes(batch, queries, keys, head_size, value_head_size)
 
 
 def check_mask_shape(mask: TensorType, sizes: AttentionSizes, sparse_mode: int) -> None:
@@ -164,8 +167,8 @@ def check_shift(shift: TensorType | None, query: TensorType, sizes: AttentionSiz
     batch, heads, rows, columns = checks.shape_with_rank("pse_shift", shift, 4)
     covers_the_scores = _may_reach(rows, sizes.queries) and _may_reach(columns, sizes.keys)
     require(
-        _may_be_one_or(batch, sizes.batch) and not dims.differ(heads, num_heads) and covers_the_scores,
-        f"pse_shift must be [1 or {sizes.batch}, {num_heads}, at least {sizes.queries}, at least {sizes.keys}]",
+        _may_be_one_or(batch, sizes.batch) and _may_be_one_or(heads, num_heads) and covers_the_scores,
+        f"pse_shift must be [1 or {sizes.batch}, 1 or {num_heads}, at least {sizes.queries}, at least {sizes.keys}]",
     )
 
 
@@ -185,8 +188,10 @@ def output_type(query: TensorType, sizes: AttentionSizes, attrs: Attributes) -> 
     """Return the type of an attention's output, before any quantization."""
     layout = attrs["input_layout"]
     if layout == "BNSD_BSND":
-        return query.with_shape((sizes.batch, sizes.queries, attrs["num_heads"], sizes.head_size))
-    return query.with_shape(checks.shape_with_rank("query", query, 3 if layout == "BSH" else 4))
+        return query.with_shape((sizes.batch, sizes.queries, attrs["num_heads"], sizes.value_head_size))
+    *leading, _ = checks.shape_with_rank("query", query, 3 if layout == "BSH" else 4)
+    heads_in_last_dimension = attrs["num_heads"] if layout == "BSH" else 1
+    return query.with_shape((*leading, dims.product((heads_in_last_dimension, sizes.value_head_size))))
 
 
 def quantized_type(

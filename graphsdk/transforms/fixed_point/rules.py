@@ -157,7 +157,7 @@ def _sum(converter: Converter, node: Node) -> Tensor:
 @RULES.register(ops.ScatterElements)
 def _scatter_elements(converter: Converter, node: Node) -> Tensor | None:
     require(node.attrs["reduction"] != "mul", "its reduction 'mul' has no fixed-point form")
-    if node.attrs["reduction"] == "none":
+    if node.attrs["reduction"] != "add":
         _same_operator(converter, node)
         return None
     indices = ops.Unsqueeze(converter.tensor(node.input("indices")), axes=[-1])

@@ -69,7 +69,7 @@ def _extreme_along(emitter: Emitter, x: str, axes: Sequence[int], *, reduction: 
 def _reduce(emitter: Emitter, node: Node, reduce_along: Callable[[str, Sequence[int]], str]) -> str:
     """Handle the axes and `keep_dims` of a node, around a function of a tensor and its axes."""
     value = node.input("x")
-    axes = reduced_axes(rank_of(value), constant_ints(node.input("axes")), node.attrs["noop_with_empty_axes"])
+    axes = reduced_axes(rank_of(value), constant_ints(node.input("axes")), node.attrs)
     if not axes:
         return emitter.get(value)
     result = reduce_along(emitter.upcast(value), axes)

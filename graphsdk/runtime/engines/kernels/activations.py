@@ -1,4 +1,4 @@
-"""The kernels of the activation functions. Softplus and Mish have none, and run as their decompositions."""
+"""The kernels of the activation functions. Those that have none run as their decompositions."""
 
 import math
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from graphsdk import ops
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.activations import GELU_CUBIC, GELU_FLAT_BEYOND, GELU_LINEAR, GeluGrad
+from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.engines import torch_internals
 from graphsdk.runtime.engines.kernels.conversions import with_halves_in_fp32
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel, overwriting_kernel
@@ -24,6 +25,12 @@ def relu(node: Node) -> Kernel:
 @overwriting_kernel(ops.Relu)
 def relu_overwriting(node: Node, index: int) -> Kernel:
     return Tensor.relu_
+
+
+@kernel(ops.LeakyRelu)
+def leaky_relu(node: Node) -> Kernel:
+    slope = node.attrs["negative_slope"]
+    return with_halves_in_fp32(lambda x: F.leaky_relu(x, slope), node.type.dtype)
 
 
 @kernel(ops.Sigmoid)
@@ -100,3 +107,22 @@ def gelu_grad(node: Node) -> Kernel:
         return sigmoid_backward(x_times_slope, gate).add_(gate).mul_(dy)
 
     return with_halves_in_fp32(erf_form if node.attrs["approximate"] == "none" else tanh_form, node.type.dtype)
+
+
+@kernel(ops.LogSoftmaxV2)
+def log_softmax(node: Node) -> Kernel:
+    axes = node.attrs["axes"]
+    if 0 in node.type.sizes:
+        return torch.clone
+    if len(axes) == 1 and not is_long_sum(node.type.sizes, axes):
+        return with_halves_in_fp32(lambda x: torch.log_softmax(x, axes[0]), node.type.dtype)
+
+    def with_pairwise_sums(x: Tensor) -> Tensor:
+        """torch.log_softmax adds its terms one after another, and takes only one axis."""
+        shifted = x - x.amax(axes, keepdim=True)
+        total = shifted.exp()
+        for axis in axes:
+            total = total.sum(axis, keepdim=True)
+        return shifted.sub_(total.log_())
+
+    return with_halves_in_fp32(with_pairwise_sums, node.type.dtype)

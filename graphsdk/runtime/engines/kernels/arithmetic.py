@@ -13,12 +13,13 @@ from graphsdk.runtime.engines.kernels.conversions import (
     promoted_dtype,
     with_promotion,
     with_unsigned,
+    working_dtype,
 )
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel, overwriting_kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
 
-def _binary(node: Node, function: Kernel, *, compares: bool = False) -> Kernel:
+def binary(node: Node, function: Kernel, *, compares: bool = False) -> Kernel:
     """Make a torch function of two tensors work on mixed and on unsigned dtypes."""
     return with_promotion(with_unsigned(function, promoted_dtype(node), compares=compares), node)
 
@@ -28,13 +29,14 @@ def _into_x2(function: Kernel) -> Kernel:
     return lambda x1, x2: function(x1, x2, out=x2)
 
 
-def _in_numpy(function: np.ufunc) -> Kernel:
+def in_numpy(function: np.ufunc) -> Kernel:
+    """Return a kernel that applies a numpy function to two tensors."""
     return lambda x1, x2: torch.from_numpy(np.asarray(function(x1.numpy(), x2.numpy())))
 
 
 @kernel(ops.Add)
 def add(node: Node) -> Kernel:
-    return _binary(node, torch.add)
+    return binary(node, torch.add)
 
 
 @overwriting_kernel(ops.Add)
@@ -46,7 +48,7 @@ def add_overwriting(node: Node, index: int) -> Kernel:
 def sub(node: Node) -> Kernel:
     if node.type.dtype is dtypes.BOOL:
         return torch.logical_xor
-    return _binary(node, torch.sub)
+    return binary(node, torch.sub)
 
 
 @overwriting_kernel(ops.Sub)
@@ -56,7 +58,7 @@ def sub_overwriting(node: Node, index: int) -> Kernel:
 
 @kernel(ops.Mul)
 def mul(node: Node) -> Kernel:
-    return _binary(node, torch.mul)
+    return binary(node, torch.mul)
 
 
 @overwriting_kernel(ops.Mul)
@@ -64,14 +66,19 @@ def mul_overwriting(node: Node, index: int) -> Kernel:
     return Tensor.mul_ if index == 0 else _into_x2(torch.mul)
 
 
+def check_divisor(x1: Tensor, x2: Tensor) -> None:
+    """Raise RuleError if the integer division x1 / x2 would divide by zero."""
+    require(x2.numpy().all() or not x1.numel(), "an integer is divided by zero")
+
+
 @kernel(ops.Div, ops.RealDiv)
 def div(node: Node) -> Kernel:
     dtype = promoted_dtype(node)
 
     def divide_integers(x1: Tensor, x2: Tensor) -> Any:
-        require(x2.numpy().all() or not x1.numel(), "an integer is divided by zero")
+        check_divisor(x1, x2)
         if dtype in dtypes.UNSIGNED:
-            return _in_numpy(np.floor_divide)(x1, x2)
+            return in_numpy(np.floor_divide)(x1, x2)
         # The processor traps on the lowest integer divided by -1, which would kill the rank.
         is_minus_one = x2 == -1
         return torch.where(is_minus_one, -x1, torch.div(x1, x2.masked_fill(is_minus_one, 1), rounding_mode="trunc"))
@@ -95,18 +102,32 @@ def power(node: Node) -> Kernel:
     if dtype in dtypes.FLOATS:
         return with_promotion(torch.pow, node)
     if dtype in SIGNED_OF_SAME_SIZE:
-        return with_promotion(_in_numpy(np.power), node)
+        return with_promotion(in_numpy(np.power), node)
     return with_promotion(_integer_power, node)
 
 
 @kernel(ops.Maximum)
 def maximum(node: Node) -> Kernel:
-    return _binary(node, torch.maximum, compares=True)
+    return binary(node, torch.maximum, compares=True)
 
 
 @kernel(ops.Minimum)
 def minimum(node: Node) -> Kernel:
-    return _binary(node, torch.minimum, compares=True)
+    return binary(node, torch.minimum, compares=True)
+
+
+@kernel(ops.ClipByValue)
+def clip_by_value(node: Node) -> Kernel:
+    dtype = TORCH[node.type.dtype]
+    compute_dtype = working_dtype(node.type.dtype)
+
+    def clip(x: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+        if x.is_floating_point() and lowest.dim() == highest.dim() == 0:  # torch is faster with numbers for bounds.
+            return torch.clamp(x, float(lowest), float(highest))
+        return torch.clamp(x, lowest, highest)
+
+    run = with_unsigned(clip, node.type.dtype, compares=True)
+    return lambda *inputs: run(*(x.to(compute_dtype) for x in inputs)).to(dtype)
 
 
 @kernel(ops.Neg)
@@ -122,28 +143,3 @@ def neg_overwriting(node: Node, index: int) -> Kernel:
 @kernel(ops.Abs)
 def absolute(node: Node) -> Kernel:
     return identity if node.type.dtype in dtypes.UNSIGNED else torch.abs
-
-
-@kernel(ops.Round)
-def round_(node: Node) -> Kernel:
-    decimals = node.attrs["decimals"]
-    dtype = TORCH[node.type.dtype]
-
-    def round_floats(x: Tensor) -> Tensor:
-        rounded = torch.round(x.double(), decimals=decimals)
-        # A number that overflows when it is scaled has no digits to round away.
-        return torch.where(rounded.isinf(), x, rounded.to(dtype))
-
-    if dtype.is_floating_point:
-        return round_floats if decimals else torch.round
-    if decimals >= 0:
-        return identity
-    unit = 10**-decimals
-
-    def round_integers(x: Tensor) -> Tensor:
-        quotient = torch.div(x.long(), unit, rounding_mode="floor")
-        remainder = x.long() % unit
-        rounds_up = 2 * remainder + quotient % 2 > unit  # A tie goes to the even neighbour.
-        return torch.add(quotient, rounds_up).mul_(unit).to(dtype)
-
-    return round_integers

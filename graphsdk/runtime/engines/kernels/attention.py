@@ -37,6 +37,11 @@ def as_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
     return x if layout.startswith("BNSD") else x.transpose(1, 2)
 
 
+def zeros_like_output(q: Tensor, v: Tensor) -> Tensor:
+    """Return zeros with a row for each query, which is as wide as a value's."""
+    return torch.zeros_like(q) if q.shape[3] == v.shape[3] else q.new_zeros((*q.shape[:3], v.shape[3]))
+
+
 def window_of(sparse_mode: int, attrs: Mapping[str, Any], query_count: int, key_count: int) -> Window:
     """Return the window of a sparse mode. Modes 3 and 4 align the last query with the last key."""
     before, after = window(sparse_mode, attrs)
@@ -62,11 +67,17 @@ def _flash_attention(
     if scale <= 0:  # torch scales after it has masked, which would turn -inf into +inf or NaN.
         q = q * scale
         scale = 1.0
-    # With any other stride torch falls back to a kernel that holds all the scores at once.
+    # With heads of two sizes, or with any other stride, torch falls back to a kernel that holds all the scores at once.
+    key_size, value_size = k.shape[3], v.shape[3]
+    if value_size < key_size:
+        v = F.pad(v, (0, key_size - value_size))
+    elif key_size < value_size:
+        q, k = (F.pad(x, (0, value_size - key_size)) for x in (q, k))
     q, k, v = (x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    return F.scaled_dot_product_attention(
+    out = F.scaled_dot_product_attention(
         q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
+    return out[..., :value_size] if value_size < key_size else out
 
 
 def _check_is_causal_mask(mask: Tensor) -> None:
@@ -161,7 +172,7 @@ def _attend(
     """Compute attention in which each query sees the keys in its window that the mask does not hide."""
     query_count, key_count = q.shape[2], k.shape[2]
     if not (q.numel() and key_count):
-        return torch.zeros_like(q)
+        return zeros_like_output(q, v)
     before, after = visible
     if shift is None and mask is None and before >= query_count - 1:
         sees_all_keys = after >= key_count - 1
@@ -175,7 +186,7 @@ def _attend(
     else:
         bias_matrices = 1
     block_rows = max(_MIN_BLOCK_ROWS, _MASK_ELEMENTS // (bias_matrices * key_count))
-    out = torch.zeros_like(q) if block_rows < query_count else None  # A single block is itself the result.
+    out = zeros_like_output(q, v) if block_rows < query_count else None  # A single block is itself the result.
     for start in range(0, query_count, block_rows):
         rows = slice(start, min(start + block_rows, query_count))
         columns = slice(int(max(0, start - before)), int(min(key_count, rows.stop + after)))
@@ -186,7 +197,7 @@ def _attend(
         if out is None:
             return block
         out[:, :, rows] = block
-    return torch.zeros_like(q) if out is None else out
+    return zeros_like_output(q, v) if out is None else out
 
 
 def _attend_within_lengths(
@@ -209,8 +220,8 @@ def _attend_within_lengths(
         visible = window_of(sparse_mode, attrs, query_count, key_count)
         return _attend(q, k, v, attrs["scale_value"], visible, shift=shift, mask=mask)
 
-    query = tensors[0]
-    assert query is not None
+    query, _, value, _, _ = tensors
+    assert query is not None and value is not None
     if len(set(lengths)) == 1:  # The whole batch can be computed at once.
         query_count, key_count = lengths[0]
         if query_count == query.shape[2]:
@@ -218,7 +229,7 @@ def _attend_within_lengths(
         parts = [(slice(None), query_count, key_count)]
     else:
         parts = [(slice(index, index + 1), *counts) for index, counts in enumerate(lengths)]
-    out = torch.zeros_like(query)
+    out = zeros_like_output(query, value)
     for batch, query_count, key_count in parts:
         out[batch, :, :query_count] = attend_part(batch, query_count, key_count)
     return out
@@ -274,6 +285,7 @@ def incremental_attention(node: Node) -> Kernel:
     layout, heads, scale = node.attrs["input_layout"], node.attrs["num_heads"], node.attrs["scale_value"]
     kv_heads = kv_head_count(node.attrs)
     compute_dtype = working_dtype(node.input("query").type.dtype)
+    value_head_size = node.type.sizes[-1] // (heads if layout == "BSH" else 1)
 
     def one_for_each_sequence(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [sequence for x in tensors for sequence in as_bnsd(x, layout, kv_heads).split(1)]
@@ -284,7 +296,7 @@ def incremental_attention(node: Node) -> Kernel:
         q = as_bnsd(query.to(compute_dtype), layout, heads)
         keys, values = one_for_each_sequence(keys), one_for_each_sequence(values)
         mask = _first_row_of_each_sequence(atten_mask)
-        out = torch.zeros_like(q)
+        out = torch.zeros((*q.shape[:3], value_head_size), dtype=compute_dtype)
         for index in range(len(q)):
             # Lengths, shifts and masks hold one entry for each sequence or one for all, which the % covers.
             own_length = None if lengths is None else lengths.reshape(-1)[index % lengths.numel()]

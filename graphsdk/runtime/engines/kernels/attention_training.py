@@ -5,7 +5,7 @@ import torch
 from graphsdk.ir import Node
 from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
 from graphsdk.runtime.engines import torch_internals
-from graphsdk.runtime.engines.kernels.attention import as_bnsd, to_output
+from graphsdk.runtime.engines.kernels.attention import as_bnsd, to_output, zeros_like_output
 from graphsdk.runtime.engines.kernels.attention_blocks import BlockedAttention
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 
@@ -16,7 +16,7 @@ def attention_with_dropout(node: Node) -> Kernel:
 
     def run(query: Tensor, key: Tensor, value: Tensor, keep: Tensor, atten_mask: Tensor) -> Tensor:
         q, k, v = attention.prepare(query, key, value)
-        out = torch.zeros_like(q)
+        out = zeros_like_output(q, v)
         for queries, keys, weights, dropout in attention.blocks(q, k, atten_mask, keep):
             assert dropout is not None
             out[queries] = weights.mul_(dropout) @ v[keys]

@@ -1,4 +1,4 @@
-"""The kernels of exponentials, logarithms, roots and other functions of one float."""
+"""The kernels of exponentials, logarithms, roots and error functions."""
 
 import torch
 
@@ -37,6 +37,16 @@ def log_overwriting(node: Node, index: int) -> Kernel:
     return Tensor.log_ if is_natural(node.attrs) else log(node)
 
 
+@kernel(ops.Expm1)
+def expm1(node: Node) -> Kernel:
+    return with_halves_in_fp32(torch.expm1, node.type.dtype)
+
+
+@kernel(ops.Log1p)
+def log1p(node: Node) -> Kernel:
+    return with_halves_in_fp32(torch.log1p, node.type.dtype)
+
+
 @kernel(ops.Sqrt)
 def sqrt(node: Node) -> Kernel:
     return torch.sqrt
@@ -52,16 +62,11 @@ def rsqrt(node: Node) -> Kernel:
     return with_halves_in_fp32(torch.rsqrt, node.type.dtype)  # torch's kernel for half types is less exact.
 
 
-@kernel(ops.Sin)
-def sin(node: Node) -> Kernel:
-    return torch.sin
-
-
-@kernel(ops.Cos)
-def cos(node: Node) -> Kernel:
-    return torch.cos
-
-
 @kernel(ops.Erf)
 def erf(node: Node) -> Kernel:
     return with_halves_in_fp32(torch.erf, node.type.dtype)  # torch's kernel for half types is less exact.
+
+
+@kernel(ops.Erfc)
+def erfc(node: Node) -> Kernel:
+    return with_halves_in_fp32(torch.erfc, node.type.dtype)

@@ -13,6 +13,9 @@ from graphsdk.runtime.engines.kernels.conversions import SIGNED_OF_SAME_SIZE, wi
 from graphsdk.runtime.engines.kernels.packed import unpacked
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
 
+_TORCH_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+NEGATIVE_INDEX_REMEDY = "; pass negative_index_support=True to count from the end"
+
 
 def checked_indices(indices: Tensor, size: int, port: str, *, allow_negative: bool, remedy: str = "") -> Tensor:
     """Return the indices as int64 from 0 to size - 1, or raise RuleError if one is out of range.
@@ -24,16 +27,21 @@ def checked_indices(indices: Tensor, size: int, port: str, *, allow_negative: bo
         allow_negative: Whether a negative index counts from the end.
         remedy: What the message adds if the index would be valid with `allow_negative`.
     """
-    indices = indices.long()
     if not indices.numel():
-        return indices
+        return indices.long()
+    sizes = indices.shape
+    if 0 in indices.stride():  # Indices that were broadcast are checked only once, and stay a view.
+        indices = indices[tuple(slice(None if stride else 1) for stride in indices.stride())]
+    indices = indices.long()
     smallest, largest = map(int, torch.aminmax(indices))
     lower_limit = -size if allow_negative else 0
     if smallest < lower_limit or largest >= size:
         bad_index = smallest if smallest < lower_limit else largest
         hint = remedy if -size <= smallest < lower_limit else ""
         raise RuleError(f"{port} holds {bad_index}, outside the range {lower_limit} to {size - 1}{hint}")
-    return indices if smallest >= 0 else torch.where(indices < 0, indices + size, indices)
+    if smallest < 0:
+        indices = torch.where(indices < 0, indices + size, indices)
+    return indices if indices.shape == sizes else indices.expand(sizes)
 
 
 @kernel(ops.GatherV2)
@@ -48,10 +56,11 @@ def gather(node: Node) -> Kernel:
         batch_dims += len(index_sizes)
     allow_negative = node.attrs["negative_index_support"]
     is_packed = x_type.dtype in BLOCKS
-    remedy = "; pass negative_index_support=True to count from the end"
 
     def run(x: Tensor, indices: Tensor) -> Tensor:
-        indices = checked_indices(indices, sizes[axis], "indices", allow_negative=allow_negative, remedy=remedy)
+        indices = checked_indices(
+            indices, sizes[axis], "indices", allow_negative=allow_negative, remedy=NEGATIVE_INDEX_REMEDY
+        )
         if is_packed:
             return unpacked(x.index_select(0, indices.reshape(-1)), x_type.dtype).reshape(result_sizes)
         if not batch_dims:
@@ -105,7 +114,6 @@ def gather_elements(node: Node) -> Kernel:
 @kernel(ops.ScatterElements)
 def scatter_elements(node: Node) -> Kernel:
     axis, reduction = node.attrs["axis"], node.attrs["reduction"]
-    torch_reduction = "sum" if reduction == "add" else "prod"
     compute_dtype = SIGNED_OF_SAME_SIZE.get(node.type.dtype, working_dtype(node.type.dtype))
     is_fp32_sum = reduction == "add" and compute_dtype is torch.float32
     if is_fp32_sum and is_long_sum(node.input("indices").type.sizes, [axis], is_vectorized=False):
@@ -115,10 +123,10 @@ def scatter_elements(node: Node) -> Kernel:
         indices = checked_indices(indices, data.shape[axis], "indices", allow_negative=True)
         if reduction == "none":
             return data.scatter(axis, indices, updates)
-        result = torch.scatter_reduce(data.to(compute_dtype), axis, indices, updates.to(compute_dtype), torch_reduction)
-        return result.to(data.dtype)
+        target, source = data.to(compute_dtype), updates.to(compute_dtype)
+        return torch.scatter_reduce(target, axis, indices, source, _TORCH_REDUCTIONS[reduction]).to(data.dtype)
 
-    return with_unsigned(run, node.type.dtype)
+    return with_unsigned(run, node.type.dtype, compares=reduction in ("max", "min"))
 
 
 def check_fits(start: int, count: int, capacity: int) -> None:

@@ -1,7 +1,5 @@
 """The kernels of a mixture of experts: quantising tokens, choosing experts, and combining their products."""
 
-import itertools
-
 import torch
 
 from graphsdk import ops
@@ -9,20 +7,12 @@ from graphsdk.errors import require
 from graphsdk.ir import Node
 from graphsdk.ops.reduce import is_long_sum
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
+from graphsdk.runtime.engines.kernels.grouped_matmul import rows_of_each_group
 from graphsdk.runtime.engines.kernels.indexing import checked_indices
 from graphsdk.runtime.engines.kernels.linalg import int8_product
 from graphsdk.runtime.engines.kernels.nn import softmax_along
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.engines.kernels.search import stable_top_k
-
-
-def _rows_of_each_expert(port: str, running_totals: list[int], row_count: int) -> list[slice]:
-    bounds = [0, *running_totals]
-    require(
-        bounds == sorted(bounds) and bounds[-1] <= row_count,
-        f"{port} gives the running totals {running_totals}; they must never fall, nor pass the {row_count} rows of x",
-    )
-    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
 @kernel(ops.DynamicQuant)
@@ -34,7 +24,7 @@ def dynamic_quant(node: Node) -> Kernel:
         if smooth_scales is not None:
             if group_index is not None:
                 row_count = x.numel() // x.shape[-1]
-                groups = _rows_of_each_expert("group_index", group_index.tolist(), row_count)
+                groups = rows_of_each_group("group_index", group_index.tolist(), row_count)
                 counts = [rows.stop - rows.start for rows in groups]
                 require(sum(counts) == row_count, f"group_index must end at the {row_count} rows of x")
                 repeats = torch.tensor(counts, dtype=torch.int64)
@@ -86,7 +76,7 @@ def finalize_routing(node: Node) -> Kernel:
         else:
             running_totals = group_list.tolist()
         output_rows = torch.arange(len(x)) if row_index is None else row_index
-        for expert, rows in enumerate(_rows_of_each_expert("group_list", running_totals, len(x))):
+        for expert, rows in enumerate(rows_of_each_group("group_list", running_totals, len(x))):
             product = int8_product(x[rows], w[expert]).float()
             if scale is not None:
                 product.mul_(scale[expert])

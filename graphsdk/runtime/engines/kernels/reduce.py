@@ -15,9 +15,10 @@ _SQUARES_PER_ROW = 1024  # few enough to add one after another
 _MAX_STORED_SQUARES = 1 << 15
 
 
-def _axes_of(node: Node) -> tuple[int, ...]:
+def axes_of(node: Node) -> tuple[int, ...]:
+    """Return the dimensions that a reduction removes."""
     rank = len(node.input("x").type.sizes)
-    return reduced_axes(rank, node.static_ints("axes"), node.attrs["noop_with_empty_axes"])
+    return reduced_axes(rank, node.static_ints("axes"), node.attrs)
 
 
 def _needs_sum_axis_by_axis(node: Node, axes: Sequence[int]) -> bool:
@@ -48,7 +49,7 @@ def _sum_axis_by_axis(node: Node, axes: Sequence[int], *, is_mean: bool) -> Kern
 
 
 def _sum_or_mean(node: Node, *, is_mean: bool) -> Kernel:
-    axes = _axes_of(node)
+    axes = axes_of(node)
     if not axes:
         return identity
     if _needs_sum_axis_by_axis(node, axes):
@@ -70,7 +71,7 @@ def reduce_mean(node: Node) -> Kernel:
 
 
 def _extreme(node: Node, function: Kernel) -> Kernel:
-    axes = _axes_of(node)
+    axes = axes_of(node)
     if not axes:
         return identity
     keep_dims = node.attrs["keep_dims"]
@@ -87,16 +88,14 @@ def reduce_min(node: Node) -> Kernel:
     return _extreme(node, torch.amin)
 
 
-def _shifted_by_one(x: Tensor, axis: int) -> Tensor:
-    """Return x with each element one place later along the axis, and zero in the first place."""
-    zeros = torch.zeros_like(x.narrow(axis, 0, 1))
-    all_but_last = x.narrow(axis, 0, x.shape[axis] - 1)
-    return torch.cat([zeros, all_but_last], axis)
+def shifted_by(x: Tensor, distance: int, axis: int, filling: int) -> Tensor:
+    """Return x with each element this many places later along the axis, and the filling in the first places."""
+    first_places = torch.full_like(x.narrow(axis, 0, distance), filling)
+    return torch.cat([first_places, x.narrow(axis, 0, x.shape[axis] - distance)], axis)
 
 
-@kernel(ops.Cumsum)
-def cumsum(node: Node) -> Kernel:
-    """torch keeps a running total of fp32 terms in double, so a long sum keeps its digits."""
+def running_kernel(node: Node, accumulate: Kernel, *, neutral: int) -> Kernel:
+    """Return the kernel of a running sum or product, given torch's function and the result for no elements."""
     (axis,) = node.static_ints("axis")
     if node.type.sizes[axis] == 0:
         return identity
@@ -107,12 +106,18 @@ def cumsum(node: Node) -> Kernel:
     def run(x: Tensor) -> Tensor:
         terms = x.flip(axis) if reverse else x
         if exclusive:
-            # Subtracting each element from its sum instead would lose digits, and turn an infinity into NaN.
-            terms = _shifted_by_one(terms, axis)
-        sums = terms.cumsum(axis, dtype=compute_dtype).to(x.dtype)
-        return sums.flip(axis) if reverse else sums
+            # Taking each element out of its result instead would lose digits, and turn an infinity into NaN.
+            terms = shifted_by(terms, 1, axis, neutral)
+        results: Tensor = accumulate(terms, axis, dtype=compute_dtype).to(x.dtype)
+        return results.flip(axis) if reverse else results
 
     return with_unsigned(run, node.type.dtype)
+
+
+@kernel(ops.Cumsum)
+def cumsum(node: Node) -> Kernel:
+    """torch keeps a running total of fp32 terms in double, so a long sum keeps its digits."""
+    return running_kernel(node, torch.cumsum, neutral=0)
 
 
 @kernel(SumToShape)

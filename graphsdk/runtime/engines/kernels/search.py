@@ -1,4 +1,6 @@
-"""The kernels that find the largest or smallest elements. Among equal elements, the first wins."""
+"""The kernels that sort and find elements. Among equal elements, the first wins."""
+
+import torch
 
 from graphsdk import ops
 from graphsdk.ir import Node
@@ -7,12 +9,21 @@ from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
 
-@kernel(ops.ArgMax, ops.ArgMaxV2)
-def arg_max(node: Node) -> Kernel:
+def _index_of_extreme(node: Node, search: Kernel) -> Kernel:
     (dim,) = node.static_ints("dimension")
     index_dtype = TORCH[node.type.dtype]
     x_dtype = node.input("x").type.dtype
-    return with_unsigned(lambda x: x.argmax(dim).to(index_dtype), x_dtype, compares=True, returns_dtype=False)
+    return with_unsigned(lambda x: search(x, dim).to(index_dtype), x_dtype, compares=True, returns_dtype=False)
+
+
+@kernel(ops.ArgMax, ops.ArgMaxV2)
+def arg_max(node: Node) -> Kernel:
+    return _index_of_extreme(node, torch.argmax)
+
+
+@kernel(ops.ArgMin)
+def arg_min(node: Node) -> Kernel:
+    return _index_of_extreme(node, torch.argmin)
 
 
 def stable_top_k(x: Tensor, k: int, dim: int, largest: bool = True) -> tuple[Tensor, Tensor]:
@@ -41,5 +52,16 @@ def top_k(node: Node) -> Kernel:
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         values, indices = stable_top_k(x, k, dim, largest)
         return values, indices.to(index_dtype)
+
+    return with_unsigned(run, node.type.dtype, compares=True)
+
+
+@kernel(ops.Sort)
+def sort(node: Node) -> Kernel:
+    axis, descending = node.attrs["axis"], node.attrs["descending"]
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        values, indices = x.sort(dim=axis, descending=descending, stable=True)
+        return values, indices.int()
 
     return with_unsigned(run, node.type.dtype, compares=True)

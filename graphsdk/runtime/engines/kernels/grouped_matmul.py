@@ -1,0 +1,76 @@
+"""The kernels of matrix products in which each run of rows has a weight of its own."""
+
+import itertools
+
+import torch
+
+from graphsdk import ops
+from graphsdk.errors import require
+from graphsdk.ir import Node
+from graphsdk.ops.grouped_matmul import GroupedOuterProduct
+from graphsdk.runtime.engines.kernels.conversions import working_dtype
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
+from graphsdk.runtime.engines.processor import slow_matmul_dtypes
+from graphsdk.runtime.engines.tensors import TORCH
+
+
+def rows_of_each_group(port: str, running_totals: list[int], row_count: int) -> list[slice]:
+    """Return the rows of each group, or raise RuleError if the totals at this port cannot be right."""
+    bounds = [0, *running_totals]
+    require(
+        bounds == sorted(bounds) and bounds[-1] <= row_count,
+        f"{port} gives the running totals {running_totals}; they must never fall, nor pass the {row_count} rows of x",
+    )
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def _listed_groups(node: Node, group_list: Tensor, row_count: int) -> list[slice]:
+    numbers = group_list.tolist()
+    running_totals = list(itertools.accumulate(numbers)) if node.attrs["group_list_type"] else numbers
+    return rows_of_each_group("group_list", running_totals, row_count)
+
+
+def _product_dtype(node: Node, *, has_bias: bool = False) -> torch.dtype:
+    """Return the dtype to multiply in. In a half type, a product would be rounded before its bias and again after."""
+    dtype = node.type.dtype
+    return working_dtype(dtype) if has_bias or dtype in slow_matmul_dtypes() else TORCH[dtype]
+
+
+@kernel(ops.GroupedMatmul)
+def grouped_matmul(node: Node) -> Kernel:
+    sizes = node.type.sizes
+    transpose_x, transpose_weight = node.attrs["transpose_x"], node.attrs["transpose_weight"]
+    compute_dtype = _product_dtype(node, has_bias=bool(node.input_list("bias")))
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor) -> Tensor:
+        *_, group_list, _ = others
+        groups = _listed_groups(node, group_list, sizes[0])
+        all_rows = (x.mT if transpose_x else x).to(compute_dtype)
+        matrices = weight.mT if transpose_weight else weight
+        y = torch.empty(sizes, dtype=compute_dtype)
+        for group, rows in enumerate(groups):
+            if rows.start < rows.stop:  # The weight of an empty group is never read.
+                torch.mm(all_rows[rows], matrices[group].to(compute_dtype), out=y[rows])
+                if bias is not None:
+                    y[rows].add_(bias[group])
+        y[groups[-1].stop if groups else 0 :].zero_()
+        return y.to(x.dtype)
+
+    return run
+
+
+@kernel(GroupedOuterProduct)
+def grouped_outer_product(node: Node) -> Kernel:
+    sizes = node.type.sizes
+    compute_dtype = _product_dtype(node)
+
+    def run(x1: Tensor, x2: Tensor, group_list: Tensor) -> Tensor:
+        y = torch.empty(sizes, dtype=x1.dtype)
+        for group, rows in enumerate(_listed_groups(node, group_list, len(x1))):
+            if compute_dtype is y.dtype:
+                torch.mm(x1[rows].mT, x2[rows], out=y[group])
+            else:
+                y[group] = x1[rows].mT.to(compute_dtype) @ x2[rows].to(compute_dtype)
+        return y
+
+    return run
