@@ -5,6 +5,7 @@ import math
 import numpy as np
 from op_case import Case, between, fixed, of
 from op_cases import CASES, erf, gelu_tanh, layer_norm, rms_norm, softmax
+from op_cases_spatial import INTERNAL_SPATIAL_CASES
 
 import graphsdk as gs
 from graphsdk import ops
@@ -111,6 +112,7 @@ _REPLACED = {
 }
 
 SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
+    *INTERNAL_SPATIAL_CASES,
     Case("ReduceSum of columns", lambda x: ops.ReduceSum(x, [0]), lambda x: x.sum(0), [(3, 4)]),
     # Without their statistics, the norms take other kernels.
     Case("RmsNorm alone", lambda *x: ops.RmsNorm(*x).y, lambda *x: rms_norm(*x)[0], [(2, 3, 4), (4,)]),

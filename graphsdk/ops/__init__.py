@@ -37,7 +37,9 @@ from graphsdk.ops.arithmetic import (
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.attention_training import DropoutAttention
 from graphsdk.ops.bitwise import BitwiseAnd, BitwiseOr, BitwiseXor, Invert, LeftShift, RightShift
+from graphsdk.ops.channel_norms import BNInfer, GroupNorm
 from graphsdk.ops.control import If
+from graphsdk.ops.convolution import Conv2D, Conv2DTranspose
 from graphsdk.ops.copies import Cast, Identity, StopGradient
 from graphsdk.ops.creation import BroadcastTo, Fill, Range, Shape, ZerosLike
 from graphsdk.ops.dropout import Dropout
@@ -81,9 +83,12 @@ from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax, MoeInitRouting
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
+from graphsdk.ops.padding import PadV3
 from graphsdk.ops.patterns import OneHot, Tile, Tril, Triu
+from graphsdk.ops.pooling import AdaptiveAvgPool2d, AvgPoolV2, MaxPoolV3
 from graphsdk.ops.products import Cumprod, ReduceProd
 from graphsdk.ops.reduce import Cumsum, ReduceAll, ReduceAny, ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from graphsdk.ops.resizing import Resize
 from graphsdk.ops.rounding import Ceil, Floor, FloorDiv, FloorMod, Mod, Round
 from graphsdk.ops.search import ArgMax, ArgMaxV2, ArgMin, NonZero, Sort, TopKV2
 from graphsdk.ops.shape import Reshape, Squeeze, Transpose, Unsqueeze
@@ -95,6 +100,7 @@ __all__ = [
     "Abs",
     "Acos",
     "Acosh",
+    "AdaptiveAvgPool2d",
     "Add",
     "AddRmsNorm",
     "ApplyAdam",
@@ -108,6 +114,8 @@ __all__ = [
     "Atan",
     "Atan2",
     "Atanh",
+    "AvgPoolV2",
+    "BNInfer",
     "BatchMatMul",
     "BatchMatMulV2",
     "BitwiseAnd",
@@ -118,6 +126,8 @@ __all__ = [
     "Ceil",
     "ClipByValue",
     "ConcatV2",
+    "Conv2D",
+    "Conv2DTranspose",
     "Cos",
     "Cosh",
     "Cumprod",
@@ -143,6 +153,7 @@ __all__ = [
     "GeluV2",
     "Greater",
     "GreaterEqual",
+    "GroupNorm",
     "GroupedMatmul",
     "GroupedMatmulFinalizeRouting",
     "HcomAllGather",
@@ -177,6 +188,7 @@ __all__ = [
     "MatMul",
     "MatMulV2",
     "MatmulAllReduce",
+    "MaxPoolV3",
     "Maximum",
     "Minimum",
     "Mish",
@@ -189,6 +201,7 @@ __all__ = [
     "NonZero",
     "NotEqual",
     "OneHot",
+    "PadV3",
     "Pow",
     "PromptFlashAttention",
     "Range",
@@ -203,6 +216,7 @@ __all__ = [
     "ReduceSum",
     "Relu",
     "Reshape",
+    "Resize",
     "RightShift",
     "RmsNorm",
     "RotaryMul",

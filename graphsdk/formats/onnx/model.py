@@ -12,6 +12,7 @@ from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import GraphError
 from graphsdk.formats.onnx.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupported
+from graphsdk.formats.onnx.rules.limits import lacks_onnx_rule
 from graphsdk.formats.pbtxt.writer import WeightFile, write_value_info
 from graphsdk.ir import TensorType, Value, Weight
 from graphsdk.ir.graph import Graph
@@ -51,7 +52,7 @@ def write_model(graph: Graph, path: PathLike) -> Path:
         raise GraphError(f"export_onnx takes one Graph; got {graph!r:.60}")
     refuse_missing_weights([graph], "export")
     _check_no_collectives(graph)
-    graph = decompose(remove_dead_nodes(graph), lambda node: node.op not in RULES)
+    graph = decompose(remove_dead_nodes(graph), lacks_onnx_rule)
     _check_ranks_are_known(graph)
     emitter, inputs, outputs = _translate(graph)
 

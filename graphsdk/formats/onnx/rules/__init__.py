@@ -1,14 +1,16 @@
 """The rules that translate operators to standard ONNX. Importing this package fills `emitter.RULES`.
 
-Each module has the name of the family in `graphsdk.ops` that it translates, and `integers` holds helpers. An operator
-that has a decomposition needs no rule.
+Each module has the name of the family in `graphsdk.ops` that it translates, but `images`, `integers` and `limits` hold
+helpers. An operator that has a decomposition needs no rule.
 """
 
 from graphsdk.formats.onnx.rules import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    channel_norms,
     control,
+    convolution,
     copies,
     creation,
     functions,
@@ -18,6 +20,8 @@ from graphsdk.formats.onnx.rules import (  # noqa: F401
     logic,
     moe,
     nn,
+    padding,
+    pooling,
     reduce,
     search,
     shape,

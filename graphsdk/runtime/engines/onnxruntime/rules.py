@@ -11,6 +11,7 @@ from typing import NamedTuple
 from graphsdk import ops
 from graphsdk.formats.onnx.emitter import RULES, Outputs, Unsupported, rank_of, shape_of
 from graphsdk.formats.onnx.rules import activations, linalg, nn
+from graphsdk.formats.onnx.rules.limits import is_beyond_rule
 from graphsdk.ir import Node, OpDef, OpTable, Value, dtypes
 from graphsdk.ops.attention import CachedAttention
 from graphsdk.ops.linalg import MATMULS, FusedMatMul
@@ -49,6 +50,7 @@ _leave_to_torch(
 _leave_to_torch(
     ops.ReduceMax,
     ops.ReduceMin,
+    ops.MaxPoolV3,
     ops.ArgMax,
     ops.ArgMaxV2,
     ops.TopKV2,
@@ -77,6 +79,11 @@ _leave_to_torch(
     when=lambda node: node.type.dtype is dtypes.FP64,
     reason="in double, onnxruntime's result has no correct digit near a zero of the function",
 )
+_leave_to_torch(
+    ops.Conv2D,
+    when=lambda node: node.type.dtype is dtypes.FP64,
+    reason="onnxruntime has no convolution in double",
+)
 
 
 def check_supported(node: Node) -> None:
@@ -84,7 +91,7 @@ def check_supported(node: Node) -> None:
     exclusion = _EXCLUSIONS.get(node.op)
     if exclusion is not None and (exclusion.when is None or exclusion.when(node)):
         raise Unsupported(exclusion.reason)
-    if node.op not in ENGINE_RULES:
+    if node.op not in ENGINE_RULES or is_beyond_rule(node):
         raise Unsupported("it has no rule for ONNX")
     if reads_blocks(node) and not packed.fits_matmul_nbits(node):
         raise Unsupported("onnxruntime reads a block format only as the transposed x2 of a product in at most fp32")

@@ -1,0 +1,112 @@
+"""The kernels of convolutions. They compute on NCHW views, whatever the node's data_format."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from graphsdk import ops
+from graphsdk.ir import Node
+from graphsdk.ops.convolution import Conv2DBackpropFilter
+from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, Slide, inverse, slides_of
+from graphsdk.runtime.engines.kernels.conversions import working_dtype
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel
+from graphsdk.runtime.engines.processor import slow_matmul_dtypes
+from graphsdk.runtime.engines.tensors import TORCH
+
+
+def split_padding(slides: Sequence[Slide]) -> tuple[Callable[[Tensor], Tensor], list[int]]:
+    """Return a function that adds the uneven part of the padding, and the even rest, which torch's kernels take."""
+    even = [min(slide.before, slide.after) for slide in slides]
+    (top, bottom), (left, right) = ((s.before - own, s.after - own) for s, own in zip(slides, even, strict=True))
+    if top == bottom == left == right == 0:
+        return identity, even
+    return lambda x: F.pad(x, (left, right, top, bottom)), even
+
+
+def has_empty_tensor(node: Node) -> bool:
+    """Whether an image or the filter is empty. torch refuses most such convolutions."""
+    return any(0 in value.type.sizes for value in (*node.operands, *node.outputs))
+
+
+def _in_nchw(node: Node, convolve: Kernel, dtype: torch.dtype) -> Kernel:
+    """Return the kernel of a node, given a function of x, the filter and the bias in NCHW and in this dtype."""
+    image_dims, filter_dims = IMAGE_DIMS[node.attrs["data_format"]], FILTER_DIMS[node.attrs["data_format"]]
+    result_dims = inverse(image_dims)
+    result_dtype = TORCH[node.type.dtype]
+    nchw_sizes = [node.type.sizes[dim] for dim in image_dims]
+
+    def only_bias(x: Tensor, filter: Tensor, bias: Tensor | None) -> Tensor:
+        zeros = x.new_zeros(nchw_sizes)
+        return zeros if bias is None else zeros.add_(bias[:, None, None])
+
+    compute = only_bias if has_empty_tensor(node) else convolve
+
+    def run(x: Tensor, filter: Tensor, bias: Tensor | None, offset_w: None = None) -> Tensor:
+        bias = None if bias is None else bias.to(dtype)
+        y = compute(x.permute(image_dims).to(dtype), filter.permute(filter_dims).to(dtype), bias)
+        return y.to(result_dtype).permute(result_dims)
+
+    return run
+
+
+@kernel(ops.Conv2D)
+def convolution(node: Node) -> Kernel:
+    slides = slides_of(node.attrs)
+    pad, padding = split_padding(slides)
+    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    groups = node.attrs["groups"]
+
+    def convolve(x: Tensor, filter: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.conv2d(pad(x), filter, bias, strides, padding, dilations, groups)
+
+    dtype = node.type.dtype
+    is_native = dtype not in slow_matmul_dtypes() and all(value.type.dtype is dtype for value in node.operands)
+    return _in_nchw(node, convolve, TORCH[dtype] if is_native else working_dtype(dtype))
+
+
+@kernel(ops.Conv2DTranspose)
+def transposed_convolution(node: Node) -> Kernel:
+    slides = slides_of(node.attrs)
+    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    top, left = befores = [slide.before for slide in slides]
+    groups = node.attrs["groups"]
+    height, width = lengths = [node.type.sizes[dim] for dim in IMAGE_DIMS[node.attrs["data_format"]][2:]]
+
+    def convolve(x: Tensor, filter: Tensor, bias: Tensor | None) -> Tensor:
+        # torch crops both ends alike, and can then add less than a stride to the end.
+        uncropped = [
+            (count - 1) * slide.stride + slide.extent(window)
+            for slide, count, window in zip(slides, x.shape[2:], filter.shape[2:], strict=True)
+        ]
+        extras = [
+            length - whole + 2 * before for length, whole, before in zip(lengths, uncropped, befores, strict=True)
+        ]
+        if all(0 <= extra < stride for extra, stride in zip(extras, strides, strict=True)):
+            return torch.conv_transpose2d(x, filter, bias, strides, befores, extras, groups, dilations)
+        y = torch.conv_transpose2d(x, filter, None, strides, 0, 0, groups, dilations)
+        y = F.pad(y, (0, max(left + width - uncropped[1], 0), 0, max(top + height - uncropped[0], 0)))
+        y = y[:, :, top : top + height, left : left + width]
+        return y if bias is None else y + bias[:, None, None]
+
+    return _in_nchw(node, convolve, working_dtype(node.type.dtype))
+
+
+@kernel(Conv2DBackpropFilter)
+def filter_gradient(node: Node) -> Kernel:
+    result_dtype, dtype = TORCH[node.type.dtype], working_dtype(node.type.dtype)
+    if has_empty_tensor(node):
+        return lambda x, dy: torch.zeros(node.type.sizes, dtype=result_dtype)
+    slides = slides_of(node.attrs)
+    pad, padding = split_padding(slides)
+    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    groups = node.attrs["groups"]
+    image_dims, filter_dims = IMAGE_DIMS[node.attrs["data_format"]], FILTER_DIMS[node.attrs["data_format"]]
+    filter_sizes = [node.type.sizes[dim] for dim in filter_dims]
+
+    def run(x: Tensor, dy: Tensor) -> Tensor:
+        x, dy = x.permute(image_dims).to(dtype), dy.permute(image_dims).to(dtype)
+        gradient: Tensor = torch.nn.grad.conv2d_weight(pad(x), filter_sizes, dy, strides, padding, dilations, groups)
+        return gradient.to(result_dtype).permute(inverse(filter_dims))
+
+    return run
