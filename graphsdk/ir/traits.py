@@ -67,6 +67,8 @@ class Traits:
     matmul: bool = False
     # For any operator with a matrix product in it: the two attributes that transpose x1 and x2.
     transpose_flags: tuple[str, str] | None = None
+    # For a product of another form, such as a convolution: the ports that hold weights. `shard` tries to split them.
+    weight_ports: tuple[str, ...] = ()
     # It reads the shape of its input and none of its elements.
     reads_only_shape: bool = False
     # It gives the next values of a weight and of its two moments, which are its first three inputs.
@@ -110,6 +112,7 @@ class Traits:
         """The ports that these traits mention, which the operator must have."""
         ports = [port for own in self.addends.values() for port in own]
         ports += self.updated_ports.values()
+        ports += self.weight_ports
         if self.packed_port:
             ports.append(self.packed_port)
         if self.transpose_flags:

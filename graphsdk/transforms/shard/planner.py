@@ -243,6 +243,8 @@ class Planner:
             weight_indexes = node.input_indexes(weight_port) if weight_port else []
             if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
                 widths.append(min(node.input(weight_port).type.sizes[-2:]))
+            elif weight_port in node.traits.weight_ports:
+                widths.append(work // max(1, _element_count(node.outputs[0])))
             for number, label in enumerate(self._labels[node]):
                 candidate = self._candidate_of((node, number))
                 if any(index in label.inputs for index in weight_indexes):
@@ -282,10 +284,22 @@ class Planner:
             (index,) = node.input_indexes("x2")
             depth = shape(node.input("x2"))[contraction.inputs[index]]
             return port, _element_count(node.outputs[0]) * _size_for_costs(depth)
+        for port in node.traits.weight_ports:
+            weights = node.input_list(port)
+            if weights and all(weight.node in self._weight_nodes for weight in weights):
+                return port, self._multiply_adds(node, port)
         table = self._table_read_by(node)
         if table is not None and table in tables:
             return "x", _element_count(table) * _element_count(node.input("indices"))
         return None, 0
+
+    def _multiply_adds(self, node: Node, port: str) -> int:
+        """Estimate the work of a product: each output element uses the weights of one output channel."""
+        index = node.input_indexes(port)[0]
+        weight = node.input_list(port)[0]
+        channel_dims = {label.inputs[index] for label in self._labels[node] if index in label.inputs and label.outputs}
+        depth = math.prod(_size_for_costs(size) for dim, size in enumerate(shape(weight)) if dim not in channel_dims)
+        return _element_count(node.outputs[0]) * depth
 
     def _weight_port(self, product: Node) -> str | None:
         """Return the port at which a product reads a weight. A right operand that is fed counts as one too."""
