@@ -8,6 +8,9 @@ from support import FLOATS, SIGNED, UNSIGNED, random_array
 
 NUMBERS = FLOATS + SIGNED + UNSIGNED
 ANY = [*NUMBERS, bool]
+# onnxruntime has no kernel in double for what these rows are exported as. docs/engines.md lists that limit.
+NO_EXPORT_IN_DOUBLE = {"Erf", "GeluV2", "GeluGrad none", "Tan", "Asin", "Acos", "Atan", "Atan2"}
+NO_EXPORT_IN_DOUBLE |= {"Sinh", "Cosh", "Asinh", "Acosh", "Atanh"}
 
 
 class Case(NamedTuple):

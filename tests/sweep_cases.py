@@ -1,9 +1,10 @@
 """The cases of op_cases.py, and one for each operator that has none there, for the sweep in ops/test_extremes.py."""
 
+import itertools
 import math
 
 import numpy as np
-from op_case import Case, between, fixed, of
+from op_case import Case, between, fixed, indices, of
 from op_cases import CASES, erf, gelu_tanh, layer_norm, rms_norm, softmax
 from op_cases_spatial import INTERNAL_SPATIAL_CASES
 
@@ -16,8 +17,11 @@ from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
 from graphsdk.ops.creation import DivideSize
 from graphsdk.ops.define import emit_all
 from graphsdk.ops.dropout import ApplyDropout, DropoutMask
+from graphsdk.ops.grouped_matmul import GroupedOuterProduct
+from graphsdk.ops.indexing_nd import RavelIndices
 from graphsdk.ops.linalg import FusedMatMul
 from graphsdk.ops.nn import AddLayerNorm
+from graphsdk.ops.products import LinearRecurrence
 from graphsdk.ops.reduce import SumOfSquares, SumToShape
 from graphsdk.ops.slicing import StridedSliceGrad
 
@@ -89,6 +93,18 @@ def in_odd_columns(dy, x):
     dx = np.zeros_like(x)
     dx[:, 1::2] = dy[:, 1::2]
     return dx
+
+
+def recurrence(factors, terms):
+    y = np.zeros_like(terms)
+    for i in range(1, len(y)):
+        y[i] = terms[i - 1] + (factors[i - 1] * y[i - 1] if i > 1 else 0)
+    return y
+
+
+def outer_products(x1, ends, x2):
+    products = [x1[start:stop].T @ x2[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+    return np.reshape(products, (len(ends), x1.shape[1], x2.shape[1]))
 
 
 def wrapping_power(base, exponent):
@@ -217,6 +233,26 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
         lambda dy, x: StridedSliceGrad(dy[:, 1::2], [0, 1], [0, 0], [1, 2], ops.Shape(x), end_mask=3),
         in_odd_columns,
         [(3, 4), (3, 4)],
+    ),
+    Case(
+        "LinearRecurrence",
+        lambda *x: LinearRecurrence(*x, axis=0, reverse=False),
+        recurrence,
+        [between(-0.9, 0.9, 5, 3), (5, 3)],
+        FULL,
+    ),
+    Case(
+        "GroupedOuterProduct",
+        lambda x1, ends, x2: GroupedOuterProduct(x1, x2, ends, group_list_type=0),
+        outer_products,
+        [(7, 4), fixed([2, 2, 6]), (7, 5)],
+    ),
+    Case(
+        "RavelIndices",
+        lambda x, i: RavelIndices(i, ops.Shape(x), allow_negative=True),
+        lambda x, i: np.ravel_multi_index(i.T, x.shape, mode="wrap") if len(i) else np.zeros(0),
+        [(3, 4), indices(-3, 3, 5, 2)],
+        FULL[:1],
     ),
     Case("ApplyAdam", adam_node(ops.ApplyAdam, use_locking=False, use_nesterov=False), adam, MOMENTS, FULL),
     Case(

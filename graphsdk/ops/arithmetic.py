@@ -112,7 +112,8 @@ def _pow_gradient(dy: Tensor, y: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
 
 
 def _is_scalar_two(node: Node) -> bool:
-    return node.is_constant and node.type.shape == () and node.attrs["value"].read().item() == 2
+    is_scalar = node.is_constant and node.type.shape == () and not node.has_missing_weight
+    return is_scalar and node.attrs["value"].read().item() == 2
 
 
 def is_square(node: Node) -> bool:

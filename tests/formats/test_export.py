@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+from op_case import NO_EXPORT_IN_DOUBLE
 from op_cases import CASES
 from random_graphs import RandomGraph
 from support import WORLD, assert_close, bfloat16, feed_of, graph_of, in_stock_onnxruntime, through_fp32, widened
@@ -15,7 +16,7 @@ from graphsdk.transforms.precision import in_float64
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_operator_in_stock_onnxruntime(case):
     for dtype in case.dtypes:
-        if dtype is np.uint64 or (dtype is np.float64 and case.name in ("GeluV2", "Erf")):
+        if dtype is np.uint64 or (dtype is np.float64 and case.name in NO_EXPORT_IN_DOUBLE):
             continue  # The docs list these limits.
         arrays = case.arrays(0, dtype)
         expected = case.reference(*map(widened, arrays))

@@ -222,7 +222,7 @@ def test_the_known_case_on_two_ranks(world):
         ({"deq_scale1": 1.0}, "deq_scale1 is for int8 inputs"),
         ({"quant_offset2": 1.0}, "needs quant_scale2"),
         ({"quant_scale2": [1.0, 2.0]}, "must hold 1 or 8 elements"),
-        ({"pse_shift": np.zeros((1, 1, 6, 6), np.float16)}, "pse_shift must be"),
+        ({"pse_shift": np.zeros((1, 3, 6, 6), np.float16)}, "pse_shift must be"),
     ],
 )
 def test_refusals(arguments, message):

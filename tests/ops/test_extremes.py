@@ -8,6 +8,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from op_case import NO_EXPORT_IN_DOUBLE
 from support import TARGETS, TOLERANCE, compiled_for, graph_of, widened
 from sweep_cases import SWEPT
 
@@ -43,7 +44,7 @@ def dtypes_of(case, target):
         with pytest.raises(gs.GraphError, match="cannot export"):
             gs.export_onnx(GRAPHS[case.name], "model.onnx")
         return []
-    lacking = [np.uint64, np.float64] if case.name in ("Erf", "GeluV2", "GeluGrad none") else [np.uint64]
+    lacking = [np.uint64, np.float64] if case.name in NO_EXPORT_IN_DOUBLE else [np.uint64]
     return [dtype for dtype in case.dtypes if dtype not in lacking]
 
 
@@ -114,7 +115,7 @@ def all_combinations(case, dtype):
         grid.ravel() for grid in np.meshgrid(*(extremes(a.dtype, with_tails=True) for a in case.arrays(0, dtype)))
     ]
     is_defined = np.ones(len(arrays[0]), bool)
-    if name in ("Div", "RealDiv") and not is_float(dtype):
+    if name in ("Div", "RealDiv", "FloorDiv", "FloorMod", "Mod") and not is_float(dtype):
         is_defined = arrays[1] != 0
     elif name == "Pow" and not is_float(dtype):
         is_defined = arrays[1] >= 0

@@ -1,10 +1,12 @@
 """Activation functions in standard ONNX."""
 
 from graphsdk import ops
-from graphsdk.formats.onnx.emitter import Emitter, onnx_rule
+from graphsdk.formats.onnx.emitter import Emitter, onnx_rule, shape_of
+from graphsdk.formats.onnx.rules.reduce import sum_along
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.activations import GELU_CUBIC, GELU_LINEAR
 from graphsdk.ops.linalg import Activation, activation_of
+from graphsdk.ops.reduce import is_long_sum
 
 
 def _one_plus_exp(emitter: Emitter, x: str) -> str:
@@ -28,6 +30,16 @@ def _swish(emitter: Emitter, node: Node) -> str:
     x = emitter.upcast(node.input("x"))
     exponent = emitter.op("Mul", x, emitter.const(-node.attrs["scale"], x))
     return emitter.op("Div", x, _one_plus_exp(emitter, exponent))
+
+
+@onnx_rule(ops.LeakyRelu)
+def _leaky_relu(emitter: Emitter, node: Node) -> str:
+    x = emitter.upcast(node.input("x"))
+    slope = node.attrs["negative_slope"]
+    if emitter.dtypes[x] is dtypes.FP32:  # An attribute of ONNX has only that precision.
+        return emitter.op("LeakyRelu", x, alpha=slope)
+    scaled = emitter.op("Mul", x, emitter.hide_from_optimizer(emitter.const(slope, x)))
+    return emitter.where(emitter.predicate("Greater", x, emitter.const(0, x)), x, scaled)
 
 
 def _relu(emitter: Emitter, x: str) -> str:
@@ -65,3 +77,15 @@ def activate(emitter: Emitter, x: str, activation: Activation) -> str:
 @onnx_rule(ops.Relu, ops.Gelu, ops.GeluV2)
 def _activation(emitter: Emitter, node: Node) -> str:
     return activate(emitter, emitter.upcast(node.input("x")), activation_of(node))
+
+
+@onnx_rule(ops.LogSoftmaxV2)
+def _log_softmax(emitter: Emitter, node: Node) -> str:
+    shape = shape_of(node.input("logits"))
+    axes = [axis % len(shape) for axis in node.attrs["axes"]]
+    x = emitter.upcast(node.input("logits"))
+    if len(axes) == 1 and not is_long_sum(shape, axes):
+        return emitter.op("LogSoftmax", x, axis=axes[0])
+    shifted = emitter.op("Sub", x, emitter.op("ReduceMax", x, emitter.ints(*axes)))
+    total = sum_along(emitter, emitter.op("Exp", shifted), shape, axes)
+    return emitter.op("Sub", shifted, emitter.op("Log", total))

@@ -54,21 +54,33 @@ def _power(emitter: Emitter, node: Node) -> str:
     return integers.power(emitter, base, node.input("x2"))
 
 
+def _larger(emitter: Emitter, x1: str, x2: str) -> str:
+    if emitter.dtypes[x1] is dtypes.INT64:  # The Max and Min of onnxruntime 1.28 misorder values from 2^31 on.
+        return emitter.where(emitter.predicate("Greater", x1, x2), x1, x2)
+    return emitter.op("Max", x1, x2)
+
+
+def _smaller(emitter: Emitter, x1: str, x2: str) -> str:
+    if emitter.dtypes[x1] is dtypes.INT64:
+        return emitter.where(emitter.predicate("Less", x1, x2), x1, x2)
+    return emitter.op("Min", x1, x2)
+
+
 @onnx_rule(ops.Maximum)
 def _maximum(emitter: Emitter, node: Node) -> str:
-    return _larger_or_smaller(emitter, node, op_type="Max", comparison="Greater")
+    return _larger(emitter, *promoted(emitter, node.input("x1"), node.input("x2")))
 
 
 @onnx_rule(ops.Minimum)
 def _minimum(emitter: Emitter, node: Node) -> str:
-    return _larger_or_smaller(emitter, node, op_type="Min", comparison="Less")
+    return _smaller(emitter, *promoted(emitter, node.input("x1"), node.input("x2")))
 
 
-def _larger_or_smaller(emitter: Emitter, node: Node, *, op_type: str, comparison: str) -> str:
-    x1, x2 = promoted(emitter, node.input("x1"), node.input("x2"))
-    if emitter.dtypes[x1] is dtypes.INT64:  # The Max and Min of onnxruntime 1.28 misorder values from 2^31 on.
-        return emitter.where(emitter.predicate(comparison, x1, x2), x1, x2)
-    return emitter.op(op_type, x1, x2)
+@onnx_rule(ops.ClipByValue)
+def _clip(emitter: Emitter, node: Node) -> str:
+    """ONNX's own Clip takes only scalar bounds, and does not say what it makes of NaN."""
+    x, lowest, highest = (emitter.get(value, compute_dtype(node.type.dtype)) for value in node.operands)
+    return _smaller(emitter, _larger(emitter, x, lowest), highest)
 
 
 @onnx_rule(ops.Neg)
@@ -79,22 +91,3 @@ def _negate(emitter: Emitter, node: Node) -> str:
 @onnx_rule(ops.Abs)
 def _abs(emitter: Emitter, node: Node) -> str:
     return emitter.op("Abs", emitter.upcast(node.input("x")))
-
-
-@onnx_rule(ops.Round)
-def _round(emitter: Emitter, node: Node) -> str:
-    value, decimals = node.input("x"), node.attrs["decimals"]
-    if value.type.dtype in dtypes.INDICES:
-        if decimals >= 0:
-            return emitter.get(value)
-        return integers.round_to_multiple(emitter, emitter.get(value), 10**-decimals)
-    if decimals == 0:
-        return emitter.op("Round", emitter.upcast(value))
-
-    scale, undo_scale = ("Mul", "Div") if decimals > 0 else ("Div", "Mul")
-    x = emitter.get(value, dtypes.FP64)
-    power_of_ten = emitter.const(10 ** abs(decimals), dtypes.FP64)
-    scaled = emitter.op(scale, x, power_of_ten)
-    has_overflowed = emitter.predicate("IsInf", scaled)
-    rounded = emitter.op(undo_scale, emitter.op("Round", scaled), power_of_ten)
-    return emitter.where(has_overflowed, x, rounded)

@@ -1,5 +1,7 @@
 """Gathers and scatters in standard ONNX."""
 
+import math
+
 from graphsdk import ops
 from graphsdk.formats.onnx.emitter import Emitter, compute_dtype, constant_ints, onnx_rule, rank_of, shape_of
 from graphsdk.ir import Node, dtypes
@@ -48,9 +50,19 @@ def _scatter_elements(emitter: Emitter, node: Node) -> str:
     updates = emitter.get(node.input("updates"), dtype)
     origin = emitter.ints(*[0] * rank_of(indices))
     updates = emitter.op("Slice", updates, origin, emitter.shape(emitter.get(indices)))
-    return emitter.op(
-        "ScatterElements", emitter.get(data, dtype), emitter.get(indices), updates, axis=axis, reduction=reduction
+
+    def scatter(target: str, source: str, how: str) -> str:
+        return emitter.op("ScatterElements", target, emitter.get(indices), source, axis=axis, reduction=how)
+
+    result = scatter(emitter.get(data, dtype), updates, reduction)
+    if reduction not in ("max", "min") or dtype not in dtypes.FLOATS:
+        return result
+    # ONNX does not say what these reductions make of NaN.
+    data_nans, update_nans = (
+        emitter.cast(emitter.predicate("IsNaN", x), dtypes.INT32) for x in (emitter.get(data, dtype), updates)
     )
+    has_nan = emitter.cast(scatter(data_nans, update_nans, "max"), dtypes.BOOL)
+    return emitter.where(has_nan, emitter.const(math.nan, dtype), result)
 
 
 @onnx_rule(ops.Scatter)

@@ -66,7 +66,7 @@ def _extreme_along(emitter: Emitter, x: str, axes: Sequence[int], *, reduction: 
     return emitter.where(has_nan, emitter.const(math.nan, x), extreme)
 
 
-def _reduce(emitter: Emitter, node: Node, reduce_along: Callable[[str, Sequence[int]], str]) -> str:
+def reduce_with(emitter: Emitter, node: Node, reduce_along: Callable[[str, Sequence[int]], str]) -> str:
     """Handle the axes and `keep_dims` of a node, around a function of a tensor and its axes."""
     value = node.input("x")
     axes = reduced_axes(rank_of(value), constant_ints(node.input("axes")), node.attrs)
@@ -79,23 +79,23 @@ def _reduce(emitter: Emitter, node: Node, reduce_along: Callable[[str, Sequence[
 @onnx_rule(ops.ReduceSum)
 def _reduce_sum(emitter: Emitter, node: Node) -> str:
     shape = shape_of(node.input("x"))
-    return _reduce(emitter, node, lambda x, axes: sum_along(emitter, x, shape, axes))
+    return reduce_with(emitter, node, lambda x, axes: sum_along(emitter, x, shape, axes))
 
 
 @onnx_rule(ops.ReduceMean)
 def _reduce_mean(emitter: Emitter, node: Node) -> str:
     shape = shape_of(node.input("x"))
-    return _reduce(emitter, node, lambda x, axes: mean_along(emitter, x, shape, axes))
+    return reduce_with(emitter, node, lambda x, axes: mean_along(emitter, x, shape, axes))
 
 
 @onnx_rule(ops.ReduceMax)
 def _reduce_max(emitter: Emitter, node: Node) -> str:
-    return _reduce(emitter, node, lambda x, axes: max_along(emitter, x, axes))
+    return reduce_with(emitter, node, lambda x, axes: max_along(emitter, x, axes))
 
 
 @onnx_rule(ops.ReduceMin)
 def _reduce_min(emitter: Emitter, node: Node) -> str:
-    return _reduce(
+    return reduce_with(
         emitter, node, lambda x, axes: _extreme_along(emitter, x, axes, reduction="ReduceMin", search="ArgMin")
     )
 

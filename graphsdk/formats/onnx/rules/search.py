@@ -1,4 +1,4 @@
-"""ArgMax and top-k in standard ONNX. ONNX does not say how they order NaN, so these rules put it above infinity."""
+"""Searches and top-k in standard ONNX. ONNX does not say how they order NaN, so these rules look for it separately."""
 
 import math
 
@@ -10,10 +10,20 @@ from graphsdk.ir import Node, dtypes
 
 @onnx_rule(ops.ArgMax, ops.ArgMaxV2)
 def _arg_max(emitter: Emitter, node: Node) -> str:
+    return _index_of_extreme(emitter, node, "ArgMax")
+
+
+@onnx_rule(ops.ArgMin)
+def _arg_min(emitter: Emitter, node: Node) -> str:
+    return _index_of_extreme(emitter, node, "ArgMin")
+
+
+def _index_of_extreme(emitter: Emitter, node: Node, op_type: str) -> str:
+    """Return what one of ONNX's two searches finds, or the index of the first NaN."""
     value = node.input("x")
     x = emitter.upcast(value)
     axis = constant_ints(node.input("dimension"))[0] % rank_of(value)
-    index = emitter.op("ArgMax", x, axis=axis, dtype=dtypes.INT64)
+    index = emitter.op(op_type, x, axis=axis, dtype=dtypes.INT64)
     if emitter.dtypes[x] in dtypes.FLOATS:
         is_nan = emitter.predicate("IsNaN", x)
         first_nan = emitter.op("ArgMax", emitter.cast(is_nan, dtypes.INT32), axis=axis, dtype=dtypes.INT64)

@@ -14,7 +14,10 @@ from graphsdk.formats.onnx.rules import activations, linalg, nn
 from graphsdk.formats.onnx.rules.limits import is_beyond_rule
 from graphsdk.ir import Node, OpDef, OpTable, Value, dtypes
 from graphsdk.ops.attention import CachedAttention
+from graphsdk.ops.grouped_matmul import GroupedOuterProduct
+from graphsdk.ops.indexing_nd import RavelIndices
 from graphsdk.ops.linalg import MATMULS, FusedMatMul
+from graphsdk.ops.products import LinearRecurrence
 from graphsdk.ops.reduce import SumToShape, is_long_sum
 from graphsdk.runtime.engines.onnxruntime import attention, packed
 from graphsdk.runtime.engines.onnxruntime.emitter import CONTRIB_DOMAIN, EngineEmitter, EngineRule
@@ -43,7 +46,10 @@ _leave_to_torch(
     ops.GatherElements,
     ops.ScatterElements,
     ops.Scatter,
+    RavelIndices,
     ops.DynamicQuant,
+    ops.GroupedMatmul,
+    GroupedOuterProduct,
     ops.GroupedMatmulFinalizeRouting,
     reason="torch's kernel refuses a bad index by name",
 )
@@ -53,6 +59,7 @@ _leave_to_torch(
     ops.MaxPoolV3,
     ops.ArgMax,
     ops.ArgMaxV2,
+    ops.ArgMin,
     ops.TopKV2,
     ops.MoeGatingTopKSoftmax,
     reason="ONNX needs extra steps to order NaN",
@@ -63,8 +70,24 @@ _leave_to_torch(
     reason="torch's kernel refuses bad lengths by name, and does not hold all the scores at once",
 )
 _leave_to_torch(ops.If, ops.Assign, ops.Shape, reason="a rank handles branches, state and shapes by itself")
-_leave_to_torch(ops.Round, SumToShape, reason="ONNX needs extra steps in double")
-_leave_to_torch(ops.Div, ops.RealDiv, when=_has_integers, reason="torch's kernel refuses a division by zero by name")
+_leave_to_torch(
+    ops.Round,
+    ops.Erfc,
+    SumToShape,
+    ops.ReduceProd,
+    ops.Cumprod,
+    LinearRecurrence,
+    reason="ONNX needs extra steps in double",
+)
+_leave_to_torch(
+    ops.Div,
+    ops.RealDiv,
+    ops.FloorDiv,
+    ops.FloorMod,
+    ops.Mod,
+    when=_has_integers,
+    reason="torch's kernel refuses a division by zero by name",
+)
 _leave_to_torch(
     ops.Pow,
     ops.ReduceSum,
