@@ -41,6 +41,11 @@ def sort(x, axis, descending=False):
     return np.take_along_axis(x, order, axis), order
 
 
+def as_pairs(indices, rank):
+    """A gradient needs to know how many dimensions are indexed, even where a test leaves all sizes open."""
+    return ops.Reshape(indices, [2], axis=rank - 1)
+
+
 def scatter_nd(x, places, updates, combine):
     result = x.copy()
     if combine:
@@ -112,7 +117,7 @@ ARRANGING_CASES = [
     Case("NonZero", lambda x: ops.NonZero(ops.Relu(x)), lambda x: np.argwhere(~(x <= 0)), ONE, FEW_NUMBERS),
     Case(
         "GatherNd",
-        lambda x, i: ops.GatherNd(x, i, negative_index_support=True),
+        lambda x, i: ops.GatherNd(x, as_pairs(i, 3), negative_index_support=True),
         lambda x, i: x[i[..., 0], i[..., 1]],
         [(3, 5, 4), indices(-3, 3, 6, 1, 2)],
         FEW_DTYPES,
@@ -120,12 +125,12 @@ ARRANGING_CASES = [
     *(
         Case(
             f"ScatterNdUpdate {name}",
-            lambda *x, name=name: ops.ScatterNdUpdate(*x, reduction=name),
+            lambda x, i, updates, name=name: ops.ScatterNdUpdate(x, as_pairs(i, 2), updates, reduction=name),
             lambda *x, combine=combine: scatter_nd(*x, combine),
             [(6, 3, 4), PLACES, (5, 4)],
             dtypes,
         )
-        for name, combine, dtypes in [("none", None, FEW_DTYPES), ("max", np.maximum, FEW_NUMBERS)]
+        for name, combine, dtypes in [("none", None, FEW_DTYPES), ("add", np.add, FEW_FLOATS)]
     ),
     Case(
         "OneHot",

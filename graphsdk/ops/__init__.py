@@ -19,21 +19,7 @@ from graphsdk.ops.activations import (
     Swish,
     Tanh,
 )
-from graphsdk.ops.arithmetic import (
-    Abs,
-    Add,
-    ClipByValue,
-    Div,
-    Maximum,
-    Minimum,
-    Mul,
-    Neg,
-    Pow,
-    RealDiv,
-    Reciprocal,
-    Sign,
-    Sub,
-)
+from graphsdk.ops.arithmetic import Abs, Add, ClipByValue, Div, Maximum, Minimum, Mul, Neg, Pow, RealDiv, Sign, Sub
 from graphsdk.ops.attention import IncreFlashAttention, PromptFlashAttention
 from graphsdk.ops.attention_training import DropoutAttention
 from graphsdk.ops.bitwise import BitwiseAnd, BitwiseOr, BitwiseXor, Invert, LeftShift, RightShift
@@ -43,7 +29,7 @@ from graphsdk.ops.convolution import Conv2D, Conv2DTranspose
 from graphsdk.ops.copies import Cast, Identity, StopGradient
 from graphsdk.ops.creation import BroadcastTo, Fill, Range, Shape, ZerosLike
 from graphsdk.ops.dropout import Dropout
-from graphsdk.ops.functions import Erf, Erfc, Exp, Expm1, Log, Log1p, Rsqrt, Sqrt
+from graphsdk.ops.functions import Erf, Erfc, Exp, Expm1, Log, Log1p, Reciprocal, Rsqrt, Sqrt
 from graphsdk.ops.grouped_matmul import GroupedMatmul
 from graphsdk.ops.hcom import (
     HcomAllGather,

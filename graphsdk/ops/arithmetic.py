@@ -242,14 +242,3 @@ def _sign_decomposition(x: Tensor) -> Tensor:
     signs = as_dtype(x > 0, x.data_type) - as_dtype(x < 0, x.data_type)
     # The product is 0, or NaN where x is. It also keeps a path for the gradient, which is zero.
     return signs + ClipByValue(x, 0, 1) * 0 if x.data_type in dtypes.FLOATS else signs
-
-
-@operator(same_as_input(dtypes.FLOATS), elementwise=True)
-def Reciprocal(x: Operand) -> Tensor:
-    """Computes 1 / x."""
-    return emit(Reciprocal, locals())
-
-
-@Reciprocal.decomposition
-def _reciprocal_decomposition(x: Tensor) -> Tensor:
-    return 1 / x

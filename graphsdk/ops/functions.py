@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, roots and error functions. They are element-wise, and take floats."""
+"""Exponentials, logarithms, roots, reciprocals and error functions. They are element-wise, and take floats."""
 
 import math
 from collections.abc import Mapping
@@ -103,6 +103,17 @@ def Rsqrt(x: Operand) -> Tensor:
 @Rsqrt.gradient
 def _rsqrt_gradient(dy: Tensor, y: Tensor) -> Gradients:
     return {"x": at_least_fp32(dy) * -0.5 * y * y * y}
+
+
+@operator(same_as_input(dtypes.FLOATS), elementwise=True)
+def Reciprocal(x: Operand) -> Tensor:
+    """Computes 1 / x."""
+    return emit(Reciprocal, locals())
+
+
+@Reciprocal.gradient
+def _reciprocal_gradient(dy: Tensor, y: Tensor) -> Gradients:
+    return {"x": -at_least_fp32(dy) * y * y}
 
 
 @operator(same_as_input(dtypes.FLOATS), elementwise=True)

@@ -141,7 +141,8 @@ def _init_routing_decomposition(x: Tensor, row_idx: Tensor, expert_idx: Tensor, 
     token_count = ops.Shape(x, dtype=dtypes.INT64)[0]
     if active_num:
         numbers = ops.Slice(numbers, [0], [ops.Minimum(token_count, active_num) * size_of(expert_idx, 1)])
-    return RoutingOutput(ops.GatherV2(x, ops.FloorMod(numbers, token_count), 0), position_of_each_number, experts)
+    tokens = ops.FloorMod(numbers, ops.Maximum(token_count, 1))
+    return RoutingOutput(ops.GatherV2(x, tokens, 0), position_of_each_number, experts)
 
 
 def _finalize_routing_type(

@@ -3,6 +3,7 @@
 An integer division by zero is an error.
 """
 
+from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import TensorType, dtypes
 from graphsdk.ir.types import Elements
@@ -59,7 +60,7 @@ def _floor_div_values(x1: TensorType, x2: TensorType) -> Elements | None:
     return elements.pairwise(elements.floor_quotient, x1, x2)
 
 
-@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True)
+@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True, same_in_fixed_point=True)
 def FloorMod(x1: Operand, x2: Operand) -> Tensor:
     """Computes Python's x1 % x2, the remainder that has the sign of x2."""
     return emit(FloorMod, locals())
@@ -75,7 +76,7 @@ def _floor_mod_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
     return {"x1": dy, "x2": -dy * FloorDiv(at_least_fp32(x1), at_least_fp32(x2))}
 
 
-@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True)
+@operator(broadcast_of_inputs(dtypes.NUMBERS), elementwise=True, same_in_fixed_point=True)
 def Mod(x1: Operand, x2: Operand) -> Tensor:
     """Computes C's fmod(x1, x2), the remainder that has the sign of x1."""
     return emit(Mod, locals())
@@ -87,5 +88,7 @@ def _mod_values(x1: TensorType, x2: TensorType) -> Elements | None:
 
 
 @Mod.gradient
-def _mod_gradient(dy: Tensor, y: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
-    return {"x1": dy, "x2": dy * Round((at_least_fp32(y) - x1) / x2)}
+def _mod_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
+    dividend, divisor = at_least_fp32(x1), at_least_fp32(x2)
+    truncated = FloorDiv(ops.Abs(dividend), ops.Abs(divisor)) * ops.Sign(dividend) * ops.Sign(divisor)
+    return {"x1": dy, "x2": -dy * truncated}

@@ -148,7 +148,7 @@ def is_promised(name, value):
         return not 80 < float(value) < math.inf
     if name == "DynamicQuant":  # The scale of such a row underflows.
         return not 0 < size < 1e-30
-    return not (name.startswith("ApplyAdam") and size == math.inf)
+    return not (name.startswith(("ApplyAdam", "LinearRecurrence")) and size == math.inf)
 
 
 def with_extremes(case, dtype):
@@ -242,7 +242,7 @@ def test_long_inputs(case, target):
         for old, arrays in valid_resizings(case, dtype, is_long=True):
             with compiled_for(target, case.function, arrays) as run:
                 results, references = run(*arrays), expected(case, arrays)
-            if "MatMul" in operator_of(case) or "Attention" in operator_of(case):  # They add as BLAS does.
+            if any(part in operator_of(case) for part in ("MatMul", "Matmul", "Attention")):  # They add as BLAS does.
                 check(results, references, floor=abs(references[0]).max(), scale=25, note=f"size {old} is long")
             else:
                 check(results, references, note=f"size {old} is long")

@@ -132,6 +132,25 @@ def _are_whole_int32(elements: Array) -> bool:
     return bool(np.all(elements == np.rint(elements)) and np.all(np.abs(elements) <= fixed.LARGEST))
 
 
+@RULES.register(ops.FloorDiv)
+def _floor_divide(converter: Converter, node: Node) -> Tensor:
+    """Both operands have the same scale, so the quotient of their integers is the whole number that is wanted."""
+    quotient = ops.FloorDiv(converter.to_fixed(node.input("x1")), converter.to_fixed(node.input("x2")))
+    return fixed.ToFixed(quotient, frac_bits=converter.frac_bits)
+
+
+@RULES.register(ops.Floor)
+def _floor(converter: Converter, node: Node) -> Tensor:
+    whole = ops.FloorDiv(converter.to_fixed(node.input("x")), 1 << converter.frac_bits)
+    return fixed.ToFixed(whole, frac_bits=converter.frac_bits)
+
+
+@RULES.register(ops.Ceil)
+def _ceil(converter: Converter, node: Node) -> Tensor:
+    whole = -ops.FloorDiv(-converter.to_fixed(node.input("x")), 1 << converter.frac_bits)
+    return fixed.ToFixed(whole, frac_bits=converter.frac_bits)
+
+
 @RULES.register(*linalg.MATMULS)
 def _matmul(converter: Converter, node: Node) -> Tensor:
     """Add the bias after the rounding, since that is where `shard` adds it when it splits the sum over ranks."""
@@ -168,6 +187,17 @@ def _scatter_elements(converter: Converter, node: Node) -> Tensor | None:
         axis=accumulators.axis_with_limbs(node.attrs["axis"]),
         reduction="add",
     )
+    return converter.narrow(Accumulator(limbs))
+
+
+@RULES.register(ops.ScatterNdUpdate)
+def _scatter_nd(converter: Converter, node: Node) -> Tensor | None:
+    require(node.attrs["reduction"] != "mul", "its reduction 'mul' has no fixed-point form")
+    if node.attrs["reduction"] != "add":
+        _same_operator(converter, node)
+        return None
+    x, updates = converter.widen(node.input("x")), converter.widen(node.input("updates"))
+    limbs = ops.ScatterNdUpdate(x, converter.tensor(node.input("indices")), updates, reduction="add")
     return converter.narrow(Accumulator(limbs))
 
 

@@ -84,7 +84,8 @@ def _log_softmax(emitter: Emitter, node: Node) -> str:
     shape = shape_of(node.input("logits"))
     axes = [axis % len(shape) for axis in node.attrs["axes"]]
     x = emitter.upcast(node.input("logits"))
-    if len(axes) == 1 and not is_long_sum(shape, axes):
+    # In double, onnxruntime's own operator does not let an infinity turn the whole row into NaN.
+    if emitter.dtypes[x] is dtypes.FP32 and len(axes) == 1 and not is_long_sum(shape, axes):
         return emitter.op("LogSoftmax", x, axis=axes[0])
     shifted = emitter.op("Sub", x, emitter.op("ReduceMax", x, emitter.ints(*axes)))
     total = sum_along(emitter, emitter.op("Exp", shifted), shape, axes)

@@ -14,7 +14,7 @@ _ERFC_LIMIT = 26.5  # Beyond this, erfc is too small for a normal double.
 _ERFC_DEGREE = 24
 
 
-@onnx_rule(ops.Sqrt, ops.Erf)
+@onnx_rule(ops.Sqrt, ops.Reciprocal, ops.Erf)
 def _same_name_in_onnx(emitter: Emitter, node: Node) -> str:
     return emitter.op(node.op.name, emitter.upcast(node.input("x")))
 

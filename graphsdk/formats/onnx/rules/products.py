@@ -72,6 +72,10 @@ def _reduce_prod(emitter: Emitter, node: Node) -> str:
 def _linear_recurrence(emitter: Emitter, node: Node) -> str:
     factors, terms = (emitter.get(node.input(port), dtypes.FP64) for port in ("factors", "terms"))
     axis, reverse = node.attrs["axis"] % rank_of(node.input("factors")), node.attrs["reverse"]
+    # The first factor has no term before it. It is replaced, so that a NaN there does not spread.
+    factors = _shifted(
+        emitter, _shifted(emitter, factors, axis, 1, 0, reverse=not reverse), axis, 1, 0, reverse=reverse
+    )
     for distance in _distances(node.input("factors"), axis):
         carried = emitter.op("Mul", factors, _shifted(emitter, terms, axis, distance, 0, reverse=reverse))
         terms = emitter.op("Add", terms, carried)

@@ -62,6 +62,11 @@ def rsqrt(node: Node) -> Kernel:
     return with_halves_in_fp32(torch.rsqrt, node.type.dtype)  # torch's kernel for half types is less exact.
 
 
+@kernel(ops.Reciprocal)
+def reciprocal(node: Node) -> Kernel:
+    return torch.reciprocal
+
+
 @kernel(ops.Erf)
 def erf(node: Node) -> Kernel:
     return with_halves_in_fp32(torch.erf, node.type.dtype)  # torch's kernel for half types is less exact.
