@@ -22,6 +22,7 @@ from graphsdk.errors import (
 )
 from graphsdk.formats import load, load_safetensors
 from graphsdk.formats.onnx import export_onnx
+from graphsdk.formats.torch import from_torch
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph, Program
 from graphsdk.runtime.executor import Executor
@@ -69,6 +70,7 @@ __all__ = [
     "control_dependency_scope",
     "export_onnx",
     "fixed_point",
+    "from_torch",
     "grad",
     "load",
     "load_safetensors",

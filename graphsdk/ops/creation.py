@@ -51,6 +51,28 @@ def _divide_size_values(size: TensorType, parts: int) -> Elements:
     return (dims.to_element(_divided_size(size, parts)),)
 
 
+def _require_size_type(size: TensorType, minimum: int | None, maximum: int | None, message: str) -> TensorType:
+    value = checks.static_int("size", size)
+    if value is not None:
+        require(minimum is None or value >= minimum, message)
+        require(maximum is None or value <= maximum, message)
+    return TensorType(dtypes.INT64, ())
+
+
+@operator(_require_size_type, internal=True, stops_gradient=True)
+def RequireSize(size: Static, *, minimum: int | None = None, maximum: int | None = None, message: str) -> Tensor:
+    """Gives `size` as an int64 scalar. If it is below `minimum` or above `maximum`, the run fails with `message`.
+
+    It holds what an imported model assumes of its inputs. A control edge keeps it in the graph.
+    """
+    return emit(RequireSize, locals())
+
+
+@RequireSize.known_values
+def _require_size_values(size: TensorType) -> Elements | None:
+    return size.ints
+
+
 def _range_type(start: TensorType, limit: TensorType, delta: TensorType, is_closed: bool) -> TensorType:
     checks.check_scalar(start=start, limit=limit, delta=delta)
     (first,) = checks.static_elements("start", start) or (None,)

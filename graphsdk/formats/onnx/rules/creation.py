@@ -3,7 +3,7 @@
 from graphsdk import ops
 from graphsdk.formats.onnx.emitter import Emitter, onnx_rule
 from graphsdk.ir import Node, dtypes
-from graphsdk.ops.creation import DivideSize
+from graphsdk.ops.creation import DivideSize, RequireSize
 
 
 @onnx_rule(ops.Shape)
@@ -15,6 +15,12 @@ def _shape(emitter: Emitter, node: Node) -> str:
 def _divide_size(emitter: Emitter, node: Node) -> str:
     size = emitter.int_vector(node.input("size"))
     return emitter.op("Squeeze", emitter.op("Div", size, emitter.ints(node.attrs["parts"])))
+
+
+@onnx_rule(RequireSize)
+def _require_size(emitter: Emitter, node: Node) -> str:
+    """Only pass the size on, since ONNX has no assertion."""
+    return emitter.op("Squeeze", emitter.int_vector(node.input("size")))
 
 
 @onnx_rule(ops.Range)

@@ -4,7 +4,7 @@ import torch
 
 from graphsdk import ops
 from graphsdk.ir import Node
-from graphsdk.ops.creation import DivideSize
+from graphsdk.ops.creation import DivideSize, RequireSize
 from graphsdk.runtime.engines.kernels.registry import Kernel, kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
@@ -19,6 +19,12 @@ def shape(node: Node) -> Kernel:
 def divide_size(node: Node) -> Kernel:
     part = node.static_ints("size")[0] // node.attrs["parts"]
     return lambda: torch.tensor(part)
+
+
+@kernel(RequireSize)
+def require_size(node: Node) -> Kernel:
+    (size,) = node.static_ints("size")  # The type rule has checked it.
+    return lambda: torch.tensor(size)
 
 
 @kernel(ops.Range)

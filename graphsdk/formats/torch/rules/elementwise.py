@@ -1,0 +1,261 @@
+"""Arithmetic, comparisons, functions and activations. Operands are first cast as torch promotes them."""
+
+import math
+from collections.abc import Callable
+
+from graphsdk import ops
+from graphsdk.errors import require
+from graphsdk.formats.torch.rules.call import Call, is_number, rule
+from graphsdk.formats.torch.sizes import Number
+from graphsdk.ir import dtypes
+from graphsdk.ops.activations import GeluForm
+from graphsdk.ops.define import Tensor
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
+
+Unary = Callable[[Tensor], Tensor]
+Binary = Callable[[Tensor, Tensor], Tensor]
+
+_FUNCTIONS: dict[str, Unary] = {
+    "acos": ops.Acos,
+    "acosh": ops.Acosh,
+    "asin": ops.Asin,
+    "asinh": ops.Asinh,
+    "atan": ops.Atan,
+    "atanh": ops.Atanh,
+    "cos": ops.Cos,
+    "cosh": ops.Cosh,
+    "erf": ops.Erf,
+    "erfc": ops.Erfc,
+    "exp": ops.Exp,
+    "exp2": lambda x: ops.Exp(x, base=2),
+    "expm1": ops.Expm1,
+    "log": ops.Log,
+    "log10": lambda x: ops.Log(x, base=10),
+    "log1p": ops.Log1p,
+    "log2": lambda x: ops.Log(x, base=2),
+    "mish": ops.Mish,
+    "neg": lambda x: 0 - x if x.data_type in dtypes.UNSIGNED else -x,
+    "reciprocal": ops.Reciprocal,
+    "relu": lambda x: ops.Relu(x) if x.data_type in dtypes.FLOATS else ops.Maximum(x, 0),
+    "rsqrt": ops.Rsqrt,
+    "sigmoid": ops.Sigmoid,
+    "silu": ops.Swish,
+    "sin": ops.Sin,
+    "sinh": ops.Sinh,
+    "sqrt": ops.Sqrt,
+    "tan": ops.Tan,
+    "tanh": ops.Tanh,
+    "abs": lambda x: x if x.data_type in dtypes.UNSIGNED else ops.Abs(x),
+    "bitwise_not": lambda x: ops.LogicalNot(x) if x.data_type is dtypes.BOOL else ops.Invert(x),
+    "logical_not": ops.LogicalNot,
+}
+# These leave an integer as it is.
+_ROUNDINGS: dict[str, Unary] = {
+    "ceil": ops.Ceil,
+    "floor": ops.Floor,
+    "round": ops.Round,
+    "trunc": lambda x: ops.SelectV2(x < 0, ops.Ceil(x), ops.Floor(x)),
+}
+_ARITHMETIC: dict[tuple[str, ...], Binary] = {
+    ("div.Tensor", "div.Scalar"): ops.Div,
+    ("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar"): ops.Pow,
+    ("floor_divide", "floor_divide.Scalar"): ops.FloorDiv,
+    ("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"): ops.FloorMod,
+    ("fmod.Tensor", "fmod.Scalar"): ops.Mod,
+    ("atan2",): ops.Atan2,
+    ("bitwise_left_shift.Tensor", "bitwise_left_shift.Tensor_Scalar"): ops.LeftShift,
+    ("bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar"): ops.RightShift,
+    ("__lshift__.Tensor", "__lshift__.Scalar"): ops.LeftShift,
+    ("__rshift__.Tensor", "__rshift__.Scalar"): ops.RightShift,
+    ("logical_and",): ops.LogicalAnd,
+    ("logical_or",): ops.LogicalOr,
+    ("logical_xor",): ops.NotEqual,
+}
+# The operator for bools, and the one for numbers.
+_LOGIC_OR_ARITHMETIC: dict[tuple[str, ...], tuple[Binary, Binary]] = {
+    ("bitwise_and.Tensor", "bitwise_and.Scalar", "__and__.Tensor"): (ops.LogicalAnd, ops.BitwiseAnd),
+    ("bitwise_or.Tensor", "bitwise_or.Scalar", "__or__.Tensor"): (ops.LogicalOr, ops.BitwiseOr),
+    ("bitwise_xor.Tensor", "bitwise_xor.Scalar", "__xor__.Tensor"): (ops.NotEqual, ops.BitwiseXor),
+    ("maximum", "max.other"): (ops.LogicalOr, ops.Maximum),
+    ("minimum", "min.other"): (ops.LogicalAnd, ops.Minimum),
+}
+_COMPARISONS: dict[str, Binary] = {
+    "eq": ops.Equal,
+    "ne": ops.NotEqual,
+    "lt": ops.Less,
+    "le": ops.LessEqual,
+    "gt": ops.Greater,
+    "ge": ops.GreaterEqual,
+}
+
+
+def _function(function: Unary) -> Callable[..., Tensor]:
+    return lambda call, x: function(call.cast(x))
+
+
+def _rounding(function: Unary) -> Callable[..., Tensor]:
+    return lambda call, x: function(x) if x.data_type in dtypes.FLOATS else x
+
+
+def _arithmetic(function: Binary) -> Callable[..., Tensor]:
+    return lambda call, x, other: function(call.operand(x), call.operand(other))
+
+
+def _logic_or_arithmetic(on_bools: Binary, on_numbers: Binary) -> Callable[..., Tensor]:
+    def translate(call: Call, x: Tensor, other: Number) -> Tensor:
+        function = on_bools if call.dtype is dtypes.BOOL else on_numbers
+        return function(call.cast(x), call.cast(other))
+
+    return translate
+
+
+def _comparison(function: Binary) -> Callable[..., Tensor]:
+    def translate(call: Call, x: Tensor, other: Number) -> Tensor:
+        dtype = call.promoted_dtype
+        if dtype is dtypes.BOOL and function not in (ops.Equal, ops.NotEqual):
+            dtype = dtypes.UINT8  # graphsdk does not order bools.
+        return function(call.cast(x, dtype), call.cast(other, dtype))
+
+    return translate
+
+
+for _name, _unary in _FUNCTIONS.items():
+    rule(_name)(_function(_unary))
+for _name, _unary in _ROUNDINGS.items():
+    rule(_name)(_rounding(_unary))
+for _names, _binary in _ARITHMETIC.items():
+    rule(*_names)(_arithmetic(_binary))
+for _names, _pair in _LOGIC_OR_ARITHMETIC.items():
+    rule(*_names)(_logic_or_arithmetic(*_pair))
+for _name, _binary in _COMPARISONS.items():
+    rule(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_binary))
+
+
+def scaled(call: Call, x: Number, factor: Number) -> Tensor:
+    """Return factor * x in the result's dtype, or in fp32 if that is a half type and the factor is not 1."""
+    if is_number(factor, 1):
+        return call.operand(x)
+    return at_least_fp32(call.operand(x)) * call.operand(factor)
+
+
+@rule("add.Tensor", "add.Scalar")
+def _add(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+    if is_number(other, 0) and call.dtype in dtypes.INTEGERS:  # A float's sign of zero would change.
+        return call.operand(x)
+    return call.operand(x) + scaled(call, other, alpha)
+
+
+@rule("mul.Tensor", "mul.Scalar")
+def _mul(call: Call, x: Number, other: Number) -> Tensor:
+    return call.operand(x) if is_number(other, 1) else call.operand(x) * call.operand(other)
+
+
+@rule("sub.Tensor", "sub.Scalar")
+def _sub(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+    return call.operand(x) - scaled(call, other, alpha)
+
+
+@rule("rsub.Tensor", "rsub.Scalar")
+def _rsub(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+    return _sub(call, other, x, alpha)
+
+
+@rule("div.Tensor_mode", "div.Scalar_mode")
+def _div(call: Call, x: Number, other: Number, rounding_mode: str | None) -> Tensor:
+    dividend, divisor = call.operand(x), call.operand(other)
+    if rounding_mode == "floor":
+        return ops.FloorDiv(dividend, divisor)
+    quotient = dividend / divisor  # Integers round toward zero here.
+    return _ROUNDINGS["trunc"](quotient) if rounding_mode and call.dtype in dtypes.FLOATS else quotient
+
+
+@rule("round.decimals")
+def _round(call: Call, x: Tensor, decimals: int) -> Tensor:
+    return ops.Round(x, decimals=decimals)
+
+
+@rule("sign", "sgn")
+def _sign(call: Call, x: Tensor) -> Tensor:
+    if x.data_type in dtypes.FLOATS:
+        return ops.MaskedFill(ops.Sign(x), ops.IsNan(x), 0)  # torch gives 0 for NaN.
+    return ops.Sign(x) if x.data_type in dtypes.SIGNED else as_dtype(x, dtypes.BOOL)
+
+
+@rule("isnan")
+def _is_nan(call: Call, x: Tensor) -> Tensor:
+    return ops.IsNan(x) if x.data_type in dtypes.FLOATS else call.full(False)
+
+
+@rule("isinf")
+def _is_inf(call: Call, x: Tensor) -> Tensor:
+    return ops.IsInf(x) if x.data_type in dtypes.FLOATS else call.full(False)
+
+
+@rule("clamp", "clamp.Tensor", "hardtanh")
+def _clamp(call: Call, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
+    """Clamp by selecting, so that an element that lies on a bound gets the whole gradient, as in torch."""
+    x = call.cast(x)
+    if isinstance(low, int | float) and isinstance(high, int | float) and low <= high:
+        return ops.ClipByValue(x, call.cast(low), call.cast(high))
+    for bound, is_beyond in ((low, ops.Less), (high, ops.Greater)):
+        if bound is not None:
+            limit = call.cast(bound)
+            is_replaced = is_beyond(x, limit)
+            if call.dtype in dtypes.FLOATS and (isinstance(bound, Tensor) or math.isnan(bound)):
+                is_replaced = ops.LogicalOr(is_replaced, ops.IsNan(limit))
+            x = ops.SelectV2(is_replaced, limit, x)
+    return x
+
+
+@rule("clamp_min", "clamp_min.Tensor")
+def _clamp_min(call: Call, x: Tensor, low: Number) -> Tensor:
+    return _clamp(call, x, low, None)
+
+
+@rule("clamp_max", "clamp_max.Tensor")
+def _clamp_max(call: Call, x: Tensor, high: Number) -> Tensor:
+    return _clamp(call, x, None, high)
+
+
+@rule("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def _where(call: Call, condition: Tensor, if_true: Number, if_false: Number) -> Tensor:
+    return ops.SelectV2(as_dtype(condition, dtypes.BOOL), call.cast(if_true), call.cast(if_false))
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor")
+def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Number) -> Tensor:
+    return ops.SelectV2(mask, call.cast(value), x)
+
+
+@rule("gelu")
+def _gelu(call: Call, x: Tensor, approximate: GeluForm) -> Tensor:
+    return ops.GeluV2(x, approximate=approximate)
+
+
+@rule("leaky_relu")
+def _leaky_relu(call: Call, x: Tensor, negative_slope: float) -> Tensor:
+    return ops.LeakyRelu(x, negative_slope=negative_slope)
+
+
+@rule("elu")
+def _elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return ops.Elu(x, alpha=alpha, scale=scale, input_scale=input_scale)
+
+
+@rule("softplus")
+def _softplus(call: Call, x: Tensor, beta: float, threshold: float) -> Tensor:
+    if beta == 1:
+        return ops.SelectV2(x > threshold, x, ops.Softplus(x))
+    x = at_least_fp32(x)
+    return ops.SelectV2(x * beta > threshold, x, ops.Softplus(x * beta) / beta)
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def _dropout(call: Call, x: Tensor, p: float, train: bool | None) -> Tensor:
+    require(train is False or p == 0, "torch's random numbers cannot be reproduced; call eval() on the module first")
+    return x
+
+
+@rule("native_dropout")
+def _native_dropout(call: Call, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
+    return [_dropout(call, x, p, train), call.full(True, dtype=dtypes.BOOL)]
