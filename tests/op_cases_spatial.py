@@ -11,7 +11,7 @@ from op_case import ANY, Case, between
 from support import FLOATS
 
 from graphsdk import ops
-from graphsdk.ops.convolution import Conv2DBackpropFilter
+from graphsdk.ops.convolution import Conv2DBackpropFilter, FusedConv2D
 from graphsdk.ops.pooling import MaxPoolIndices
 
 
@@ -176,6 +176,13 @@ INTERNAL_SPATIAL_CASES = [
         ),
         lambda x, dy, like: np.einsum("ncijhw,noij->ochw", windows(x, like.shape[2:]), dy),
         [(2, 3, 5, 5), (2, 4, 5, 5), (4, 3, 1, 1)],
+    ),
+    Case(
+        "FusedConv2D",
+        lambda *x: FusedConv2D(*x, strides=ONES, pads=NO_PADS, dilations=ONES, groups=1, data_format="NCHW"),
+        lambda addend, x, w, scale, bias: addend + convolve(x, w * scale[:, None, None, None], bias),
+        [(2, 4, 5, 5), (2, 3, 5, 5), (4, 3, 1, 1), (4,), (4,)],
+        [np.float32],
     ),
     Case("MaxPoolIndices", lambda x: MaxPoolIndices(x, ksize=[1, 1, 2, 2], strides=ONES), max_pool_indices, [IMAGE]),
 ]

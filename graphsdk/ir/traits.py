@@ -65,6 +65,8 @@ class Traits:
     sums_elements: bool = False
     # It is the matrix product of the ports x1 and x2, plus any `addends`.
     matmul: bool = False
+    # It is the convolution of the port x by the port filter, plus any bias, with the attributes of Conv2D.
+    convolution: bool = False
     # For any operator with a matrix product in it: the two attributes that transpose x1 and x2.
     transpose_flags: tuple[str, str] | None = None
     # For a product of another form, such as a convolution: the ports that hold weights. `shard` tries to split them.

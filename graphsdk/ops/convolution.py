@@ -33,7 +33,7 @@ from graphsdk.ops.rules.labels import Label, NodePart, shape
 from graphsdk.ops.rules.tensors import as_dtype, count_up_to, shape_of, size_of
 
 
-@operator(convolution_types.convolution_type, fresh_output=True)
+@operator(convolution_types.convolution_type, convolution=True, weight_ports=("filter",), fresh_output=True)
 def Conv2D(
     x: Operand,
     filter: Operand,
@@ -59,7 +59,7 @@ def Conv2D(
     return emit(Conv2D, locals())
 
 
-@operator(convolution_types.transposed_convolution_type, fresh_output=True)
+@operator(convolution_types.transposed_convolution_type, weight_ports=("filter",), fresh_output=True)
 def Conv2DTranspose(
     input_size: Static,
     x: Operand,
@@ -105,6 +105,30 @@ def Conv2DBackpropFilter(
 ) -> Tensor:
     """Computes the gradient of the filter of a Conv2D, from its input x and the gradient of its output."""
     return emit(Conv2DBackpropFilter, locals())
+
+
+@operator(
+    convolution_types.fused_convolution_type,
+    internal=True,
+    fresh_output=True,
+    can_overwrite_input=True,
+    no_gradient="use the graph from before compilation",
+)
+def FusedConv2D(
+    addend: Operand | None,
+    x: Operand,
+    filter: Operand,
+    scale: Operand | None,
+    bias: Operand | None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    data_format: DataFormat,
+) -> Tensor:
+    """Computes addend + Conv2D(x, filter * scale, bias), with a scale for each output channel. Only a pass adds it."""
+    return emit(FusedConv2D, locals())
 
 
 def settings_of(attrs: Attributes) -> dict[str, Any]:

@@ -64,6 +64,21 @@ def convolution_type(
     return _image_type(dtype, (batch, out_channels, *counts), attrs)
 
 
+def fused_convolution_type(
+    addend: TensorType | None,
+    x: TensorType,
+    filter: TensorType,
+    scale: TensorType | None,
+    bias: TensorType | None,
+    attrs: Attributes,
+) -> TensorType:
+    result = convolution_type(x, filter, bias, None, attrs)
+    checks.check_same_dtype(result, addend=addend, x=x, filter=filter, scale=scale, bias=bias)
+    checks.check_shape(_filter_sizes(filter, attrs)[:1], scale=scale)
+    checks.check_shape(result.shape, addend=addend)
+    return result
+
+
 def has_given_size(input_size: TensorType) -> bool | None:
     """Return whether a Conv2DTranspose is given its output's shape, and not zeros. None means that a run must tell."""
     if any(isinstance(size, int) and size != 0 for size in input_size.known or ()):

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,6 +61,33 @@ def onednn_linear() -> Linear | None:
     if linear is None:
         return None
     return lambda x, weight, bias: linear(x, weight, bias, "none", [], "")  # The last three ask for no activation.
+
+
+class OneDnnConvolution(NamedTuple):
+    """oneDNN's convolution by a packed filter. The `settings` are the pads, strides, dilations and groups."""
+
+    pack: Callable[..., Tensor]  # (filter, settings, the shape of x)
+    convolve: Callable[..., Tensor]  # (x, packed filter, bias, settings), which gives the channels last in memory
+    accumulate: Callable[..., Tensor]  # (total, x, packed filter, bias, settings), which adds to the total in place
+
+
+def onednn_convolution() -> OneDnnConvolution | None:
+    """Return oneDNN's convolution, or None if this torch lacks it. The caller then uses torch.conv2d.
+
+    It could apply a ReLU too, but that would turn NaN into 0.
+    """
+    pack = _registered_operator("mkldnn", "_reorder_convolution_weight")
+    convolve = _registered_operator("mkldnn", "_convolution_pointwise")
+    accumulate = _registered_operator("mkldnn", "_convolution_pointwise_", "binary")
+    if pack is None or convolve is None or accumulate is None:
+        return None
+    return OneDnnConvolution(
+        lambda filter, settings, shape: pack(filter, *settings, shape),
+        lambda x, filter, bias, settings: convolve(x, filter, bias, *settings, "none", [], ""),
+        lambda total, x, filter, bias, settings: accumulate(
+            total, x, filter, bias, *settings, "add", None, None, [], None
+        ),
+    )
 
 
 def fused_adamw() -> Callable[..., None] | None:

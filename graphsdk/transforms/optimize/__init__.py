@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
-from graphsdk.transforms.optimize import attention_fusion, basic, fusion
+from graphsdk.transforms.optimize import attention_fusion, basic, convolution_fusion, fusion
 
 FOLD_CONSTANTS = "FoldConstants"
 REUSE_BUFFERS = "ReuseBuffers"  # It needs the feeds' shapes, so it runs last, once for each set of shapes.
@@ -28,6 +28,7 @@ def general_passes(evaluate: basic.Evaluator, slow_dtypes: Collection[DataType])
         "FuseBias": fusion.fuse_bias,
         "MergeMatmuls": fusion.merge_matmuls,
         "FuseActivation": fusion.fuse_activation,
+        "FuseConvolution": convolution_fusion.fuse_convolution,
         "FuseSquares": fusion.fuse_squares,
         "FuseAddNorm": fusion.fuse_add_norm,
         "FuseCachedAttention": attention_fusion.fuse_cached_attention,

@@ -5,6 +5,7 @@ from graphsdk.formats.onnx.emitter import Emitter, compute_dtype, onnx_rule, sha
 from graphsdk.formats.onnx.rules.images import from_nchw, to_nchw, transposed, window_attributes
 from graphsdk.formats.onnx.rules.limits import rule_covers
 from graphsdk.ir import Node, dims, dtypes
+from graphsdk.ops.convolution import FusedConv2D
 from graphsdk.ops.rules.convolution_types import has_given_size
 from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, Slide, height_and_width, slides_of
 
@@ -25,7 +26,20 @@ def _operands(emitter: Emitter, node: Node) -> list[str]:
 
 @onnx_rule(ops.Conv2D)
 def _convolution(emitter: Emitter, node: Node) -> str:
-    operands = _operands(emitter, node)
+    return _convolve(emitter, node, _operands(emitter, node))
+
+
+@onnx_rule(FusedConv2D)
+def _fused_convolution(emitter: Emitter, node: Node) -> str:
+    x, filter, *bias = _operands(emitter, node)
+    if scale := node.optional_input("scale"):
+        filter = emitter.op("Mul", filter, emitter.op("Unsqueeze", emitter.upcast(scale), emitter.ints(1, 2, 3)))
+    y = _convolve(emitter, node, [x, filter, *bias])
+    addend = node.optional_input("addend")
+    return y if addend is None else emitter.op("Add", y, emitter.upcast(addend))
+
+
+def _convolve(emitter: Emitter, node: Node, operands: list[str]) -> str:
     if suits_onnx_operator(node):
         y = emitter.op("Conv", *operands, group=node.attrs["groups"], **window_attributes(slides_of(node.attrs)))
     else:

@@ -13,6 +13,7 @@ from graphsdk.runtime.engines.kernels import (  # noqa: F401  (importing them re
     bitwise,
     channel_norms,
     convolution,
+    convolution_fused,
     copies,
     creation,
     dropout,
