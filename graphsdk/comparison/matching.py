@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphsdk.ir import Value, dtypes
+from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import Array, DataType
 from graphsdk.ir.node import RankSets
 
+# The ranks' error may be this many times the error that rounding gives the reference. In float64 they can differ from
+# it only through constants that were rounded beforehand. In their own dtypes they round more often than one device.
+TOLERANCE_IN_FLOAT64 = 3
+TOLERANCE_AS_WRITTEN = 32
 # The relative error that one rounding is taken to make.
 _EPSILON = {dtypes.FP16: 2**-11, dtypes.BF16: 2**-8, dtypes.FP32: 2**-24, dtypes.FP64: 2**-45}
 _MAX_PARTS_IN_ALL_ORDERS = 5
@@ -25,13 +29,13 @@ def rms(array: Array) -> float:
 class Expected(NamedTuple):
     """A value of the reference as computed in float64, and the error that rounding gives it on one device."""
 
-    value: Value
+    label: str  # what messages call it
     exact: Array
     rms_rounding: float
     max_rounding: float
 
     @classmethod
-    def of(cls, value: Value, rounded: Array, exact: Array, dtype: DataType) -> "Expected":
+    def of(cls, label: str, rounded: Array, exact: Array, dtype: DataType) -> "Expected":
         """Measure the error from the results in `dtype` and in float64. It is never less than one rounding."""
         exact = exact.astype(np.float64)
         is_finite = np.isfinite(exact) & np.isfinite(rounded)
@@ -40,7 +44,7 @@ class Expected(NamedTuple):
         epsilon = _EPSILON.get(dtype, 0)
         rms_rounding = max(rms(error), epsilon * rms(finite))
         max_rounding = max(np.abs(error).max(initial=0), epsilon * np.abs(finite).max(initial=0))
-        return cls(value, exact, rms_rounding, float(max_rounding))
+        return cls(label, exact, rms_rounding, float(max_rounding))
 
     def error(self, array: Array) -> Array:
         """Return the difference from the exact value. Two equal infinities, or two NaNs, do not differ."""
@@ -129,7 +133,7 @@ def describe_swapped_shards(combination: Combination, expected: Expected, tolera
         reordered = np.concatenate([combination.parts[index] for index in order], combination.dim)
         if expected.accepts(reordered, tolerance):
             return (
-                f"its shards are swapped: they make the reference's {expected.value.node.label} "
+                f"its shards are swapped: they make the reference's {expected.label} "
                 f"in the order {list(order)}, along dimension {combination.dim}"
             )
     return None
@@ -142,7 +146,7 @@ def describe_miscount(
     if not _can_be_explained(combination, expected):
         return None
     subject = "it" if combination.how is Combined.WHOLE else f"{combination.how.value} over the ranks, it"
-    reference = f"the reference's {expected.value.node.label}"
+    reference = f"the reference's {expected.label}"
     factor = _whole_factor(combination, expected, tolerance)
     if factor is not None:
         return f"{subject} is exactly {factor:g} times {reference}"

@@ -4,7 +4,7 @@ Values are matched with the reference's by their numbers, so the two sides need 
 """
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from graphsdk.errors import name_ranks
 from graphsdk.ir import Node, Value
 from graphsdk.ir.dtypes import BLOCKS, Array
 from graphsdk.ir.graph import Graph
+from graphsdk.ops import linalg
 
 Results = Mapping[Value, Array]  # of one rank's run
 
@@ -51,7 +52,7 @@ class FaultSearch:
         # The latest values come first, so that an addend which counts too often is measured against the value that
         # already holds it once.
         self._expected_by_shape: dict[tuple[int, ...], list[Expected]] = {}
-        for own in reversed(list(expected.values())):
+        for own in reversed(list(_with_bare_products(expected))):
             self._expected_by_shape.setdefault(own.exact.shape, []).append(own)
         # The rest is about the graph that is searched, which is that of the first rank with a wrong output.
         self._counterparts: dict[Node, dict[int, Node]] = {}  # each node's counterpart on each rank that has one
@@ -139,7 +140,7 @@ class FaultSearch:
             if match.combination.how is Combined.SUMMED and value not in self._all_reduced:
                 return (
                     f"its input {operand.node.label} is only a partial sum of the reference's "
-                    f"{match.expected.value.node.name}; an all-reduce is missing before this node"
+                    f"{match.expected.label}; an all-reduce is missing before this node"
                 )
             if match.combination.how is Combined.WHOLE:
                 addends[_before_casts(operand).name] = match.combination.arrays[0]
@@ -169,9 +170,18 @@ class FaultSearch:
             return f"its shape {list(shape)} fits no value of the reference"
         combination, expected = min(fitting, key=_relative_error)
         return (
-            f"{combination.how.value}, it is nearest to the reference's {expected.value.node.label}, with an rms error "
+            f"{combination.how.value}, it is nearest to the reference's {expected.label}, with an rms error "
             f"of {combination.rms_error(expected):.1e} where rounding explains {expected.rms_rounding:.1e}"
         )
+
+
+def _with_bare_products(expected: Mapping[Value, Expected]) -> Iterator[Expected]:
+    """Yield the reference's values, and each product before its bias too, which ranks must add after their sum."""
+    for value, own in expected.items():
+        bias = linalg.bias_of(value.node) if value.node.traits.matmul else None
+        if bias is not None:
+            yield own._replace(label=f"{own.label} without its bias", exact=own.exact - expected[bias].exact)
+        yield own
 
 
 def _relative_error(candidate: _PossibleMatch) -> float:
@@ -179,7 +189,7 @@ def _relative_error(candidate: _PossibleMatch) -> float:
 
 
 def _describe_partial_output(output: Value, expected: Expected) -> str:
-    cause = f"it is only a partial sum of the reference's {expected.value.node.label}; an all-reduce is missing"
+    cause = f"it is only a partial sum of the reference's {expected.label}; an all-reduce is missing"
     if not output.node.provenance.is_forward:
         cause += ". If it is the gradient of a variable that the ranks share, create that with replicated=True"
     return cause
