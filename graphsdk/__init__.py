@@ -21,7 +21,7 @@ from graphsdk.errors import (
     RunError,
 )
 from graphsdk.formats import load, load_safetensors
-from graphsdk.formats.onnx import export_onnx
+from graphsdk.formats.onnx import export_onnx, import_onnx
 from graphsdk.formats.torch import from_torch
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph, Program
@@ -72,6 +72,7 @@ __all__ = [
     "fixed_point",
     "from_torch",
     "grad",
+    "import_onnx",
     "load",
     "load_safetensors",
     "models",

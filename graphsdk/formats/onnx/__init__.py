@@ -1,9 +1,34 @@
-"""Translating graphs to standard ONNX, for exported files and for the onnxruntime engine."""
+"""Translating graphs to standard ONNX, for exported files and the onnxruntime engine, and ONNX models to graphs."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graphsdk.ir.graph import Graph
 from graphsdk.support.files import PathLike
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def import_onnx(path_or_model: "PathLike | onnx.ModelProto") -> Graph:
+    """Turn a standard ONNX model of opset 11 or later into a graph, which can be run, split and differentiated.
+
+    Importing runs no code from the file. Weights keep their names, and those in files of their own are read only when
+    the graph first runs. Such files must lie inside the model's folder.
+
+    Args:
+        path_or_model: The `.onnx` file, or an `onnx.ModelProto` that holds all its weights.
+
+    Returns:
+        The graph, with the model's input and output names. An input that has an initializer becomes a constant.
+
+    Raises:
+        GraphError: The model uses operators, attributes or dtypes that are not supported. The message lists them all.
+        FileError: The file or its external data is missing or damaged, or the model is not valid ONNX.
+    """
+    from graphsdk.formats.onnx.importing.model import import_model  # onnx takes a second to import.
+
+    return import_model(path_or_model)
 
 
 def export_onnx(graph: Graph, path: PathLike) -> Path:

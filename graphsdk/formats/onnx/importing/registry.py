@@ -1,0 +1,91 @@
+"""The table of the rules that turn ONNX's operators into graphsdk's.
+
+A rule is a function. Its positional parameters get the node's inputs as tensors, or None for one that is left out.
+Its keyword-only parameters get the attributes, with ONNX's defaults. So the signature says what the rule follows: an
+attribute that it lacks is refused, and so is a value that is not in the attribute's `Literal`. An attribute that
+later opsets made an input, such as `axes`, arrives as that input. A rule that has the keyword `call` gets an
+`OnnxCall` there.
+
+A rule returns a tensor, or a list for several outputs. It raises `RuleError` for what it does not support. It may
+also return None, to have the node translated by the function that ONNX defines the operator with.
+"""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import onnx
+
+from graphsdk.formats.onnx.importing.slice_bounds import SliceBounds
+from graphsdk.formats.onnx.importing.values import Imported, TargetGraph
+
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+
+
+class ImportRule:
+    """A rule, with what its signature says.
+
+    Attributes:
+        inputs: The names of its positional parameters.
+        attributes: For each attribute, the values that the rule follows, or None if it follows all.
+        keeps_folded: Whether it takes its inputs as they are, and not as tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any], keeps_folded: bool) -> None:
+        self.function = function
+        self.keeps_folded = keeps_folded
+        parameters = inspect.signature(function).parameters.values()
+        self.inputs = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
+        self.attributes = {own.name: _choices(own.annotation) for own in parameters if own.kind is own.KEYWORD_ONLY}
+        self.takes_call = self.attributes.pop("call", False) is None
+
+
+def _choices(annotation: Any) -> tuple[Any, ...] | None:
+    return typing.get_args(annotation) if typing.get_origin(annotation) is Literal else None
+
+
+IMPORT_RULES: dict[str, ImportRule] = {}
+
+
+def import_rule(*op_types: str, keeps_folded: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+    """Register a function as the rule for these operators of ONNX's own domain."""
+
+    def register(function: RuleFunction) -> RuleFunction:
+        for op_type in op_types:
+            assert op_type not in IMPORT_RULES, op_type
+            IMPORT_RULES[op_type] = ImportRule(function, keeps_folded)
+        return function
+
+    return register
+
+
+@dataclasses.dataclass
+class OnnxCall:
+    """What a rule can ask about the node beyond its inputs and attributes.
+
+    Attributes:
+        version: The opset that gave the operator its meaning in this model.
+        outputs: The names of the node's outputs. One that is left out is "".
+        target: The graph that the node goes into.
+        slice_bounds: The slices whose bounds are taken to lie within their tensor.
+        translate_subgraph: Adds a subgraph's nodes to a graph, given its inputs, and returns its outputs.
+    """
+
+    op_type: str
+    version: int
+    outputs: Sequence[str]
+    target: TargetGraph
+    slice_bounds: SliceBounds
+    translate_subgraph: Callable[[onnx.GraphProto, Sequence[Imported], TargetGraph], list[Imported]]
+
+    def apply_rule(self, inputs: Sequence[Imported | None], attrs: Mapping[str, Any]) -> list[Imported]:
+        """Run the operator's rule, and return its outputs. There are none if the rule leaves it to the function."""
+        rule = IMPORT_RULES[self.op_type]
+        if not rule.keeps_folded:
+            inputs = [None if value is None else self.target.tensor(value) for value in inputs]
+        results = rule.function(*inputs, **attrs, **({"call": self} if rule.takes_call else {}))
+        if results is None:
+            return []
+        return list(results) if isinstance(results, list | tuple) else [results]

@@ -1,0 +1,232 @@
+"""Convolution and pooling, over one or two spatial dimensions. graphsdk's take two, so one gets a height of 1."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from graphsdk import ops
+from graphsdk.errors import require
+from graphsdk.formats.onnx.importing.registry import import_rule
+from graphsdk.formats.onnx.importing.rules.common import rank
+from graphsdk.ir import dims, dtypes
+from graphsdk.ops.define import Tensor
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, known_shape, mean_along, sum_along
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Ints = Sequence[int] | None
+
+
+class _SlidingWindow(NamedTuple):
+    """How a kernel moves over an image. Each list has an entry for the height and one for the width."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+
+    @property
+    def extents(self) -> list[int]:
+        return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def pads(self) -> list[int]:
+        return [self.before[0], self.after[0], self.before[1], self.after[1]]
+
+    def with_total_pads(self, totals: Sequence[int], auto_pad: AutoPad) -> "_SlidingWindow":
+        """Divide the padding of each dimension. The odd one goes to the end only under SAME_UPPER."""
+        smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
+        return self._replace(before=before, after=after)
+
+
+def _as_image(x: Tensor) -> Tensor:
+    require(rank(x) in (3, 4), f"{rank(x) - 2} spatial dimensions are not supported, only 1 and 2")
+    return x if rank(x) == 4 else ops.Unsqueeze(x, axes=[2])
+
+
+def _like(y: Tensor, x: Tensor) -> Tensor:
+    """Undo `_as_image` on the result."""
+    return y if rank(x) == 4 else ops.Squeeze(y, axis=[2])
+
+
+def _height_and_width(x: Tensor, name: str, values: Ints, default: int) -> list[int]:
+    if not values:
+        return [default, default]
+    require(len(values) == rank(x) - 2, f"{name} does not fit {rank(x) - 2} spatial dimensions")
+    return [default, *values][-2:]
+
+
+def _window(x: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> _SlidingWindow:
+    require(auto_pad == "NOTSET" or not any(pads or ()), "pads cannot be given beside auto_pad")
+    pads = pads or []
+    window = _SlidingWindow(
+        _height_and_width(x, "kernel_shape", kernel, 1),
+        _height_and_width(x, "strides", strides, 1),
+        _height_and_width(x, "dilations", dilations, 1),
+        _height_and_width(x, "pads", pads[: len(pads) // 2], 0),
+        _height_and_width(x, "pads", pads[len(pads) // 2 :], 0),
+    )
+    require(min(window.kernel + window.strides + window.dilations) > 0, "sizes, strides and dilations must be positive")
+    return window
+
+
+def _padded_as_asked(window: _SlidingWindow, image: Tensor, auto_pad: AutoPad) -> _SlidingWindow:
+    """Follow the auto_pad that makes the output's size the input's over the stride, rounded up."""
+    if auto_pad in ("NOTSET", "VALID"):
+        return window
+    totals = []
+    for size, extent, stride in zip(known_shape(image)[2:], window.extents, window.strides, strict=True):
+        is_known = stride == 1 or dims.is_static(size)
+        require(is_known, f"auto_pad = {auto_pad!r} with a stride needs the height and width as numbers")
+        remainder = 0 if stride == 1 else int(size) % stride
+        totals.append(max(0, extent - (remainder or stride)))
+    return window.with_total_pads(totals, auto_pad)
+
+
+def _kernel_of(weight: Tensor, kernel_shape: Ints) -> list[int]:
+    sizes = known_shape(weight)[2:]
+    require(not kernel_shape or not dims.shapes_differ(sizes, tuple(kernel_shape)), "kernel_shape is not the weight's")
+    require(kernel_shape or all(map(dims.is_static, sizes)), "the size of the kernel must be known")
+    return [int(size) for size in kernel_shape or sizes]
+
+
+@import_rule("Conv")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad,
+    group: int,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Tensor:
+    image = _as_image(x)
+    window = _window(x, _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    window = _padded_as_asked(window, image, auto_pad)
+    y = ops.Conv2D(
+        image,
+        _as_image(weight),
+        bias,
+        strides=[1, 1, *window.strides],
+        pads=window.pads,
+        dilations=[1, 1, *window.dilations],
+        groups=group,
+        data_format="NCHW",
+    )
+    return _like(y, x)
+
+
+@import_rule("ConvTranspose")
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad,
+    group: int,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+) -> Tensor:
+    image = _as_image(x)
+    window = _window(x, _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    extra = _height_and_width(x, "output_padding", output_padding, 0)
+    if output_shape or auto_pad not in ("NOTSET", "VALID"):
+        # These are the pads for an output of the input's size times the stride.
+        totals = [window.extents[dim] + extra[dim] - window.strides[dim] for dim in range(2)]
+        if output_shape:
+            sizes = known_shape(image)[2:]
+            require(all(map(dims.is_static, sizes)), "output_shape needs the height and width as numbers")
+            wanted = _height_and_width(x, "output_shape", output_shape, 1)
+            totals = [totals[dim] + int(sizes[dim]) * window.strides[dim] - wanted[dim] for dim in range(2)]
+        extra = [own + max(0, -total) for own, total in zip(extra, totals, strict=True)]
+        window = window.with_total_pads([max(0, total) for total in totals], auto_pad)
+    y = ops.Conv2DTranspose(
+        [0, 0, 0, 0],
+        image,
+        _as_image(weight),
+        bias,
+        strides=[1, 1, *window.strides],
+        pads=window.pads,
+        dilations=[1, 1, *window.dilations],
+        groups=group,
+        data_format="NCHW",
+        output_padding=[0, 0, *extra],
+    )
+    return _like(y, x)
+
+
+@import_rule("MaxPool")
+def _max_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad,
+    kernel_shape: Sequence[int],
+    ceil_mode: int,
+    storage_order: int,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Tensor:
+    """`storage_order` is only about the output Indices, which is refused."""
+    image = _as_image(x)
+    window = _padded_as_asked(_window(x, kernel_shape, strides, dilations, pads, auto_pad), image, auto_pad)
+    y = ops.MaxPoolV3(
+        image if x.data_type in dtypes.FLOATS else as_dtype(image, dtypes.FP32),
+        ksize=[1, 1, *window.kernel],
+        strides=[1, 1, *window.strides],
+        pads=window.pads,
+        dilations=[1, 1, *window.dilations],
+        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
+    )
+    return _like(as_dtype(y, x.data_type), x)
+
+
+@import_rule("AveragePool", "LpPool")
+def _summing_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad,
+    kernel_shape: Sequence[int],
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    p: int | None = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Tensor:
+    """Only LpPool has a power `p`."""
+    image = _as_image(x)
+    window = _padded_as_asked(_window(x, kernel_shape, strides, dilations, pads, auto_pad), image, auto_pad)
+    require(window.dilations == [1, 1], "dilations are not supported")
+    y = ops.AvgPoolV2(
+        image if p is None else ops.Abs(at_least_fp32(image)) ** p,
+        ksize=[1, 1, *window.kernel],
+        strides=[1, 1, *window.strides],
+        pads=window.pads,
+        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
+        exclusive=not count_include_pad,
+        divisor_override=0 if p is None else 1,
+    )
+    return _like(y if p is None else as_dtype(y ** (1 / p), x.data_type), x)
+
+
+@import_rule("GlobalAveragePool")
+def _global_average_pool(x: Tensor) -> Tensor:
+    return mean_along(x, range(2, rank(x)))
+
+
+@import_rule("GlobalMaxPool")
+def _global_max_pool(x: Tensor) -> Tensor:
+    return ops.ReduceMax(x, range(2, rank(x)), keep_dims=True)
+
+
+@import_rule("GlobalLpPool")
+def _global_lp_pool(x: Tensor, *, p: int) -> Tensor:
+    return as_dtype(sum_along(ops.Abs(at_least_fp32(x)) ** p, range(2, rank(x))) ** (1 / p), x.data_type)
