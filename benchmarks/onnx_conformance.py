@@ -38,6 +38,13 @@ def is_ordinary(info):
     return info.type.tensor_type.elem_type in dtypes.BY_ONNX
 
 
+def operators_in(graph):
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from operators_in(attribute.g)
+
+
 def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
@@ -68,7 +75,7 @@ def judge_graphsdk(case, engine="torch"):
         try:
             graph = gs.import_onnx(case.model)
         except gs.GraphError as error:
-            names_operator = any(re.search(rf"\b{node.op_type}\b", str(error)) for node in case.model.graph.node)
+            names_operator = any(re.search(rf"\b{name}\b", str(error)) for name in operators_in(case.model.graph))
             return "refused" if names_operator else "crashed", " ".join(str(error).splitlines()[1:-1:2])
         with gs.Session(engine=engine) as session:
             problem = difference(case, lambda feeds: session.run(graph, feeds))

@@ -14,8 +14,10 @@ from graphsdk.support.text import format_table
 
 T = TypeVar("T")
 MODEL_HELP = "a model's name on Hugging Face, its folder, or a GGUF file"
-GRAPH_HELP = "a graph file (.pbtxt), as Graph.save writes it"
-GRAPHS_HELP = "the graph files (.pbtxt): one that all ranks run, or one for each rank, in the order of the ranks"
+GRAPH_HELP = "a graph file (.pbtxt), as Graph.save writes it, or an ONNX model (.onnx)"
+GRAPHS_HELP = (
+    "the graph files (.pbtxt or .onnx): one that all ranks run, or one for each rank, in the order of the ranks"
+)
 TYPES = ", ".join(STORAGE)
 Commands = Any  # the result of add_subparsers, whose class is private in argparse
 Command = Callable[[argparse.Namespace], int | None]  # It returns the exit status, and None stands for 0.

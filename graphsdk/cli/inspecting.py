@@ -23,6 +23,7 @@ from graphsdk.cli.common import (
 )
 from graphsdk.errors import ConfigError
 from graphsdk.formats import load
+from graphsdk.formats.kinds import is_onnx_file, refuse_torch_file
 from graphsdk.support.text import format_bytes
 from graphsdk.topology import choose_table
 
@@ -44,8 +45,9 @@ def add_commands(commands: Commands) -> None:
         commands,
         "info",
         info,
-        details="It also reads the dumps of GE, the graph engine of Ascend NPUs.",
-        examples=["graphsdk info model.pbtxt"],
+        details="It also reads the dumps of GE, the graph engine of Ascend NPUs. For an ONNX model it describes the "
+        "imported graph, or lists what cannot be imported.",
+        examples=["graphsdk info model.pbtxt", "graphsdk info model.onnx"],
     )
     parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, or a .pbtxt dump by GE")
 
@@ -81,9 +83,12 @@ def check(arguments: argparse.Namespace) -> int:
 
 def info(arguments: argparse.Namespace) -> None:
     """Print a graph's inputs, outputs, operators, weights and collectives."""
-    from graphsdk.formats.pbtxt.summary import summarize  # It imports onnx, which is slow.
+    # These import onnx, which is slow.
+    from graphsdk.formats.onnx.importing.summary import summarize_onnx
+    from graphsdk.formats.pbtxt.summary import summarize
 
-    summary = summarize(arguments.graph)
+    refuse_torch_file(arguments.graph)
+    summary = summarize_onnx(arguments.graph) if is_onnx_file(arguments.graph) else summarize(arguments.graph)
     print(printable(f"graph: {summary.name} ({summary.origin})"))
     print_table("inputs", summary.inputs)
     print_table("outputs", summary.outputs)
@@ -103,9 +108,12 @@ def view(arguments: argparse.Namespace) -> None:
     """Show a graph in the browser, with the viewer netron."""
     # These import http.server and onnx, which would slow down the start of every other command.
     from graphsdk.cli.viewer import Viewer
+    from graphsdk.formats.onnx.importing.files import read_onnx
     from graphsdk.formats.pbtxt.model_text import read_model
 
-    model = read_model(arguments.graph).SerializeToString()
+    refuse_torch_file(arguments.graph)
+    read = read_onnx if is_onnx_file(arguments.graph) else read_model
+    model = read(arguments.graph).SerializeToString()
     try:
         viewer = Viewer(model, Path(arguments.graph).stem, arguments.port)
     except (OSError, OverflowError) as error:

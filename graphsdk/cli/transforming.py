@@ -20,6 +20,7 @@ def add_commands(commands: Commands) -> None:
         "runs the resulting files.",
         examples=[
             "graphsdk shard model.pbtxt --nproc 2 --out sharded",
+            "graphsdk shard model.onnx --nproc 4 --out sharded",
             "graphsdk shard model.pbtxt --mesh dp=2,tp=2 --hint x=dp:0 --out sharded",
         ],
     )

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from graphsdk.errors import FileError
 from graphsdk.formats.kinds import is_graph_text, refuse_torch_file
-from graphsdk.formats.onnx.importing.problems import InvalidModel, require_valid
+from graphsdk.formats.onnx.importing.problems import InvalidModel, refusing_invalid_model, require_valid
 from graphsdk.support.files import PathLike, read_bytes
 
 _MAX_MODEL_BYTES = 2**31 - 1  # protobuf's limit
@@ -28,14 +28,24 @@ def read_onnx(path: PathLike) -> onnx.ModelProto:
     for start, what in _OTHER_FILES.items():
         if data.startswith(start):
             raise FileError(f"{path} is not an ONNX model, but {what}")
-    require_valid(data, "it is empty")
-    try:
-        return onnx.ModelProto.FromString(data)
-    except (DecodeError, UnicodeError):
-        raise InvalidModel("it is cut short, damaged, or another kind of file") from None
+    with refusing_invalid_model(path):
+        require_valid(data, "it is empty")
+        try:
+            model = onnx.ModelProto.FromString(data)
+        except (DecodeError, UnicodeError):
+            raise InvalidModel("it is cut short, damaged, or another kind of file") from None
+        check_outline(model)
+    return model
 
 
-def check_texts(message: Any) -> None:
+def check_outline(model: onnx.ModelProto) -> None:
+    """Check what protobuf does not: many runs of bytes are a valid message, and so is the start of one."""
+    require_valid(model.graph.output, "it holds no graph with an output")
+    require_valid(model.opset_import, "it names no opset, so it may be cut short")
+    _check_texts(model)
+
+
+def _check_texts(message: Any) -> None:
     """Check that all names in a model are text. protobuf hands over a string that is not UTF-8 as bytes."""
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
         texts = [message.name, *(entry.value for entry in message.external_data)]
@@ -45,7 +55,7 @@ def check_texts(message: Any) -> None:
             items = value if field.is_repeated else [value]
             if field.type == field.TYPE_MESSAGE:
                 for item in items:
-                    check_texts(item)
+                    _check_texts(item)
             elif field.type == field.TYPE_STRING and field.name != "doc_string":
                 texts += items
     for text in texts:

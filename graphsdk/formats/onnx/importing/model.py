@@ -1,6 +1,7 @@
 """Importing a whole model: its inputs, its nodes and its outputs."""
 
 import collections
+import os
 from pathlib import Path
 
 import onnx
@@ -8,8 +9,8 @@ import onnx
 from graphsdk import ops
 from graphsdk.builder import fresh_scope, remove_dead_nodes, value_of
 from graphsdk.errors import FileError, GraphError, RuleError, caller
-from graphsdk.formats.onnx.importing.files import check_texts, read_onnx
-from graphsdk.formats.onnx.importing.problems import InvalidModel, require_valid
+from graphsdk.formats.onnx.importing.files import check_outline, read_onnx
+from graphsdk.formats.onnx.importing.problems import InvalidModel, refusing_invalid_model, require_valid
 from graphsdk.formats.onnx.importing.slice_bounds import SliceBounds
 from graphsdk.formats.onnx.importing.tensors import DimensionNames
 from graphsdk.formats.onnx.importing.translator import Failed, OnnxFrame, OnnxTranslator, read_opsets
@@ -24,21 +25,13 @@ _NEXT_VALUE = ".next"  # `export_onnx` ends the name of a variable's output with
 def import_model(path_or_model: "PathLike | onnx.ModelProto") -> Graph:
     """Do the work of `import_onnx`."""
     if isinstance(path_or_model, onnx.ModelProto):
-        path = None
-    elif isinstance(path_or_model, str) or hasattr(path_or_model, "__fspath__"):
-        path = as_path(path_or_model)
-    else:
+        with refusing_invalid_model("this ModelProto"), fresh_scope():
+            check_outline(path_or_model)
+            return _import_with_confirmed_slices(path_or_model, None)
+    if not isinstance(path_or_model, str | os.PathLike):
         raise FileError(f"import_onnx takes the path of a file or an onnx.ModelProto; got {path_or_model!r:.60}")
-    try:
-        model = path_or_model if isinstance(path_or_model, onnx.ModelProto) else read_onnx(path_or_model)
-        require_valid(model.graph.output, "it holds no graph with an output")
-        require_valid(model.opset_import, "it names no opset, so it may be cut short")
-        check_texts(model)
-        with fresh_scope():
-            return _import_with_confirmed_slices(model, path)
-    except InvalidModel as error:
-        what = path or "the model"
-        raise FileError(f"{what} is not a valid ONNX model: {error}. Copy or export it again") from None
+    with refusing_invalid_model(path_or_model), fresh_scope():
+        return _import_with_confirmed_slices(read_onnx(path_or_model), as_path(path_or_model))
 
 
 def _import_with_confirmed_slices(model: onnx.ModelProto, path: Path | None) -> Graph:

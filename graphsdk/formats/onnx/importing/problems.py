@@ -1,6 +1,9 @@
 """The two ways in which an import fails: the model is invalid, or it uses what graphsdk does not support."""
 
-from graphsdk.errors import GraphError
+import contextlib
+from collections.abc import Iterator
+
+from graphsdk.errors import FileError, GraphError
 
 _MAX_NAMES_SHOWN = 5
 
@@ -12,6 +15,14 @@ class InvalidModel(Exception):
 def require_valid(condition: object, problem: str) -> None:
     if not condition:
         raise InvalidModel(problem)
+
+
+@contextlib.contextmanager
+def refusing_invalid_model(model_name: object) -> Iterator[None]:
+    try:
+        yield
+    except InvalidModel as error:
+        raise FileError(f"{model_name} is not a valid ONNX model: {error}. Copy or export it again") from None
 
 
 class OnnxProblems:

@@ -18,8 +18,10 @@ from typing import Any, Literal, TypeVar
 
 import onnx
 
+from graphsdk.builder import value_of
 from graphsdk.formats.onnx.importing.slice_bounds import SliceBounds
-from graphsdk.formats.onnx.importing.values import Imported, TargetGraph
+from graphsdk.formats.onnx.importing.values import Imported, OnnxOrigin, TargetGraph
+from graphsdk.ops.define import Tensor
 
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
@@ -88,4 +90,11 @@ class OnnxCall:
         results = rule.function(*inputs, **attrs, **({"call": self} if rule.takes_call else {}))
         if results is None:
             return []
+        if isinstance(results, Tensor):
+            self.target.origins.setdefault(value_of(results), OnnxOrigin(self.op_type, inputs, attrs))
         return list(results) if isinstance(results, list | tuple) else [results]
+
+    def origin(self, x: Tensor, op_type: str) -> OnnxOrigin | None:
+        """Return the node that gave an input, if it has this ONNX operator."""
+        origin = self.target.origins.get(value_of(x))
+        return origin if origin and origin.op_type == op_type else None

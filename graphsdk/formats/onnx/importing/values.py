@@ -6,8 +6,8 @@ and become nodes only when an operator reads them.
 """
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,8 +60,15 @@ class Folded:
         return self.name is not None and self.dtype in dtypes.FLOATS and self.array.size > 1
 
 
-# None stands for an optional input that is left out.
 Imported = Tensor | Folded
+
+
+class OnnxOrigin(NamedTuple):
+    """The ONNX node that a tensor is the result of."""
+
+    op_type: str
+    inputs: Sequence[Any]
+    attrs: Mapping[str, Any]
 
 
 def type_of_imported(value: Imported) -> TensorType:
@@ -73,17 +80,21 @@ class TargetGraph:
 
     ONNX lets a branch read any value around it, and graphsdk passes a branch all that it reads. `captured` lists those
     values of the `outer` graph, in the order of the branch's inputs. Both branches of an If share the list.
+
+    Attributes:
+        origins: For each value that is the only result of a rule, its ONNX node.
+        literals: The short constants that are no initializers.
     """
 
     def __init__(self, name: str, outer: "TargetGraph | None" = None, captured: list[Tensor] | None = None) -> None:
         self.draft = GraphDraft(name)
         self.draft.source = outer.draft.source if outer else None
+        self.origins: dict[Value, OnnxOrigin] = {}
+        self.literals: set[Value] = set()
         self._outer = outer
         self._captured = [] if captured is None else captured
         self._inputs_for: dict[Value, Tensor] = {}
         self._made: dict[Hashable, Tensor] = {}
-        for tensor in self._captured:
-            self._add_input_for(tensor)
 
     def add_input(self, type: TensorType, name: str | None = None) -> Tensor:
         attrs = {"index": len(self.draft.inputs), "dtype": type.dtype, "shape": type.shape}
@@ -111,15 +122,18 @@ class TargetGraph:
                 self._made[key] = self._assemble(value)
             else:
                 self._made[key] = self.named(self.draft.constant(ArrayWeight(value.array)), value.name)
+                if value.name is None:
+                    self.literals.add(value_of(self._made[key]))
         return self._made[key]
 
     def _own(self, tensor: Tensor) -> Tensor:
         if self._outer is None or draft_of(tensor) is self.draft:
             return tensor
         outer_tensor = self._outer.tensor(tensor)
-        if value_of(outer_tensor) not in self._inputs_for:
+        if value_of(outer_tensor) not in map(value_of, self._captured):
             self._captured.append(outer_tensor)
-            self._add_input_for(outer_tensor)
+        for captured in self._captured[len(self._inputs_for) :]:  # The other branch may have added some.
+            self._add_input_for(captured)
         return self._inputs_for[value_of(outer_tensor)]
 
     def _add_input_for(self, tensor: Tensor) -> None:

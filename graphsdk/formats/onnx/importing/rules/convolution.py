@@ -1,15 +1,25 @@
 """Convolution and pooling, over one or two spatial dimensions. graphsdk's take two, so one gets a height of 1."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.formats.onnx.importing.registry import import_rule
+from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
 from graphsdk.formats.onnx.importing.rules.common import rank
-from graphsdk.ir import dims, dtypes
+from graphsdk.ir import dims
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, known_shape, mean_along, sum_along
+from graphsdk.ops.pooling import MaxPoolIndices
+from graphsdk.ops.rules.tensors import (
+    as_dtype,
+    at_least_fp32,
+    flat_positions,
+    known_shape,
+    mean_along,
+    scalar_like,
+    size_of,
+    sum_along,
+)
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int] | None
@@ -162,6 +172,15 @@ def _conv_transpose(
     return _like(y, x)
 
 
+def _pool_attributes(window: _SlidingWindow, image: Tensor, auto_pad: AutoPad, ceil_mode: int) -> dict[str, Any]:
+    """Return the attributes that graphsdk's pools share. Under auto_pad, ceil_mode changes no size in ONNX."""
+    attrs = {"ksize": [1, 1, *window.kernel], "strides": [1, 1, *window.strides]}
+    if auto_pad == "SAME_UPPER":
+        return attrs | {"padding_mode": "SAME"}
+    pads = _padded_as_asked(window, image, auto_pad).pads
+    return attrs | {"pads": pads, "ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET"}
+
+
 @import_rule("MaxPool")
 def _max_pool(
     x: Tensor,
@@ -169,23 +188,25 @@ def _max_pool(
     auto_pad: AutoPad,
     kernel_shape: Sequence[int],
     ceil_mode: int,
-    storage_order: int,
+    storage_order: Literal[0, 1],
     strides: Ints = None,
     dilations: Ints = None,
     pads: Ints = None,
-) -> Tensor:
-    """`storage_order` is only about the output Indices, which is refused."""
+    call: OnnxCall,
+) -> list[Tensor]:
     image = _as_image(x)
-    window = _padded_as_asked(_window(x, kernel_shape, strides, dilations, pads, auto_pad), image, auto_pad)
-    y = ops.MaxPoolV3(
-        image if x.data_type in dtypes.FLOATS else as_dtype(image, dtypes.FP32),
-        ksize=[1, 1, *window.kernel],
-        strides=[1, 1, *window.strides],
-        pads=window.pads,
-        dilations=[1, 1, *window.dilations],
-        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
-    )
-    return _like(as_dtype(y, x.data_type), x)
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    attrs = _pool_attributes(window, image, auto_pad, ceil_mode) | {"dilations": [1, 1, *window.dilations]}
+    y = _like(ops.MaxPoolV3(image, **attrs), x)
+    if not any(call.outputs[1:]):
+        return [y]
+    # ONNX counts the positions through all of x, and graphsdk within each channel.
+    positions = MaxPoolIndices(image, **attrs)
+    height, width = size_of(image, 2), size_of(image, 3)
+    if storage_order:
+        positions = ops.FloorMod(positions, width) * height + positions / width
+    channels = flat_positions(ops.Fill([size_of(x, 0), size_of(x, 1), 1, 1], scalar_like(x, 0)))
+    return [y, _like(channels * height * width + positions, x)]
 
 
 @import_rule("AveragePool", "LpPool")
@@ -203,14 +224,11 @@ def _summing_pool(
 ) -> Tensor:
     """Only LpPool has a power `p`."""
     image = _as_image(x)
-    window = _padded_as_asked(_window(x, kernel_shape, strides, dilations, pads, auto_pad), image, auto_pad)
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     require(window.dilations == [1, 1], "dilations are not supported")
     y = ops.AvgPoolV2(
         image if p is None else ops.Abs(at_least_fp32(image)) ** p,
-        ksize=[1, 1, *window.kernel],
-        strides=[1, 1, *window.strides],
-        pads=window.pads,
-        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
+        **_pool_attributes(window, image, auto_pad, ceil_mode),
         exclusive=not count_include_pad,
         divisor_override=0 if p is None else 1,
     )

@@ -9,7 +9,7 @@ from graphsdk.builder import draft_of, type_of
 from graphsdk.errors import require
 from graphsdk.formats.onnx.importing import elements
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
-from graphsdk.formats.onnx.importing.rules.common import as_scalar, rank, shape_tensor, size_tensor
+from graphsdk.formats.onnx.importing.rules.common import as_scalar, constant_or_none, rank, shape_tensor, size_tensor
 from graphsdk.formats.onnx.importing.tensors import to_dtype
 from graphsdk.formats.onnx.importing.values import Imported
 from graphsdk.ir import ArrayWeight, Weight, dtypes
@@ -51,8 +51,10 @@ def _constant_of_shape(shape: Tensor, *, value: Weight | None = None) -> Tensor:
 
 
 @import_rule("Range")
-def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, call: OnnxCall) -> Tensor:
     dtype = start.data_type
+    if (cast := call.origin(limit, "Cast")) and type_of(cast.inputs[0]).known and _counts_from_zero(start, delta):
+        return as_dtype(count_up_to(start, as_scalar(cast.inputs[0])), dtype)  # A named size keeps its name.
     start, limit, delta = as_scalar(start), as_scalar(limit), as_scalar(delta)
     if dtype in dtypes.FLOATS:
         working = to_dtype(stash_type) if dtype in dtypes.HALVES else dtype
@@ -68,6 +70,11 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         if length is not None:
             return as_dtype(count_up_to(start, size_tensor(start, length)) + start, dtype)
     return as_dtype(ops.Range(start, limit, delta), dtype)
+
+
+def _counts_from_zero(start: Tensor, delta: Tensor) -> bool:
+    is_precise = start.data_type in (dtypes.FP32, dtypes.FP64)
+    return is_precise and bool(constant_or_none(start) == 0) and bool(constant_or_none(delta) == 1)
 
 
 @import_rule("EyeLike")

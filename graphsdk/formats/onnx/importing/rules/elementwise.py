@@ -1,22 +1,23 @@
 """Arithmetic, logic, casts and activations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from graphsdk import ops
+from graphsdk.builder import node_of, value_of
 from graphsdk.errors import require
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
-from graphsdk.formats.onnx.importing.rules.common import constant
+from graphsdk.formats.onnx.importing.rules.common import as_scalar, constant
 from graphsdk.formats.onnx.importing.tensors import to_dtype
-from graphsdk.formats.onnx.importing.values import Imported
+from graphsdk.formats.onnx.importing.values import Folded, Imported
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, scalar_like, shape_of
 
 _SAME_NAMES = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Equal Erf Exp Expm1 Floor
-    Greater Less Log Log1p Mish Mul Neg Reciprocal Round Sigmoid Sign Sin Sinh Softplus Sqrt Sub Tan Tanh
+    Greater Less Log1p Mish Mul Neg Reciprocal Round Sigmoid Sign Sin Sinh Softplus Sqrt Sub Tan Tanh
 """
 # graphsdk's operator for each of ONNX's that has the same inputs and no attribute.
 _COUNTERPARTS = {name: name for name in _SAME_NAMES.split()} | {
@@ -35,11 +36,27 @@ _COUNTERPARTS = {name: name for name in _SAME_NAMES.split()} | {
 @import_rule(*_COUNTERPARTS)
 def _counterpart(*inputs: Tensor, call: OnnxCall) -> Tensor:
     operator: Callable[..., Tensor] = getattr(ops, _COUNTERPARTS[call.op_type])
-    return operator(*inputs)
+    return operator(*(_as_number_if_possible(x, inputs, call) for x in inputs))
+
+
+def _as_number_if_possible(x: Tensor, operands: Sequence[Tensor], call: OnnxCall) -> Tensor:
+    """Exporters write some numbers as vectors of one element, which graphsdk would take for weights to train."""
+    is_literal = x.shape == (1,) and x.data_type in dtypes.FLOATS and value_of(x) in call.target.literals
+    if is_literal and any(other.shape and not node_of(other).is_constant for other in operands):
+        return as_scalar(x)
+    return x
 
 
 @import_rule("Identity", keeps_folded=True)
-def _identity(x: Imported) -> Imported:
+def _identity(x: Imported, *, call: OnnxCall) -> Imported:
+    """torch stores equal parameters once, and makes the others with Identity. Each vector gets its own name back.
+
+    Otherwise two layers whose biases happen to be equal could only be split alike. Equal matrices are tied weights.
+    """
+    if isinstance(x, Folded):
+        return Folded(x.dtype, x.array, call.outputs[0]) if x.is_weight and x.array.ndim == 1 else x
+    if node_of(x).is_constant and len(x.shape or ()) == 1:
+        return call.target.constant(node_of(x).attrs["value"], call.outputs[0])
     return x
 
 

@@ -52,7 +52,9 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         positions = [
             spread_along(count_up_to(x, size_of(indices, dim)), dim, rank(indices)) for dim in range(batch_dims)
         ]
-        indices = ops.ConcatV2([*(ops.BroadcastTo(own, column) for own in positions), indices], -1)
+        indices = ops.ConcatV2(
+            [*(ops.BroadcastTo(own, column) for own in positions), as_dtype(indices, dtypes.INT64)], -1
+        )
     return ops.GatherNd(x, indices, negative_index_support=True)
 
 
@@ -105,22 +107,9 @@ def _reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1], 
 
 @import_rule("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
-    require(rank(x) > 0, "a scalar input is not supported")
-    positions = _true_positions(ops.Reshape(as_dtype(x, dtypes.BOOL), [-1]))
-    coordinates = []
-    for dim in reversed(range(rank(x))):
-        size = ops.Maximum(shape_tensor(x)[dim], 1)  # An empty x must not divide by zero.
-        coordinates.append(ops.FloorMod(positions, size)[None])
-        positions = positions / size
-    return ops.ConcatV2(coordinates[::-1], 0)
+    return ops.NonZero(x, transpose=True)
 
 
 @import_rule("Compress")
 def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    return ops.GatherV2(ops.Reshape(x, [-1]) if axis is None else x, _true_positions(condition), axis or 0)
-
-
-def _true_positions(flags: Tensor) -> Tensor:
-    """Return the positions of the true elements of a vector. TopKV2 keeps equal elements in order."""
-    ones = as_dtype(flags, dtypes.INT64)
-    return ops.TopKV2(ones, ops.ReduceSum(ones, [0]), indices_dtype=dtypes.INT64).indices
+    return ops.GatherV2(ops.Reshape(x, [-1]) if axis is None else x, ops.NonZero(condition)[:, 0], axis or 0)

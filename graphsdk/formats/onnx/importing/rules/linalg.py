@@ -15,10 +15,10 @@ from graphsdk.ops.rules.tensors import count_up_to, size_of
 
 @import_rule("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As in numpy, a vector is a row on the left and a column on the right."""
-    if rank(b) == 1:
+    """A vector is a row on the left and a column on the right. An unknown rank is taken to be 2 or more."""
+    if b.shape is not None and len(b.shape) == 1:
         return ops.Squeeze(matmul(a, ops.Unsqueeze(b, axes=[1])), axis=[-1])
-    if rank(a) == 1:
+    if a.shape is not None and len(a.shape) == 1:
         return ops.Squeeze(matmul(ops.Unsqueeze(a, axes=[0]), b), axis=[-2])
     if a.data_type in dtypes.FLOATS or a.data_type is dtypes.INT32:
         return a @ b
@@ -30,10 +30,15 @@ def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
     require(a.data_type in dtypes.FLOATS, f"the dtype {a.data_type} is not supported, only floats")
-    flags = {"transpose_x1": bool(transA), "transpose_x2": bool(transB)}
-    if c is not None and alpha == beta == 1 and b.shape and c.shape == (b.shape[0 if transB else -1],):
-        return ops.MatMul(a, b, c, **flags)
-    product = ops.MatMul(a, b, **flags)
+    if a.shape is not None and len(a.shape) == 1:
+        return _gemm(a[None], b, c, alpha=alpha, beta=beta, transA=0, transB=transB)[0]
+    if a.shape is not None and len(a.shape) > 2:
+        product = ops.BatchMatMul(a, b, adj_x1=bool(transA), adj_x2=bool(transB))
+    else:
+        is_bias = c is not None and alpha == beta == 1 and b.shape and c.shape == (b.shape[0 if transB else -1],)
+        product = ops.MatMul(a, b, c if is_bias else None, transpose_x1=bool(transA), transpose_x2=bool(transB))
+        if is_bias:
+            return product
     if alpha != 1:
         product = product * alpha
     if c is None or beta == 0:
@@ -41,7 +46,7 @@ def _gemm(
     return product + (c if beta == 1 else c * beta)
 
 
-# A tensor, with a label for each dimension. The dimensions under "..." have the labels "0", "1" and so on, from the end.
+# A tensor, with a label for each dimension. Those under "..." have the labels "0", "1" and so on, from the end.
 _Labelled = tuple[Tensor, list[str]]
 
 

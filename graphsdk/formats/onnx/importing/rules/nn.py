@@ -9,6 +9,7 @@ from graphsdk.builder import draft_of, type_of
 from graphsdk.errors import require
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
 from graphsdk.formats.onnx.importing.rules.common import along, from_front, rank, spread_along
+from graphsdk.formats.onnx.importing.rules.reductions import log_softmax
 from graphsdk.ir import dims, dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import (
@@ -36,7 +37,7 @@ def _softmax(x: Tensor, *, axis: int, call: OnnxCall) -> Tensor:
 
 @import_rule("LogSoftmax")
 def _log_softmax(x: Tensor, *, axis: int, call: OnnxCall) -> Tensor:
-    return ops.LogSoftmaxV2(x, axes=_softmax_axes(x, axis, call))
+    return log_softmax(x, _softmax_axes(x, axis, call))
 
 
 @import_rule("Hardmax")

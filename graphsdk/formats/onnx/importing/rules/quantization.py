@@ -131,3 +131,30 @@ def _conv_integer(
         pads=pads,
     )
     return as_dtype(y, dtypes.INT32)
+
+
+@import_rule("QLinearConv")
+def _qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad,
+    group: int,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Tensor:
+    window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations, "pads": pads}
+    y = _conv_integer(x, weight, x_zero, weight_zero, auto_pad=auto_pad, group=group, **window)
+    if bias is not None:
+        y = y + spread_along(bias, 1, rank(y))
+    factor = x_scale * _lined_up(weight_scale, y, 1) / scale
+    return _rounded_and_saturated(as_dtype(y, dtypes.FP64) * factor, zero, zero.data_type)

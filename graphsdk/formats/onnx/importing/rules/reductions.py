@@ -1,6 +1,6 @@
 """Reductions, running sums and products, and searches along a dimension."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from graphsdk import ops
 from graphsdk.builder import draft_of
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
-from graphsdk.formats.onnx.importing.rules.common import along, as_scalar, from_front, shape_tensor
+from graphsdk.formats.onnx.importing.rules.common import along, as_scalar, from_front, is_empty, rank, shape_tensor
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Static, Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, element_count, size_of
@@ -60,17 +60,40 @@ def _sum_of_squares(reduce: _Reducer, x: Tensor) -> Tensor:
     return reduce(ops.ReduceSum, x * x)
 
 
-def _log_sum_exp(reduce: _Reducer, x: Tensor) -> Tensor:
-    x = _as_floats(x)
+def _shift_and_log_sum(reduce: _Reducer, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the largest element, with its dimensions kept, and log(sum(exp(x - that))).
+
+    The largest element adds 1 to the sum, which would drown small terms. So it is left out, and log1p adds it.
+    """
     largest = ops.StopGradient(_extreme(reduce._replace(keep_dims=True), x, is_max=True))
     shift = ops.SelectV2(ops.IsInf(largest), 0, largest)
-    # The sum of the shift only drops the dimensions that are not kept.
-    return ops.Log(reduce(ops.ReduceSum, ops.Exp(x - shift))) + reduce(ops.ReduceSum, shift)
+    shifted = x - shift
+    is_largest = ops.Equal(shifted, 0)
+    terms = ops.SelectV2(is_largest, ops.Expm1(shifted), ops.Exp(shifted))
+    other_ones = reduce(ops.ReduceSum, as_dtype(is_largest, x.data_type)) - 1
+    return shift, ops.Log1p(reduce(ops.ReduceSum, terms) + other_ones)
+
+
+def _log_sum_exp(reduce: _Reducer, x: Tensor) -> Tensor:
+    shift, log_sum = _shift_and_log_sum(reduce, _as_floats(x))
+    return log_sum + reduce(ops.ReduceSum, shift)  # This sum only drops the dimensions that are not kept.
+
+
+def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return a log-softmax. Unlike LogSoftmaxV2 it keeps the digits of a result near 0, as ONNX's tests demand."""
+    wide = at_least_fp32(x)
+    shift, log_sum = _shift_and_log_sum(_Reducer(axes, keep_dims=True, noop_with_empty_axes=False), wide)
+    return as_dtype(wide - shift - log_sum, x.data_type)
+
+
+def _product(reduce: _Reducer, x: Tensor) -> Tensor:
+    is_for_all = isinstance(reduce.axes, list) and not reduce.axes and not reduce.noop_with_empty_axes
+    return ops.ReduceProd(x, range(rank(x)) if is_for_all else reduce.axes, keep_dims=reduce.keep_dims)
 
 
 _REDUCTIONS: dict[str, Callable[[_Reducer, Tensor], Tensor]] = {
     "ReduceSum": lambda reduce, x: reduce(ops.ReduceSum, x),
-    "ReduceProd": lambda reduce, x: reduce(ops.ReduceProd, x),
+    "ReduceProd": _product,
     "ReduceMean": _mean,
     "ReduceMax": lambda reduce, x: _extreme(reduce, x, is_max=True),
     "ReduceMin": lambda reduce, x: _extreme(reduce, x, is_max=False),
@@ -82,13 +105,26 @@ _REDUCTIONS: dict[str, Callable[[_Reducer, Tensor], Tensor]] = {
 }
 
 
+def _reducer(axes: Tensor | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> _Reducer:
+    return _Reducer([] if axes is None or is_empty(axes) else axes, bool(keepdims), bool(noop_with_empty_axes))
+
+
 @import_rule(*_REDUCTIONS)
 def _reduce(
     x: Tensor, axes: Tensor | None = None, *, keepdims: int, noop_with_empty_axes: int = 0, call: OnnxCall
 ) -> Tensor:
-    is_left_out = axes is None or axes.shape == (0,)
-    reduce = _Reducer([] if axes is None or is_left_out else axes, bool(keepdims), bool(noop_with_empty_axes))
+    reduce = _reducer(axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
     return as_dtype(_REDUCTIONS[call.op_type](reduce, x), x.data_type)
+
+
+@import_rule("Log")
+def _log(x: Tensor, *, call: OnnxCall) -> Tensor:
+    """A log-softmax that is spelled out gets the digits that LogSoftmax has."""
+    total = call.origin(x, "ReduceSum")
+    exponential = total and call.origin(total.inputs[0], "Exp")
+    if not total or not exponential:
+        return ops.Log(x)
+    return as_dtype(_log_sum_exp(_reducer(*total.inputs[1:], **total.attrs), exponential.inputs[0]), x.data_type)
 
 
 @import_rule("CumSum")

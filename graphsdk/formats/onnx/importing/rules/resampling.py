@@ -98,7 +98,7 @@ def _resize(
 
 
 def _scaled(beside: Tensor, size: Size, factor: float) -> Size:
-    """Return the size times the factor, rounded down. The product is in fp32, as in onnxruntime and ONNX's inference."""
+    """Return the size times the factor, rounded down. The product is in fp32, as in onnxruntime."""
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(factor))
     if factor.is_integer():

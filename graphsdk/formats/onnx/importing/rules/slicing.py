@@ -20,7 +20,7 @@ from graphsdk.formats.onnx.importing.rules.common import (
 )
 from graphsdk.ir import dims
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import known_shape, size_of
+from graphsdk.ops.rules.tensors import size_of
 
 _THE_END = 2**31 - 1  # Exporters write the largest int32 or int64 for the end of a dimension.
 _LARGEST_BOUND = 2**62
@@ -73,7 +73,7 @@ def _slice_along(x: Tensor, axis: int, start: Size, stop: Size, step: Size, call
 
 
 def _block_of_named_size(x: Tensor, axis: int, start: Size, stop: Size, call: OnnxCall) -> Tensor | None:
-    """Return x[start:stop] along the axis with an exact size in its type, if names are involved and that can be done."""
+    """Return x[start:stop] along the axis with a named size in its type, or None if that cannot be done."""
     if x.shape is None or isinstance(start, Tensor) or isinstance(stop, Tensor):
         return None
     size = x.shape[axis]
@@ -106,7 +106,7 @@ def _split(
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count} outputs")
     if split is not None and not is_empty(split):
         return ops.SplitV(x, split, axis, count, num_split=count)
-    size = known_shape(x)[from_front(axis, x)]
+    size = dims.UNKNOWN if x.shape is None else x.shape[from_front(axis, x)]
     divides = dims.is_static(size) and int(size) % count == 0
     if num_outputs is None or divides or (isinstance(size, str) and dims.quotient(size, count) is not None):
         return ops.Split(axis, x, count, num_split=count)
