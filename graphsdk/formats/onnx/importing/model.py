@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from graphsdk import ops
-from graphsdk.builder import fresh_scope, remove_dead_nodes, value_of
+from graphsdk.builder import fresh_scope, value_of
 from graphsdk.errors import FileError, GraphError, RuleError, caller
 from graphsdk.formats.onnx.importing.files import check_outline, read_onnx
 from graphsdk.formats.onnx.importing.problems import InvalidModel, refusing_invalid_model, require_valid
@@ -18,6 +18,7 @@ from graphsdk.formats.onnx.importing.values import TargetGraph
 from graphsdk.ir import Graph
 from graphsdk.ops.define import Tensor
 from graphsdk.support.files import PathLike, as_path
+from graphsdk.transforms.recognize import recognize
 
 _NEXT_VALUE = ".next"  # `export_onnx` ends the name of a variable's output with it.
 
@@ -41,7 +42,7 @@ def _import_with_confirmed_slices(model: onnx.ModelProto, path: Path | None) -> 
         graph = _ModelImporter(model, path, slice_bounds).run()
         newly_unconfirmed = slice_bounds.unconfirmed(graph.nodes)
         if not newly_unconfirmed:
-            return remove_dead_nodes(graph)
+            return recognize(graph)
         unconfirmed |= newly_unconfirmed
 
 
