@@ -21,6 +21,7 @@ from graphsdk import ops
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ops.rules.labels import Interval
+from graphsdk.transforms.shard.choice import Candidate, best_set
 from graphsdk.transforms.shard.labels import NodeLabel, shape
 
 Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
@@ -43,16 +44,6 @@ class AxisPlan:
 
     node_splits: dict[Node, list[tuple[NodeLabel, Intervals]]]
     hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
-
-
-@dataclasses.dataclass(eq=False)
-class _Candidate:
-    """Labels that are split together or not at all."""
-
-    labels: list[tuple[Node, int]] = dataclasses.field(default_factory=list)  # each a node and its label's number
-    hints: list[tuple[Value, int]] = dataclasses.field(default_factory=list)  # each a value and its dimension
-    gain: float = 0  # the multiply-adds that it spreads over the ranks, less the price of its traffic
-    traffic: float = 0  # the elements that it makes the ranks exchange
 
 
 class _UnionFind:
@@ -99,7 +90,7 @@ class Planner:
         self._dimension_classes = _UnionFind()
         self._candidate_sets = _UnionFind()
         self._connect_labels()
-        self._candidates: dict[Hashable, _Candidate] = {}
+        self._candidates: dict[Hashable, Candidate] = {}
         for node in graph.nodes:
             for number in range(len(labels[node])):
                 self._candidate_of((node, number)).labels.append((node, number))
@@ -123,8 +114,8 @@ class Planner:
                 if label.follows is not None:
                     self._candidate_sets.union((node, number), (node, label.follows))
 
-    def _candidate_of(self, member: Hashable) -> _Candidate:
-        return self._candidates.setdefault(self._candidate_sets.find(member), _Candidate())
+    def _candidate_of(self, member: Hashable) -> Candidate:
+        return self._candidates.setdefault(self._candidate_sets.find(member), Candidate())
 
     def plan(self, earlier_plans: Iterable[AxisPlan]) -> AxisPlan:
         """Return the plan for this axis. It splits no dimension that the plan of an earlier axis splits."""
@@ -145,11 +136,11 @@ class Planner:
         available = [candidate for candidate in worthwhile if self._is_available(candidate, hinted_nodes, taken)]
 
         plan = AxisPlan({}, {value: None for value, dim in self._hints.items() if dim is None})
-        for candidate in hinted + _best_set(available):
+        for candidate in hinted + best_set(available):
             self._add_to_plan(candidate, plan)
         return plan
 
-    def _check_hint(self, candidate: _Candidate, taken: set[tuple[Node, int]]) -> None:
+    def _check_hint(self, candidate: Candidate, taken: set[tuple[Node, int]]) -> None:
         value, dim = candidate.hints[0]
         if any((node, id(self._labels[node][number])) in taken for node, number in candidate.labels):
             raise GraphError(
@@ -161,7 +152,7 @@ class Planner:
                 f"over {self._rank_count} ranks without cutting a head or a block; choose another dimension"
             )
 
-    def _is_available(self, candidate: _Candidate, hinted_nodes: set[Node], taken: set[tuple[Node, int]]) -> bool:
+    def _is_available(self, candidate: Candidate, hinted_nodes: set[Node], taken: set[tuple[Node, int]]) -> bool:
         """Return whether the planner is free to split a candidate that no hint asks for."""
         leaders = [node for node, number in candidate.labels if self._labels[node][number].follows is None]
         splits_a_node_twice = len(set(leaders)) < len(leaders)
@@ -179,7 +170,7 @@ class Planner:
                 return False
         return bool(self._intervals(candidate))
 
-    def _add_to_plan(self, candidate: _Candidate, plan: AxisPlan) -> None:
+    def _add_to_plan(self, candidate: Candidate, plan: AxisPlan) -> None:
         intervals = self._intervals(candidate) or {}
         for value, dim in candidate.hints:
             plan.hinted[value] = ValueSplit(dim, intervals[self._dimension_classes.find((value, dim))])
@@ -195,7 +186,7 @@ class Planner:
             if is_accepted:
                 splits.append((label, intervals[self._dimension_classes.find((node, number))]))
 
-    def _intervals(self, candidate: _Candidate) -> dict[Hashable, Intervals] | None:
+    def _intervals(self, candidate: Candidate) -> dict[Hashable, Intervals] | None:
         """Return the ranks' parts for each dimension class of a candidate, or None if it cannot be split."""
         class_of = self._dimension_classes.find
         sizes: dict[Hashable, list[dims.Dim]] = {}
@@ -361,41 +352,3 @@ def _even_ranges(total: int, count: int) -> list[range]:
     length, remainder = divmod(total, count)
     bounds = [index * length + min(index, remainder) for index in range(count + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
-
-
-def _best_set(candidates: list[_Candidate]) -> list[_Candidate]:
-    """Choose candidates that share no node, with as much gain as a local search finds.
-
-    It starts greedily, from the least traffic for each unit of gain, and then swaps candidates in while that pays.
-    """
-    by_node: dict[Node, list[_Candidate]] = {}
-    for candidate in candidates:
-        for node, _ in candidate.labels:
-            by_node.setdefault(node, []).append(candidate)
-    conflicts = {
-        candidate: {other for node, _ in candidate.labels for other in by_node[node]} - {candidate}
-        for candidate in candidates
-    }
-    best_first = sorted(candidates, key=lambda candidate: candidate.traffic / candidate.gain)
-    priority = {candidate: position for position, candidate in enumerate(best_first)}
-
-    def extended(chosen: set[_Candidate], others: Iterable[_Candidate]) -> set[_Candidate]:
-        for other in sorted(others, key=priority.__getitem__):
-            if conflicts[other].isdisjoint(chosen):
-                chosen.add(other)
-        return chosen
-
-    chosen = extended(set(), candidates)
-    has_improved = True
-    while has_improved:
-        has_improved = False
-        for candidate in best_first:
-            if candidate in chosen:
-                continue
-            dropped = chosen & conflicts[candidate]
-            freed = {other for own in dropped for other in conflicts[own]}
-            trial = extended((chosen - dropped) | {candidate}, freed)
-            if sum(added.gain for added in trial - chosen) > sum(own.gain for own in dropped):
-                chosen = trial
-                has_improved = True
-    return [candidate for candidate in candidates if candidate in chosen]
