@@ -11,6 +11,7 @@ from graphsdk.ops.define import Operand, Tensor, emit, operator
 from graphsdk.ops.rules import elements
 from graphsdk.ops.rules.checks import broadcast_of_inputs, check_dtype, same_as_input
 from graphsdk.ops.rules.gradients import Gradients
+from graphsdk.ops.rules.labels import every_dimension
 from graphsdk.ops.rules.tensors import as_dtype
 
 _IN_PLACE: Mapping[str, Any] = {"elementwise": True, "fresh_output": True, "can_overwrite_input": True}
@@ -237,8 +238,10 @@ def Sign(x: Operand) -> Tensor:
     return emit(Sign, locals())
 
 
+Sign.sharding(every_dimension)
+
+
 @Sign.decomposition
 def _sign_decomposition(x: Tensor) -> Tensor:
     signs = as_dtype(x > 0, x.data_type) - as_dtype(x < 0, x.data_type)
-    # The product is 0, or NaN where x is. It also keeps a path for the gradient, which is zero.
-    return signs + ClipByValue(x, 0, 1) * 0 if x.data_type in dtypes.FLOATS else signs
+    return signs + ClipByValue(x, 0, 1) * 0 if x.data_type in dtypes.FLOATS else signs  # NaN stays NaN.

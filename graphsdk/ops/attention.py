@@ -285,8 +285,10 @@ def _cached_attention_type(
     checks.check_scalar(position=position)
     batch, heads, length, head_size = checks.shape_with_rank("query", query, 4)
     kv_heads = checks.shape_with_rank("key_cache", key_cache, 4)[1]
-    checks.check_shape((batch, kv_heads, length, head_size), key=key, value=value)
-    return [query.with_shape((batch, length, heads, head_size)), key_cache, value_cache]
+    value_head_size = checks.shape_with_rank("value_cache", value_cache, 4)[3]
+    checks.check_shape((batch, kv_heads, length, head_size), key=key)
+    checks.check_shape((batch, kv_heads, length, value_head_size), value=value)
+    return [query.with_shape((batch, length, heads, value_head_size)), key_cache, value_cache]
 
 
 @operator(

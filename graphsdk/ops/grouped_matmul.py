@@ -11,7 +11,7 @@ from graphsdk.ops.linalg import matrix_sizes
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.labels import Label, NodePart, shape
-from graphsdk.ops.rules.tensors import as_dtype, scalar_like, size_of
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, scalar_like, size_of
 
 GroupListType = Literal[0, 1]
 
@@ -44,18 +44,17 @@ def _grouped_matmul_type(
     require(group_list is not None, "with group_type=0 it needs a group_list")
     assert group_list is not None
     checks.check_dtype(dtypes.FLOATS, x=x[0])
-    checks.check_same_dtype(x[0], weight=weight[0])
-    checks.check_dtype(frozenset({x[0].dtype, dtypes.promote(x[0].dtype, dtypes.FP32)}), bias=bias[0])
+    checks.check_dtype(dtypes.FLOATS, weight=weight[0], bias=bias[0])
 
     rows, x_depth = matrix_sizes(checks.shape_with_rank("x", x[0], 2), attrs["transpose_x"])
     weight_shape = checks.shape_with_rank("weight", weight[0], 3)
     weight_depth, columns = matrix_sizes(weight_shape, attrs["transpose_weight"])
     dims.merge(x_depth, weight_depth, "the contracted dimensions")
     checks.check_shape((_check_group_list(group_list, weight_shape[0]), columns), bias=bias[0])
-    return [x[0].with_shape((rows, columns))]
+    return [TensorType(dtypes.promote(x[0].dtype, weight[0].dtype), (rows, columns))]
 
 
-@operator(_grouped_matmul_type, fresh_output=True)
+@operator(_grouped_matmul_type, weight_ports=("weight",), fresh_output=True)
 def GroupedMatmul(
     x: Sequence[Operand],
     weight: Sequence[Operand],
@@ -135,14 +134,14 @@ def _grouped_matmul_gradient(
     def outer_products(x1: Tensor, x2: Tensor) -> Tensor:
         return GroupedOuterProduct(x1, x2, group_list, group_list_type=group_list_type)
 
-    rows = ops.Transpose(x[0], [1, 0]) if transpose_x else x[0]
+    rows = as_dtype(ops.Transpose(x[0], [1, 0]) if transpose_x else x[0], dy.data_type)
     drows = _product(dy, weight[0], group_list, transpose_weight=not transpose_weight, group_list_type=group_list_type)
     gradients = {
         "x": [ops.Transpose(drows, [1, 0]) if transpose_x else drows],
         "weight": [outer_products(dy, rows) if transpose_weight else outer_products(rows, dy)],
     }
     if bias[0] is not None:
-        dsums = as_dtype(dy, bias[0].data_type)
+        dsums = at_least_fp32(dy)
         ones = ops.Fill([size_of(dy, 0), 1], scalar_like(dsums, 1))
         gradients["bias"] = [ops.Squeeze(outer_products(ones, dsums), axis=[1])]
     return gradients
@@ -158,10 +157,11 @@ def _grouped_matmul_sharding(weight: list[TensorType], transpose_x: bool, transp
 
 
 @GroupedMatmul.local_node
-def _grouped_matmul_part(part: NodePart) -> list[Tensor]:
-    """Of the partial products, only the first has the bias."""
+def _grouped_matmul_part(part: NodePart, x: list[Tensor], bias: list[Tensor | None]) -> list[Tensor]:
+    """Only the first partial product has the bias. In fp16 a part can overflow where the whole does not."""
     is_first = all(interval.start == 0 for _, interval in part.reduced_cuts)
-    return part.add() if is_first else part.add(bias=[None])
+    needs_fp32 = part.reduced_cuts and part.node.type.dtype is dtypes.FP16
+    return part.add(x=[at_least_fp32(x[0])] if needs_fp32 else x, bias=bias if is_first else [None])
 
 
 def _outer_product_type(x1: TensorType, x2: TensorType, group_list: TensorType) -> TensorType:

@@ -1,15 +1,15 @@
 """Repeating a tensor, keeping a triangle of it, and one-hot codes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from graphsdk import ops
 from graphsdk.builder import type_of
 from graphsdk.errors import require
-from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.types import MAX_KNOWN_ELEMENTS, Elements
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks
-from graphsdk.ops.rules.labels import Label, shape
+from graphsdk.ops.rules.labels import Label, dims_except, passing_through, shape
 from graphsdk.ops.rules.tensors import as_dtype, count_up_to, known_shape, scalar_like, size_of
 
 
@@ -89,6 +89,12 @@ def Triu(x: Operand, *, diagonal: int = 0) -> Tensor:
 @Triu.decomposition
 def _triu_decomposition(x: Tensor, diagonal: int) -> Tensor:
     return ops.SelectV2(_diagonal_of_each_element(x) < diagonal, scalar_like(x, 0), x)
+
+
+@Tril.sharding
+@Triu.sharding
+def _triangle_sharding(node: Node, y: TensorType) -> Iterable[Label]:
+    return passing_through(node, dims_except(y, -2, -1))
 
 
 def _one_hot_type(

@@ -21,7 +21,7 @@ from support import (
 
 import graphsdk as gs
 from graphsdk import DataType, ops
-from graphsdk.runtime.engines.kernels import attention
+from graphsdk.runtime.engines.kernels import attention_flash
 
 
 def reference(q, k, v, *, scale, mode=0, mask=None, shift=None, lengths=None, kv_lengths=None, pre=10**9, following=0):
@@ -112,7 +112,7 @@ def test_matches_the_reference_in_every_combination(world, seed):
 @pytest.mark.parametrize(("mode", "pre", "following"), [(0, 20, 3), (1, 0, 0), (3, 0, 0), (4, 5, -2), (4, -3, 9)])
 @pytest.mark.parametrize("keys", [30, 90])
 def test_blocks_of_queries_join_up(monkeypatch, mode, pre, following, keys):
-    monkeypatch.setattr(attention, "_MASK_ELEMENTS", 1)
+    monkeypatch.setattr(attention_flash, "_MASK_ELEMENTS", 1)
     rng = np.random.default_rng(mode)
     q, k, v = (random_array(rng, (1, 2, length, 4)) for length in (70, keys, keys))
     mask = TRIANGLE if mode > 1 else rng.random((70, keys)) < 0.3

@@ -72,14 +72,16 @@ class AttentionSteps:
         """Return the softmax of the masked scores. A row that is fully masked gives zeros."""
         queries, keys = size_of(query, _POSITIONS), size_of(key, _POSITIONS)
         scores = ops.BatchMatMul(query, key, adj_x2=True) * self.attrs["scale_value"]
-        if shift is not None:
-            scores += self._grouped_shift(ops.Slice(shift, [0] * 4, [-1, -1, queries, keys]))
-
         query_position = count_up_to(query, queries)[:, None]
         key_position = count_up_to(query, keys)
         used_queries = queries if query_lengths is None else _for_each_batch(query_lengths, query)
         used_keys = keys if key_lengths is None else _for_each_batch(key_lengths, query)
         is_hidden = ops.LogicalOr(query_position >= used_queries, key_position >= used_keys)
+        if shift is not None:
+            shift = self._grouped_shift(ops.Slice(shift, [0] * 4, [-1, -1, queries, keys]))
+            is_shifted_out = ops.Equal(shift, -math.inf)  # It counts as a mask, because it may hide a whole row.
+            scores += ops.MaskedFill(shift, is_shifted_out, 0)
+            is_hidden = ops.LogicalOr(is_hidden, is_shifted_out)
         if mask is None or not is_present(type_of(mask)):
             return _masked_softmax(scores, is_hidden, is_hidden)
 

@@ -88,6 +88,10 @@ def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> Nod
     return None
 
 
+def _is_product(node: Node) -> bool:
+    return node.traits.matmul or bool(node.traits.weight_ports)
+
+
 def _comes_from_weight(
     value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], hinted: set[Value]
 ) -> bool:
@@ -98,7 +102,7 @@ def _comes_from_weight(
             return False
         input_dims = {value.node.inputs[index]: own for index, own in label.inputs.items()}
         activations = [other for other in input_dims if other and other.node not in constant]
-        if value.node.traits.matmul:
+        if _is_product(value.node):
             return not activations and hinted.isdisjoint(input_dims)
         if len(activations) != 1 or len(readers[activations[0]]) != 1:
             return False
@@ -119,7 +123,7 @@ def _compute_piece(replay: Replay, value: Value, dim: int, interval: Interval, r
     if label is None:
         return slice_of(replay.tensor_for(value), dim, interval)
     inputs = list(replay.inputs(node))
-    remaining = reach if node.traits.matmul else reach - 1
+    remaining = reach if _is_product(node) else reach - 1
     for index, input_dim in label.inputs.items():
         operand = node.inputs[index]
         assert operand is not None

@@ -24,7 +24,7 @@ CONVERTED = """
     Equal NotEqual Less LessEqual Greater GreaterEqual Select SelectV2 MaskedFill Shape Fill BroadcastTo Reshape
     Squeeze Unsqueeze Transpose ConcatV2 Split SplitV Slice StridedSlice GatherV2 GatherElements ScatterElements
     Scatter UnsortedSegmentSum ReduceSum ReduceMean ReduceMax ReduceMin ArgMax ArgMaxV2 TopKV2 MatMul MatMulV2
-    BatchMatMul BatchMatMulV2 MseLoss Floor Ceil FloorDiv FloorMod Mod Sign ClipByValue IsNan IsInf LeakyRelu SwiGlu
+    BatchMatMul BatchMatMulV2 MseLoss Floor Ceil FloorDiv FloorMod Mod Sign ClipByValue IsNan IsInf LeakyRelu
     ArgMin Sort NonZero GatherNd ScatterNdUpdate OneHot Tile Tril Triu MoeInitRouting
 """
 REFUSED_SETTINGS = ("ScatterElements mul", "Log to a base")

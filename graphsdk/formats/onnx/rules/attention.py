@@ -147,12 +147,15 @@ def _attend(emitter: Emitter, node: Node, qkv: tuple[str, str, str], modifiers: 
     products = emitter.op("MatMul", query, emitter.transpose_matrices(key, 4))
     scale = emitter.hide_from_optimizer(emitter.const(node.attrs["scale_value"], query))
     scores = emitter.op("Mul", products, scale)
-    if modifiers.shift:
-        scores = emitter.op("Add", scores, emitter.cast(cropped(modifiers.shift), emitter.dtypes[query]))
 
     is_real_query = emitter.predicate("Less", query_index, query_lengths)
     is_real_key = emitter.predicate("Less", key_index, key_lengths)
     is_visible = emitter.op("And", is_real_query, is_real_key)
+    if modifiers.shift:
+        shift = emitter.cast(cropped(modifiers.shift), emitter.dtypes[query])
+        scores = emitter.op("Add", scores, shift)
+        is_shifted_out = emitter.predicate("Equal", shift, emitter.const(-math.inf, query))  # It may hide a whole row.
+        is_visible = emitter.op("And", is_visible, emitter.op("Not", is_shifted_out))
     distance = emitter.op("Sub", key_index, query_index)
     alignment = (
         emitter.op("Sub", key_lengths, query_lengths) if sparse_mode >= _FIRST_ALIGNED_AT_END else emitter.ints(0)

@@ -2,6 +2,7 @@
 
 from graphsdk import ops
 from graphsdk.formats.onnx.emitter import INT64_MAX, Emitter, Unsupported, onnx_rule, shape_of
+from graphsdk.formats.onnx.rules.arithmetic import promoted
 from graphsdk.ir import Node, Value, dims, dtypes
 from graphsdk.ops.grouped_matmul import GroupedOuterProduct
 
@@ -20,7 +21,7 @@ def _group_bounds(emitter: Emitter, node: Node, stacked: Value) -> list[str]:
 @onnx_rule(ops.GroupedMatmul)
 def _grouped_matmul(emitter: Emitter, node: Node) -> str:
     (x_value,), (weight_value,) = node.input_list("x"), node.input_list("weight")
-    x, weight = emitter.upcast(x_value), emitter.upcast(weight_value)
+    x, weight = promoted(emitter, x_value, weight_value)
     if node.attrs["transpose_x"]:
         x = emitter.transpose_matrices(x, 2)
     if node.attrs["transpose_weight"]:

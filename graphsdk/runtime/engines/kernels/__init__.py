@@ -1,7 +1,7 @@
 """The torch kernels. An operator's kernel is in the file that has the name of its family in `graphsdk.ops`.
 
-The other files hold what several families share: `registry`, `conversions`, `packed`, `attention_blocks` and
-`integers`. If has no kernel here, because it runs the plans of its branches; see `lowering`.
+The other files hold what several families share: `registry`, `conversions`, `packed`, `attention_flash`,
+`attention_blocks` and `integers`. If has no kernel here, because it runs the plans of its branches; see `lowering`.
 """
 
 from graphsdk.ir import REGISTRY
@@ -31,6 +31,7 @@ from graphsdk.runtime.engines.kernels import (  # noqa: F401  (importing them re
     nn,
     optimizers,
     padding,
+    patterns,
     pooling,
     products,
     reduce,

@@ -143,3 +143,12 @@ def neg_overwriting(node: Node, index: int) -> Kernel:
 @kernel(ops.Abs)
 def absolute(node: Node) -> Kernel:
     return identity if node.type.dtype in dtypes.UNSIGNED else torch.abs
+
+
+@kernel(ops.Sign)
+def sign(node: Node) -> Kernel:
+    if node.type.dtype in dtypes.FLOATS:  # torch gives 0 for NaN, which a clamp to 0 brings back.
+        return lambda x: torch.sign(x).add_(x.clamp(0, 0))
+    if node.type.dtype in dtypes.UNSIGNED:
+        return lambda x: x.bool().to(x.dtype)
+    return torch.sign

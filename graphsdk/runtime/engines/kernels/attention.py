@@ -1,7 +1,6 @@
-"""The kernels of attention, built on torch's flash attention.
+"""The kernels of attention. They read a node's layouts, masks and lengths, and `attention_flash` computes.
 
-That takes only dense masks, so masks are made for one block of queries at a time and memory stays linear. Unless a
-function says otherwise, tensors here are in the layout BNSD: batch, heads, sequence and head size.
+Unless a function says otherwise, tensors here are in the layout BNSD: batch, heads, sequence and head size.
 """
 
 import math
@@ -9,25 +8,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node
 from graphsdk.ops.attention import CachedAttention
-from graphsdk.ops.rules.attention_types import SOFT_MASK_WEIGHT, causal_mask, is_present, kv_head_count, window
+from graphsdk.ops.rules.attention_types import causal_mask, is_present, kv_head_count, window
+from graphsdk.runtime.engines.kernels.attention_flash import (
+    ALL_KEYS,
+    Window,
+    attend,
+    flash_attention,
+    zeros_like_output,
+)
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
 from graphsdk.runtime.engines.kernels.indexing import check_fits
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
 from graphsdk.runtime.engines.tensors import TORCH
-
-_MASK_ELEMENTS = 1 << 21  # of one block's mask: 8 MB in fp32
-_MIN_BLOCK_ROWS = 16
-_MIN_FLASH_KEYS = 16  # With fewer keys than fill a vector, and no mask, torch's kernel turns a row of NaN into zeros.
-
-# How many keys before and after its own index a query sees: query i sees the keys from i - before to i + after.
-Window = tuple[float, float]
-_ALL_KEYS: Window = (math.inf, math.inf)
 
 
 def as_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
@@ -37,47 +34,11 @@ def as_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
     return x if layout.startswith("BNSD") else x.transpose(1, 2)
 
 
-def zeros_like_output(q: Tensor, v: Tensor) -> Tensor:
-    """Return zeros with a row for each query, which is as wide as a value's."""
-    return torch.zeros_like(q) if q.shape[3] == v.shape[3] else q.new_zeros((*q.shape[:3], v.shape[3]))
-
-
 def window_of(sparse_mode: int, attrs: Mapping[str, Any], query_count: int, key_count: int) -> Window:
     """Return the window of a sparse mode. Modes 3 and 4 align the last query with the last key."""
     before, after = window(sparse_mode, attrs)
     offset = key_count - query_count if sparse_mode >= 3 else 0
     return before - offset, after + offset
-
-
-def _attend_with_all_scores(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    """Compute attention by its definition, which holds all the scores at once."""
-    grouped: Tensor = q.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
-    scores = (grouped @ k.unsqueeze(2).mT).mul_(scale)
-    if causal:
-        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1), -math.inf)
-    return (scores.softmax(-1) @ v.unsqueeze(2)).flatten(1, 2)
-
-
-def _flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, causal: bool = False
-) -> Tensor:
-    """Call torch's flash attention, avoiding the cases that it gets wrong."""
-    if bias is None and k.shape[2] < _MIN_FLASH_KEYS:
-        return _attend_with_all_scores(q, k, v, scale, causal)
-    if scale <= 0:  # torch scales after it has masked, which would turn -inf into +inf or NaN.
-        q = q * scale
-        scale = 1.0
-    # With heads of two sizes, or with any other stride, torch falls back to a kernel that holds all the scores at once.
-    key_size, value_size = k.shape[3], v.shape[3]
-    if value_size < key_size:
-        v = F.pad(v, (0, key_size - value_size))
-    elif key_size < value_size:
-        q, k = (F.pad(x, (0, value_size - key_size)) for x in (q, k))
-    q, k, v = (x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(
-        q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-    return out[..., :value_size] if value_size < key_size else out
 
 
 def _check_is_causal_mask(mask: Tensor) -> None:
@@ -131,75 +92,6 @@ def _checked_lengths(port: str, lengths: Tensor | None, batch: int, limit: int) 
     return numbers
 
 
-def score_bias(
-    dtype: torch.dtype, rows: slice, columns: slice, visible: Window, *, shift: Tensor | None, mask: Tensor | None
-) -> Tensor:
-    """Return what to add to one block of scores: the shift, and -inf for each key that is hidden from a query.
-
-    torch's attention gives 0 for a row that is -inf throughout.
-    """
-    before, after = visible
-    height = rows.stop - rows.start
-    width = columns.stop - columns.start
-    diagonal = rows.start - columns.start
-    is_hidden = torch.zeros((1, 1, height, width), dtype=torch.bool)
-    if diagonal + after < width - 1:
-        is_hidden |= torch.ones_like(is_hidden).triu_(int(diagonal + after + 1))
-    if diagonal - before > 1 - height:
-        is_hidden |= torch.ones_like(is_hidden).tril_(int(diagonal - before - 1))
-    bias = torch.zeros((), dtype=dtype) if shift is None else shift[:, :, rows, columns].to(dtype)
-    if mask is not None and mask.is_floating_point():
-        # A float mask only lowers scores, so a row that it masks fully must be hidden explicitly.
-        soft_mask = mask[:, :, rows, columns].to(dtype)
-        bias = torch.add(bias, soft_mask, alpha=SOFT_MASK_WEIGHT)
-        is_fully_masked_row = (is_hidden | (soft_mask >= 1)).all(-1, keepdim=True)
-        is_hidden = is_hidden | is_fully_masked_row
-    elif mask is not None:
-        is_hidden = is_hidden | mask[:, :, rows, columns].bool()
-    return torch.where(is_hidden, -math.inf, bias)
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    visible: Window,
-    *,
-    shift: Tensor | None = None,
-    mask: Tensor | None = None,
-) -> Tensor:
-    """Compute attention in which each query sees the keys in its window that the mask does not hide."""
-    query_count, key_count = q.shape[2], k.shape[2]
-    if not (q.numel() and key_count):
-        return zeros_like_output(q, v)
-    before, after = visible
-    if shift is None and mask is None and before >= query_count - 1:
-        sees_all_keys = after >= key_count - 1
-        if sees_all_keys or after == 0:
-            return _flash_attention(q, k, v, scale, causal=not sees_all_keys)
-
-    if shift is not None:
-        bias_matrices = q.shape[0] * q.shape[1]
-    elif mask is not None:
-        bias_matrices = mask.shape[0]
-    else:
-        bias_matrices = 1
-    block_rows = max(_MIN_BLOCK_ROWS, _MASK_ELEMENTS // (bias_matrices * key_count))
-    out = zeros_like_output(q, v) if block_rows < query_count else None  # A single block is itself the result.
-    for start in range(0, query_count, block_rows):
-        rows = slice(start, min(start + block_rows, query_count))
-        columns = slice(int(max(0, start - before)), int(min(key_count, rows.stop + after)))
-        if columns.start >= columns.stop:
-            continue
-        bias = score_bias(q.dtype, rows, columns, visible, shift=shift, mask=mask)
-        block = _flash_attention(q[:, :, rows], k[:, :, columns], v[:, :, columns], scale, bias)
-        if out is None:
-            return block
-        out[:, :, rows] = block
-    return zeros_like_output(q, v) if out is None else out
-
-
 def _attend_within_lengths(
     node: Node, tensors: Sequence[Tensor | None], lengths: list[tuple[int, int]], sparse_mode: int
 ) -> Tensor:
@@ -218,7 +110,7 @@ def _attend_within_lengths(
         assert q is not None and k is not None and v is not None
         q, k, v = q[:, :, :query_count], k[:, :, :key_count], v[:, :, :key_count]
         visible = window_of(sparse_mode, attrs, query_count, key_count)
-        return _attend(q, k, v, attrs["scale_value"], visible, shift=shift, mask=mask)
+        return attend(q, k, v, attrs["scale_value"], visible, shift=shift, mask=mask)
 
     query, _, value, _, _ = tensors
     assert query is not None and value is not None
@@ -243,9 +135,11 @@ def to_output(node: Node, out: Tensor, quant_scale: Tensor | None = None, quant_
         if quant_offset is not None:
             out.add_(quant_offset.reshape(channel_sizes).to(out.dtype))
         out.round_().clamp_(-128, 127)
-    if node.attrs["input_layout"] != "BNSD":
-        out = out.transpose(1, 2)
-    return out.to(TORCH[node.type.dtype], memory_format=torch.contiguous_format).reshape(node.type.sizes)
+    if node.attrs["input_layout"] == "BNSD":  # torch's result lies in memory as BSND, which a model turns it into next.
+        return out.to(TORCH[node.type.dtype])
+    return (
+        out.transpose(1, 2).to(TORCH[node.type.dtype], memory_format=torch.contiguous_format).reshape(node.type.sizes)
+    )
 
 
 @kernel(ops.PromptFlashAttention)
@@ -263,6 +157,10 @@ def prompt_attention(node: Node) -> Kernel:
         q = as_bnsd(query.to(compute_dtype), layout, heads)
         k = as_bnsd(key.to(compute_dtype), layout, kv_heads)
         v = as_bnsd(value.to(compute_dtype), layout, kv_heads)
+        if query_lengths is None and key_lengths is None:
+            visible = window_of(sparse_mode, node.attrs, q.shape[2], k.shape[2])
+            out = attend(q, k, v, node.attrs["scale_value"], visible, shift=shift, mask=mask)
+            return to_output(node, out, quant_scale, quant_offset)
         query_counts = _checked_lengths("actual_seq_lengths", query_lengths, q.shape[0], q.shape[2])
         key_counts = _checked_lengths("actual_seq_lengths_kv", key_lengths, q.shape[0], k.shape[2])
         lengths = list(zip(query_counts, key_counts, strict=True))
@@ -305,7 +203,7 @@ def incremental_attention(node: Node) -> Kernel:
             (length,) = _checked_lengths("actual_seq_lengths", own_length, batch=1, limit=keys[index].shape[2])
             k = keys[index][:, :, :length].to(compute_dtype)
             v = values[index][:, :, :length].to(compute_dtype)
-            out[index] = _attend(q[index][None], k, v, scale, _ALL_KEYS, shift=own_shift, mask=own_mask)[0]
+            out[index] = attend(q[index][None], k, v, scale, ALL_KEYS, shift=own_shift, mask=own_mask)[0]
         return to_output(node, out, quant_scale, quant_offset)
 
     return run
@@ -313,8 +211,8 @@ def incremental_attention(node: Node) -> Kernel:
 
 @in_place_kernel(CachedAttention)
 def cached_attention_in_place(node: Node) -> Kernel:
-    batch, token_count, heads, head_size = node.type.sizes
-    _, kv_heads, capacity, _ = node.input("key_cache").type.sizes
+    batch, token_count, heads, value_head_size = node.type.sizes
+    _, kv_heads, capacity, head_size = node.input("key_cache").type.sizes
     scale = node.attrs["scale_value"]
     result_dtype = TORCH[node.type.dtype]
     compute_dtype = working_dtype(node.type.dtype)
@@ -333,10 +231,10 @@ def cached_attention_in_place(node: Node) -> Kernel:
             q, k, v = q.to(compute_dtype), k.to(compute_dtype), v.to(compute_dtype)
         if token_count == 1 and q.numel():
             # The heads that share a key become the rows of one head, so that each key is read once.
-            out = _flash_attention(q.reshape(batch, kv_heads, heads // kv_heads, head_size), k, v, scale)
-            out = out.reshape(batch, 1, heads, head_size)
+            out = flash_attention(q.reshape(batch, kv_heads, heads // kv_heads, head_size), k, v, scale)
+            out = out.reshape(batch, 1, heads, value_head_size)
         else:
-            out = _attend(q, k, v, scale, visible=(math.inf, start)).transpose(1, 2)
+            out = attend(q, k, v, scale, visible=(math.inf, start)).transpose(1, 2)
         if is_half:
             out = out.to(result_dtype)
         return out, key_cache, value_cache

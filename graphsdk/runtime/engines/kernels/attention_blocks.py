@@ -11,7 +11,8 @@ import torch
 
 from graphsdk.ir import Node
 from graphsdk.ops.rules.attention_types import kv_head_count
-from graphsdk.runtime.engines.kernels.attention import as_bnsd, mask_reader, score_bias, window_of
+from graphsdk.runtime.engines.kernels.attention import as_bnsd, mask_reader, window_of
+from graphsdk.runtime.engines.kernels.attention_flash import score_bias
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
 from graphsdk.runtime.engines.kernels.dropout import dropout_factors
 from graphsdk.runtime.engines.kernels.registry import Tensor
@@ -66,7 +67,7 @@ class BlockedAttention:
             if columns.start >= columns.stop:
                 continue
             bias = score_bias(self.compute_dtype, rows, columns, visible, shift=None, mask=mask)
-            bias = bias.expand(batch, -1, -1, -1)
+            bias = bias.expand(batch, -1, rows.stop - rows.start, columns.stop - columns.start)
             distinct_bias = bias[:1] if mask is None else bias  # Without a mask, all sequences have the same bias.
             is_fully_masked_row = distinct_bias.eq(-math.inf).all(-1, keepdim=True)
             has_fully_masked_rows = bool(is_fully_masked_row.any())

@@ -5,8 +5,9 @@ import torch
 from graphsdk.ir import Node
 from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
 from graphsdk.runtime.engines import torch_internals
-from graphsdk.runtime.engines.kernels.attention import as_bnsd, to_output, zeros_like_output
+from graphsdk.runtime.engines.kernels.attention import as_bnsd, to_output
 from graphsdk.runtime.engines.kernels.attention_blocks import BlockedAttention
+from graphsdk.runtime.engines.kernels.attention_flash import zeros_like_output
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 
 

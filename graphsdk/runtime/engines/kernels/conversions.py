@@ -18,6 +18,13 @@ def working_dtype(dtype: DataType) -> torch.dtype:
     return torch.float32 if dtype in dtypes.HALVES else TORCH[dtype]
 
 
+def without_repeats(x: Tensor) -> Tensor:
+    """Undo a broadcast: return a view of x with size 1 in each dimension along which its memory is only repeated."""
+    if 0 not in x.stride():
+        return x
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
 def with_halves_in_fp32(function: Kernel, dtype: DataType) -> Kernel:
     """Make a function of several steps compute a half type in fp32, so that its result is rounded only once."""
     if dtype not in dtypes.HALVES:

@@ -9,7 +9,12 @@ from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ir.dtypes import BLOCKS
 from graphsdk.ops.reduce import is_long_sum
-from graphsdk.runtime.engines.kernels.conversions import SIGNED_OF_SAME_SIZE, with_unsigned, working_dtype
+from graphsdk.runtime.engines.kernels.conversions import (
+    SIGNED_OF_SAME_SIZE,
+    with_unsigned,
+    without_repeats,
+    working_dtype,
+)
 from graphsdk.runtime.engines.kernels.packed import unpacked
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
 
@@ -30,9 +35,7 @@ def checked_indices(indices: Tensor, size: int, port: str, *, allow_negative: bo
     if not indices.numel():
         return indices.long()
     sizes = indices.shape
-    if 0 in indices.stride():  # Indices that were broadcast are checked only once, and stay a view.
-        indices = indices[tuple(slice(None if stride else 1) for stride in indices.stride())]
-    indices = indices.long()
+    indices = without_repeats(indices).long()  # Indices that were broadcast are checked once, and stay a view.
     smallest, largest = map(int, torch.aminmax(indices))
     lower_limit = -size if allow_negative else 0
     if smallest < lower_limit or largest >= size:

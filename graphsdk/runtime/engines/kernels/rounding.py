@@ -12,6 +12,8 @@ from graphsdk.runtime.engines.kernels.conversions import with_halves_in_fp32, wi
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel
 from graphsdk.runtime.engines.tensors import TORCH
 
+_LARGEST_QUOTIENT_FOR_TORCH = 1e30
+
 
 @kernel(ops.Round)
 def round_(node: Node) -> Kernel:
@@ -48,34 +50,42 @@ def ceil(node: Node) -> Kernel:
     return torch.ceil if node.type.dtype in dtypes.FLOATS else identity
 
 
-def _with_remainder(node: Node, function: np.ufunc) -> Kernel:
+def _with_remainder(node: Node, torch_function: Kernel, numpy_function: np.ufunc) -> Kernel:
     """Return the kernel of a division with a remainder.
 
-    It runs in numpy, because torch's remainder of floats is NaN where their quotient overflows, and the lowest integer
-    divided by -1 would kill the rank.
+    torch is faster on floats, but its remainder is NaN where the quotient overflows. On integers numpy is faster, and
+    takes the lowest one divided by -1, on which torch would kill the rank.
     """
-    is_float = node.type.dtype in dtypes.FLOATS
-    divide = in_numpy(function)
 
-    def run(x1: Tensor, x2: Tensor) -> Any:
-        if not is_float:
-            check_divisor(x1, x2)
+    def divide_in_numpy(x1: Tensor, x2: Tensor) -> Any:
         with np.errstate(all="ignore"):
-            return divide(x1, x2)
+            return in_numpy(numpy_function)(x1, x2)
 
-    return with_promotion(with_halves_in_fp32(run, node.type.dtype), node)
+    def divide_floats(x1: Tensor, x2: Tensor) -> Any:
+        quotients = torch.div(x1, x2).abs_()
+        are_moderate = not quotients.numel() or quotients.max() < _LARGEST_QUOTIENT_FOR_TORCH
+        return torch_function(x1, x2) if are_moderate else divide_in_numpy(x1, x2)
+
+    def divide_integers(x1: Tensor, x2: Tensor) -> Any:
+        check_divisor(x1, x2)
+        return divide_in_numpy(x1, x2)
+
+    dtype = node.type.dtype
+    return with_promotion(
+        with_halves_in_fp32(divide_floats, dtype) if dtype in dtypes.FLOATS else divide_integers, node
+    )
 
 
 @kernel(ops.FloorDiv)
 def floor_div(node: Node) -> Kernel:
-    return _with_remainder(node, np.floor_divide)
+    return _with_remainder(node, torch.floor_divide, np.floor_divide)
 
 
 @kernel(ops.FloorMod)
 def floor_mod(node: Node) -> Kernel:
-    return _with_remainder(node, np.remainder)
+    return _with_remainder(node, torch.remainder, np.remainder)
 
 
 @kernel(ops.Mod)
 def mod(node: Node) -> Kernel:
-    return _with_remainder(node, np.fmod)
+    return _with_remainder(node, torch.fmod, np.fmod)

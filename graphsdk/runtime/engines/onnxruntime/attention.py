@@ -40,6 +40,8 @@ def cached_attention(emitter: EngineEmitter, node: Node) -> list[str]:
     has_fixed_sizes = dims.is_static(head_count) and dims.is_static(head_size) and key_cache.type.is_static
     if node.type.dtype is not dtypes.FP32 or batch_size != 1 or not has_fixed_sizes or int(head_size) % 8:
         raise Unsupported("GroupQueryAttention takes one fp32 sequence, with a fixed head size that 8 divides")
+    if node.input("value_cache").type.shape != key_cache.type.shape:
+        raise Unsupported("GroupQueryAttention takes keys and values of one shape")
 
     _, kv_head_count, capacity, _ = key_cache.type.sizes
     query, key, value = (_to_bsh(emitter, node.input(port)) for port in ("query", "key", "value"))
