@@ -1,7 +1,8 @@
 """Importing torch modules. torch is loaded only when one of these functions is called.
 
-`exporting` has torch.export trace the module. `program` turns the result's inputs, weights and outputs into a graph's,
-and `translation` its operators, each by its rule in `rules` or else by torch's own decomposition.
+`exporting` has torch.export trace the module. `program` turns the result into a graph, with `inputs` and `weights`.
+`translation` goes through its nodes, and each operator is translated by its rule in `rules` or else by torch's own
+decomposition.
 """
 
 from collections.abc import Mapping, Sequence

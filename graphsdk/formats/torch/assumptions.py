@@ -1,6 +1,7 @@
 """What a traced program assumes of its inputs. A run checks it, since other inputs could take another path in torch."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphsdk import ops
@@ -13,7 +14,7 @@ from graphsdk.ops.rules.tensors import as_dtype
 
 # torch traces as if every varying size were at least this, but lets its programs run at 0 and 1.
 _ASSUMED_MINIMUM = 2
-_REMEDY = "import it again with an example of such sizes, or with wider ranges in dynamic_shapes"
+_REMEDY = "if torch can run it on these feeds, import it again with them as the example"
 
 
 class Assumptions:
@@ -29,25 +30,12 @@ class Assumptions:
         as_number = as_dtype(as_dtype(condition, dtypes.BOOL), dtypes.INT64)
         self._checks.append(RequireSize(as_number, minimum=1, message=message))
 
-    def require_of_sizes(self, shape_env: Any, names: Mapping[Any, str], equalities: Sequence[Any]) -> None:
-        """Check the ranges that torch found for the inputs' sizes, and its other conditions on them.
+    def require_of_sizes(self, condition: Tensor, text: str) -> None:
+        """Check a condition on the inputs' sizes, which `text` spells out."""
+        self.require(condition, f"the model was traced for sizes with {text}; {_REMEDY}")
 
-        Args:
-            shape_env: torch's record of the symbols.
-            names: The name of each symbol of the inputs.
-            equalities: More conditions, as sympy expressions.
-        """
-        first_new = len(self._draft.nodes)
-        for symbol, name in names.items():
-            self._require_range(symbol, name, shape_env.var_to_range[symbol])
-        renamed = {symbol: type(symbol)(name) for symbol, name in names.items()}
-        for condition in dict.fromkeys([*equalities, *shape_env.get_nontrivial_guards()]):
-            if condition.free_symbols and condition.free_symbols <= names.keys():
-                message = f"the model was traced for sizes with {_as_text(condition.xreplace(renamed))}; {_REMEDY}"
-                self.require(self._sizes.scalar(condition), message)
-        self._move_to_front(first_new)
-
-    def _require_range(self, symbol: Any, name: str, bounds: Any) -> None:
+    def require_range(self, symbol: Any, name: str, bounds: Any) -> None:
+        """Check the range that torch has for a symbol."""
         minimum = int(bounds.lower) if bounds.lower.is_Integer and bounds.lower > _ASSUMED_MINIMUM else None
         maximum = int(bounds.upper) if bounds.upper.is_Integer else None
         limits = [f"{word} {limit}" for word, limit in (("least", minimum), ("most", maximum)) if limit is not None]
@@ -56,9 +44,12 @@ class Assumptions:
             size = self._sizes.scalar(symbol)
             self._checks.append(RequireSize(size, minimum=minimum, maximum=maximum, message=message))
 
-    def _move_to_front(self, first_new: int) -> None:
-        """Put the newest nodes and what they read first, so that their message comes before any other error."""
+    @contextlib.contextmanager
+    def before_all_else(self) -> Iterator[None]:
+        """Move the checks of the `with` block to the front of the graph, so that no other error comes before theirs."""
         nodes = self._draft.nodes
+        first_new = len(nodes)
+        yield
         early = {*nodes[first_new:], *self._draft.inputs.values()}
         for node in reversed(nodes):
             if node in early:
@@ -74,9 +65,3 @@ class Assumptions:
             with self._draft.located_at(node_of(output).source), control_dependency_scope(self._checks):
                 checked.append(ops.Identity(output))
         return checked
-
-
-def _as_text(condition: Any) -> str:
-    if condition.is_Relational:
-        return f"{condition.lhs} {condition.rel_op} {condition.rhs}"
-    return str(condition)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
@@ -44,6 +45,9 @@ def export(module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | 
     args, kwargs = pytree.tree_map_only(torch.Tensor, _copy, (tuple(args or ()), dict(kwargs or {})))
     kwargs = with_cache_off(module, args, kwargs)
     arguments = _arguments_by_name(module, args, kwargs)
+    for name, value in arguments.items():
+        if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(value)):
+            raise GraphError(f"from_torch: {name} holds a numpy array; convert it with torch.from_numpy")
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     number_of = {id(tensor): number for number, tensor in enumerate(tensors)}
 
@@ -115,6 +119,11 @@ def _varying_sizes(value: Any, spec: Any, path: str = "") -> Iterator[tuple[torc
     """Yield each tensor's dimensions that the spec mentions, with the name or the Dim that it gives them."""
     if spec is None:
         return
+    if isinstance(value, int | float):
+        raise GraphError(
+            f"from_torch: {path} is a number, and only the sizes of tensors can vary; pass a tensor, or take it out "
+            "of dynamic_shapes"
+        )
     if not isinstance(spec, Mapping | tuple | list):
         raise GraphError(
             f"from_torch: dynamic_shapes has {spec!r:.40} for {path}; give a list with an entry for each "

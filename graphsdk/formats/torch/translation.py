@@ -74,6 +74,10 @@ class Translation:
             self.problems.add(name.removesuffix(".default"), str(error).partition("\n")[0], self.place)
             return self.stand_in(node.meta.get("val"))
 
+    def report(self, what: str, why: object) -> None:
+        """Note something unsupported, at the node that is being translated."""
+        self.problems.add(what, why, self.place)
+
     def stand_in(self, fake: Any) -> Any:
         """Return something in place of a result that is unsupported, so that the nodes after it can be examined too."""
         if isinstance(fake, list | tuple):
