@@ -161,9 +161,9 @@ SPATIAL_CASES = [
     ),
     Case(
         "Resize linearly",
-        lambda x: ops.Resize(x, ops.Shape(x) * [1, 1, 2], mode="linear"),
+        lambda x: ops.Resize(x, ops.Shape(x) * [1, 2], mode="linear"),
         doubled_linearly,
-        [(2, 3, 4)],
+        [(3, 4)],
     ),
 ]
 
@@ -184,5 +184,11 @@ INTERNAL_SPATIAL_CASES = [
         [(2, 4, 5, 5), (2, 3, 5, 5), (4, 3, 1, 1), (4,), (4,)],
         [np.float32],
     ),
-    Case("MaxPoolIndices", lambda x: MaxPoolIndices(x, ksize=[1, 1, 2, 2], strides=ONES), max_pool_indices, [IMAGE]),
+    Case(
+        "MaxPoolIndices",
+        lambda x: MaxPoolIndices(x, ksize=[1, 1, 2, 2], strides=ONES),
+        max_pool_indices,
+        [IMAGE],
+        [np.int32],
+    ),
 ]

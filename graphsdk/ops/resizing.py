@@ -62,8 +62,8 @@ def Resize(
         cubic_coeff_a: The slope of the cubic weight at the distance 1.
         exclude_outside: Whether elements outside x are left out, and the other weights scaled up. If False, x's edge
             is repeated.
-        fp32_positions: Whether to compute the positions in fp32, as torch does, and not in double. At some sizes,
-            "nearest" then picks the element before the exact one.
+        fp32_positions: Whether to compute the positions in fp32, as torch does, and not in double. That is faster. At some
+            sizes, "nearest" then picks a neighbour of the exact element.
     """
     return emit(Resize, locals())
 

@@ -25,7 +25,10 @@ LONG = 400_000
 ELEMENTWISE = {name for name, op in REGISTRY.items() if op.traits.elementwise}
 KEEP_SIGNED_ZEROS = {"Add", "Sub", "Mul", "Div", "RealDiv", "Neg", "Abs", "Sqrt", "Select", "SelectV2", "Cast"}
 # Their steps square or multiply the inputs, and must not overflow in fp32 where float64 does not.
-WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "DynamicQuant", "RotaryMul")
+WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "DynamicQuant", "RotaryMul", "Conv", "BNInfer")
+# An infinite weight may meet a zero of padding there, or be multiplied with x and with the mean separately.
+WITH_FINITE_WEIGHTS = ("Conv", "BNInfer", "GroupNorm")
+ADDED_AS_IN_BLAS = ("MatMul", "Matmul", "Attention", "Conv")
 INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Neg", "Abs", "Round", "ReduceSum"}
 NOT_EXPORTED = {"DropoutMask", "CachedAttention"}
 
@@ -162,6 +165,8 @@ def with_extremes(case, dtype):
         for value in extremes(array.dtype):
             if is_float(array.dtype) and not is_promised(name, value):
                 continue
+            if at > 0 and np.isinf(value) and any(part in name for part in WITH_FINITE_WEIGHTS):
+                continue
             # Several large floats could cancel, or overflow, in an order that is the engine's choice.
             for count in [1] if is_float(array.dtype) and np.isfinite(value) else [1, array.size // 2]:
                 changed = array.copy()
@@ -242,7 +247,7 @@ def test_long_inputs(case, target):
         for old, arrays in valid_resizings(case, dtype, is_long=True):
             with compiled_for(target, case.function, arrays) as run:
                 results, references = run(*arrays), expected(case, arrays)
-            if any(part in operator_of(case) for part in ("MatMul", "Matmul", "Attention")):  # They add as BLAS does.
+            if any(part in operator_of(case) for part in ADDED_AS_IN_BLAS):
                 check(results, references, floor=abs(references[0]).max(), scale=25, note=f"size {old} is long")
             else:
                 check(results, references, note=f"size {old} is long")

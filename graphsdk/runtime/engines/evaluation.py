@@ -7,14 +7,15 @@ import torch
 
 from graphsdk.ir import Node, Value
 from graphsdk.runtime.engines.kernels import KERNELS, Kernel
+from graphsdk.runtime.engines.kernels.registry import KERNEL_LIMITS
 from graphsdk.runtime.engines.plan import kernel_inputs, outputs_of, resolved
 from graphsdk.runtime.engines.tensors import to_tensor
 from graphsdk.transforms.decompose import decomposition_as_graph
 
 
 def lacks_kernel(node: Node) -> bool:
-    """Whether the node's operator has no ordinary kernel. If it has a decomposition, it then runs as that."""
-    return node.op not in KERNELS
+    """Whether no ordinary kernel takes the node. If its operator has a decomposition, it then runs as that."""
+    return node.op not in KERNELS or (node.op in KERNEL_LIMITS and not KERNEL_LIMITS[node.op](node))
 
 
 def make_kernel(node: Node) -> Kernel:

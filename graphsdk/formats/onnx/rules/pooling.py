@@ -19,6 +19,9 @@ def _padded_axes(node: Node) -> list[PoolingAxis] | None:
     sizes = node.input("x").type.shape
     if sizes is None or node.attrs["global_pooling"]:
         return None
+    channels = sizes[IMAGE_DIMS[node.attrs["data_format"]][1]]
+    if not dims.is_static(channels):  # There could be none, which onnxruntime refuses.
+        return None
     axes = [
         axis.fitted(int(sizes[axis.dim])) if axis.is_centred and dims.is_static(sizes[axis.dim]) else axis
         for axis in pooling_axes(node.attrs)

@@ -35,6 +35,7 @@ from graphsdk.runtime.engines.kernels import (  # noqa: F401  (importing them re
     pooling,
     products,
     reduce,
+    resizing,
     rounding,
     search,
     shape,

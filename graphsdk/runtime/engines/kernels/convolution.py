@@ -60,9 +60,18 @@ def convolution(node: Node) -> Kernel:
     def convolve(x: Tensor, filter: Tensor, bias: Tensor | None) -> Tensor:
         return torch.conv2d(pad(x), filter, bias, strides, padding, dilations, groups)
 
+    return _in_nchw(node, convolve, _convolution_dtype(node))
+
+
+def _convolution_dtype(node: Node) -> torch.dtype:
+    """Return the node's own dtype if the processor convolves that well, and else fp32 for a half type."""
     dtype = node.type.dtype
-    is_native = dtype not in slow_matmul_dtypes() and all(value.type.dtype is dtype for value in node.operands)
-    return _in_nchw(node, convolve, TORCH[dtype] if is_native else working_dtype(dtype))
+    if dtype in slow_matmul_dtypes() or any(value.type.dtype is not dtype for value in node.operands):
+        return working_dtype(dtype)
+    # oneDNN reads halves in pairs of channels. With an odd number, an infinity would spoil the pixel before it.
+    group_channels = node.input("filter").type.sizes[FILTER_DIMS[node.attrs["data_format"]][1]]
+    is_depthwise = group_channels == 1 and node.attrs["groups"] > 1
+    return TORCH[dtype] if group_channels % 2 == 0 or is_depthwise else working_dtype(dtype)
 
 
 @kernel(ops.Conv2DTranspose)

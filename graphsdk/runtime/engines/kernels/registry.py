@@ -26,6 +26,10 @@ Saturate = Callable[[Array], Array]
 KERNELS: OpTable[KernelMaker] = OpTable("kernel")
 kernel = KERNELS.register
 
+# For operators whose kernel takes only some nodes. The function tells which, and the others run as the decomposition.
+KERNEL_LIMITS: OpTable[Callable[[Node], bool]] = OpTable("limit of its kernel")
+kernel_covers = KERNEL_LIMITS.register
+
 # For operators with the trait `collective`. The maker also gets the group of ranks that the node runs on.
 COLLECTIVE_KERNELS: OpTable[Callable[[Node, Group], Kernel]] = OpTable("kernel that communicates")
 collective_kernel = COLLECTIVE_KERNELS.register
