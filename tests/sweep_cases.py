@@ -14,7 +14,7 @@ from graphsdk.builder import draft_of
 from graphsdk.ops.activations import GeluGrad
 from graphsdk.ops.attention import CachedAttention
 from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
-from graphsdk.ops.creation import DivideSize
+from graphsdk.ops.creation import DivideSize, RequireSize
 from graphsdk.ops.define import emit_all
 from graphsdk.ops.dropout import ApplyDropout, DropoutMask
 from graphsdk.ops.grouped_matmul import GroupedOuterProduct
@@ -148,6 +148,12 @@ SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
     Case(
         "DivideSize",
         lambda x: DivideSize(ops.Shape(x)[0] * 3, parts=3),
+        lambda x: np.array(len(x)),
+        [(3, 4)],
+    ),
+    Case(
+        "RequireSize",
+        lambda x: RequireSize(ops.Shape(x)[0], minimum=2, message="x needs two rows"),
         lambda x: np.array(len(x)),
         [(3, 4)],
     ),

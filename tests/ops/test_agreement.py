@@ -49,6 +49,13 @@ def test_tails_keep_their_digits(target):
     assert_relative(compute_on(target, function, np.float32(x)), expected)
 
 
+@pytest.mark.parametrize("repeats", [1, 10_000])
+def test_the_erf_form_of_gelu_keeps_its_tail_on_torch(repeats):
+    x = [-4, -5, -8, -11]
+    expected = [each * math.erfc(-each / math.sqrt(2)) / 2 for each in x]
+    assert_relative(compute(ops.GeluV2, np.float32(x * repeats)), [expected * repeats])
+
+
 @each_target
 def test_the_loss_of_a_confident_row_keeps_its_digits(target):
     got = compute_on(target, ops.SparseSoftmaxCrossEntropyWithLogits, np.float32([[30, 0]]), [0])

@@ -155,7 +155,9 @@ def is_smooth_in_float64(case):
     if np.float64 not in case.dtypes:
         return False
     graph = graph_of(case.function, case.arrays(0, np.float64))
-    is_blocked = any(node.traits.no_gradient or not node.traits.passes_gradient for node in graph.nodes)
+    in_double = [node for node in graph.nodes if node.type.dtype is DataType.DT_DOUBLE]
+    is_blocked = any(node.traits.no_gradient for node in graph.nodes)
+    is_blocked |= any(not node.traits.passes_gradient for node in in_double)
     return not is_blocked and graph.outputs[0].type.dtype is DataType.DT_DOUBLE
 
 
@@ -176,7 +178,8 @@ def by_autograd(function, arrays):
 
 
 def has_gradient(op):
-    return (op.rules.gradient or op.rules.decomposition) and not isinstance(op.traits.no_gradient, str)
+    has_rule = op.rules.gradient or op.rules.decomposition
+    return has_rule and op.traits.passes_gradient and not isinstance(op.traits.no_gradient, str)
 
 
 def test_every_operator_has_a_gradient_or_says_why_not():

@@ -75,11 +75,11 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def gelu_erf(x: Tensor) -> Tensor:
-    """Compute the erf form of GELU in fp32 or double."""
-    y = F.gelu(x)
-    if math.isfinite(y.sum()):
-        return y
-    return torch.where(x > GELU_FLAT_BEYOND, x, y)  # torch gives NaN for infinity, and overflows near it.
+    """Compute the erf form of GELU in fp32 or double.
+
+    torch's own kernel is faster, but has no correct digit from x = -6 down, and gives NaN for infinity.
+    """
+    return torch.mul(x, -math.sqrt(0.5)).erfc_().mul_(0.5).mul_(x)
 
 
 @kernel(ops.Gelu)
