@@ -1,4 +1,4 @@
-"""Making one graph from another. Type rules run again, and names and source lines survive."""
+"""Making one graph from another. Types are inferred again where they may change, and names and source lines survive."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -31,6 +31,7 @@ class Replay:
         self.draft.groups.update(graph.groups)
         self.values: dict[Value, Value] = {}
         self._new_nodes: dict[Node, tuple[Node, ...]] = {}
+        self._size_vectors: dict[tuple[Dim, ...], TensorHolder] = {}
 
     def inputs(self, node: Node) -> tuple[Value | None, ...]:
         """Return the new values that stand for an old node's inputs."""
@@ -46,10 +47,14 @@ class Replay:
         return self.draft.tensor(self.values[old])
 
     def sizes(self, shape: Sequence[Dim]) -> TensorHolder:
-        """Add a vector of sizes, which may be expressions in names. The run checks that their divisions are exact."""
-        if any(isinstance(size, str) for size in shape):
-            return size_vector(self.draft, shape, is_exact=True)
-        return self.draft.constant(list(shape), dtypes.INT64)
+        """Return a vector of sizes, which may be expressions in names. A run checks that their divisions are exact."""
+        if not any(isinstance(size, str) for size in shape):
+            return self.draft.constant(list(shape), dtypes.INT64)
+        key = tuple(shape)
+        if key not in self._size_vectors:  # It takes some twenty nodes, so all layers of a model share it.
+            with scopes.without_controls():
+                self._size_vectors[key] = size_vector(self.draft, shape, is_exact=True)
+        return self._size_vectors[key]
 
     def copy(self, node: Node, **changes: Any) -> Node:
         """Add the node under its own name, to stand for the old one. `changes` are the keywords of `add_like`."""

@@ -263,3 +263,15 @@ def test_saving_fewer_ranks_over_more_leaves_no_stale_rank():
     graph.save("ranks/rank_whole.pbtxt")
     gs.shard(graph, nproc=2).save("ranks")
     assert sorted(path.name for path in Path("ranks").iterdir()) == ["rank0.pbtxt", "rank1.pbtxt", "rank_whole.pbtxt"]
+
+
+def test_layers_share_the_nodes_that_compute_their_sizes():
+    def shape_nodes(layer_count):
+        b = gs.GraphBuilder()
+        x = b.create_input(0, name="x", shape=["batch", 32])
+        for _ in range(layer_count):
+            hidden = ops.Reshape(x @ b.create_const(np.ones((32, 64), np.float32)), ["batch", 1, 64])
+            x = ops.Squeeze(hidden @ b.create_const(np.ones((64, 32), np.float32)), axis=[1])
+        return sum(node.op is ops.Shape for node in gs.shard(b.build_and_reset([x]), nproc=2).graphs[0].nodes)
+
+    assert shape_nodes(3) == shape_nodes(1) > 0
