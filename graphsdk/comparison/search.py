@@ -150,7 +150,7 @@ class FaultSearch:
             cause = swapped or describe_miscount(combination, expected, self._tolerance, addends)
             if cause:
                 return cause
-        return self._describe_nearest(value, candidates)
+        return self._describe_nearest(value, candidates) + _describe_weights(value.node)
 
     def _describe_swapped_shards(self, value: Value) -> str | None:
         for combination, expected in self._candidates(self._arrays(value)):
@@ -186,6 +186,13 @@ def _with_bare_products(expected: Mapping[Value, Expected]) -> Iterator[Expected
 
 def _relative_error(candidate: _PossibleMatch) -> float:
     return candidate.combination.rms_error(candidate.expected) / (rms(candidate.expected.exact) or 1)
+
+
+def _describe_weights(node: Node) -> str:
+    """Name the matrices that a node reads. In a deep model, only they tell in which layer the node is."""
+    weights = [value.node for value in node.operands if value.node.is_constant or value.node.is_variable]
+    names = [repr(weight.name) for weight in weights if len(weight.type.sizes) > 1]
+    return f"; it reads {' and '.join(names)}" if names else ""
 
 
 def _describe_partial_output(output: Value, expected: Expected) -> str:

@@ -110,6 +110,30 @@ def test_the_module_stays_as_it_was():
     assert list(map(id, tensors)) == list(map(id, [*module.parameters(), *module.buffers()]))
 
 
+@pytest.mark.parametrize(
+    ("forward", "arg_count", "keywords"),
+    [
+        (lambda x, unused=None, y=None: x - y, 1, ["y"]),
+        (lambda x, **others: x - others["y"], 1, ["y"]),
+        (lambda x, y, /: x - y, 2, []),
+        (lambda *terms: terms[0] - terms[1], 2, []),
+    ],
+)
+def test_feeds_reach_the_right_parameters_in_any_order(forward, arg_count, keywords):
+    module = nn.Module()
+    module.forward = forward
+    graph = gs.from_torch(module, [torch.ones(2)] * arg_count, dict.fromkeys(keywords, torch.ones(2)))
+    first, second = graph.input_names
+    assert gs.compare(module, graph, {second: [1, 2], first: [30, 50]})
+
+
+def test_a_wrong_weight_is_named():
+    program = gs.shard(gs.from_torch(MLP(), (torch.ones(8, 16),)), nproc=2)
+    module = MLP()
+    module.up.weight.data[3] += 0.01
+    assert "it reads 'up.weight'" in str(gs.compare(module, program, FEEDS))
+
+
 def test_the_ranks_can_have_their_own_feeds():
     graph = gs.from_torch(MLP(), (torch.ones(4, 16),))
     report = gs.compare(MLP(), graph, FEEDS, [{"x": half} for half in np.split(FEEDS["x"], 2)])

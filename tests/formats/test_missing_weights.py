@@ -217,18 +217,14 @@ REFUSAL = f"'mlp': it has no values for the weights '{UP}', 'down', 'bias' and 1
         lambda graph: gs.compare(graph, gs.shard(graph, nproc=2), {}),
         lambda graph: gs.export_onnx(graph, "mlp.onnx"),
         lambda graph: gs.quantize(graph, "q8_0"),
+        gs.fixed_point,
     ],
-    ids=["simulate", "compare", "export_onnx", "quantize"],
+    ids=["simulate", "compare", "export_onnx", "quantize", "fixed_point"],
 )
 def test_what_needs_the_values_says_which_are_missing(use):
     with pytest.raises(gs.GraphError, match=REFUSAL):
         use(mlp())
     assert list(Path().iterdir()) == []
-
-
-def test_fixed_point_says_that_it_needs_the_values():
-    with pytest.raises(gs.GraphError, match="meta device .* on the CPU"):
-        gs.fixed_point(mlp())
 
 
 def test_runners_refuse_a_run_or_a_checkpoint_and_stay_open(world):

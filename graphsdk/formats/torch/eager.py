@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,10 +36,20 @@ def _arguments(module: Any, feeds: Mapping[str, Array]) -> tuple[tuple[Any, ...]
     """Pass the feeds by name if forward has parameters of those names, and otherwise in order."""
     exporting.check_module(module)
     tensors = {name: tensor_of(array) for name, array in feeds.items()}
-    if tensors.keys() <= inspect.signature(module.forward).parameters.keys():
+    if _takes_by_name(module, tensors.keys()):
         return (), exporting.with_cache_off(module, (), tensors)
     args = tuple(tensors.values())
     return args, exporting.with_cache_off(module, args, {})
+
+
+def _takes_by_name(module: torch.nn.Module, names: Collection[str]) -> bool:
+    parameters = inspect.signature(module.forward).parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    if inspect.Parameter.POSITIONAL_ONLY in kinds:
+        return False
+    is_declared = [name in parameters for name in names]
+    takes_other_names = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+    return any(is_declared) if takes_other_names else all(is_declared)
 
 
 @contextlib.contextmanager
