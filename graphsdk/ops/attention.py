@@ -95,6 +95,7 @@ def PromptFlashAttention(
     Args:
         value: Its heads may have another size than those of query and key, and the output's heads have that size.
         pse_shift: A bias on the scores, of the shape [1 or batch, 1 or heads, queries, keys]. It may hold -inf.
+            With it, the gradient holds all the scores at once.
         atten_mask: True or 1 hides a key. A float16 mask adds -10000 times itself to the score.
         actual_seq_lengths: The number of queries in each batch. The rows past it give 0.
         actual_seq_lengths_kv: The number of keys in each batch.

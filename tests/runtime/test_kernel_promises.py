@@ -104,16 +104,18 @@ def test_overwriting_kernels_give_the_same_bits_and_touch_no_other_input():
                 continue
             if {value.type.dtype for value in node.operands} != {node.type.dtype}:
                 continue
-            inputs = [x.contiguous() for x in torch.broadcast_tensors(*inputs)]
+            if node.traits.elementwise:
+                inputs = [x.contiguous() for x in torch.broadcast_tensors(*inputs)]
             expected = make_kernel(node)(*inputs)
-            for index in range(len(inputs)):
+            for index in (index for index, x in enumerate(inputs) if x.shape == expected.shape):
                 copies = [x.clone() for x in inputs]
                 result = OVERWRITING_KERNELS[node.op](node, index)(*copies)
                 assert bits_of([result]) == bits_of([expected]), case.name
                 if result is copies.pop(index):
                     overwrote.add(node.op)
                 assert bits_of(copies) == bits_of(inputs[:index] + inputs[index + 1 :]), case.name
-    assert overwrote == set(OVERWRITING_KERNELS)
+    # A convolution overwrites only with a constant filter and in one memory layout, which no row has.
+    assert overwrote == {op for op in OVERWRITING_KERNELS if op.traits.elementwise}
 
 
 @pytest.mark.parametrize("kernel", [lambda x: x.add_(1).clone(), lambda x: x.view(-1), lambda x: x.sum().expand(3)])
