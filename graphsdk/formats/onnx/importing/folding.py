@@ -118,6 +118,16 @@ def _constant_of_shape(call: OnnxCall, shape: Imported, *, value: Weight | None 
     return Folded.of(value.dtype, np.full(sizes, value.read().reshape(())))
 
 
+def _one_hot(call: OnnxCall, indices: Imported, depth: Imported, values: Imported, *, axis: int) -> Folded:
+    """torch's repeat_interleave makes its list of repeats with it."""
+    if not (isinstance(indices, Folded) and isinstance(depth, Folded) and isinstance(values, Folded)):
+        raise _NotFoldable
+    (count,) = _ints(depth.array)
+    _only_if(axis == -1 and 0 < count <= MAX_KNOWN_ELEMENTS and min(_ints(indices.array)) >= 0 and not values.is_weight)
+    is_on = indices.array[..., None] == np.arange(count)
+    return Folded.of(values.dtype, values.array[is_on.astype(int)])
+
+
 _READERS: dict[str, Callable[..., Folded]] = {
     "Shape": _shape,
     "Size": _size,
@@ -125,6 +135,7 @@ _READERS: dict[str, Callable[..., Folded]] = {
     "Cast": _cast,
     "CastLike": _cast_like,
     "ConstantOfShape": _constant_of_shape,
+    "OneHot": _one_hot,
 }
 
 
@@ -238,7 +249,7 @@ def _range(start: Array, limit: Array, delta: Array, **precision: Any) -> Array:
 def _product_of_vector(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Array:
     _only_if(x.ndim == 1 and x.dtype.kind in "iO" and not noop_with_empty_axes)
     _only_if(axes is None or _ints(axes) in ((), (0,), (-1,)))
-    product = functools.reduce(ELEMENT_FUNCTIONS["Mul"], x.tolist(), 1)
+    product: Any = functools.reduce(ELEMENT_FUNCTIONS["Mul"], x.tolist(), 1)
     _only_if(product is not None)
     return np.array([product] if keepdims else product, dtype=object)
 

@@ -8,12 +8,13 @@ import onnx
 
 from graphsdk import ops
 from graphsdk.builder import fresh_scope, value_of
-from graphsdk.errors import FileError, GraphError, RuleError, caller
+from graphsdk.errors import FileError, GraphError, RuleError, SourceLocation
 from graphsdk.formats.onnx.importing.files import check_outline, read_onnx
+from graphsdk.formats.onnx.importing.frames import Failed, OnnxFrame, read_opsets
 from graphsdk.formats.onnx.importing.problems import InvalidModel, refusing_invalid_model, require_valid
 from graphsdk.formats.onnx.importing.slice_bounds import SliceBounds
 from graphsdk.formats.onnx.importing.tensors import DimensionNames
-from graphsdk.formats.onnx.importing.translator import Failed, OnnxFrame, OnnxTranslator, read_opsets
+from graphsdk.formats.onnx.importing.translator import OnnxTranslator
 from graphsdk.formats.onnx.importing.values import TargetGraph
 from graphsdk.ir import Graph
 from graphsdk.ops.define import Tensor
@@ -54,7 +55,7 @@ class _ModelImporter:
         self._path = path
         self._translator = OnnxTranslator(model, path, slice_bounds)
         self._target = TargetGraph(model.graph.name or (path.stem if path else "graph"))
-        self._target.draft.source = caller()
+        self._target.draft.source = SourceLocation(self._translator.file_name, 0)
         self._frame = OnnxFrame(self._target, collections.ChainMap(), read_opsets(model.opset_import))
         self._dimension_names = DimensionNames(list(model.graph.input))
 

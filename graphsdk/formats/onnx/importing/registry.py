@@ -2,9 +2,9 @@
 
 A rule is a function. Its positional parameters get the node's inputs as tensors, or None for one that is left out.
 Its keyword-only parameters get the attributes, with ONNX's defaults. So the signature says what the rule follows: an
-attribute that it lacks is refused, and so is a value that is not in the attribute's `Literal`. An attribute that
-later opsets made an input, such as `axes`, arrives as that input. A rule that has the keyword `call` gets an
-`OnnxCall` there.
+attribute that it lacks is refused, and so is a value that is not in the attribute's `Literal`, or that the function
+in `Annotated[type, function]` raises `RuleError` for. An attribute that later opsets made an input, such as `axes`,
+arrives as that input. A rule that has the keyword `call` gets an `OnnxCall` there.
 
 A rule returns a tensor, or a list for several outputs. It raises `RuleError` for what it does not support. It may
 also return None, to have the node translated by the function that ONNX defines the operator with.
@@ -14,7 +14,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import onnx
 
@@ -32,6 +32,7 @@ class ImportRule:
     Attributes:
         inputs: The names of its positional parameters.
         attributes: For each attribute, the values that the rule follows, or None if it follows all.
+        checks: For some attributes, a function that refuses the values that the rule does not follow.
         keeps_folded: Whether it takes its inputs as they are, and not as tensors.
     """
 
@@ -40,8 +41,12 @@ class ImportRule:
         self.keeps_folded = keeps_folded
         parameters = inspect.signature(function).parameters.values()
         self.inputs = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
-        self.attributes = {own.name: _choices(own.annotation) for own in parameters if own.kind is own.KEYWORD_ONLY}
-        self.takes_call = self.attributes.pop("call", False) is None
+        keywords = {own.name: own.annotation for own in parameters if own.kind is own.KEYWORD_ONLY}
+        self.takes_call = keywords.pop("call", None) is not None
+        self.attributes = {name: _choices(annotation) for name, annotation in keywords.items()}
+        self.checks: dict[str, Callable[[Any], None]] = {
+            name: typing.get_args(own)[1] for name, own in keywords.items() if typing.get_origin(own) is Annotated
+        }
 
 
 def _choices(annotation: Any) -> tuple[Any, ...] | None:

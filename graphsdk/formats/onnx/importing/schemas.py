@@ -33,7 +33,6 @@ class OnnxOperator:
         self._attributes = dict(schema.attributes)
         self._inputs = list(schema.inputs)
         self.version: int = schema.since_version
-        self.output_names: list[str] = [output.name for output in schema.outputs]
         self.defaults = {name: own.default_value for name, own in self._attributes.items() if own.default_value.name}
         self.has_function: bool = schema.has_function or schema.has_context_dependent_function
 
@@ -47,22 +46,20 @@ class OnnxOperator:
         require_valid(schema.min_input <= len(node.input) <= schema.max_input, f"{what} has {len(node.input)} inputs")
         has_right_outputs = schema.min_output <= len(node.output) <= schema.max_output
         require_valid(has_right_outputs, f"{what} has {len(node.output)} outputs")
-        for index, name in enumerate(node.input):
-            formal = self._formal_input(index)
-            if not name and formal.option.name != "Optional":
-                raise InvalidModel(f"{what} lacks its input {formal.name}")
         for name, declared in self._attributes.items():
             if name not in attributes:
                 require_valid(not declared.required, f"{what} lacks its attribute {name}")
             elif attributes[name].type != int(declared.type):
                 raise InvalidModel(f"{what} has an attribute {name} that is not of the type {declared.type.name}")
 
-    def check_dtypes(self, types: Sequence[TensorType | None]) -> None:
-        """Refuse inputs of several dtypes where ONNX demands one. graphsdk's operators would promote them."""
+    def check_inputs(self, types: Sequence[TensorType | None]) -> None:
+        """Refuse an absent input that is needed, and several dtypes where ONNX demands one, which graphsdk promotes."""
         first_dtypes: dict[str, DataType] = {}
         for index, type in enumerate(types):
             formal = self._formal_input(index)
-            if type is not None and formal.is_homogeneous:
+            if type is None:
+                require(formal.option.name == "Optional", f"it lacks its input {formal.name}")
+            elif formal.is_homogeneous:
                 first = first_dtypes.setdefault(formal.type_str, type.dtype)
                 require(first is type.dtype, f"ONNX needs its inputs to have one dtype, not {first} and {type.dtype}")
 

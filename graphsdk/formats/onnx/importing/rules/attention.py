@@ -1,7 +1,7 @@
 """Attention and rotary positions. Their rarer settings are left to the functions that ONNX defines them with."""
 
 from graphsdk import ops
-from graphsdk.errors import require
+from graphsdk.errors import RuleError, require
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
 from graphsdk.ir import dims, dtypes
 from graphsdk.ops.define import Tensor
@@ -15,7 +15,8 @@ def _in_heads(x: Tensor, head_count: int | None) -> Tensor:
     """Return x as [batch, heads, positions, size]. It may be [batch, positions, heads * size]."""
     if len(known_shape(x)) == 4:
         return x
-    require(len(known_shape(x)) == 3 and head_count, "it needs 4 dimensions, or 3 and the number of heads")
+    if len(known_shape(x)) != 3 or not head_count:
+        raise RuleError("it needs 4 dimensions, or 3 and the number of heads")
     return ops.Transpose(ops.Reshape(x, [head_count, -1], axis=2), _SWAP_HEADS_AND_POSITIONS)
 
 

@@ -19,8 +19,7 @@ Ints = Sequence[int] | None
 
 
 def _known_number(value: Imported | None) -> int | None:
-    is_known = isinstance(value, Folded) and not value.is_symbolic
-    return int(value.array.reshape(())) if isinstance(value, Folded) and is_known else None
+    return int(value.array.reshape(())) if isinstance(value, Folded) and not value.is_symbolic else None
 
 
 @import_rule("If", keeps_folded=True)

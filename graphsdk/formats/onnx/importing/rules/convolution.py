@@ -1,12 +1,12 @@
 """Convolution and pooling, over one or two spatial dimensions. graphsdk's take two, so one gets a height of 1."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
-from graphsdk.formats.onnx.importing.rules.common import rank
+from graphsdk.formats.onnx.importing.rules.common import rank, shape_tensor
 from graphsdk.ir import dims
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.pooling import MaxPoolIndices
@@ -23,6 +23,17 @@ from graphsdk.ops.rules.tensors import (
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int] | None
+
+
+def _check_spatial_rank(count: int) -> None:
+    require(count in (1, 2), f"{count} spatial dimensions are not supported, only 1 and 2")
+
+
+def _refuse_dilations(dilations: Sequence[int]) -> None:
+    require(set(dilations) <= {1}, "dilations are not supported")
+
+
+KernelShape = Annotated[Ints, lambda sizes: _check_spatial_rank(len(sizes))]
 
 
 class _SlidingWindow(NamedTuple):
@@ -50,7 +61,7 @@ class _SlidingWindow(NamedTuple):
 
 
 def _as_image(x: Tensor) -> Tensor:
-    require(rank(x) in (3, 4), f"{rank(x) - 2} spatial dimensions are not supported, only 1 and 2")
+    _check_spatial_rank(rank(x) - 2)
     return x if rank(x) == 4 else ops.Unsqueeze(x, axes=[2])
 
 
@@ -93,6 +104,16 @@ def _padded_as_asked(window: _SlidingWindow, image: Tensor, auto_pad: AutoPad) -
     return window.with_total_pads(totals, auto_pad)
 
 
+def _padded_in_the_run(window: _SlidingWindow, image: Tensor, auto_pad: AutoPad) -> Tensor:
+    """Return the image with the zeros that `_padded_as_asked` would find, if its size were a number."""
+    pads: list[int | Tensor] = [0, 0, 0, 0]
+    for dim, extent, stride in zip((2, 3), window.extents, window.strides, strict=True):
+        total = ops.Maximum(extent - 1 - ops.FloorMod(shape_tensor(image)[dim] - 1, stride), 0)
+        before = total / 2 if auto_pad == "SAME_UPPER" else total - total / 2
+        pads += [before, total - before]
+    return ops.PadV3(image, pads)
+
+
 def _kernel_of(weight: Tensor, kernel_shape: Ints) -> list[int]:
     sizes = known_shape(weight)[2:]
     require(not kernel_shape or not dims.shapes_differ(sizes, tuple(kernel_shape)), "kernel_shape is not the weight's")
@@ -108,14 +129,17 @@ def convolution(
     *,
     auto_pad: AutoPad,
     group: int,
-    kernel_shape: Ints = None,
+    kernel_shape: KernelShape = None,
     strides: Ints = None,
     dilations: Ints = None,
     pads: Ints = None,
 ) -> Tensor:
     image = _as_image(x)
     window = _window(x, _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    window = _padded_as_asked(window, image, auto_pad)
+    if auto_pad.startswith("SAME") and max(window.strides) > 1 and not all(map(dims.is_static, known_shape(image)[2:])):
+        image = _padded_in_the_run(window, image, auto_pad)
+    else:
+        window = _padded_as_asked(window, image, auto_pad)
     y = ops.Conv2D(
         image,
         _as_image(weight),
@@ -137,7 +161,7 @@ def _conv_transpose(
     *,
     auto_pad: AutoPad,
     group: int,
-    kernel_shape: Ints = None,
+    kernel_shape: KernelShape = None,
     strides: Ints = None,
     dilations: Ints = None,
     pads: Ints = None,
@@ -186,7 +210,7 @@ def _max_pool(
     x: Tensor,
     *,
     auto_pad: AutoPad,
-    kernel_shape: Sequence[int],
+    kernel_shape: KernelShape,
     ceil_mode: int,
     storage_order: Literal[0, 1],
     strides: Ints = None,
@@ -196,7 +220,8 @@ def _max_pool(
 ) -> list[Tensor]:
     image = _as_image(x)
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    attrs = _pool_attributes(window, image, auto_pad, ceil_mode) | {"dilations": [1, 1, *window.dilations]}
+    attrs = _pool_attributes(window, image, auto_pad, ceil_mode)
+    attrs["dilations"] = [1, 1, *window.dilations]
     y = _like(ops.MaxPoolV3(image, **attrs), x)
     if not any(call.outputs[1:]):
         return [y]
@@ -214,18 +239,17 @@ def _summing_pool(
     x: Tensor,
     *,
     auto_pad: AutoPad,
-    kernel_shape: Sequence[int],
+    kernel_shape: KernelShape,
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     p: int | None = None,
     strides: Ints = None,
-    dilations: Ints = None,
+    dilations: Annotated[Ints, _refuse_dilations] = None,
     pads: Ints = None,
 ) -> Tensor:
     """Only LpPool has a power `p`."""
     image = _as_image(x)
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    require(window.dilations == [1, 1], "dilations are not supported")
     y = ops.AvgPoolV2(
         image if p is None else ops.Abs(at_least_fp32(image)) ** p,
         **_pool_attributes(window, image, auto_pad, ceil_mode),

@@ -1,22 +1,18 @@
 """The operators of quantized models, on integers of 8 bits or more. They are spelled out in plain arithmetic."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.formats.onnx.importing.registry import import_rule
 from graphsdk.formats.onnx.importing.rules.common import as_scalar, from_front, length_of, rank, spread_along
-from graphsdk.formats.onnx.importing.rules.convolution import AutoPad, convolution
+from graphsdk.formats.onnx.importing.rules.convolution import AutoPad, Ints, KernelShape, convolution
 from graphsdk.formats.onnx.importing.rules.linalg import matmul
 from graphsdk.formats.onnx.importing.tensors import to_dtype
 from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, count_up_to, size_of
-
-Ints = Sequence[int] | None
 
 
 def _lined_up(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -114,7 +110,7 @@ def _conv_integer(
     *,
     auto_pad: AutoPad,
     group: int,
-    kernel_shape: Ints = None,
+    kernel_shape: KernelShape = None,
     strides: Ints = None,
     dilations: Ints = None,
     pads: Ints = None,
@@ -147,7 +143,7 @@ def _qlinear_conv(
     *,
     auto_pad: AutoPad,
     group: int,
-    kernel_shape: Ints = None,
+    kernel_shape: KernelShape = None,
     strides: Ints = None,
     dilations: Ints = None,
     pads: Ints = None,

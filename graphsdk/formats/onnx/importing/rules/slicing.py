@@ -19,6 +19,7 @@ from graphsdk.formats.onnx.importing.rules.common import (
     vector_of,
 )
 from graphsdk.ir import dims
+from graphsdk.ir.types import MAX_RANK
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import size_of
 
@@ -48,49 +49,66 @@ def _slice(
 def _slice_along(x: Tensor, axis: int, start: Size, stop: Size, step: Size, call: OnnxCall) -> Tensor:
     if axis < 0 or x.shape is not None:
         axis = from_front(axis, x)
+    require(axis < MAX_RANK, f"axis {axis} is out of range")
     size = dims.UNKNOWN if x.shape is None else x.shape[axis]
-    reaches_end = is_same(stop, size) if size != dims.UNKNOWN else False
-    reaches_end |= isinstance(stop, int) and stop >= (int(size) if dims.is_static(size) else _THE_END)
+    goes_forward = isinstance(step, int) and step > 0
+    is_open_ended = goes_forward and _is_at_the_end(stop, size)
     if is_number(step, 1):
-        if is_number(start, 0) and reaches_end:
+        if is_number(start, 0) and is_open_ended:
             return x
-        block = _block_of_named_size(x, axis, start, size if reaches_end else stop, call)
+        block = _block_of_named_size(x, axis, start, None if is_open_ended else stop, call)
         if block is not None:
             return block
-    elif not (isinstance(step, int) and step > 0) and not (isinstance(start, int) and start >= -1):
-        # Going backward from before the first element, ONNX takes that element, and Python takes none.
-        if isinstance(start, int) and dims.is_static(size):
-            start = max(start, -int(size))
-        else:
-            start = ops.Maximum(size_tensor(x, start), -size_of(x, axis))
-    elif is_number(step, -1) and is_number(start, -1) and isinstance(stop, int) and stop <= -_THE_END:
-        return x[along(axis, slice(None, None, -1))]
-    if isinstance(start, str) or isinstance(stop, str):
-        start, stop = size_tensor(x, start), size_tensor(x, stop)
-    if isinstance(stop, int):
-        stop = max(-_LARGEST_BOUND, min(stop, _LARGEST_BOUND))
-    return x[along(axis, slice(start, None if reaches_end and is_number(step, 1) else stop, step))]
+    if is_number(step, -1) and is_number(start, -1) and isinstance(stop, int) and stop <= -_THE_END:
+        return x[along(axis, slice(None, None, -1))]  # In this form, the type keeps a named size.
+    if not goes_forward:
+        start = _not_before_the_first(start, x, axis)
+    return x[along(axis, slice(_as_bound(start, x), None if is_open_ended else _as_bound(stop, x), _as_bound(step, x)))]
 
 
-def _block_of_named_size(x: Tensor, axis: int, start: Size, stop: Size, call: OnnxCall) -> Tensor | None:
-    """Return x[start:stop] along the axis with a named size in its type, or None if that cannot be done."""
+def _is_at_the_end(bound: Size, size: dims.Dim) -> bool:
+    if isinstance(bound, int):
+        return bound >= (int(size) if dims.is_static(size) else _THE_END)
+    return is_same(bound, size)
+
+
+def _not_before_the_first(start: Size, x: Tensor, axis: int) -> Size:
+    """Going backward from before the first element, ONNX takes that element, and Python takes none."""
+    if isinstance(start, int) and start >= -1:
+        return start
+    size = size_of(x, axis)
+    if isinstance(start, int) and isinstance(size, int):
+        return max(start, -size)
+    return ops.Maximum(size_tensor(x, start), -size)
+
+
+def _as_bound(bound: Size, beside: Tensor) -> int | Tensor:
+    if isinstance(bound, int):
+        return max(-_LARGEST_BOUND, min(bound, _LARGEST_BOUND))
+    return size_tensor(beside, bound)
+
+
+def _block_of_named_size(x: Tensor, axis: int, start: Size, stop: Size | None, call: OnnxCall) -> Tensor | None:
+    """Return x[start:stop] along the axis with its size in its type, where StridedSlice would leave that unknown.
+
+    The result is None if StridedSlice does as well, or if it is not sure where the bounds lie.
+    """
     if x.shape is None or isinstance(start, Tensor) or isinstance(stop, Tensor):
         return None
-    size = x.shape[axis]
-    if all(isinstance(own, int) for own in (start, stop)) and dims.is_static(size):
+    size = dims.to_element(x.shape[axis])
+    first = _from_the_start(start, size)
+    last = size if stop is None else _from_the_start(stop, size)
+    if first is None or last is None or all(isinstance(own, int) for own in (first, last, size)):
         return None
-    if size != dims.UNKNOWN:
-        # A bound that is sure to be negative counts from the end.
-        start, stop = (dims.plus(own, size) if elements.is_less(own, 0) else own for own in (start, stop))
-    elif stop == dims.UNKNOWN:
+    length = elements.minus(last, first)
+    if length is None or not elements.is_at_most(0, first) or not elements.is_at_most(0, length):
         return None
-    length = elements.minus(stop, start)
-    if length is None or not elements.is_at_most(0, start) or not elements.is_at_most(0, length):
+    fits = last == 0 or (size is not None and elements.is_at_most(last, size))
+    # A size of 1 broadcasts to any other, so a slice of it works however short it is cut.
+    may_assume = isinstance(length, str) and size != 1 and call.slice_bounds.may_assume(call.outputs[0])
+    if not fits and not may_assume:
         return None
-    fits = stop == 0 or (size != dims.UNKNOWN and elements.is_at_most(stop, size))
-    if not fits and not (isinstance(length, str) and call.slice_bounds.may_assume(call.outputs[0])):
-        return None
-    offsets = [start if dim == axis else 0 for dim in range(rank(x))]
+    offsets = [first if dim == axis else 0 for dim in range(rank(x))]
     lengths = [length if dim == axis else -1 for dim in range(rank(x))]
     block = ops.Slice(x, vector_of(x, offsets), vector_of(x, lengths))
     if not fits:
@@ -98,17 +116,24 @@ def _block_of_named_size(x: Tensor, axis: int, start: Size, stop: Size, call: On
     return block
 
 
+def _from_the_start(bound: dims.Dim, size: dims.Dim | None) -> dims.Dim | None:
+    """A bound that is sure to be negative counts from the end."""
+    return dims.plus(bound, size) if elements.is_less(bound, 0) else bound
+
+
 @import_rule("Split")
 def _split(
     x: Tensor, split: Tensor | None = None, *, axis: int, num_outputs: int | None = None, call: OnnxCall
 ) -> list[Tensor]:
+    """With `num_outputs`, the last part may be shorter than the others."""
     count = len(call.outputs)
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count} outputs")
     if split is not None and not is_empty(split):
         return ops.SplitV(x, split, axis, count, num_split=count)
-    size = dims.UNKNOWN if x.shape is None else x.shape[from_front(axis, x)]
-    divides = dims.is_static(size) and int(size) % count == 0
-    if num_outputs is None or divides or (isinstance(size, str) and dims.quotient(size, count) is not None):
+    size = None if x.shape is None else dims.to_element(x.shape[from_front(axis, x)])
+    divides = size is not None and dims.times(dims.quotient(size, count), count) == size
+    if num_outputs is None or divides:
         return ops.Split(axis, x, count, num_split=count)
-    longest = (size_of(x, axis) + (count - 1)) / count if not dims.is_static(size) else -(-int(size) // count)
+    rounded_up = size_of(x, axis) + (count - 1)
+    longest = rounded_up // count if isinstance(rounded_up, int) else rounded_up / count
     return ops.SplitV(x, [*[longest] * (count - 1), -1], axis, count, num_split=count)
