@@ -133,6 +133,8 @@ WEIGHTS = {
     "infinite bias": (lambda scores, mask: ops.SoftmaxV2(scores + as_bias(mask, -math.inf)), True),
     "lowest bias": (lambda scores, mask: ops.SoftmaxV2(as_bias(mask, np.finfo(np.float32).min) + scores), True),
     "zeros for NaN": (lambda scores, mask: zeros_for_nan(ops.SoftmaxV2(scores + as_bias(mask, -math.inf))), True),
+    "zeroed rows": (lambda scores, mask: ops.SelectV2(mask[..., :1], 0, ops.SoftmaxV2(scores)), True),
+    "zeroed keys": (lambda scores, mask: ops.SelectV2(mask, 0, ops.SoftmaxV2(scores)), False),
     "finite filler": (lambda scores, mask: ops.SoftmaxV2(ops.SelectV2(mask, -1e9, scores)), False),
     "capped": (lambda scores, mask: ops.SoftmaxV2(ops.Tanh(scores)), False),
     "over queries": (lambda scores, mask: ops.SoftmaxV2(scores, axes=[2]), False),

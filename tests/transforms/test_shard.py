@@ -275,3 +275,17 @@ def test_layers_share_the_nodes_that_compute_their_sizes():
         return sum(node.op is ops.Shape for node in gs.shard(b.build_and_reset([x]), nproc=2).graphs[0].nodes)
 
     assert shape_nodes(3) == shape_nodes(1) > 0
+
+
+def test_a_bias_that_layers_share_does_not_bind_their_splits():
+    rng = np.random.default_rng(0)
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[2, 32])
+    bias = b.create_const(rng.standard_normal(32, np.float32))
+    for _ in range(4):
+        x = ops.Tanh(ops.MatMul(x, rng.standard_normal((32, 32), np.float32) / 6, bias))
+    graph = b.build_and_reset([x])
+    program = gs.shard(graph, nproc=2)
+    assert [node.op for node in program.graphs[0].nodes if node.traits.collective] == [ops.HcomAllReduce] * 2
+    feeds = {"x": rng.standard_normal((2, 32))}
+    np.testing.assert_allclose(gs.simulate(program, feeds)[1][0], gs.simulate(graph, feeds)[0][0], atol=1e-5)

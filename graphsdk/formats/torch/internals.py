@@ -75,10 +75,8 @@ def expression_of(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
 
 def names_of_dims(shape_env: Any) -> dict[Any, str]:
     """Return the name of the `torch.export.Dim` that each symbol came from, if it came from one."""
-    names = shape_env.source_name_to_debug_name
-    return {
-        symbol: names[source.name]
-        for symbol, sources in shape_env.var_to_sources.items()
-        for source in sources
-        if names.get(source.name, "").isidentifier()
-    }
+    debug_names = shape_env.source_name_to_debug_name
+    pairs = [(symbol, source.name) for symbol, sources in shape_env.var_to_sources.items() for source in sources]
+    # A Dim that stands only in an expression, as n does in 2*n, is a source itself.
+    names = [(symbol, debug_names.get(source, source)) for symbol, source in pairs]
+    return {symbol: name for symbol, name in names if name.isidentifier()}

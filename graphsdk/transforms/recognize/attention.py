@@ -135,8 +135,9 @@ def find_attention(graph: Graph, result: Value) -> Replacement | None:
     if product is None or bias_of(product) or any(transposes(product)) or result.type.dtype not in dtypes.FLOATS:
         return None
     values = product.input("x2")
-    weights = _without_zeros_for_nan(product.input("x1"))
-    gives_zeros = weights != product.input("x1")
+    guarded, zeroed_rows = _without_zeroed_rows(product.input("x1"))
+    weights = _without_zeros_for_nan(guarded)
+    gives_zeros = weights != guarded
     softmax = producer(without_precision_casts(weights), ops.SoftmaxV2)
     if softmax is None or softmax.attrs["axes"] not in ((-1,), (3,)) or not has_one_reader(graph, product.input("x1")):
         return None
@@ -154,18 +155,34 @@ def find_attention(graph: Graph, result: Value) -> Replacement | None:
         if scores.visible is not None:
             hidden = ops.LogicalNot(new(scores.visible))
         fused = fused_attention(new(scores.query), key, new(values), scale=scores.scale, hidden=hidden, bias=bias)
-        if fused is None or gives_zeros:
-            return fused
-        if bias is not None and scores.bias is not None and not _is_finite(scores.bias):
-            is_infinite = ops.Equal(bias, -math.inf)
-            hidden = is_infinite if hidden is None else ops.LogicalOr(hidden, is_infinite)
-        if hidden is None:
-            return fused
-        # The formula gives NaN for a row that sees no key, where the operator gives 0.
-        sees_nothing = ops.ReduceAll(hidden, [-1], keep_dims=True) if hidden.shape else hidden
-        return ops.SelectV2(sees_nothing, scalar_like(fused, math.nan), fused)
+        if fused is None:
+            return None
+        if not gives_zeros:
+            fused = _with_nan_for_empty_rows(fused, hidden, bias)
+        return fused if zeroed_rows is None else ops.SelectV2(new(zeroed_rows), scalar_like(fused, 0), fused)
 
     return replace
+
+
+def _with_nan_for_empty_rows(fused: Tensor, hidden: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Give NaN for a row that sees no key, as a softmax does. The operator gives 0 there."""
+    if bias is not None and not _is_finite(value_of(bias)):
+        is_infinite = ops.Equal(bias, -math.inf)
+        hidden = is_infinite if hidden is None else ops.LogicalOr(hidden, is_infinite)
+    if hidden is None:
+        return fused
+    sees_nothing = ops.ReduceAll(hidden, [-1], keep_dims=True) if hidden.shape else hidden
+    return ops.SelectV2(sees_nothing, scalar_like(fused, math.nan), fused)
+
+
+def _without_zeroed_rows(weights: Value) -> tuple[Value, Value | None]:
+    """Return x and the condition, if the weights are where(condition, 0, x) with one condition for each row."""
+    select = producer(weights, ops.SelectV2)
+    if select is None or number_in(select.input("then")) != 0:
+        return weights, None
+    condition, x = select.input("condition"), select.input("else_")
+    is_for_rows = (condition.type.shape or ())[-1:] == (1,) and x.type == weights.type
+    return (x, condition) if is_for_rows else (weights, None)
 
 
 def _without_zeros_for_nan(weights: Value) -> Value:

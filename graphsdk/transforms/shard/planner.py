@@ -102,6 +102,8 @@ class Planner:
         """Join each label with the dimensions that it gives split, and with those that can reach it split."""
         splittable = {(value, dim) for value, dim in self._hints.items() if dim is not None}
         for node in self._graph.nodes:
+            if self._is_shared_bias(node):  # Each product gets its own part, or one choice would bind all layers.
+                continue
             for number, label in enumerate(self._labels[node]):
                 outputs = [(node.outputs[index], dim) for index, dim in label.outputs.items()]
                 if node.inputs:  # A hint for another layout ends the candidate at this output.
@@ -113,6 +115,12 @@ class Planner:
                     self._candidate_sets.union(dimension, (node, number))
                 if label.follows is not None:
                     self._candidate_sets.union((node, number), (node, label.follows))
+
+    def _is_shared_bias(self, node: Node) -> bool:
+        """Whether several products add this constant. Exporters store equal biases only once."""
+        if not node.is_constant or len(shape(node.outputs[0])) != 1 or node.outputs[0] in self._hints:
+            return False
+        return sum(bool(user and user.traits.matmul) for user in self._graph.users[node.outputs[0]]) > 1
 
     def _candidate_of(self, member: Hashable) -> Candidate:
         return self._candidates.setdefault(self._candidate_sets.find(member), Candidate())
