@@ -115,6 +115,15 @@ def test_large_weights_are_not_copied(layout):
         assert session.run(graph, feeds)[0][0, 0] == 7 * 1280
 
 
+def test_a_file_is_sound_if_the_user_has_changed_a_weight_since_the_last_save():
+    arrays = parameters()
+    graph = mlp(arrays)
+    graph.save("before.pbtxt")
+    arrays[UP] += 1
+    (up,) = gs.simulate(gs.load(graph.save("after.pbtxt")), FEEDS, fetch=[UP])[0][1:]
+    assert np.array_equal(up, arrays[UP])
+
+
 def test_a_bf16_torch_tensor_is_viewed_in_place():
     parameter = torch.nn.Parameter(torch.arange(6, dtype=torch.bfloat16).reshape(2, 3))
     array = view_as_array(parameter.T)

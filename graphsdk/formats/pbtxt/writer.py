@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ class WeightFile:
 
     def __init__(self, weights: Iterable[Weight], stage: Staging) -> None:
         self._offsets: dict[Weight, int] = {}
+        # `Weight.checksum` would read the data again, or be out of date if they are those of a torch parameter.
+        self._checksums: dict[Weight, int] = {}
         large = [weight for weight in weights if weight.nbytes > schema.MAX_INLINE_BYTES and not weight.is_missing]
         if sum(weight.nbytes for weight in large) <= schema.MAX_SINGLE_FILE_BYTES:
             return
@@ -48,6 +51,7 @@ class WeightFile:
                     offset_of_digest[digest] = file.tell()
                     file.write(data)
                 self._offsets[weight] = offset_of_digest[digest]
+                self._checksums[weight] = zlib.crc32(data)
         file_digest = hashlib.sha256(b"".join(offset_of_digest)).hexdigest()
         self._temporary = file.name
         self._target = stage.directory / f"weights_{file_digest[:16]}.bin"
@@ -63,7 +67,7 @@ class WeightFile:
             proto.external_data.add(key="location", value=self._target.name)
             proto.external_data.add(key="offset", value=str(self._offsets[weight]))
             proto.external_data.add(key="length", value=str(weight.nbytes))
-            proto.metadata_props.add(key=schema.CHECKSUM_KEY, value=str(weight.checksum))
+            proto.metadata_props.add(key=schema.CHECKSUM_KEY, value=str(self._checksums[weight]))
         elif with_data and weight.nbytes:
             proto.raw_data = bytes(raw_bytes(weight.read()))
 
