@@ -10,6 +10,10 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
+from torch._prims_common import (
+    compute_elementwise_output_logical_to_physical_perm,
+    is_non_overlapping_and_dense_or_false,
+)
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +25,7 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+@functools.cache
 def name_of(op: OpOverload) -> str:
     """Return the name under which a rule is registered, such as "add.Tensor", "relu" or "library.op"."""
     return str(op).removeprefix("aten.").removesuffix(".default")
@@ -38,6 +43,17 @@ def on_fake_tensors(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_backends() -> Iterator[None]:
+    """Keep decompositions, such as that of an LSTM, from choosing a kernel of oneDNN. torch.export does the same."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
 def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Leave the fake mode for the `with` block."""
     return unset_fake_temporarily()
@@ -48,6 +64,15 @@ def real_value_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.constant if isinstance(tensor, FakeTensor) else tensor
 
 
+def dense_order(fake: torch.Tensor) -> list[int] | None:
+    """Return the dimensions from the longest stride to the shortest, or None if the elements leave gaps or overlap."""
+    if not is_non_overlapping_and_dense_or_false(fake):
+        return None
+    order, _ = compute_elementwise_output_logical_to_physical_perm(fake)
+    return list(order)
+
+
+@functools.cache
 def is_composite(op: OpOverload) -> bool:
     """Whether torch itself runs the operator as a sequence of others."""
     return bool(op._can_decompose())

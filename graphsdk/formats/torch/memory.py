@@ -7,10 +7,14 @@ of. Other views of that tensor notice when they are next read, and are taken aga
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from graphsdk import ops
+from graphsdk.builder import node_of
 from graphsdk.errors import RuleError
+from graphsdk.formats.torch.internals import pytree
 from graphsdk.ops.define import Tensor
 
 
@@ -35,10 +39,14 @@ class TorchTensor:
             raise self._value
         view = self.view
         if view is not None and view.base.read() is not view.base_value:
-            view.base_value = view.base.read()
             if view.shares_memory:
-                self._value = view.take(view.base_value)
+                self._value = view.take(view.base.read())
+            view.base_value = view.base.read()
         return self._value
+
+    def owner(self) -> "TorchTensor":
+        """Return the tensor whose memory this one lies in, which is itself unless it is a view."""
+        return self.view.base.owner() if self.view is not None and self.view.shares_memory else self
 
     def write(self, value: Tensor) -> None:
         self._value = value
@@ -63,3 +71,16 @@ class View:
     def shares_memory(self) -> bool:
         """Whether it really is a view. Operators such as reshape copy or not, depending on the strides."""
         return self.find_sharing()
+
+
+def fakes_of(arguments: Any) -> Any:
+    """Return the arguments of a call with a fake tensor for each TorchTensor."""
+    return pytree.tree_map_only(TorchTensor, lambda tensor: tensor.fake, arguments)
+
+
+def with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
+    """Return what a tensor holds after a write that autograd does not see: new values, and the old gradient."""
+    if node_of(old).traits.stops_gradient:
+        return ops.StopGradient(new)
+    zero = ops.StopGradient(old) - old
+    return ops.StopGradient(new) - ops.MaskedFill(zero, ops.IsNan(zero), 0)

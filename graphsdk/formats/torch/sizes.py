@@ -5,6 +5,7 @@ dimension of an input, or of a result whose size depends on data, or a number th
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,6 +38,12 @@ def _of_all(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return lambda *operands: functools.reduce(combine, operands)
 
 
+def _piecewise(*values_and_conditions: Tensor) -> Tensor:
+    """Return the value before the first condition that holds. The last one always does."""
+    value, condition, *others = values_and_conditions
+    return ops.SelectV2(condition, value, _piecewise(*others)) if others else value
+
+
 # By the name of sympy's or torch's class for the function.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Add": _of_all(operator.add),
@@ -53,6 +60,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "PowByNatural": operator.pow,
     "OpaqueUnaryFn_sqrt": lambda x: ops.Sqrt(_as_float(x)),
     "OpaqueUnaryFn_log": lambda x: ops.Log(_as_float(x)),
+    "OpaqueUnaryFn_exp": lambda x: ops.Exp(_as_float(x)),
     "OpaqueUnaryFn_log2": lambda x: ops.Log(_as_float(x), base=2),
     "FloorDiv": ops.FloorDiv,
     "CleanDiv": ops.FloorDiv,
@@ -65,6 +73,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "FloorToInt": lambda x: _as_int(ops.Floor(_as_float(x))),
     "CeilToInt": lambda x: _as_int(ops.Ceil(_as_float(x))),
     "RoundToInt": lambda x: _as_int(ops.Round(_as_float(x))),
+    "TruncToFloat": lambda x: _as_float(_as_int(x)),
+    "floor": lambda x: _as_int(ops.Floor(_as_float(x))),
+    "ceiling": lambda x: _as_int(ops.Ceil(_as_float(x))),
+    "BitwiseFn_bitwise_and": ops.BitwiseAnd,
+    "BitwiseFn_bitwise_or": ops.BitwiseOr,
+    "BitwiseFn_bitwise_xor": ops.BitwiseXor,
+    "Piecewise": _piecewise,
     "Equality": ops.Equal,
     "Unequality": ops.NotEqual,
     "LessThan": ops.LessEqual,
@@ -80,6 +95,19 @@ def dim_of(size: Size) -> dims.Dim:
         return size
     (element,) = value_of(size).type.known or (None,)
     return dims.from_element(element)
+
+
+def element_count(sizes: Sequence[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes) if sizes else 1
+
+
+def floor_div(size: Size, divisor: Size) -> Size:
+    return size // divisor if isinstance(size, int) and isinstance(divisor, int) else ops.FloorDiv(size, divisor)
+
+
+def doubling_steps(length: Size) -> int:
+    """Return how often 1 must be doubled to exceed a length. One that varies is taken to be below 2**32."""
+    return length.bit_length() if isinstance(length, int) else 32
 
 
 class Sizes:
@@ -118,6 +146,10 @@ class Sizes:
         expression = expression_of(value)
         return self.scalar(expression) if expression.free_symbols else _python_number(expression)
 
+    def of_value(self, fake: torch.Tensor) -> list[Size]:
+        """Return the sizes of the graph's value for a tensor. A complex one has a last dimension for its two parts."""
+        return [*map(self.number, fake.shape), *([2] if fake.dtype.is_complex else [])]
+
     def scalar(self, expression: Any) -> Tensor:
         if expression not in self._scalars:
             self._scalars[expression] = self._computed(expression)
@@ -134,7 +166,8 @@ class Sizes:
             return _FUNCTIONS["Mul"](*[self.scalar(expression.base)] * int(expression.exp))  # It keeps its name so.
         if kind not in _FUNCTIONS:
             raise RuleError(f"the size {expression} cannot be computed from the inputs")
-        return _FUNCTIONS[kind](*map(self.scalar, expression.args))
+        operands = itertools.chain(*expression.args) if kind == "Piecewise" else expression.args
+        return _FUNCTIONS[kind](*map(self.scalar, operands))
 
     def vector(self, sizes: Sequence[Size]) -> Static:
         """Return sizes as a static input takes them."""

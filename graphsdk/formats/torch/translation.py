@@ -11,9 +11,10 @@ from graphsdk import ops
 from graphsdk.builder import GraphDraft, attr_scope, remove_dead_nodes, value_of
 from graphsdk.errors import GraphError, RuleError, require
 from graphsdk.formats.torch import internals
+from graphsdk.formats.torch.autocast import Autocast
 from graphsdk.formats.torch.internals import OpOverload, pytree
 from graphsdk.formats.torch.locations import Place, Problems, place_of
-from graphsdk.formats.torch.memory import TorchTensor
+from graphsdk.formats.torch.memory import TorchTensor, with_gradient_of
 from graphsdk.formats.torch.operators import OperatorTranslator
 from graphsdk.formats.torch.sizes import SYMBOLIC
 from graphsdk.formats.torch.tensors import data_type_of, weight_of
@@ -36,7 +37,7 @@ class Translation:
         self.operators = OperatorTranslator(draft, fake_mode)
         self.problems = problems
         self.place = place  # of the node that is being translated
-        self._autocast_device: str | None = None
+        self._autocast: Autocast | None = None
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Lazy]) -> list[Any]:
         """Translate a graph, given its placeholders, and return its outputs."""
@@ -89,8 +90,7 @@ class Translation:
         if not isinstance(fake, torch.Tensor):
             return fake
         dtype = dtypes.BY_NAME.get(str(fake.dtype).removeprefix("torch."), dtypes.FP32)
-        shape = sizes.vector([sizes.number(size) for size in fake.shape])
-        return TorchTensor(fake, ops.Fill(shape, self.draft.constant(0, dtype)))
+        return TorchTensor(fake, ops.Fill(sizes.vector(sizes.of_value(fake)), self.draft.constant(0, dtype)))
 
     def _unknown_number(self) -> Tensor:
         """Return an int64 scalar whose value the type rules do not know."""
@@ -100,7 +100,9 @@ class Translation:
         if target is operator.getitem:
             return args[0][args[1]]
         if isinstance(target, OpOverload):
-            return self._apply(target, args, kwargs, fake_result)
+            if self._autocast is not None:
+                return self._autocast.apply(self.operators, target, args, kwargs, fake_result)
+            return self.operators.apply(target, args, kwargs, fake_result)
         if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
             return self._run_with_grad_mode(*args)
         if target is torch.ops.higher_order.wrap_with_autocast:
@@ -111,37 +113,31 @@ class Translation:
         require(isinstance(fake_result, (*SYMBOLIC, int, float)), "graphsdk has no such operator")
         return fake_result
 
-    def _apply(self, op: OpOverload, args: Any, kwargs: Any, fake_result: Any) -> Any:
-        if self._autocast_device and internals.is_cast_by_autocast(op, self._autocast_device):
-            dtype = pytree.tree_leaves(fake_result)[0].dtype
-            args, kwargs = pytree.tree_map_only(TorchTensor, lambda x: self._autocast(x, dtype), (args, kwargs))
-        return self.operators.apply(op, args, kwargs, fake_result)
-
-    def _autocast(self, x: TorchTensor, dtype: torch.dtype) -> Any:
-        if not (x.fake.is_floating_point() and dtype.is_floating_point) or x.fake.dtype is dtype:
-            return x
-        return self.operators.apply_anew(torch.ops.aten.to.dtype, [x, dtype], {})
-
     def _run_inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
         return self.run(module, [lambda operand=operand: operand for operand in operands])  # type: ignore[misc]
 
     def _run_with_grad_mode(self, is_enabled: bool, module: torch.fx.GraphModule, *operands: Any) -> list[Any]:
-        outputs = self._run_inline(module, operands)
         if is_enabled:
-            return outputs
+            return self._run_inline(module, operands)
+        tensors = [operand for operand in operands if isinstance(operand, TorchTensor)]
+        values_before = {tensor.owner(): tensor.owner().read() for tensor in tensors}
+        outputs = self._run_inline(module, operands)
+        for tensor, old in values_before.items():
+            if tensor.read() is not old and old.data_type in dtypes.FLOATS:
+                tensor.write(with_gradient_of(old, tensor.read()))
         detach = torch.ops.aten.detach.default
         # An operand comes out again if it was written to in place, and stays the tensor that it was.
         return [
-            self.operators.apply_anew(detach, [x], {}) if isinstance(x, TorchTensor) and x not in operands else x
+            self.operators.apply_anew(detach, [x], {}) if isinstance(x, TorchTensor) and x not in tensors else x
             for x in outputs
         ]
 
     def _run_with_autocast(
         self, device: str, dtype: Any, is_enabled: bool, caches: Any, module: torch.fx.GraphModule, *operands: Any
     ) -> list[Any]:
-        outer, self._autocast_device = self._autocast_device, device if is_enabled else None
+        outer, self._autocast = self._autocast, Autocast(device, dtype) if is_enabled else None
         outputs = self._run_inline(module, operands)
-        self._autocast_device = outer
+        self._autocast = outer
         return outputs
 
     def _cond(
@@ -162,6 +158,7 @@ class Translation:
         placeholders = module.graph.find_nodes(op="placeholder")
         fakes = [node.meta.get("val") for node in placeholders]
         branch = Translation(GraphDraft(name), self.operators.fake_mode, self.problems, self.place)
+        branch._autocast = self._autocast
         branch.draft.source = self.place.line
         operands = []
         for index, (fake, type) in enumerate(zip(fakes, types, strict=True)):
@@ -177,6 +174,7 @@ class Translation:
         """Return a tensor or a number of the traced program as a tensor of the graph."""
         if isinstance(value, torch.Tensor):
             return self.draft.constant(weight_of(value))
+        require(not isinstance(value, TorchTensor) or not value.fake.is_complex(), "it is complex; use view_as_real")
         number = self.operators.graph_value(value)
         if not isinstance(number, Tensor):
             return self.draft.constant(number)

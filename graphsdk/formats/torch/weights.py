@@ -52,7 +52,9 @@ class Weights:
     def _add(self, name: str) -> Tensor:
         draft = self._translation.draft
         is_variable = name in self._variable_names
-        weight = weight_of(self._stored[name], is_copied=is_variable)  # Calling the module would change a variable's.
+        stored = self._stored[name]
+        stored = torch.view_as_real(stored.resolve_conj()) if stored.is_complex() else stored
+        weight = weight_of(stored, is_copied=is_variable)  # Calling the module would change a variable's.
         node_name = draft.fresh_name(name) if draft.is_taken(name) else name  # An input may have the name.
         if is_variable:
             tensor = self._variables[name] = draft.variable(weight, name=node_name)

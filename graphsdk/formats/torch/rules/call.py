@@ -30,6 +30,7 @@ from graphsdk.ops.rules.tensors import as_dtype, known_shape
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 WRITE_BACKS: dict[str, Callable[..., Tensor]] = {}
 STORAGE_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"})
 
@@ -37,6 +38,11 @@ STORAGE_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_
 def rule(*names: str) -> Callable[[Function], Function]:
     """Register a rule for operators, which are named as in "relu", "add.Tensor" or "library.op"."""
     return functools.partial(_register, RULES, names)
+
+
+def complex_rule(*names: str) -> Callable[[Function], Function]:
+    """Register the rule that serves instead if the operator takes or gives complex numbers."""
+    return functools.partial(_register, COMPLEX_RULES, names)
 
 
 def write_back(*names: str) -> Callable[[Function], Function]:
@@ -88,8 +94,8 @@ class Call:
 
     @property
     def dtype(self) -> DataType:
-        """The dtype of the first result."""
-        return data_type_of(self._fake().dtype)
+        """The dtype of the first result, or of its parts if it is complex."""
+        return data_type_of(self._fake().dtype.to_real())
 
     @property
     def promoted_dtype(self) -> DataType:
@@ -197,3 +203,13 @@ def fixed(what: str, sizes: Sequence[Size]) -> list[int]:
 
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return x if list(order) == sorted(order) else ops.Transpose(x, list(order))
+
+
+def inverse_of(order: Sequence[int]) -> list[int]:
+    """Return the transposition that undoes another."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def as_number(x: Tensor) -> Tensor:
+    """Return bools as integers, which have an order."""
+    return as_dtype(x, dtypes.UINT8) if x.data_type is dtypes.BOOL else x

@@ -4,8 +4,9 @@ from typing import Any
 
 from graphsdk import ops
 from graphsdk.errors import RuleError
+from graphsdk.formats.torch.memory import with_gradient_of
 from graphsdk.formats.torch.rules.call import Call, is_number, rule, write_back
-from graphsdk.formats.torch.sizes import Number
+from graphsdk.formats.torch.sizes import Number, Size, floor_div
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype
@@ -48,8 +49,22 @@ def _arange_to(call: Call, end: Number) -> Tensor:
     return _arange(call, 0, end, 1)
 
 
+@rule("linspace", "linspace.Tensor_Tensor", "linspace.Tensor_Scalar", "linspace.Scalar_Tensor")
+def _linspace(call: Call, start: Number, end: Number, steps: Size) -> Tensor:
+    """Count from the nearer end, as torch does, so that both are exact. For integers, the ends are cut first."""
+    dtype = dtypes.FP32 if call.dtype in (dtypes.FP32, *dtypes.HALVES) else dtypes.FP64
+    first, last = (ops.StopGradient(as_dtype(call.cast(bound), dtype)) for bound in (start, end))
+    numbers, gaps = as_dtype(call.count_up_to(steps), dtype), call.cast(steps - 1, dtype)
+    step = (last - first) / ops.Maximum(gaps, 1)
+    is_early = numbers < ops.Maximum(call.cast(floor_div(steps, 2), dtype), 1)
+    return ops.SelectV2(is_early, first + step * numbers, last - step * (gaps - numbers))
+
+
 @rule("rand", "rand_like", "randn", "randn_like", "randint", "randint.low", "randint_like", "randperm", "multinomial")
-@rule("bernoulli", "bernoulli.p", "uniform", "normal_functional", "exponential", "poisson")
+@rule(
+    "bernoulli", "bernoulli.p", "uniform", "normal_functional", "exponential", "poisson", "normal_", "bernoulli_.float"
+)
+@rule("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", "normal.float_float")
 def _random(call: Call, *arguments: Any) -> Tensor:
     raise RuleError("torch's random numbers cannot be reproduced; draw them outside, and pass them as an input")
 
@@ -65,10 +80,15 @@ def _detach(call: Call, x: Tensor) -> Tensor:
     return ops.StopGradient(x) if x.data_type in dtypes.FLOATS else x
 
 
-@write_back("alias", "contiguous", "detach", "dropout", "lift_fresh", "resolve_conj", "resolve_neg")
+@write_back("alias", "contiguous", "dropout", "lift_fresh", "resolve_conj", "resolve_neg")
 @write_back("to.dtype", "to.device", "to.dtype_layout", "to.other", "type_as")
 def _replace_whole(call: Call, base: Tensor, view: Tensor, *arguments: Any) -> Tensor:
     return view
+
+
+@write_back("detach")
+def _replace_unseen(call: Call, base: Tensor, view: Tensor) -> Tensor:
+    return with_gradient_of(base, view) if base.data_type in dtypes.FLOATS else view
 
 
 @rule("copy")

@@ -1,14 +1,12 @@
-"""Arithmetic, comparisons, functions and activations. Operands are first cast as torch promotes them."""
+"""Arithmetic, comparisons, and functions of one element. Operands are first cast as torch promotes them."""
 
 import math
 from collections.abc import Callable
 
 from graphsdk import ops
-from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, is_number, rule
+from graphsdk.formats.torch.rules.call import Call, as_number, is_number, rule
 from graphsdk.formats.torch.sizes import Number
 from graphsdk.ir import dtypes
-from graphsdk.ops.activations import GeluForm
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 
@@ -58,13 +56,15 @@ _ROUNDINGS: dict[str, Unary] = {
 }
 _ARITHMETIC: dict[tuple[str, ...], Binary] = {
     ("div.Tensor", "div.Scalar"): ops.Div,
-    ("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar"): ops.Pow,
+    ("pow.Tensor_Scalar",): ops.Pow,
     ("floor_divide", "floor_divide.Scalar"): ops.FloorDiv,
     ("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"): ops.FloorMod,
     ("fmod.Tensor", "fmod.Scalar"): ops.Mod,
     ("atan2",): ops.Atan2,
     ("bitwise_left_shift.Tensor", "bitwise_left_shift.Tensor_Scalar"): ops.LeftShift,
     ("bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar"): ops.RightShift,
+    ("bitwise_left_shift.Scalar_Tensor",): ops.LeftShift,
+    ("bitwise_right_shift.Scalar_Tensor",): ops.RightShift,
     ("__lshift__.Tensor", "__lshift__.Scalar"): ops.LeftShift,
     ("__rshift__.Tensor", "__rshift__.Scalar"): ops.RightShift,
     ("logical_and",): ops.LogicalAnd,
@@ -169,6 +169,43 @@ def _div(call: Call, x: Number, other: Number, rounding_mode: str | None) -> Ten
     return _ROUNDINGS["trunc"](quotient) if rounding_mode and call.dtype in dtypes.FLOATS else quotient
 
 
+@rule("pow.Tensor_Tensor", "pow.Scalar")
+def _pow(call: Call, x: Number, power: Tensor) -> Tensor:
+    base, power = call.operand(x), call.operand(power)
+    if call.dtype not in dtypes.SIGNED:
+        return ops.Pow(base, power)
+    # A negative power of an integer is cut to 0, unless that is 1 or -1.
+    return ops.MaskedFill(ops.Pow(base, ops.Abs(power)), ops.LogicalAnd(power < 0, ops.NotEqual(ops.Abs(base), 1)), 0)
+
+
+def _ignoring_nan(is_first: Binary) -> Callable[..., Tensor]:
+    def translate(call: Call, x: Tensor, other: Tensor) -> Tensor:
+        x, other = as_number(call.cast(x)), as_number(call.cast(other))
+        return ops.SelectV2(ops.LogicalOr(is_first(x, other), ops.NotEqual(other, other)), x, other)
+
+    return translate
+
+
+rule("fmax")(_ignoring_nan(ops.GreaterEqual))
+rule("fmin")(_ignoring_nan(ops.LessEqual))
+
+
+@rule("signbit")
+def _sign_bit(call: Call, x: Tensor) -> Tensor:
+    """The reciprocal tells -0.0 from 0.0. A NaN counts as positive, since no operator promises to keep its sign."""
+    return ops.LogicalOr(x < 0, ops.Reciprocal(x) < 0) if x.data_type in dtypes.FLOATS else as_number(x) < 0
+
+
+@rule("hypot")
+def _hypot(call: Call, x: Tensor, other: Tensor) -> Tensor:
+    """Both sides are scaled to at most 1 first, so that their squares cannot overflow."""
+    x, other = at_least_fp32(call.cast(x)), at_least_fp32(call.cast(other))
+    longer = ops.StopGradient(ops.Maximum(ops.Abs(x), ops.Abs(other)))
+    scale = ops.MaskedFill(longer, ops.Equal(longer, 0), 1)
+    length = ops.Sqrt((x / scale) ** 2 + (other / scale) ** 2) * scale
+    return ops.MaskedFill(length, ops.LogicalOr(ops.IsInf(x), ops.IsInf(other)), math.inf)
+
+
 @rule("round.decimals")
 def _round(call: Call, x: Tensor, decimals: int) -> Tensor:
     return ops.Round(x, decimals=decimals)
@@ -225,37 +262,3 @@ def _where(call: Call, condition: Tensor, if_true: Number, if_false: Number) -> 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Number) -> Tensor:
     return ops.SelectV2(mask, call.cast(value), x)
-
-
-@rule("gelu")
-def _gelu(call: Call, x: Tensor, approximate: GeluForm) -> Tensor:
-    return ops.GeluV2(x, approximate=approximate)
-
-
-@rule("leaky_relu")
-def _leaky_relu(call: Call, x: Tensor, negative_slope: float) -> Tensor:
-    return ops.LeakyRelu(x, negative_slope=negative_slope)
-
-
-@rule("elu")
-def _elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    return ops.Elu(x, alpha=alpha, scale=scale, input_scale=input_scale)
-
-
-@rule("softplus")
-def _softplus(call: Call, x: Tensor, beta: float, threshold: float) -> Tensor:
-    if beta == 1:
-        return ops.SelectV2(x > threshold, x, ops.Softplus(x))
-    x = at_least_fp32(x)
-    return ops.SelectV2(x * beta > threshold, x, ops.Softplus(x * beta) / beta)
-
-
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def _dropout(call: Call, x: Tensor, p: float, train: bool | None) -> Tensor:
-    require(train is False or p == 0, "torch's random numbers cannot be reproduced; call eval() on the module first")
-    return x
-
-
-@rule("native_dropout")
-def _native_dropout(call: Call, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
-    return [_dropout(call, x, p, train), call.full(True, dtype=dtypes.BOOL)]

@@ -9,7 +9,7 @@ from graphsdk.formats.torch.rules.call import Call, axis_of, is_number, rank, ru
 from graphsdk.formats.torch.sizes import Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import as_dtype, shape_of
+from graphsdk.ops.rules.tensors import as_dtype, filled_like, shape_of
 
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
@@ -71,7 +71,26 @@ def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -
 
 @rule("nonzero")
 def nonzero(call: Call, x: Tensor) -> Tensor:
-    return ops.NonZero(x, transpose=True)
+    return ops.NonZero(x)
+
+
+@rule("masked_select")
+def _masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+    sizes = call.sizes_of(ops.SelectV2(mask, x, x))
+    values, is_chosen = (ops.Reshape(call.broadcast(own, sizes), [-1]) for own in (x, mask))
+    return ops.GatherV2(values, ops.NonZero(is_chosen)[:, 0], 0)
+
+
+@rule("repeat_interleave.Tensor")
+def _repeated_positions(call: Call, repeats: Tensor, output_size: Size | None) -> Tensor:
+    """Give each position as often as `repeats` says. A place of the result holds the number of runs that have ended."""
+    repeats = as_dtype(repeats, dtypes.INT64)
+    call.assumptions.require(ops.ReduceAll(repeats >= 0, [0]), "repeat_interleave got a negative count")
+    total = ops.ReduceSum(repeats, [0])
+    if output_size is not None:
+        call.assumptions.require(ops.Equal(total, output_size), "repeat_interleave got a wrong output_size")
+    endings = ops.UnsortedSegmentSum(filled_like(repeats, 1), ops.Cumsum(repeats, 0), total + 1)
+    return ops.Cumsum(endings, 0)[:-1]
 
 
 class AdvancedIndex(NamedTuple):

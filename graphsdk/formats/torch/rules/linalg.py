@@ -1,7 +1,5 @@
 """Matrix products, including the grouped ones of a mixture of experts, and distances."""
 
-import math
-
 import numpy as np
 
 from graphsdk import ops
@@ -9,6 +7,7 @@ from graphsdk.builder import draft_of, node_of
 from graphsdk.errors import require
 from graphsdk.formats.torch.rules.call import Call, fixed, is_number, rank, rule
 from graphsdk.formats.torch.rules.elementwise import scaled
+from graphsdk.formats.torch.rules.reductions import norm
 from graphsdk.formats.torch.sizes import Number
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -56,8 +55,28 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 def _addmm(call: Call, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
     if is_number(beta, 1) and is_number(alpha, 1) and rank(x2) > 1 and _is_bias_of_columns(call, addend):
         return _product(x1, x2, addend)
-    product = scaled(call, _matmul(call, x1, x2), alpha)
+    return _added(call, addend, _matmul(call, x1, x2), beta, alpha)
+
+
+@rule("addbmm")
+def _addbmm(call: Call, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
+    batch, rows, inner = call.sizes_of(x1)
+    side_by_side = call.reshape(ops.Transpose(x1, [1, 0, 2]), [rows, batch * inner])
+    stacked = call.reshape(x2, [batch * inner, call.sizes()[1]])
+    return _added(call, addend, _matmul(call, side_by_side, stacked), beta, alpha)
+
+
+def _added(call: Call, addend: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    product = scaled(call, product, alpha)
     return product if is_number(beta, 0) else product + scaled(call, addend, beta)  # With 0, a NaN is left out too.
+
+
+@rule("bilinear")
+def _bilinear(call: Call, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    *leading, outputs = call.sizes()
+    width = call.sizes_of(x1)[-1] * call.sizes_of(x2)[-1]
+    pairs = call.reshape(x1[..., None] * x2[..., None, :], [*leading, width])
+    return _linear(call, pairs, call.reshape(weight, [outputs, width]), bias)
 
 
 @rule("transformers.grouped_mm_fallback")
@@ -80,27 +99,13 @@ def _grouped_mm(
     return _grouped_product(call, x, weight, ends)
 
 
-def _norm_of_rows(x: Tensor, p: float) -> Tensor:
-    if p == 0:
-        return ops.ReduceSum(as_dtype(ops.NotEqual(x, 0), x.data_type), [-1])
-    if p == math.inf:
-        return ops.ReduceMax(ops.Abs(x), [-1])
-    return _root(ops.ReduceSum(ops.Abs(x) ** p, [-1]), p)
-
-
-def _root(x: Tensor, degree: float) -> Tensor:
-    """Return a root whose gradient at 0 is 0, as that of torch's norms is, and not NaN."""
-    is_zero = ops.Equal(x, 0)
-    return ops.MaskedFill(ops.MaskedFill(x, is_zero, 1) ** (1 / degree), is_zero, 0)
-
-
 @rule("_cdist_forward")
 def _cdist(call: Call, x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return _norm_of_rows(x1[..., None, :] - x2[..., None, :, :], p)
+    return norm(x1[..., None, :] - x2[..., None, :, :], p, [-1])
 
 
 @rule("_pdist_forward")
 def _pdist(call: Call, x: Tensor, p: float) -> Tensor:
     (count,) = fixed("the number of rows", call.sizes_of(x)[:1])
     first, second = np.triu_indices(count, 1)
-    return _norm_of_rows(ops.GatherV2(x, first, 0) - ops.GatherV2(x, second, 0), p)
+    return norm(ops.GatherV2(x, first, 0) - ops.GatherV2(x, second, 0), p, [-1])

@@ -1,11 +1,11 @@
-"""Reducing, scanning and sorting along dimensions. In torch, an empty list of dimensions stands for all of them."""
+"""Reducing and scanning along dimensions. In torch, an empty list of dimensions stands for all of them."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, axis_of, rank, rule
-from graphsdk.formats.torch.sizes import Size
+from graphsdk.formats.torch.rules.call import Call, as_number, axis_of, rank, rule
+from graphsdk.formats.torch.sizes import doubling_steps, element_count
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, mean_along
@@ -19,14 +19,9 @@ def _axes(x: Tensor, dim: Dims) -> list[int]:
     return [axis_of(x, own) for own in listed] if listed and rank(x) else list(range(rank(x)))
 
 
-def _as_number(x: Tensor) -> Tensor:
-    """Return bools as integers, which have an order."""
-    return as_dtype(x, dtypes.UINT8) if x.data_type is dtypes.BOOL else x
-
-
 def _reduction(reduce: Reducer) -> Callable[..., Tensor]:
     def translate(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        return reduce(_as_number(call.cast(x)), _axes(x, dim), keep_dims=keepdim)
+        return reduce(as_number(call.cast(x)), _axes(x, dim), keep_dims=keepdim)
 
     return translate
 
@@ -49,37 +44,10 @@ rule("any", "any.dim", "any.dims")(_truth(ops.ReduceAny))
 rule("all", "all.dim", "all.dims")(_truth(ops.ReduceAll))
 
 
-def _position(search: Reducer) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-        if dim is None or not rank(x):
-            x, dim = ops.Reshape(x, [-1]), 0
-        return call.reshape(search(_as_number(x), axis_of(x, dim)), call.sizes())
-
-    return translate
-
-
-def _extreme_and_position(search: Reducer) -> Callable[..., list[Tensor]]:
-    def translate(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-        x = x if rank(x) else x[None]
-        # The value is read at the position, so that of equal ones only the first gets the gradient, as in torch.
-        position = ops.Unsqueeze(search(_as_number(x), axis_of(x, dim)), axes=[axis_of(x, dim)])
-        return [call.reshape(own, call.sizes()) for own in (ops.GatherElements(x, position, dim=dim), position)]
-
-    return translate
-
-
-rule("argmax")(_position(ops.ArgMaxV2))
-rule("argmin")(_position(ops.ArgMin))
-rule("max.dim")(_extreme_and_position(ops.ArgMaxV2))
-rule("min.dim")(_extreme_and_position(ops.ArgMin))
-
-
 @rule("var_mean.correction")
 def _var_mean(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
     axes = _axes(x, dim)
-    count: Size = 1
-    for axis in axes:
-        count = count * call.sizes_of(x)[axis]
+    count = element_count([call.sizes_of(x)[axis] for axis in axes])
     x = at_least_fp32(x)
     mean = mean_along(x, axes)
     centred = x - mean
@@ -103,20 +71,56 @@ def _cumprod(call: Call, x: Tensor, dim: int) -> Tensor:
     return ops.Cumprod(call.cast(x), axis_of(x, dim)) if rank(x) else x
 
 
-@rule("sort")
-def _sort(call: Call, x: Tensor, dim: int, descending: bool) -> Sequence[Any]:
+@rule("logcumsumexp")
+def _log_cumsum_exp(call: Call, x: Tensor, dim: int) -> Tensor:
+    """Each step doubles the stretch that is summed. One shift for the whole row would let early sums underflow."""
     if not rank(x):
-        return [x, call.cast(0, dtypes.INT64)]
-    return ops.Sort(_as_number(x), axis=dim, descending=descending, stable=True)
+        return x
+    axis, sums = axis_of(x, dim), at_least_fp32(x)
+    length = call.sizes()[axis]
+    places = call.count_up_to(length)
+    for step in range(doubling_steps(length)):
+        has_earlier = call.reshape(places >= 2**step, [length, *[1] * (rank(x) - axis - 1)])
+        earlier = ops.GatherV2(sums, ops.Maximum(places - 2**step, 0), axis)
+        larger = ops.StopGradient(ops.Maximum(sums, earlier))
+        shift = ops.MaskedFill(larger, ops.IsInf(larger), 0)
+        sums = ops.SelectV2(has_earlier, ops.Log(ops.Exp(sums - shift) + ops.Exp(earlier - shift)) + shift, sums)
+    return sums
 
 
-@rule("sort.stable")
-def _stable_sort(call: Call, x: Tensor, stable: bool | None, dim: int, descending: bool) -> Sequence[Any]:
-    return _sort(call, x, dim, descending)
+def norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
+    """Return a vector norm. Its gradient at 0 is 0, as in torch, and not NaN."""
+    x = at_least_fp32(x)
+    if order == 0:
+        return ops.ReduceSum(as_dtype(ops.NotEqual(x, 0), x.data_type), axes)
+    if math.isinf(order):
+        return (ops.ReduceMax if order > 0 else ops.ReduceMin)(ops.Abs(x), axes)
+    if order == 1:
+        return ops.ReduceSum(ops.Abs(x), axes)
+    if order == 2:
+        return _with_flat_zero(ops.Sqrt, ops.ReduceSum(x * x, axes))
+    powers = _with_flat_zero(lambda size: size**order, ops.Abs(x)) if order > 0 else ops.Abs(x) ** order
+    total = ops.ReduceSum(powers, axes)
+    return _with_flat_zero(lambda own: own ** (1 / order), total) if order > 0 else total ** (1 / order)
 
 
-@rule("topk")
-def _topk(call: Call, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Any]:
-    if not rank(x):
-        return [x, call.cast(0, dtypes.INT64)]
-    return ops.TopKV2(x, k, dim=dim, largest=largest, indices_dtype=dtypes.INT64)
+def _with_flat_zero(power: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return a positive power of x, with a slope of 0 where x is 0."""
+    is_zero = ops.Equal(x, 0)
+    return ops.MaskedFill(power(ops.MaskedFill(x, is_zero, 1)), is_zero, 0)
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(call: Call, x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
+    return call.reshape(norm(call.cast(x), order, _axes(x, dim)), call.sizes())
+
+
+@rule("std_mean.correction")
+def _std_mean(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
+    variance, mean = _var_mean(call, x, dim, correction, keepdim)
+    return [_with_flat_zero(ops.Sqrt, variance), mean]
+
+
+@rule("std.correction")
+def _std(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
+    return _std_mean(call, x, dim, correction, keepdim)[0]

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, axis_of, rank, rule, transposed
+from graphsdk.formats.torch.rules.call import Call, axis_of, inverse_of, rank, rule, transposed
 from graphsdk.formats.torch.rules.elementwise import scaled
 from graphsdk.formats.torch.rules.indexing import advanced_index, index_tensors
 from graphsdk.formats.torch.rules.shape import narrow
-from graphsdk.formats.torch.sizes import Number
+from graphsdk.formats.torch.sizes import Number, Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.indexing import ScatterReduction
@@ -93,13 +92,9 @@ def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: 
     sizes += call.sizes_of(target)[len(order) - (len(result_order) - len(sizes)) :]
     while rank(values) > len(sizes):  # torch ignores leading dimensions of size 1.
         values = ops.Squeeze(values, axis=[0])
-    updates = transposed(call.broadcast(values, [sizes[dim] for dim in result_order]), _inverse(result_order))
+    updates = transposed(call.broadcast(values, [sizes[dim] for dim in result_order]), inverse_of(result_order))
     written = ops.ScatterNdUpdate(target, coordinates, updates, reduction="add" if accumulate else "none")
-    return transposed(written, _inverse(order))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+    return transposed(written, inverse_of(order))
 
 
 def _put_along(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
@@ -117,6 +112,25 @@ def _index_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, a
     return _put_along(call, x, dim, index, scaled(call, source, alpha), accumulate=True)
 
 
+@rule("index_fill.int_Scalar", "index_fill.int_Tensor")
+def _index_fill(call: Call, x: Tensor, dim: int, index: Tensor, value: Number) -> Tensor:
+    return _put_along(call, x, dim, index, call.cast(value), accumulate=False)
+
+
+@rule("index_reduce")
+def _index_reduce(
+    call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    column = ops.Reshape(index, [-1, *[1] * (rank(x) - axis_of(x, dim) - 1)] if rank(x) else [])
+    return _scatter_reduce(call, x, dim, call.broadcast(column, call.sizes_of(source)), source, reduce, include_self)
+
+
+@rule("put")
+def _put(call: Call, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat = (ops.Reshape(own, [-1]) for own in (x, index, source))
+    return call.reshape(ops.ScatterElements(*flat, reduction="add" if accumulate else "none"), call.sizes())
+
+
 @rule("masked_scatter")
 def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     is_written = ops.Reshape(call.broadcast(mask, call.sizes()), [-1])
@@ -127,11 +141,23 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     return ops.SelectV2(mask, taken, x)
 
 
+@rule("bincount")
+def _bincount(call: Call, x: Tensor, weights: Tensor | None, minlength: Size) -> Tensor:
+    bins = as_dtype(x, dtypes.INT64)
+    count = ops.ReduceMax(ops.PadV3(bins + 1, [0, 1], call.cast(minlength, dtypes.INT64)), [0])
+    return ops.UnsortedSegmentSum(
+        call.full(1, call.sizes_of(x)) if weights is None else call.cast(weights), bins, count
+    )
+
+
 @rule("histc")
 def _histc(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
-    require(low != high, "its range depends on the data; pass min and max")
     values = ops.Reshape(ops.StopGradient(x), [-1])
     values = values if values.data_type is dtypes.FP64 else as_dtype(values, dtypes.FP32)
+    if low == high:  # The data then give the range.
+        low, high = ops.ReduceMin(values, [0]), ops.ReduceMax(values, [0])
+        margin = as_dtype(ops.Equal(low, high), values.data_type)
+        low, high = low - margin, high + margin
     is_counted = ops.LogicalAnd(values >= low, values <= high)
     positions = ops.SelectV2(is_counted, (values - low) * bins / (high - low), 0)
     bin_numbers = ops.Minimum(as_dtype(positions, dtypes.INT64), bins - 1)

@@ -4,11 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.errors import require
-from graphsdk.formats.torch.memory import TorchTensor
-from graphsdk.formats.torch.rules.call import Call, axis_of, fixed, is_number, rank, rule, transposed, write_back
+from graphsdk.formats.torch.rules.call import (
+    Call,
+    axis_of,
+    fixed,
+    inverse_of,
+    is_number,
+    rank,
+    rule,
+    transposed,
+    write_back,
+)
 from graphsdk.formats.torch.sizes import Number, Size, dim_of
-from graphsdk.ir import dims, dtypes
+from graphsdk.ir import dims
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.padding import PadMode
 from graphsdk.ops.rules.tensors import known_shape
@@ -55,6 +63,16 @@ def _permute(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
 def _transpose(call: Call, x: Tensor, dim0: int, dim1: int) -> Tensor:
     swapped = {axis_of(x, dim0): axis_of(x, dim1), axis_of(x, dim1): axis_of(x, dim0)}
     return transposed(x, [swapped.get(dim, dim) for dim in range(rank(x))])
+
+
+@write_back("transpose.int")
+def _transpose_back(call: Call, base: Tensor, view: Tensor, dim0: int, dim1: int) -> Tensor:
+    return _transpose(call, view, dim0, dim1)
+
+
+@write_back("permute")
+def _permute_back(call: Call, base: Tensor, view: Tensor, order: Sequence[int]) -> Tensor:
+    return transposed(view, inverse_of([axis_of(view, dim) for dim in order]))
 
 
 @rule("t")
@@ -168,27 +186,6 @@ def _stack(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
 def _flip(call: Call, x: Tensor, flipped: Sequence[int]) -> Tensor:
     axes = {axis_of(x, dim) for dim in flipped}
     return x[tuple(slice(None, None, -1 if dim in axes else 1) for dim in range(rank(x)))] if rank(x) else x
-
-
-@rule("diagonal")
-def _diagonal(call: Call, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    pair = [axis_of(x, dim1), axis_of(x, dim2)]
-    rows, columns = (call.sizes_of(x)[dim] for dim in pair)
-    matrices = transposed(x, [*(dim for dim in range(rank(x)) if dim not in pair), *pair])
-    flat = call.reshape(matrices, [*call.sizes()[:-1], rows * columns])
-    first = offset if offset >= 0 else columns * -offset
-    return ops.GatherV2(flat, call.count_up_to(call.sizes()[-1]) * (columns + 1) + first, rank(flat) - 1)
-
-
-@rule("as_strided")
-def _as_strided(call: Call, x: Tensor, sizes: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
-    source: TorchTensor = call.arguments[0]
-    is_whole_memory = source.fake.is_contiguous() and is_number(call.symbols.number(source.fake.storage_offset()), 0)
-    require(is_whole_memory, "it reads the memory behind a view; call contiguous() or clone() before it")
-    positions = call.cast(0 if offset is None else offset, dtypes.INT64)
-    for size, stride in zip(sizes, strides, strict=True):
-        positions = ops.Unsqueeze(positions, axes=[-1]) + call.count_up_to(size) * stride
-    return ops.GatherV2(ops.Reshape(x, [-1]), positions, 0)
 
 
 @rule("tril")
