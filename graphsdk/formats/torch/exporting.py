@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from graphsdk.errors import GraphError, suggestion
 from graphsdk.formats.torch.internals import pytree
 from graphsdk.formats.torch.locations import line_of_failure
+from graphsdk.formats.torch.workarounds import naming_all_keywords, writing_rebound_buffers
 
 _MAX_LINES_OF_CAUSE = 6
 
@@ -180,8 +181,10 @@ def _traced(
 ) -> ExportedProgram:
     try:
         # Under no_grad, torch would not record where the module itself turns gradients off.
-        with torch.enable_grad():
+        with torch.enable_grad(), naming_all_keywords(module, kwargs), writing_rebound_buffers(module):
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except GraphError:
+        raise
     except Exception as error:  # The module's own code runs here, and can raise anything.
         place = line_of_failure(error)
         cause = "\n  ".join([line for line in str(error).splitlines() if line.strip()][:_MAX_LINES_OF_CAUSE])

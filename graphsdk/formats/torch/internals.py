@@ -31,6 +31,11 @@ def name_of(op: OpOverload) -> str:
     return str(op).removeprefix("aten.").removesuffix(".default")
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return the dict that holds a module's own buffers. Changing it runs no hook."""
+    return module._buffers
+
+
 def fake_mode_of(values: Any) -> FakeTensorMode:
     """Return the mode that the fake tensors among these values belong to."""
     return detect_fake_mode(values) or FakeTensorMode()

@@ -24,6 +24,8 @@ from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype
 
 Kwargs = Mapping[str, Any]
+# Some decompositions, such as roll's, call their own operator once for each dimension. Others never stop.
+_MAX_RECURSION = 8
 
 
 class OperatorTranslator:
@@ -37,7 +39,7 @@ class OperatorTranslator:
         self.fake_mode = fake_mode
         self.sizes = Sizes(draft)
         self.assumptions = Assumptions(draft, self.sizes)
-        self._being_decomposed: set[OpOverload] = set()
+        self._being_decomposed: list[OpOverload] = []
 
     def apply(self, op: OpOverload, args: Sequence[Any], kwargs: Kwargs, fake_result: Any) -> Any:
         """Translate one call. `fake_result` is what torch gives for it on fake tensors."""
@@ -71,16 +73,15 @@ class OperatorTranslator:
         self, op: OpOverload, function: Callable[..., Any] | None, args: Sequence[Any], kwargs: Kwargs
     ) -> Any:
         """Run torch's decomposition of an operator on fake tensors, and translate each operator that it calls."""
-        if function is None or op in self._being_decomposed:
+        if function is None or self._being_decomposed.count(op) == _MAX_RECURSION:
             raise NoRule("graphsdk has no such operator")
         recorder = Recorder(self.draft, self.apply, (args, kwargs))
-        outer = self._being_decomposed
-        self._being_decomposed = outer | {op}
+        self._being_decomposed.append(op)
         try:
             with _as_rule_error(), internals.on_fake_tensors(self.fake_mode), internals.without_backends(), recorder:
                 fake_result = function(*fakes_of(args), **fakes_of(kwargs))
         finally:
-            self._being_decomposed = outer
+            self._being_decomposed.pop()
         if fake_result is NotImplemented:
             raise NoRule("graphsdk has no such operator")
         return recorder.tracked(fake_result)
@@ -100,7 +101,7 @@ class OperatorTranslator:
         """Pair torch's results with the values that were computed for them."""
         if isinstance(fake, list | tuple):
             return [self.wrap(own, part) for own, part in zip(fake, value, strict=True)]
-        if isinstance(fake, SYMBOLIC):
+        if isinstance(fake, SYMBOLIC) and value is not None:
             self.sizes.define(internals.expression_of(fake), lambda: value)
         if not isinstance(fake, torch.Tensor):
             return fake

@@ -38,6 +38,7 @@ class Translation:
         self.problems = problems
         self.place = place  # of the node that is being translated
         self._autocast: Autocast | None = None
+        self._offset_symbols: set[Any] = set()
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Lazy]) -> list[Any]:
         """Translate a graph, given its placeholders, and return its outputs."""
@@ -99,6 +100,11 @@ class Translation:
     def _translate(self, target: Any, args: Any, kwargs: Any, fake_result: Any) -> Any:
         if target is operator.getitem:
             return args[0][args[1]]
+        if target is torch.ops.aten.sym_storage_offset.default and isinstance(fake_result, SYMBOLIC):
+            offset = internals.expression_of(fake_result)
+            self._offset_symbols |= set() if self.operators.sizes.can_compute(offset) else {offset}
+        if target is torch.ops.aten._assert_scalar.default and self._is_about_layout(args[0]):
+            return None
         if isinstance(target, OpOverload):
             if self._autocast is not None:
                 return self._autocast.apply(self.operators, target, args, kwargs, fake_result)
@@ -112,6 +118,11 @@ class Translation:
         # Arithmetic on sizes needs no translation, since its result is an expression that says it all.
         require(isinstance(fake_result, (*SYMBOLIC, int, float)), "graphsdk has no such operator")
         return fake_result
+
+    def _is_about_layout(self, condition: Any) -> bool:
+        """Whether a condition is on a view's offset in memory, which torch gives a symbol if it depends on data."""
+        is_symbolic = isinstance(condition, SYMBOLIC)
+        return is_symbolic and bool(internals.expression_of(condition).free_symbols & self._offset_symbols)
 
     def _run_inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
         return self.run(module, [lambda operand=operand: operand for operand in operands])  # type: ignore[misc]
@@ -148,6 +159,11 @@ class Translation:
         operands: Sequence[Any],
         fake_result: Any,
     ) -> Any:
+        sizes = [size for fake in fake_result if isinstance(fake, torch.Tensor) for size in fake.shape]
+        require(
+            all(self.operators.sizes.can_compute(internals.expression_of(size)) for size in sizes if isinstance(size, SYMBOLIC)),
+            "the sizes of its results depend on the branch or on data; pad them to the same sizes",
+        )
         condition = ops.Reshape(self.as_tensor(predicate), [])
         inputs = [self.as_tensor(operand) for operand in operands]
         types = [value_of(tensor).type for tensor in inputs]

@@ -15,6 +15,7 @@ from graphsdk.formats.torch import internals
 from graphsdk.formats.torch.internals import OpOverload
 from graphsdk.formats.torch.memory import TorchTensor, View
 from graphsdk.formats.torch.rules import WRITE_BACKS
+from graphsdk.formats.torch.rules.activations import DROPOUTS
 from graphsdk.formats.torch.rules.call import rule_arguments
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import flat_positions, shape_of
@@ -30,8 +31,11 @@ def link(translator: OperatorTranslator, op: OpOverload, args: Sequence[Any], kw
     base = args[0] if args else None
     if not isinstance(base, TorchTensor):
         return
+    if internals.name_of(op) in DROPOUTS:  # They return their very input, although on fake tensors they copy it.
+        result.view = View(base, base.read(), lambda value: value, lambda _, value: value, lambda: True)
+        return
     is_view = any(output.alias_info for output in internals.schema_of(op).returns)
-    # dropout and a few others return their very input, although their schemas do not say so.
+    # type_as and a few others may return their input too, although their schemas do not say so.
     may_be_input = isinstance(result, TorchTensor) and internals.is_composite(op) and result.read() is base.read()
     if not is_view and not may_be_input:
         return

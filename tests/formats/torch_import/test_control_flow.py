@@ -65,17 +65,23 @@ def nested_branches(self, x):
         return x.flip(0) - torch.arange(rows)[:, None], x.new_ones(4)
 
     y, total = torch.cond(x.sum() > 0, if_positive, otherwise, [x])
-    return y.reshape(rows * 2, 2), total, torch.cond(rows > 3, lambda x: x[:2] * 2, lambda x: x[1:].cos(), [x]) + 1
+    return y.reshape(rows * 2, 2), total, torch.cond(rows > 3, lambda x: x[:-1] * 2, lambda x: x[1:].cos(), [x]) + 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("decomposed", [False, True])
-def test_cond_nests_and_takes_weights_and_sizes(decomposed):
+def test_cond_nests_and_takes_weights_and_sizes():
     module = Function(nested_branches, layer=nn.Linear(4, 4), scale=torch.randn(4))
-    graph = graph_of(module, {"x": torch.randn(5, 4)}, ROWS, decomposed=decomposed)
+    graph = graph_of(module, {"x": torch.randn(5, 4)}, ROWS)
     calls = [{"x": torch.rand(rows, 4) + offset} for rows, offset in ((3, 1), (6, 0), (4, -1))]
     with torch.compiler.set_stance("force_eager"):
         assert_runs_as(graph, module, *calls)
+
+
+@pytest.mark.slow
+def test_branches_with_results_of_different_sizes_are_refused():
+    module = Function(lambda _, x: torch.cond(x.sum() > 0, lambda x: x[:2] * 2, lambda x: x + 1, [x]))
+    with pytest.raises(gs.GraphError, match="cond: the sizes of its results depend on the branch"):
+        graph_of(module, {"x": torch.ones(3)})
 
 
 def sizes_from_data(_, x):

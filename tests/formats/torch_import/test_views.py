@@ -85,7 +85,7 @@ def random_steps(seed, examples):
 
 def check_random_programs(seeds, dynamic_shapes):
     torch.manual_seed(0)
-    example, other = torch.randn(7, 4, 6), torch.randn(9 if dynamic_shapes else 7, 4, 6)
+    example, other = torch.randn(7, 4, 6), torch.randn(19 if dynamic_shapes else 7, 4, 6)
     programs = {seed: random_steps(seed, [example, other]) for seed in seeds}
     module = Function(lambda _, x: {f"seed{seed}": run_steps(steps, x) for seed, steps in programs.items()})
     assert_runs_as(graph_of(module, {"x": example}, dynamic_shapes), module, {"x": other})

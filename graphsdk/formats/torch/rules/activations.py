@@ -8,6 +8,8 @@ from graphsdk.ops.activations import GeluForm
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import at_least_fp32
 
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
 
 @rule("gelu")
 def _gelu(call: Call, x: Tensor, approximate: GeluForm) -> Tensor:
@@ -32,7 +34,7 @@ def _softplus(call: Call, x: Tensor, beta: float, threshold: float) -> Tensor:
     return ops.SelectV2(x * beta > threshold, x, ops.Softplus(x * beta) / beta)
 
 
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+@rule(*DROPOUTS)
 def _dropout(call: Call, x: Tensor, p: float, train: bool | None) -> Tensor:
     require(train is False or p == 0, "torch's random numbers cannot be reproduced; call eval() on the module first")
     return x

@@ -80,7 +80,7 @@ def _detach(call: Call, x: Tensor) -> Tensor:
     return ops.StopGradient(x) if x.data_type in dtypes.FLOATS else x
 
 
-@write_back("alias", "contiguous", "dropout", "lift_fresh", "resolve_conj", "resolve_neg")
+@write_back("alias", "contiguous", "lift_fresh", "resolve_conj", "resolve_neg")
 @write_back("to.dtype", "to.device", "to.dtype_layout", "to.other", "type_as")
 def _replace_whole(call: Call, base: Tensor, view: Tensor, *arguments: Any) -> Tensor:
     return view
