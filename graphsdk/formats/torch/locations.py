@@ -15,7 +15,7 @@ _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _MAX_PLACES_SHOWN = 3
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
     module: str  # the path from the model to the submodule, which is empty for the model itself
     line: SourceLocation | None
 
@@ -23,11 +23,11 @@ class Place(NamedTuple):
         return (self.module or "the model") + (f" ({self.line})" if self.line else "")
 
 
-def place_of(node: torch.fx.Node, outer: Place) -> Place:
+def site_of(node: torch.fx.Node, outer: CallSite) -> CallSite:
     """Return the place of a traced node. What it does not record is taken from the place around it."""
     modules = node.meta.get("nn_module_stack")
     module = list(modules.values())[-1][0] if modules else outer.module
-    return Place(module, _users_line(node.meta.get("stack_trace") or "") or outer.line)
+    return CallSite(module, _users_line(node.meta.get("stack_trace") or "") or outer.line)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,13 +48,13 @@ def _is_users(file: str) -> bool:
     return not file.startswith((_TORCH_FOLDER, "<eval_with_key>", "<frozen"))
 
 
-class Problems:
+class UnsupportedParts:
     """Collects what cannot be imported, so that one error can list it all."""
 
     def __init__(self) -> None:
-        self._places: dict[str, dict[Place, None]] = {}
+        self._places: dict[str, dict[CallSite, None]] = {}
 
-    def add(self, what: str, why: object, place: Place) -> None:
+    def add(self, what: str, why: object, place: CallSite) -> None:
         self._places.setdefault(f"{what}: {why}", {})[place] = None
 
     def raise_if_any(self, model_name: str) -> None:

@@ -16,7 +16,7 @@ from graphsdk.formats.torch.internals import OpOverload
 from graphsdk.formats.torch.memory import TorchTensor, fakes_of
 from graphsdk.formats.torch.recording import NoRule, Recorder
 from graphsdk.formats.torch.rules import COMPLEX_RULES, RULES
-from graphsdk.formats.torch.rules.call import Call, rule_arguments
+from graphsdk.formats.torch.rules.call import TorchCall, rule_arguments
 from graphsdk.formats.torch.sizes import SYMBOLIC, Sizes, dim_of
 from graphsdk.formats.torch.tensors import data_type_of
 from graphsdk.ir import dims
@@ -86,8 +86,8 @@ class OperatorTranslator:
             raise NoRule("graphsdk has no such operator")
         return recorder.tracked(fake_result)
 
-    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Kwargs, fake_result: Any) -> Call:
-        return Call(self.draft, self.sizes, self.assumptions, rule_arguments(op, args, kwargs), fake_result)
+    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Kwargs, fake_result: Any) -> TorchCall:
+        return TorchCall(self.draft, self.sizes, self.assumptions, rule_arguments(op, args, kwargs), fake_result)
 
     def graph_value(self, argument: Any) -> Any:
         """Return an argument as a rule gets it: with the graph's tensors, and scalars for symbolic numbers."""

@@ -12,7 +12,7 @@ from graphsdk.errors import RuleError, caller
 from graphsdk.formats.torch import internals
 from graphsdk.formats.torch.exporting import Exported
 from graphsdk.formats.torch.inputs import Inputs
-from graphsdk.formats.torch.locations import Place, Problems
+from graphsdk.formats.torch.locations import CallSite, UnsupportedParts
 from graphsdk.formats.torch.translation import Translation
 from graphsdk.formats.torch.weights import WEIGHT_KINDS, Weights
 from graphsdk.ir import Graph
@@ -40,7 +40,7 @@ class _Importer:
         self._draft = GraphDraft(exported.name)
         self._draft.source = caller()
         fake_mode = internals.fake_mode_of([node.meta.get("val") for node in placeholders])
-        self._translation = Translation(self._draft, fake_mode, Problems(), Place("", caller()))
+        self._translation = Translation(self._draft, fake_mode, UnsupportedParts(), CallSite("", caller()))
         arguments = [node for node, spec in self._specs.items() if spec.kind is InputKind.USER_INPUT]
         self._inputs = Inputs(exported, arguments, self._translation)
         self.weights = Weights(program, self._translation, variable_names)

@@ -13,7 +13,7 @@ from graphsdk.errors import GraphError, RuleError, require
 from graphsdk.formats.torch import internals
 from graphsdk.formats.torch.autocast import Autocast
 from graphsdk.formats.torch.internals import OpOverload, pytree
-from graphsdk.formats.torch.locations import Place, Problems, place_of
+from graphsdk.formats.torch.locations import CallSite, UnsupportedParts, site_of
 from graphsdk.formats.torch.memory import TorchTensor, with_gradient_of
 from graphsdk.formats.torch.operators import OperatorTranslator
 from graphsdk.formats.torch.sizes import SYMBOLIC
@@ -31,7 +31,7 @@ class Translation:
     """Adds the nodes of a traced graph to a draft. What is unsupported goes into `problems`, and the work goes on."""
 
     def __init__(
-        self, draft: GraphDraft, fake_mode: internals.FakeTensorMode, problems: Problems, place: Place
+        self, draft: GraphDraft, fake_mode: internals.FakeTensorMode, problems: UnsupportedParts, place: CallSite
     ) -> None:
         self.draft = draft
         self.operators = OperatorTranslator(draft, fake_mode)
@@ -62,7 +62,7 @@ class Translation:
     @contextlib.contextmanager
     def _at(self, node: torch.fx.Node) -> Iterator[None]:
         outer = self.place
-        self.place = place = place_of(node, outer)
+        self.place = place = site_of(node, outer)
         annotations = {MODULE_ANNOTATION: place.module} if place.module else {}
         with self.draft.located_at(place.line), attr_scope(annotations):
             yield
@@ -161,7 +161,11 @@ class Translation:
     ) -> Any:
         sizes = [size for fake in fake_result if isinstance(fake, torch.Tensor) for size in fake.shape]
         require(
-            all(self.operators.sizes.can_compute(internals.expression_of(size)) for size in sizes if isinstance(size, SYMBOLIC)),
+            all(
+                self.operators.sizes.can_compute(internals.expression_of(size))
+                for size in sizes
+                if isinstance(size, SYMBOLIC)
+            ),
             "the sizes of its results depend on the branch or on data; pad them to the same sizes",
         )
         condition = ops.Reshape(self.as_tensor(predicate), [])

@@ -15,7 +15,7 @@ VIEWS = [
     lambda x, dim: x.contiguous(),
     lambda x, dim: x.float(),
     lambda x, dim: x.double().float(),
-    lambda x, dim: torch.nn.functional.dropout(x, training=False),
+    lambda x, dim: torch.nn.functional.dropout(x.view_as(x), training=False),
     lambda x, dim: x.transpose(0, dim),
     lambda x, dim: x.movedim(dim, -1),
     lambda x, dim: x.mT,

@@ -2,7 +2,7 @@
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, rule
+from graphsdk.formats.torch.rules.call import TorchCall, rule
 from graphsdk.ir import dtypes
 from graphsdk.ops.activations import GeluForm
 from graphsdk.ops.define import Tensor
@@ -12,22 +12,22 @@ DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropou
 
 
 @rule("gelu")
-def _gelu(call: Call, x: Tensor, approximate: GeluForm) -> Tensor:
+def _gelu(call: TorchCall, x: Tensor, approximate: GeluForm) -> Tensor:
     return ops.GeluV2(x, approximate=approximate)
 
 
 @rule("leaky_relu")
-def _leaky_relu(call: Call, x: Tensor, negative_slope: float) -> Tensor:
+def _leaky_relu(call: TorchCall, x: Tensor, negative_slope: float) -> Tensor:
     return ops.LeakyRelu(x, negative_slope=negative_slope)
 
 
 @rule("elu")
-def _elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+def _elu(call: TorchCall, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return ops.Elu(x, alpha=alpha, scale=scale, input_scale=input_scale)
 
 
 @rule("softplus")
-def _softplus(call: Call, x: Tensor, beta: float, threshold: float) -> Tensor:
+def _softplus(call: TorchCall, x: Tensor, beta: float, threshold: float) -> Tensor:
     if beta == 1:
         return ops.SelectV2(x > threshold, x, ops.Softplus(x))
     x = at_least_fp32(x)
@@ -35,11 +35,11 @@ def _softplus(call: Call, x: Tensor, beta: float, threshold: float) -> Tensor:
 
 
 @rule(*DROPOUTS)
-def _dropout(call: Call, x: Tensor, p: float, train: bool | None) -> Tensor:
+def _dropout(call: TorchCall, x: Tensor, p: float, train: bool | None) -> Tensor:
     require(train is False or p == 0, "torch's random numbers cannot be reproduced; call eval() on the module first")
     return x
 
 
 @rule("native_dropout")
-def _native_dropout(call: Call, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
+def _native_dropout(call: TorchCall, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
     return [_dropout(call, x, p, train), call.full(True, dtype=dtypes.BOOL)]

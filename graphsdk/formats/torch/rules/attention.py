@@ -4,7 +4,7 @@ import math
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, rank, rule
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
@@ -15,7 +15,7 @@ _HEADS = -3
 
 @rule("scaled_dot_product_attention")
 def _attention(
-    call: Call,
+    call: TorchCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -59,11 +59,11 @@ def _attention(
     return ops.BatchMatMul(weights, at_least_fp32(value))
 
 
-def _above_diagonal(call: Call, query: Tensor, key: Tensor) -> Tensor:
+def _above_diagonal(call: TorchCall, query: Tensor, key: Tensor) -> Tensor:
     return call.count_up_to(call.sizes_of(key)[-2]) > call.count_up_to(call.sizes_of(query)[-2])[:, None]
 
 
-def _with_heads_of(call: Call, x: Tensor, query: Tensor) -> Tensor:
+def _with_heads_of(call: TorchCall, x: Tensor, query: Tensor) -> Tensor:
     """Repeat each key or value head for all the query heads that share it."""
     heads, own_heads = call.sizes_of(query)[_HEADS], call.sizes_of(x)[_HEADS]
     return ops.GatherV2(x, call.count_up_to(heads) * own_heads / heads, _HEADS)

@@ -1,9 +1,9 @@
 """How a rule for a torch operator is declared, and what it gets.
 
-A rule takes a `Call`, and then the operator's arguments in the order of its schema, with the defaults filled in. Those
-that only say where and how the result is stored are left out. A tensor comes as a tensor of the graph, and so does a
-size that varies. The rule returns a tensor, or a list of them, which are then cast to the dtypes that torch gives.
-It raises RuleError for what it cannot follow exactly.
+A rule takes a `TorchCall`, and then the operator's arguments in the order of its schema, with the defaults filled in.
+Those that only say where and how the result is stored are left out. A tensor comes as a tensor of the graph, and so
+does a size that varies. The rule returns a tensor, or a list of them, which are then cast to the dtypes that torch
+gives. It raises RuleError for what it cannot follow exactly.
 """
 
 import dataclasses
@@ -77,7 +77,7 @@ def _parameters(op: internals.OpOverload) -> list[tuple[int, str, Any]]:
 
 
 @dataclasses.dataclass
-class Call:
+class TorchCall:
     """One call of a torch operator, with what torch knows of its result."""
 
     draft: GraphDraft

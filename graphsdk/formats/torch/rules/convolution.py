@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, fixed, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, fixed, rank, rule
 from graphsdk.formats.torch.rules.shape import along
 from graphsdk.formats.torch.rules.windows import Ints, for_each_dim, per_nchw, top_to_right
 from graphsdk.ops.define import Tensor
@@ -17,7 +17,7 @@ from graphsdk.ops.rules.tensors import known_shape
 
 
 def _convolved(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -61,7 +61,13 @@ def _convolved(
 
 
 def _convolved_in_depth(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, settings: dict[str, Any]
+    call: TorchCall,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    dilation: int,
+    settings: dict[str, Any],
 ) -> Tensor:
     """Return a convolution in three dimensions: a sum of planar ones, one for each layer of the kernel."""
     batch, channels, _, height, width = call.sizes_of(x)
@@ -77,7 +83,7 @@ def _convolved_in_depth(
 
 
 def _spread_in_depth(
-    call: Call, x: Tensor, weight: Tensor, stride: int, dilation: int, padding: int, settings: dict[str, Any]
+    call: TorchCall, x: Tensor, weight: Tensor, stride: int, dilation: int, padding: int, settings: dict[str, Any]
 ) -> Tensor:
     """Return a transposed convolution in three dimensions. Each layer of the kernel adds each plane at some depth."""
     batch, channels, depth, height, width = call.sizes_of(x)
@@ -95,14 +101,21 @@ def _spread_in_depth(
 
 @rule("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding")
 def _conv(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Any, dilation: Ints, groups: int
+    call: TorchCall,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Any,
+    dilation: Ints,
+    groups: int,
 ) -> Tensor:
     return _convolved(call, x, weight, bias, stride, padding, dilation, groups)
 
 
 @rule("convolution")
 def _convolution(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

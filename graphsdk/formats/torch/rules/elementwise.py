@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, as_number, is_number, rule
+from graphsdk.formats.torch.rules.call import TorchCall, as_number, is_number, rule
 from graphsdk.formats.torch.sizes import Number
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -102,7 +102,7 @@ def _arithmetic(function: Binary) -> Callable[..., Tensor]:
 
 
 def _logic_or_arithmetic(on_bools: Binary, on_numbers: Binary) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, other: Number) -> Tensor:
+    def translate(call: TorchCall, x: Tensor, other: Number) -> Tensor:
         function = on_bools if call.dtype is dtypes.BOOL else on_numbers
         return function(call.cast(x), call.cast(other))
 
@@ -110,7 +110,7 @@ def _logic_or_arithmetic(on_bools: Binary, on_numbers: Binary) -> Callable[..., 
 
 
 def _comparison(function: Binary) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, other: Number) -> Tensor:
+    def translate(call: TorchCall, x: Tensor, other: Number) -> Tensor:
         dtype = call.promoted_dtype
         if dtype is dtypes.BOOL and function not in (ops.Equal, ops.NotEqual):
             dtype = dtypes.UINT8  # graphsdk does not order bools.
@@ -131,7 +131,7 @@ for _name, _binary in _COMPARISONS.items():
     rule(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_binary))
 
 
-def scaled(call: Call, x: Number, factor: Number) -> Tensor:
+def scaled(call: TorchCall, x: Number, factor: Number) -> Tensor:
     """Return factor * x in the result's dtype, or in fp32 if that is a half type and the factor is not 1."""
     if is_number(factor, 1):
         return call.operand(x)
@@ -139,29 +139,29 @@ def scaled(call: Call, x: Number, factor: Number) -> Tensor:
 
 
 @rule("add.Tensor", "add.Scalar")
-def _add(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+def _add(call: TorchCall, x: Number, other: Number, alpha: Number) -> Tensor:
     if is_number(other, 0) and call.dtype in dtypes.INTEGERS:  # A float's sign of zero would change.
         return call.operand(x)
     return call.operand(x) + scaled(call, other, alpha)
 
 
 @rule("mul.Tensor", "mul.Scalar")
-def _mul(call: Call, x: Number, other: Number) -> Tensor:
+def _mul(call: TorchCall, x: Number, other: Number) -> Tensor:
     return call.operand(x) if is_number(other, 1) else call.operand(x) * call.operand(other)
 
 
 @rule("sub.Tensor", "sub.Scalar")
-def _sub(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+def _sub(call: TorchCall, x: Number, other: Number, alpha: Number) -> Tensor:
     return call.operand(x) - scaled(call, other, alpha)
 
 
 @rule("rsub.Tensor", "rsub.Scalar")
-def _rsub(call: Call, x: Number, other: Number, alpha: Number) -> Tensor:
+def _rsub(call: TorchCall, x: Number, other: Number, alpha: Number) -> Tensor:
     return _sub(call, other, x, alpha)
 
 
 @rule("div.Tensor_mode", "div.Scalar_mode")
-def _div(call: Call, x: Number, other: Number, rounding_mode: str | None) -> Tensor:
+def _div(call: TorchCall, x: Number, other: Number, rounding_mode: str | None) -> Tensor:
     dividend, divisor = call.operand(x), call.operand(other)
     if rounding_mode == "floor":
         return ops.FloorDiv(dividend, divisor)
@@ -170,7 +170,7 @@ def _div(call: Call, x: Number, other: Number, rounding_mode: str | None) -> Ten
 
 
 @rule("pow.Tensor_Tensor", "pow.Scalar")
-def _pow(call: Call, x: Number, power: Tensor) -> Tensor:
+def _pow(call: TorchCall, x: Number, power: Tensor) -> Tensor:
     base, power = call.operand(x), call.operand(power)
     if call.dtype not in dtypes.SIGNED:
         return ops.Pow(base, power)
@@ -179,7 +179,7 @@ def _pow(call: Call, x: Number, power: Tensor) -> Tensor:
 
 
 def _ignoring_nan(is_first: Binary) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, other: Tensor) -> Tensor:
+    def translate(call: TorchCall, x: Tensor, other: Tensor) -> Tensor:
         x, other = as_number(call.cast(x)), as_number(call.cast(other))
         return ops.SelectV2(ops.LogicalOr(is_first(x, other), ops.NotEqual(other, other)), x, other)
 
@@ -191,13 +191,13 @@ rule("fmin")(_ignoring_nan(ops.LessEqual))
 
 
 @rule("signbit")
-def _sign_bit(call: Call, x: Tensor) -> Tensor:
+def _sign_bit(call: TorchCall, x: Tensor) -> Tensor:
     """The reciprocal tells -0.0 from 0.0. A NaN counts as positive, since no operator promises to keep its sign."""
     return ops.LogicalOr(x < 0, ops.Reciprocal(x) < 0) if x.data_type in dtypes.FLOATS else as_number(x) < 0
 
 
 @rule("hypot")
-def _hypot(call: Call, x: Tensor, other: Tensor) -> Tensor:
+def _hypot(call: TorchCall, x: Tensor, other: Tensor) -> Tensor:
     """Both sides are scaled to at most 1 first, so that their squares cannot overflow."""
     x, other = at_least_fp32(call.cast(x)), at_least_fp32(call.cast(other))
     longer = ops.StopGradient(ops.Maximum(ops.Abs(x), ops.Abs(other)))
@@ -207,29 +207,29 @@ def _hypot(call: Call, x: Tensor, other: Tensor) -> Tensor:
 
 
 @rule("round.decimals")
-def _round(call: Call, x: Tensor, decimals: int) -> Tensor:
+def _round(call: TorchCall, x: Tensor, decimals: int) -> Tensor:
     return ops.Round(x, decimals=decimals)
 
 
 @rule("sign", "sgn")
-def _sign(call: Call, x: Tensor) -> Tensor:
+def _sign(call: TorchCall, x: Tensor) -> Tensor:
     if x.data_type in dtypes.FLOATS:
         return ops.MaskedFill(ops.Sign(x), ops.IsNan(x), 0)  # torch gives 0 for NaN.
     return ops.Sign(x) if x.data_type in dtypes.SIGNED else as_dtype(x, dtypes.BOOL)
 
 
 @rule("isnan")
-def _is_nan(call: Call, x: Tensor) -> Tensor:
+def _is_nan(call: TorchCall, x: Tensor) -> Tensor:
     return ops.IsNan(x) if x.data_type in dtypes.FLOATS else call.full(False)
 
 
 @rule("isinf")
-def _is_inf(call: Call, x: Tensor) -> Tensor:
+def _is_inf(call: TorchCall, x: Tensor) -> Tensor:
     return ops.IsInf(x) if x.data_type in dtypes.FLOATS else call.full(False)
 
 
 @rule("clamp", "clamp.Tensor", "hardtanh")
-def _clamp(call: Call, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
+def _clamp(call: TorchCall, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
     """Clamp by selecting, so that an element that lies on a bound gets the whole gradient, as in torch."""
     x = call.cast(x)
     if isinstance(low, int | float) and isinstance(high, int | float) and low <= high:
@@ -245,20 +245,20 @@ def _clamp(call: Call, x: Tensor, low: Number | None, high: Number | None) -> Te
 
 
 @rule("clamp_min", "clamp_min.Tensor")
-def _clamp_min(call: Call, x: Tensor, low: Number) -> Tensor:
+def _clamp_min(call: TorchCall, x: Tensor, low: Number) -> Tensor:
     return _clamp(call, x, low, None)
 
 
 @rule("clamp_max", "clamp_max.Tensor")
-def _clamp_max(call: Call, x: Tensor, high: Number) -> Tensor:
+def _clamp_max(call: TorchCall, x: Tensor, high: Number) -> Tensor:
     return _clamp(call, x, None, high)
 
 
 @rule("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
-def _where(call: Call, condition: Tensor, if_true: Number, if_false: Number) -> Tensor:
+def _where(call: TorchCall, condition: Tensor, if_true: Number, if_false: Number) -> Tensor:
     return ops.SelectV2(as_dtype(condition, dtypes.BOOL), call.cast(if_true), call.cast(if_false))
 
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
-def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Number) -> Tensor:
+def _masked_fill(call: TorchCall, x: Tensor, mask: Tensor, value: Number) -> Tensor:
     return ops.SelectV2(mask, call.cast(value), x)

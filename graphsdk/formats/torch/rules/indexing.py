@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.errors import RuleError, require
-from graphsdk.formats.torch.rules.call import Call, axis_of, is_number, rank, rule, transposed
+from graphsdk.formats.torch.rules.call import TorchCall, axis_of, is_number, rank, rule, transposed
 from graphsdk.formats.torch.sizes import Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -16,7 +16,7 @@ _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
 @rule("embedding")
 def _embedding(
-    call: Call, weight: Tensor, indices: Tensor, padding_idx: Size, scale_grad_by_freq: bool, sparse: bool
+    call: TorchCall, weight: Tensor, indices: Tensor, padding_idx: Size, scale_grad_by_freq: bool, sparse: bool
 ) -> Tensor:
     require(not scale_grad_by_freq, "scale_grad_by_freq is not implemented; turn it off")
     rows = ops.GatherV2(weight, indices, 0)
@@ -28,7 +28,7 @@ def _embedding(
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(
-    call: Call,
+    call: TorchCall,
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -58,31 +58,31 @@ def _embedding_bag(
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(call: TorchCall, x: Tensor, dim: int, index: Tensor) -> Tensor:
     picked = ops.GatherV2(x if rank(x) else x[None], index if rank(index) else index[None], axis_of(x, dim))
     return call.reshape(picked, call.sizes())
 
 
 @rule("gather")
-def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+def _gather(call: TorchCall, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     picked = ops.GatherElements(x if rank(x) else x[None], index if rank(index) else index[None], dim=axis_of(x, dim))
     return call.reshape(picked, call.sizes())
 
 
 @rule("nonzero")
-def nonzero(call: Call, x: Tensor) -> Tensor:
+def nonzero(call: TorchCall, x: Tensor) -> Tensor:
     return ops.NonZero(x)
 
 
 @rule("masked_select")
-def _masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+def _masked_select(call: TorchCall, x: Tensor, mask: Tensor) -> Tensor:
     sizes = call.sizes_of(ops.SelectV2(mask, x, x))
     values, is_chosen = (ops.Reshape(call.broadcast(own, sizes), [-1]) for own in (x, mask))
     return ops.GatherV2(values, ops.NonZero(is_chosen)[:, 0], 0)
 
 
 @rule("repeat_interleave.Tensor")
-def _repeated_positions(call: Call, repeats: Tensor, output_size: Size | None) -> Tensor:
+def _repeated_positions(call: TorchCall, repeats: Tensor, output_size: Size | None) -> Tensor:
     """Give each position as often as `repeats` says. A place of the result holds the number of runs that have ended."""
     repeats = as_dtype(repeats, dtypes.INT64)
     call.assumptions.require(ops.ReduceAll(repeats >= 0, [0]), "repeat_interleave got a negative count")
@@ -101,7 +101,7 @@ class AdvancedIndex(NamedTuple):
     result_order: list[int]  # the transposition from what GatherNd gives to what torch gives
 
 
-def index_tensors(call: Call, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+def index_tensors(call: TorchCall, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
     """Return the integer index of each dimension that has one. A mask stands for the positions where it is true."""
     by_dim = {}
     dim = 0
@@ -133,7 +133,7 @@ def advanced_index(x: Tensor, by_dim: dict[int, Tensor]) -> AdvancedIndex:
 
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
-def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(call: TorchCall, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     by_dim = index_tensors(call, indices)
     if len(by_dim) == 1:
         ((dim, index),) = by_dim.items()
@@ -143,7 +143,7 @@ def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 @rule("one_hot")
-def _one_hot(call: Call, x: Tensor, num_classes: Size) -> Tensor:
+def _one_hot(call: TorchCall, x: Tensor, num_classes: Size) -> Tensor:
     require(not is_number(num_classes, -1), "the number of classes depends on the data; pass num_classes")
     is_class = ops.LogicalAnd(x >= 0, x < num_classes)
     call.assumptions.require(ops.ReduceAll(ops.Reshape(is_class, [-1]), [0]), "one_hot got a value that is no class")

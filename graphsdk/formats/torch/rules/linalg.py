@@ -5,7 +5,7 @@ import numpy as np
 from graphsdk import ops
 from graphsdk.builder import draft_of, node_of
 from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, fixed, is_number, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, fixed, is_number, rank, rule
 from graphsdk.formats.torch.rules.elementwise import scaled
 from graphsdk.formats.torch.rules.reductions import norm
 from graphsdk.formats.torch.sizes import Number
@@ -26,7 +26,7 @@ def _product(x1: Tensor, x2: Tensor, bias: Tensor | None = None, *, is_x2_transp
 
 
 @rule("matmul", "mm", "bmm", "mv", "dot")
-def _matmul(call: Call, x1: Tensor, x2: Tensor) -> Tensor:
+def _matmul(call: TorchCall, x1: Tensor, x2: Tensor) -> Tensor:
     x1 = x1 if rank(x1) > 1 else x1[None]
     x2 = x2 if rank(x2) > 1 else x2[:, None]
     if call.dtype in dtypes.FLOATS or call.dtype is dtypes.INT32:
@@ -36,12 +36,12 @@ def _matmul(call: Call, x1: Tensor, x2: Tensor) -> Tensor:
     return call.reshape(ops.ReduceSum(terms, [-2]), call.sizes())
 
 
-def _is_bias_of_columns(call: Call, bias: Tensor) -> bool:
+def _is_bias_of_columns(call: TorchCall, bias: Tensor) -> bool:
     return call.dtype in dtypes.FLOATS and known_shape(bias) == tuple(call.sizes()[-1:]) and rank(bias) == 1
 
 
 @rule("linear")
-def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(call: TorchCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if rank(x) == 1 or rank(weight) == 1 or call.dtype not in dtypes.FLOATS:
         product = _matmul(call, x, weight if rank(weight) == 1 else ops.Transpose(weight, [1, 0]))
     elif bias is None or _is_bias_of_columns(call, bias):
@@ -52,27 +52,27 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 @rule("addmm", "baddbmm", "addmv")
-def _addmm(call: Call, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
+def _addmm(call: TorchCall, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
     if is_number(beta, 1) and is_number(alpha, 1) and rank(x2) > 1 and _is_bias_of_columns(call, addend):
         return _product(x1, x2, addend)
     return _added(call, addend, _matmul(call, x1, x2), beta, alpha)
 
 
 @rule("addbmm")
-def _addbmm(call: Call, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
+def _addbmm(call: TorchCall, addend: Tensor, x1: Tensor, x2: Tensor, beta: Number, alpha: Number) -> Tensor:
     batch, rows, inner = call.sizes_of(x1)
     side_by_side = call.reshape(ops.Transpose(x1, [1, 0, 2]), [rows, batch * inner])
     stacked = call.reshape(x2, [batch * inner, call.sizes()[1]])
     return _added(call, addend, _matmul(call, side_by_side, stacked), beta, alpha)
 
 
-def _added(call: Call, addend: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+def _added(call: TorchCall, addend: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
     product = scaled(call, product, alpha)
     return product if is_number(beta, 0) else product + scaled(call, addend, beta)  # With 0, a NaN is left out too.
 
 
 @rule("bilinear")
-def _bilinear(call: Call, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _bilinear(call: TorchCall, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *leading, outputs = call.sizes()
     width = call.sizes_of(x1)[-1] * call.sizes_of(x2)[-1]
     pairs = call.reshape(x1[..., None] * x2[..., None, :], [*leading, width])
@@ -80,7 +80,7 @@ def _bilinear(call: Call, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor |
 
 
 @rule("transformers.grouped_mm_fallback")
-def _grouped_product(call: Call, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _grouped_product(call: TorchCall, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     source = node_of(weight)
     is_transposed = source.op is ops.Transpose and source.static_ints("perm") == (0, 2, 1)
     if is_transposed:  # The weights are then read as they are stored.
@@ -90,7 +90,7 @@ def _grouped_product(call: Call, x: Tensor, weight: Tensor, ends: Tensor) -> Ten
 
 @rule("_grouped_mm")
 def _grouped_mm(
-    call: Call, x: Tensor, weight: Tensor, ends: Tensor | None, bias: Tensor | None, out_dtype: object
+    call: TorchCall, x: Tensor, weight: Tensor, ends: Tensor | None, bias: Tensor | None, out_dtype: object
 ) -> Tensor:
     require(bias is None, "a bias is not implemented; add it afterwards")
     if ends is None:
@@ -100,12 +100,12 @@ def _grouped_mm(
 
 
 @rule("_cdist_forward")
-def _cdist(call: Call, x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+def _cdist(call: TorchCall, x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return norm(x1[..., None, :] - x2[..., None, :, :], p, [-1])
 
 
 @rule("_pdist_forward")
-def _pdist(call: Call, x: Tensor, p: float) -> Tensor:
+def _pdist(call: TorchCall, x: Tensor, p: float) -> Tensor:
     (count,) = fixed("the number of rows", call.sizes_of(x)[:1])
     first, second = np.triu_indices(count, 1)
     return norm(ops.GatherV2(x, first, 0) - ops.GatherV2(x, second, 0), p, [-1])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, rank, rule
 from graphsdk.formats.torch.sizes import Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -16,21 +16,21 @@ _CHANNELS = 1
 
 
 @rule("softmax.int", "_softmax")
-def _softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+def _softmax(call: TorchCall, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     return call.reshape(ops.SoftmaxV2(call.cast(x if rank(x) else x[None]), axes=[dim]), call.sizes())
 
 
 @rule("log_softmax.int", "_log_softmax")
-def _log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+def _log_softmax(call: TorchCall, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     return call.reshape(ops.LogSoftmaxV2(call.cast(x if rank(x) else x[None]), axes=[dim]), call.sizes())
 
 
-def _or_full(call: Call, parameter: Tensor | None, value: float, sizes: Sequence[Size]) -> Tensor:
+def _or_full(call: TorchCall, parameter: Tensor | None, value: float, sizes: Sequence[Size]) -> Tensor:
     return call.full(value, sizes) if parameter is None else parameter
 
 
 def _layer_norm_outputs(
-    call: Call, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
+    call: TorchCall, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
     gamma, beta = _or_full(call, weight, 1, sizes), _or_full(call, bias, 0, sizes)
     return ops.LayerNorm(x, gamma, beta, begin_norm_axis=-len(sizes), begin_params_axis=-len(sizes), epsilon=eps)
@@ -38,27 +38,33 @@ def _layer_norm_outputs(
 
 @rule("layer_norm")
 def _layer_norm(
-    call: Call, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool
+    call: TorchCall,
+    x: Tensor,
+    sizes: Sequence[Size],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    cudnn: bool,
 ) -> Any:
     return _layer_norm_outputs(call, x, sizes, weight, bias, eps).y
 
 
 @rule("native_layer_norm")
 def _native_layer_norm(
-    call: Call, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
+    call: TorchCall, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     y, mean, variance = _layer_norm_outputs(call, x, sizes, weight, bias, eps)
     return [y, mean, ops.Rsqrt(at_least_fp32(variance) + eps)]
 
 
 @rule("rms_norm")
-def _rms_norm(call: Call, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, eps: float | None) -> Tensor:
+def _rms_norm(call: TorchCall, x: Tensor, sizes: Sequence[Size], weight: Tensor | None, eps: float | None) -> Tensor:
     default_eps = torch.finfo(torch.float64 if x.data_type is dtypes.FP64 else torch.float32).eps
     return ops.RmsNorm(x, _or_full(call, weight, 1, sizes), epsilon=default_eps if eps is None else eps).y
 
 
 def _group_norm_outputs(
-    call: Call, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    call: TorchCall, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
     channels = [call.sizes()[_CHANNELS]]
     gamma, beta = _or_full(call, weight, 1, channels), _or_full(call, bias, 0, channels)
@@ -67,14 +73,14 @@ def _group_norm_outputs(
 
 @rule("group_norm")
 def _group_norm(
-    call: Call, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool
+    call: TorchCall, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool
 ) -> Any:
     return _group_norm_outputs(call, x, groups, weight, bias, eps).y
 
 
 @rule("native_group_norm")
 def _native_group_norm(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -90,7 +96,7 @@ def _native_group_norm(
 
 
 def _normalized_by(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
+    call: TorchCall, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
     channels = [call.sizes()[_CHANNELS]]
     scale, offset = _or_full(call, weight, 1, channels), _or_full(call, bias, 0, channels)
@@ -107,7 +113,7 @@ def _statistics(x: Tensor, first_axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _updated_statistics(
-    call: Call, x: Tensor, running: Sequence[Tensor], batch: Sequence[Tensor], momentum: float
+    call: TorchCall, x: Tensor, running: Sequence[Tensor], batch: Sequence[Tensor], momentum: float
 ) -> list[Tensor]:
     """Return the running mean and variance after a training step. The variance that goes into them is unbiased."""
     mean, variance = batch
@@ -122,7 +128,7 @@ def _updated_statistics(
 
 @rule("_native_batch_norm_legit_functional")
 def _functional_batch_norm(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -144,7 +150,7 @@ def _functional_batch_norm(
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit")
-def _native_batch_norm(call: Call, *arguments: Any) -> list[Tensor]:
+def _native_batch_norm(call: TorchCall, *arguments: Any) -> list[Tensor]:
     """Give the first three outputs of the functional form, and write the other two into the running statistics."""
     y, mean, rstd, *updated = _functional_batch_norm(call, *arguments)
     for buffer, value in zip(call.arguments[3:5], updated, strict=True):
@@ -154,14 +160,14 @@ def _native_batch_norm(call: Call, *arguments: Any) -> list[Tensor]:
 
 
 @rule("batch_norm")
-def _batch_norm(call: Call, *arguments: Any) -> Tensor:
+def _batch_norm(call: TorchCall, *arguments: Any) -> Tensor:
     *arguments_of_native, _cudnn = arguments
     return _native_batch_norm(call, *arguments_of_native)[0]
 
 
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm_in_eval(
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -175,6 +181,6 @@ def _batch_norm_in_eval(
 
 @rule("_native_batch_norm_legit.no_stats")
 def _batch_norm_with_no_running_statistics(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+    call: TorchCall, x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
 ) -> list[Tensor]:
     return _functional_batch_norm(call, x, weight, bias, None, None, training, momentum, eps)[:3]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, fixed, is_number, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, fixed, is_number, rank, rule
 from graphsdk.formats.torch.rules.windows import Ints, for_each_dim, per_nchw, top_to_right
 from graphsdk.formats.torch.sizes import Size, element_count, floor_div
 from graphsdk.ir import dtypes
@@ -22,7 +22,7 @@ from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 PoolImage = Callable[[Tensor, Sequence[int | None]], Tensor]
 
 
-def _pooled(call: Call, x: Tensor, count: int, pool_image: PoolImage) -> Tensor:
+def _pooled(call: TorchCall, x: Tensor, count: int, pool_image: PoolImage) -> Tensor:
     """Pool the last `count` dimensions. In three, each plane is pooled, and then the depth."""
     x = x if rank(x) == count + 2 else x[None]
     if count == 1:
@@ -52,7 +52,7 @@ def _window(count: int, positions: Sequence[int | None], kernel: Ints, stride: I
 
 def _max_pool(
     count: int,
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     kernel: Ints,
     stride: Ints,
@@ -70,7 +70,7 @@ def _max_pool(
     return _pooled(call, x, count, pool_image)
 
 
-def _max_pool_with_indices(count: int, call: Call, x: Tensor, *settings: Any) -> list[Tensor]:
+def _max_pool_with_indices(count: int, call: TorchCall, x: Tensor, *settings: Any) -> list[Tensor]:
     if count < 3:
         return [_max_pool(count, call, x, *settings, pool=pool) for pool in (ops.MaxPoolV3, MaxPoolIndices)]
     passes = []
@@ -91,7 +91,7 @@ def _max_pool_with_indices(count: int, call: Call, x: Tensor, *settings: Any) ->
 
 def _avg_pool(
     count: int,
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     kernel: Ints,
     stride: Ints,
@@ -111,13 +111,13 @@ def _avg_pool(
     return _pooled(call, x, count, pool_image)
 
 
-def _adaptive_windows(call: Call, size: Size, count: Size) -> tuple[Tensor, Tensor]:
+def _adaptive_windows(call: TorchCall, size: Size, count: Size) -> tuple[Tensor, Tensor]:
     """Return where each of `count` windows over a dimension starts, and where it ends, as columns."""
     numbers = call.count_up_to(count)[:, None]
     return ops.FloorDiv(numbers * size, count), ops.FloorDiv((numbers + 1) * size + (count - 1), count)
 
 
-def _adaptive_avg_pool(count: int, call: Call, x: Tensor, output_size: Sequence[Size]) -> Tensor:
+def _adaptive_avg_pool(count: int, call: TorchCall, x: Tensor, output_size: Sequence[Size]) -> Tensor:
     sizes, old_sizes = call.sizes()[-count:], call.sizes_of(x)[-count:]
     if all(is_number(size, 1) for size in sizes):
         return ops.ReduceMean(x, list(range(-count, 0)), keep_dims=True)
@@ -134,7 +134,7 @@ def _adaptive_avg_pool(count: int, call: Call, x: Tensor, output_size: Sequence[
     return x
 
 
-def _adaptive_max_pool(count: int, call: Call, x: Tensor, output_size: Sequence[Size]) -> list[Tensor]:
+def _adaptive_max_pool(count: int, call: TorchCall, x: Tensor, output_size: Sequence[Size]) -> list[Tensor]:
     """Gather each window from the flattened image. One that is shorter than others repeats its last elements."""
     sizes, old_sizes = call.sizes()[-count:], call.sizes_of(x)[-count:]
     positions = call.full(0, [1, 1], dtypes.INT64)  # a row for each window

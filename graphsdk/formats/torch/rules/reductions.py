@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, as_number, axis_of, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, as_number, axis_of, rank, rule
 from graphsdk.formats.torch.sizes import doubling_steps, element_count
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -20,14 +20,14 @@ def _axes(x: Tensor, dim: Dims) -> list[int]:
 
 
 def _reduction(reduce: Reducer) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def translate(call: TorchCall, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return reduce(as_number(call.cast(x)), _axes(x, dim), keep_dims=keepdim)
 
     return translate
 
 
 def _truth(reduce: Reducer) -> Callable[..., Tensor]:
-    def translate(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def translate(call: TorchCall, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         axes = [] if dim == [] else _axes(x, dim)  # Here, an empty list reduces nothing.
         truths = as_dtype(x, dtypes.BOOL)
         return reduce(truths, axes, keep_dims=keepdim) if axes else truths
@@ -45,7 +45,7 @@ rule("all", "all.dim", "all.dims")(_truth(ops.ReduceAll))
 
 
 @rule("var_mean.correction")
-def _var_mean(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
+def _var_mean(call: TorchCall, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
     axes = _axes(x, dim)
     count = element_count([call.sizes_of(x)[axis] for axis in axes])
     x = at_least_fp32(x)
@@ -57,22 +57,22 @@ def _var_mean(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdi
 
 
 @rule("var.correction")
-def _var(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
+def _var(call: TorchCall, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
     return _var_mean(call, x, dim, correction, keepdim)[0]
 
 
 @rule("cumsum")
-def _cumsum(call: Call, x: Tensor, dim: int) -> Tensor:
+def _cumsum(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return ops.Cumsum(call.cast(x), axis_of(x, dim)) if rank(x) else x
 
 
 @rule("cumprod")
-def _cumprod(call: Call, x: Tensor, dim: int) -> Tensor:
+def _cumprod(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return ops.Cumprod(call.cast(x), axis_of(x, dim)) if rank(x) else x
 
 
 @rule("logcumsumexp")
-def _log_cumsum_exp(call: Call, x: Tensor, dim: int) -> Tensor:
+def _log_cumsum_exp(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     """Each step doubles the stretch that is summed. One shift for the whole row would let early sums underflow."""
     if not rank(x):
         return x
@@ -111,16 +111,16 @@ def _with_flat_zero(power: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 @rule("linalg_vector_norm")
-def _vector_norm(call: Call, x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
+def _vector_norm(call: TorchCall, x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
     return call.reshape(norm(call.cast(x), order, _axes(x, dim)), call.sizes())
 
 
 @rule("std_mean.correction")
-def _std_mean(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
+def _std_mean(call: TorchCall, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> list[Tensor]:
     variance, mean = _var_mean(call, x, dim, correction, keepdim)
     return [_with_flat_zero(ops.Sqrt, variance), mean]
 
 
 @rule("std.correction")
-def _std(call: Call, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
+def _std(call: TorchCall, x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
     return _std_mean(call, x, dim, correction, keepdim)[0]

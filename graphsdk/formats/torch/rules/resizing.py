@@ -6,28 +6,28 @@ from typing import Any
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.formats.torch.rules.call import Call, is_number, rule
+from graphsdk.formats.torch.rules.call import TorchCall, is_number, rule
 from graphsdk.formats.torch.sizes import Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 
 
-def _resized(call: Call, x: Tensor, factors: Sequence[float] | None, **settings: Any) -> Tensor:
+def _resized(call: TorchCall, x: Tensor, factors: Sequence[float] | None, **settings: Any) -> Tensor:
     scales = [1.0, 1.0, *factors] if factors else []
     require(not any(isinstance(scale, Tensor) for scale in scales), "scale_factor must be fixed; pass size instead")
     return ops.Resize(x, call.vector(call.sizes()), scales=scales, **settings)
 
 
 @rule("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
-def _nearest(call: Call, x: Tensor, sizes: object, factors: Sequence[float] | None) -> Tensor:
+def _nearest(call: TorchCall, x: Tensor, sizes: object, factors: Sequence[float] | None) -> Tensor:
     return _resized(
         call, x, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor", fp32_positions=True
     )
 
 
 @rule("_upsample_nearest_exact1d.vec", "_upsample_nearest_exact2d.vec", "_upsample_nearest_exact3d.vec")
-def _nearest_exact(call: Call, x: Tensor, sizes: object, factors: Sequence[float] | None) -> Tensor:
+def _nearest_exact(call: TorchCall, x: Tensor, sizes: object, factors: Sequence[float] | None) -> Tensor:
     return _resized(
         call,
         x,
@@ -39,7 +39,7 @@ def _nearest_exact(call: Call, x: Tensor, sizes: object, factors: Sequence[float
 
 
 def _interpolated(
-    mode: str, call: Call, x: Tensor, sizes: object, align_corners: bool, factors: Sequence[float] | None
+    mode: str, call: TorchCall, x: Tensor, sizes: object, align_corners: bool, factors: Sequence[float] | None
 ) -> Tensor:
     if align_corners:
         return _resized(call, x, None, mode=mode, coordinate_transformation_mode="align_corners")
@@ -70,7 +70,7 @@ def _cubic(distance: Tensor) -> Tensor:
 
 def _antialiased(
     kernel: Callable[[Tensor], Tensor],
-    call: Call,
+    call: TorchCall,
     x: Tensor,
     sizes: Sequence[Size],
     align_corners: bool,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.formats.torch.rules.call import Call, axis_of, inverse_of, rank, rule, transposed
+from graphsdk.formats.torch.rules.call import TorchCall, axis_of, inverse_of, rank, rule, transposed
 from graphsdk.formats.torch.rules.elementwise import scaled
 from graphsdk.formats.torch.rules.indexing import advanced_index, index_tensors
 from graphsdk.formats.torch.rules.shape import narrow
@@ -25,7 +25,9 @@ _REDUCTIONS: dict[str, ScatterReduction] = {
 }
 
 
-def _scattered(call: Call, x: Tensor, dim: int, index: Tensor, source: Number, reduction: ScatterReduction) -> Tensor:
+def _scattered(
+    call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Number, reduction: ScatterReduction
+) -> Tensor:
     """Return torch.scatter's result. Its source may be a number, or larger than the index, and scalars may occur."""
     sizes = call.sizes_of(index) or [1]
     if isinstance(source, Tensor) and rank(source):
@@ -38,23 +40,23 @@ def _scattered(call: Call, x: Tensor, dim: int, index: Tensor, source: Number, r
 
 
 @rule("scatter.src", "scatter.value")
-def _scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Number) -> Tensor:
+def _scatter(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Number) -> Tensor:
     return _scattered(call, x, dim, index, source, "none")
 
 
 @rule("scatter.reduce", "scatter.value_reduce")
-def _scatter_with(call: Call, x: Tensor, dim: int, index: Tensor, source: Number, reduce: str) -> Tensor:
+def _scatter_with(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Number, reduce: str) -> Tensor:
     return _scattered(call, x, dim, index, source, _REDUCTIONS[reduce])
 
 
 @rule("scatter_add")
-def _scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def _scatter_add(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _scattered(call, x, dim, index, source, "add")
 
 
 @rule("scatter_reduce.two")
 def _scatter_reduce(
-    call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+    call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
     reduction = _REDUCTIONS[reduce]
     start = x if include_self else _scattered(call, x, dim, index, _neutral_element(call, reduction), "none")
@@ -65,7 +67,7 @@ def _scatter_reduce(
     return result / counts if call.dtype in dtypes.FLOATS else ops.FloorDiv(result, counts)
 
 
-def _neutral_element(call: Call, reduction: ScatterReduction) -> float:
+def _neutral_element(call: TorchCall, reduction: ScatterReduction) -> float:
     if reduction in ("add", "mul"):
         return int(reduction == "mul")
     if call.dtype in dtypes.FLOATS:
@@ -76,7 +78,9 @@ def _neutral_element(call: Call, reduction: ScatterReduction) -> float:
 
 
 @rule("index_put", "_unsafe_index_put")
-def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+def _index_put(
+    call: TorchCall, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
     values = call.cast(values)
     *leading, last = indices
     is_one_mask = last is not None and last.data_type is dtypes.BOOL and all(index is None for index in leading)
@@ -97,42 +101,42 @@ def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: 
     return transposed(written, inverse_of(order))
 
 
-def _put_along(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+def _put_along(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     indices = [*[None] * axis_of(x, dim), index if rank(index) else index[None]]
     return call.reshape(_index_put(call, x if rank(x) else x[None], indices, source, accumulate), call.sizes())
 
 
 @rule("index_copy")
-def _index_copy(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def _index_copy(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _put_along(call, x, dim, index, source, accumulate=False)
 
 
 @rule("index_add")
-def _index_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number) -> Tensor:
+def _index_add(call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number) -> Tensor:
     return _put_along(call, x, dim, index, scaled(call, source, alpha), accumulate=True)
 
 
 @rule("index_fill.int_Scalar", "index_fill.int_Tensor")
-def _index_fill(call: Call, x: Tensor, dim: int, index: Tensor, value: Number) -> Tensor:
+def _index_fill(call: TorchCall, x: Tensor, dim: int, index: Tensor, value: Number) -> Tensor:
     return _put_along(call, x, dim, index, call.cast(value), accumulate=False)
 
 
 @rule("index_reduce")
 def _index_reduce(
-    call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+    call: TorchCall, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
     column = ops.Reshape(index, [-1, *[1] * (rank(x) - axis_of(x, dim) - 1)] if rank(x) else [])
     return _scatter_reduce(call, x, dim, call.broadcast(column, call.sizes_of(source)), source, reduce, include_self)
 
 
 @rule("put")
-def _put(call: Call, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+def _put(call: TorchCall, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     flat = (ops.Reshape(own, [-1]) for own in (x, index, source))
     return call.reshape(ops.ScatterElements(*flat, reduction="add" if accumulate else "none"), call.sizes())
 
 
 @rule("masked_scatter")
-def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter(call: TorchCall, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     is_written = ops.Reshape(call.broadcast(mask, call.sizes()), [-1])
     # The zero in front serves the places that are not written, even if the source is empty.
     supply = ops.ConcatV2([call.full(0, [1]), ops.Reshape(source, [-1])], 0)
@@ -142,7 +146,7 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
 
 
 @rule("bincount")
-def _bincount(call: Call, x: Tensor, weights: Tensor | None, minlength: Size) -> Tensor:
+def _bincount(call: TorchCall, x: Tensor, weights: Tensor | None, minlength: Size) -> Tensor:
     bins = as_dtype(x, dtypes.INT64)
     count = ops.ReduceMax(ops.PadV3(bins + 1, [0, 1], call.cast(minlength, dtypes.INT64)), [0])
     return ops.UnsortedSegmentSum(
@@ -151,7 +155,7 @@ def _bincount(call: Call, x: Tensor, weights: Tensor | None, minlength: Size) ->
 
 
 @rule("histc")
-def _histc(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+def _histc(call: TorchCall, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     values = ops.Reshape(ops.StopGradient(x), [-1])
     values = values if values.data_type is dtypes.FP64 else as_dtype(values, dtypes.FP32)
     if low == high:  # The data then give the range.

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphsdk import ops
 from graphsdk.errors import RuleError, require
-from graphsdk.formats.torch.rules.call import Call, as_number, axis_of, rank, rule
+from graphsdk.formats.torch.rules.call import TorchCall, as_number, axis_of, rank, rule
 from graphsdk.formats.torch.rules.shape import along
 from graphsdk.formats.torch.sizes import Number, Size, doubling_steps, floor_div
 from graphsdk.ir import dtypes
@@ -16,18 +16,18 @@ from graphsdk.ops.rules.tensors import as_dtype
 Search = Callable[[Tensor, int], Tensor]
 
 
-def _position(search: Search, call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+def _position(search: Search, call: TorchCall, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if dim is None or not rank(x):
         x, dim = ops.Reshape(x, [-1]), 0
     return call.reshape(search(as_number(x), axis_of(x, dim)), call.sizes())
 
 
-def _value_and_position(call: Call, x: Tensor, axis: int, position: Tensor) -> list[Tensor]:
+def _value_and_position(call: TorchCall, x: Tensor, axis: int, position: Tensor) -> list[Tensor]:
     """The value is read at the position, so that of equal ones only that one gets the gradient, as in torch."""
     return [call.reshape(own, call.sizes()) for own in (ops.GatherElements(x, position, dim=axis), position)]
 
 
-def _extreme(search: Search, call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+def _extreme(search: Search, call: TorchCall, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     x, axis = x if rank(x) else x[None], axis_of(x, dim)
     return _value_and_position(call, x, axis, ops.Unsqueeze(search(as_number(x), axis), axes=[axis]))
 
@@ -39,19 +39,19 @@ rule("min.dim")(functools.partial(_extreme, ops.ArgMin))
 
 
 @rule("sort")
-def _sort(call: Call, x: Tensor, dim: int, descending: bool) -> Sequence[Any]:
+def _sort(call: TorchCall, x: Tensor, dim: int, descending: bool) -> Sequence[Any]:
     if not rank(x):
         return [x, call.cast(0, dtypes.INT64)]
     return ops.Sort(as_number(x), axis=dim, descending=descending, stable=True)
 
 
 @rule("sort.stable")
-def _stable_sort(call: Call, x: Tensor, stable: bool | None, dim: int, descending: bool) -> Sequence[Any]:
+def _stable_sort(call: TorchCall, x: Tensor, stable: bool | None, dim: int, descending: bool) -> Sequence[Any]:
     return _sort(call, x, dim, descending)
 
 
 @rule("topk")
-def _topk(call: Call, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Any]:
+def _topk(call: TorchCall, x: Tensor, k: Size, dim: int, largest: bool, is_sorted: bool) -> Sequence[Any]:
     if not rank(x):
         return [x, call.cast(0, dtypes.INT64)]
     return ops.TopKV2(x, k, dim=dim, largest=largest, indices_dtype=dtypes.INT64)
@@ -63,13 +63,13 @@ def _position_in_order(x: Tensor, axis: int, place: Size) -> Tensor:
 
 
 @rule("kthvalue")
-def _kth_value(call: Call, x: Tensor, k: Size, dim: int, keepdim: bool) -> list[Tensor]:
+def _kth_value(call: TorchCall, x: Tensor, k: Size, dim: int, keepdim: bool) -> list[Tensor]:
     x, axis = x if rank(x) else x[None], axis_of(x, dim)
     return _value_and_position(call, x, axis, _position_in_order(x, axis, k - 1))
 
 
 @rule("median.dim")
-def _median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+def _median_along(call: TorchCall, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """Give the lower of two middle values, or the first NaN."""
     x, axis = x if rank(x) else x[None], axis_of(x, dim)
     position = as_dtype(_position_in_order(x, axis, floor_div(call.sizes_of(x)[axis] - 1, 2)), dtypes.INT64)
@@ -80,7 +80,7 @@ def _median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor
 
 
 @rule("median")
-def _median(call: Call, x: Tensor) -> Tensor:
+def _median(call: TorchCall, x: Tensor) -> Tensor:
     values = ops.Reshape(x, [-1])
     require(values.shape != (0,), "the tensor is empty")
     median = ops.StopGradient(_median_along(call, values, 0, False)[0])
@@ -90,7 +90,7 @@ def _median(call: Call, x: Tensor) -> Tensor:
     return ops.ReduceMax(ops.MaskedFill(values, ops.LogicalOr(values < median, values > median), float("-inf")), [0])
 
 
-def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor], call: Call, x: Tensor, dim: int) -> list[Tensor]:
+def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor], call: TorchCall, x: Tensor, dim: int) -> list[Tensor]:
     """Give cummax or cummin. Each step doubles the stretch before an element whose winner is known."""
     x, axis = x if rank(x) else x[None], axis_of(x, dim)
     sizes = call.sizes_of(x)
@@ -111,7 +111,7 @@ rule("cummax")(functools.partial(_running_extreme, ops.GreaterEqual))
 rule("cummin")(functools.partial(_running_extreme, ops.LessEqual))
 
 
-def _bisect(call: Call, sequence: Tensor, values: Tensor, is_right: bool) -> Tensor:
+def _bisect(call: TorchCall, sequence: Tensor, values: Tensor, is_right: bool) -> Tensor:
     """Return how many elements of each sorted row come before each value, by a binary search."""
     length = call.sizes_of(sequence)[-1]
     count = call.full(0, dtype=dtypes.INT64)
@@ -127,7 +127,13 @@ def _bisect(call: Call, sequence: Tensor, values: Tensor, is_right: bool) -> Ten
 
 @rule("searchsorted.Tensor", "searchsorted.Scalar")
 def _search_sorted(
-    call: Call, sequence: Tensor, values: Number, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
+    call: TorchCall,
+    sequence: Tensor,
+    values: Number,
+    out_int32: bool,
+    right: bool,
+    side: str | None,
+    sorter: Tensor | None,
 ) -> Tensor:
     sequence = sequence if sorter is None else ops.GatherElements(sequence, sorter, dim=-1)
     dtype = call.promoted_dtype
@@ -135,11 +141,11 @@ def _search_sorted(
 
 
 @rule("bucketize.Tensor", "bucketize.Scalar")
-def _bucketize(call: Call, values: Number, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+def _bucketize(call: TorchCall, values: Number, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
     return _search_sorted(call, boundaries, values, out_int32, right, None, None)
 
 
-def _runs(call: Call, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _runs(call: TorchCall, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the value of each run of equal elements, the run that each element is in, and the runs' lengths."""
     places = call.count_up_to(call.sizes_of(values)[0])
     is_first = ops.LogicalOr(
@@ -151,20 +157,24 @@ def _runs(call: Call, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ops.GatherV2(values, starts, 0), runs, lengths
 
 
-def _wanted(call: Call, x: Tensor, runs: Tensor, lengths: Tensor, wants_runs: bool, wants_lengths: bool) -> list[Any]:
+def _wanted(
+    call: TorchCall, x: Tensor, runs: Tensor, lengths: Tensor, wants_runs: bool, wants_lengths: bool
+) -> list[Any]:
     unwanted = RuleError("it was not asked for")
     return [call.reshape(runs, call.sizes_of(x)) if wants_runs else unwanted, lengths if wants_lengths else unwanted]
 
 
 @rule("unique_consecutive")
-def _unique_consecutive(call: Call, x: Tensor, return_inverse: bool, return_counts: bool, dim: int | None) -> list[Any]:
+def _unique_consecutive(
+    call: TorchCall, x: Tensor, return_inverse: bool, return_counts: bool, dim: int | None
+) -> list[Any]:
     require(dim is None or rank(x) == 1, "it is implemented for single elements, and not for slices along `dim`")
     distinct, runs, lengths = _runs(call, ops.Reshape(x, [-1]))
     return [distinct, *_wanted(call, x, runs, lengths, return_inverse, return_counts)]
 
 
 @rule("_unique2")
-def _unique(call: Call, x: Tensor, is_sorted: bool, return_inverse: bool, return_counts: bool) -> list[Any]:
+def _unique(call: TorchCall, x: Tensor, is_sorted: bool, return_inverse: bool, return_counts: bool) -> list[Any]:
     values, order = ops.Sort(as_number(ops.Reshape(x, [-1])))
     distinct, runs, lengths = _runs(call, values)
     runs = ops.ScatterElements(runs, order, runs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphsdk import ops
 from graphsdk.formats.torch.rules.call import (
-    Call,
+    TorchCall,
     axis_of,
     fixed,
     inverse_of,
@@ -26,27 +26,27 @@ _SQUEEZES = ("squeeze", "squeeze.dim", "squeeze.dims")
 
 
 @rule(*_RESHAPES, *_SQUEEZES)
-def _reshape(call: Call, x: Tensor, *how: Any) -> Tensor:
+def _reshape(call: TorchCall, x: Tensor, *how: Any) -> Tensor:
     return call.reshape(x, call.sizes())
 
 
 @rule("unsqueeze")
-def _unsqueeze(call: Call, x: Tensor, dim: int) -> Tensor:
+def _unsqueeze(call: TorchCall, x: Tensor, dim: int) -> Tensor:
     return ops.Unsqueeze(x, axes=[dim])
 
 
 @write_back(*_RESHAPES, *_SQUEEZES, "unsqueeze")
-def _reshape_back(call: Call, base: Tensor, view: Tensor, *how: Any) -> Tensor:
+def _reshape_back(call: TorchCall, base: Tensor, view: Tensor, *how: Any) -> Tensor:
     return call.reshape(view, call.sizes())
 
 
 @rule("expand")
-def _expand(call: Call, x: Tensor, sizes: Sequence[Size], implicit: bool) -> Tensor:
+def _expand(call: TorchCall, x: Tensor, sizes: Sequence[Size], implicit: bool) -> Tensor:
     return call.broadcast(x, call.sizes())
 
 
 @rule("repeat")
-def _repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
+def _repeat(call: TorchCall, x: Tensor, repeats: Sequence[Size]) -> Tensor:
     padded = call.reshape(x, [*[1] * (len(repeats) - rank(x)), *call.sizes_of(x)])
     pairs = zip(known_shape(padded), repeats, strict=True)
     if all(size == 1 or is_number(count, 1) for size, count in pairs):
@@ -55,28 +55,28 @@ def _repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
 
 
 @rule("permute")
-def _permute(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
+def _permute(call: TorchCall, x: Tensor, order: Sequence[int]) -> Tensor:
     return transposed(x, [axis_of(x, dim) for dim in order])
 
 
 @rule("transpose.int")
-def _transpose(call: Call, x: Tensor, dim0: int, dim1: int) -> Tensor:
+def _transpose(call: TorchCall, x: Tensor, dim0: int, dim1: int) -> Tensor:
     swapped = {axis_of(x, dim0): axis_of(x, dim1), axis_of(x, dim1): axis_of(x, dim0)}
     return transposed(x, [swapped.get(dim, dim) for dim in range(rank(x))])
 
 
 @write_back("transpose.int")
-def _transpose_back(call: Call, base: Tensor, view: Tensor, dim0: int, dim1: int) -> Tensor:
+def _transpose_back(call: TorchCall, base: Tensor, view: Tensor, dim0: int, dim1: int) -> Tensor:
     return _transpose(call, view, dim0, dim1)
 
 
 @write_back("permute")
-def _permute_back(call: Call, base: Tensor, view: Tensor, order: Sequence[int]) -> Tensor:
+def _permute_back(call: TorchCall, base: Tensor, view: Tensor, order: Sequence[int]) -> Tensor:
     return transposed(view, inverse_of([axis_of(view, dim) for dim in order]))
 
 
 @rule("t")
-def _transpose_matrix(call: Call, x: Tensor) -> Tensor:
+def _transpose_matrix(call: TorchCall, x: Tensor) -> Tensor:
     return _transpose(call, x, 0, -1)
 
 
@@ -85,7 +85,7 @@ def along(x: Tensor, dim: int, index: int | slice) -> Tensor:
     return x[(slice(None),) * dim + (index,)]
 
 
-def narrow(call: Call, x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
+def narrow(call: TorchCall, x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     """Return `length` entries of a dimension from `start` on. All of them must exist."""
     if is_number(start, 0) and dim_of(length) == known_shape(x)[dim] != dims.UNKNOWN:
         return x
@@ -107,7 +107,7 @@ def _position(bound: Size | None, size: Size) -> Size:
 
 
 @rule("slice.Tensor")
-def _slice(call: Call, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
+def _slice(call: TorchCall, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     dim = axis_of(x, dim)
     size, length = call.sizes_of(x)[dim], call.sizes()[dim]
     if is_number(step, 1) and dim_of(length) == dim_of(size) != dims.UNKNOWN and isinstance(start, int | None):
@@ -127,7 +127,7 @@ def _is_safe_at_any_size(start: Size | None, length: Size) -> bool:
 
 
 @rule("select.int")
-def _select(call: Call, x: Tensor, dim: int, index: Size) -> Tensor:
+def _select(call: TorchCall, x: Tensor, dim: int, index: Size) -> Tensor:
     if isinstance(index, int):
         return along(x, axis_of(x, dim), index)
     return ops.GatherV2(x, index, axis_of(x, dim), negative_index_support=True)
@@ -136,7 +136,7 @@ def _select(call: Call, x: Tensor, dim: int, index: Size) -> Tensor:
 @rule("slice_scatter")
 @write_back("slice.Tensor")
 def _slice_scatter(
-    call: Call, x: Tensor, source: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
+    call: TorchCall, x: Tensor, source: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     dim = axis_of(x, dim)
     source = call.cast(source)
@@ -154,68 +154,68 @@ def _slice_scatter(
 
 @rule("select_scatter")
 @write_back("select.int")
-def _select_scatter(call: Call, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
+def _select_scatter(call: TorchCall, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     return _slice_scatter(call, x, ops.Unsqueeze(source, axes=[axis_of(x, dim)]), dim, index, None, 1)
 
 
 @rule("split_with_sizes", "split.Tensor", "chunk")
-def _split(call: Call, x: Tensor, how: Any, dim: int) -> list[Tensor]:
+def _split(call: TorchCall, x: Tensor, how: Any, dim: int) -> list[Tensor]:
     dim = axis_of(x, dim)
     lengths = [call.sizes(output)[dim] for output in range(len(call.fake_result))]
     return ops.SplitV(x, call.vector(lengths), dim, len(lengths), num_split=len(lengths))
 
 
 @rule("unbind.int")
-def _unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
+def _unbind(call: TorchCall, x: Tensor, dim: int) -> list[Tensor]:
     return [along(x, axis_of(x, dim), index) for index in range(len(call.fake_result))]
 
 
 @rule("cat")
-def _cat(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
+def _cat(call: TorchCall, tensors: Sequence[Tensor], dim: int) -> Tensor:
     # torch lets an empty vector stand beside tensors of any shape.
     parts = [call.cast(x) for x in tensors if x.shape != (0,)] or [call.cast(tensors[0])]
     return parts[0] if len(parts) == 1 else ops.ConcatV2(parts, axis_of(parts[0], dim))
 
 
 @rule("stack")
-def _stack(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
+def _stack(call: TorchCall, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return _cat(call, [ops.Unsqueeze(x, axes=[dim]) for x in tensors], dim)
 
 
 @rule("flip")
-def _flip(call: Call, x: Tensor, flipped: Sequence[int]) -> Tensor:
+def _flip(call: TorchCall, x: Tensor, flipped: Sequence[int]) -> Tensor:
     axes = {axis_of(x, dim) for dim in flipped}
     return x[tuple(slice(None, None, -1 if dim in axes else 1) for dim in range(rank(x)))] if rank(x) else x
 
 
 @rule("tril")
-def _tril(call: Call, x: Tensor, diagonal: Size) -> Tensor:
+def _tril(call: TorchCall, x: Tensor, diagonal: Size) -> Tensor:
     if isinstance(diagonal, int):
         return ops.Tril(x, diagonal=diagonal)
     return ops.SelectV2(_diagonal_numbers(call) <= diagonal, x, call.cast(0))
 
 
 @rule("triu")
-def _triu(call: Call, x: Tensor, diagonal: Size) -> Tensor:
+def _triu(call: TorchCall, x: Tensor, diagonal: Size) -> Tensor:
     if isinstance(diagonal, int):
         return ops.Triu(x, diagonal=diagonal)
     return ops.SelectV2(_diagonal_numbers(call) >= diagonal, x, call.cast(0))
 
 
-def _diagonal_numbers(call: Call) -> Tensor:
+def _diagonal_numbers(call: TorchCall) -> Tensor:
     """Return column - row for each element of the result's matrices."""
     *_, rows, columns = call.sizes()
     return call.count_up_to(columns) - call.count_up_to(rows)[:, None]
 
 
-def _paddings(call: Call, x: Tensor, pad: Sequence[Size]) -> Any:
+def _paddings(call: TorchCall, x: Tensor, pad: Sequence[Size]) -> Any:
     """Return torch's pairs, which start with the last dimension, as PadV3 takes them."""
     pairs = [pad[position : position + 2] for position in range(0, len(pad), 2)]
     return call.vector([*[0, 0] * (rank(x) - len(pairs)), *(size for pair in reversed(pairs) for size in pair)])
 
 
 @rule("constant_pad_nd")
-def _constant_pad(call: Call, x: Tensor, pad: Sequence[Size], value: Number) -> Tensor:
+def _constant_pad(call: TorchCall, x: Tensor, pad: Sequence[Size], value: Number) -> Tensor:
     return x if all(is_number(size, 0) for size in pad) else ops.PadV3(x, _paddings(call, x, pad), call.cast(value))
 
 
@@ -228,7 +228,7 @@ rule("replication_pad1d", "replication_pad2d", "replication_pad3d")(_padding("ed
 
 
 @rule("pad")
-def _pad(call: Call, x: Tensor, pad: Sequence[Size], mode: str, value: float | None) -> Tensor:
+def _pad(call: TorchCall, x: Tensor, pad: Sequence[Size], mode: str, value: float | None) -> Tensor:
     if mode == "constant":
         return _constant_pad(call, x, pad, value or 0)
     modes: dict[str, PadMode] = {"reflect": "reflect", "replicate": "edge", "circular": "circular"}
