@@ -162,7 +162,7 @@ def _transposed_gradient(dy: Tensor, x: Tensor, filter: Tensor, bias: Tensor | N
         if after < 0:
             reached = reached[(*[slice(None)] * dim, slice(after))]
         pads += [slide.before, max(after, 0)]
-    settings = settings_of(attrs) | {"pads": pads}
+    settings = settings_of({**attrs, "pads": pads})
     return {
         "x": Conv2D(reached, filter, **settings),
         "filter": Conv2DBackpropFilter(reached, shape_of(filter), x, **settings),

@@ -1,5 +1,6 @@
 """Resampling a tensor to other sizes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -31,6 +32,9 @@ def _resize_type(x: TensorType, sizes: TensorType, scales: Sequence[float], mode
     require(len(scales) in (0, len(new_shape)), "scales must be empty, or hold a number for each dimension")
     for dim, (old, new) in enumerate(zip(old_shape, new_shape, strict=True)):
         require(old != 0 or not dims.differ(new, 0), f"dimension {dim} is empty, so it cannot be resized to {new}")
+        if scales and dims.is_static(old) and dims.is_static(new):
+            is_near = math.isclose(int(old) * scales[dim], int(new), rel_tol=1e-6, abs_tol=1)
+            require(is_near, f"the scale {scales[dim]} does not turn the size {old} of dimension {dim} into {new}")
     return x.with_shape(new_shape)
 
 
@@ -51,8 +55,8 @@ def Resize(
 
     Args:
         sizes: The whole shape of the output.
-        scales: A factor for each dimension, which the positions are computed from. If it is empty, each factor is the
-            new size over the old.
+        scales: A factor for each dimension, which the positions are computed from. It must give the new size to
+            within 1. If the list is empty, each factor is the new size over the old.
         mode: "nearest" takes one element, of any dtype. "linear" weights two along each dimension, and "cubic" four.
         coordinate_transformation_mode: Where element i of the output lies in x. With "half_pixel" that is
             (i + 0.5) / scale - 0.5, and with "asymmetric" i / scale. "align_corners" maps the first element onto the
@@ -62,8 +66,8 @@ def Resize(
         cubic_coeff_a: The slope of the cubic weight at the distance 1.
         exclude_outside: Whether elements outside x are left out, and the other weights scaled up. If False, x's edge
             is repeated.
-        fp32_positions: Whether to compute the positions in fp32, as torch does, and not in double. That is faster. At some
-            sizes, "nearest" then picks a neighbour of the exact element.
+        fp32_positions: Whether to compute the positions in fp32, as torch does, and not in double. That is faster.
+            At some sizes, "nearest" then picks a neighbour of the exact element.
     """
     return emit(Resize, locals())
 

@@ -26,7 +26,7 @@ ELEMENTWISE = {name for name, op in REGISTRY.items() if op.traits.elementwise}
 KEEP_SIGNED_ZEROS = {"Add", "Sub", "Mul", "Div", "RealDiv", "Neg", "Abs", "Sqrt", "Select", "SelectV2", "Cast"}
 # Their steps square or multiply the inputs, and must not overflow in fp32 where float64 does not.
 WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "DynamicQuant", "RotaryMul", "Conv", "BNInfer")
-# An infinite weight may meet a zero of padding there, or be multiplied with x and with the mean separately.
+# A weight that is not finite may meet a zero of padding there, or be multiplied with x and with the mean separately.
 WITH_FINITE_WEIGHTS = ("Conv", "BNInfer", "GroupNorm")
 ADDED_AS_IN_BLAS = ("MatMul", "Matmul", "Attention", "Conv")
 INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Neg", "Abs", "Round", "ReduceSum"}
@@ -165,7 +165,7 @@ def with_extremes(case, dtype):
         for value in extremes(array.dtype):
             if is_float(array.dtype) and not is_promised(name, value):
                 continue
-            if at > 0 and np.isinf(value) and any(part in name for part in WITH_FINITE_WEIGHTS):
+            if at > 0 and not np.isfinite(value) and any(part in name for part in WITH_FINITE_WEIGHTS):
                 continue
             # Several large floats could cancel, or overflow, in an order that is the engine's choice.
             for count in [1] if is_float(array.dtype) and np.isfinite(value) else [1, array.size // 2]:

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -94,6 +95,7 @@ def test_named_sizes_stay_named_where_that_is_right_for_every_feed(function, siz
         (lambda x: ops.PadV3(x, [0] * 8, 1, mode="reflect"), "constant_values has no meaning"),
         (lambda x: ops.Resize(x, [8, 8]), "for 2 sizes, x must have 2 dimensions"),
         (lambda x: ops.Resize(x, [1, 4, 8, 8], scales=[2, 2]), "a number for each dimension"),
+        (lambda x: ops.Resize(x, [1, 4, 8, 8], scales=[1, 1, 2, 2]), "scale 2.0 does not turn the size 5 .* into 8"),
         (lambda x: ops.Resize(x[:0], [1, 4, 8, 8]), "dimension 0 is empty"),
         (lambda x: ops.Resize(x > 0, [1, 4, 8, 8], mode="linear"), "in the mode 'linear', x must be"),
     ],
@@ -161,8 +163,10 @@ class Bottlenecks:
         rng = np.random.default_rng(0)
         shapes = [(4 * width, 3, 3), *[(width, 4 * width, 1), (width, width, 3), (4 * width, width, 1)] * 2]
         self.layers = [
-            [np.float32(rng.standard_normal((outs, ins, size, size)) / size / ins**0.5)]
-            + list(np.float32(rng.uniform(0.5, 1, (4, outs))))
+            [
+                rng.standard_normal((outs, ins, size, size), np.float32) / size / ins**0.5,
+                *np.float32(rng.uniform(0.5, 1, (4, outs))),
+            ]
             for outs, ins, size in shapes
         ]
         b = gs.GraphBuilder()
@@ -206,6 +210,16 @@ def test_a_resnet_runs_without_onednn(monkeypatch):
     monkeypatch.setattr(torch_internals, "onednn_convolution", lambda: None)
     model = Bottlenecks()
     model.check(lambda feeds: gs.simulate(model.graph, feeds)[0][0])
+
+
+@needs_onednn
+def test_each_residual_is_added_in_place(monkeypatch):
+    onednn = torch_internals.onednn_convolution()
+    accumulate = Mock(wraps=onednn.accumulate)
+    monkeypatch.setattr(torch_internals, "onednn_convolution", lambda: onednn._replace(accumulate=accumulate))
+    model = Bottlenecks()
+    model.check(lambda feeds: gs.simulate(model.graph, feeds)[0][0])
+    assert accumulate.call_count == 2
 
 
 @needs_onednn

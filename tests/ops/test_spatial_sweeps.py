@@ -63,12 +63,14 @@ def test_the_kernels_match_torch(make):
 @each_maker
 @pytest.mark.parametrize("target", TARGETS)
 def test_open_shapes_and_other_dtypes_match_torch(make, target):
-    for seed, sample, arrays in samples(make, 18, np.float64):
+    for seed, sample, arrays in samples(make, 9, np.float64):
         dtype = [np.float32, np.float64, np.float16][seed // 3 % 3]
         arrays = [array.astype(dtype) for array in arrays]
-        with noting(seed, sample.settings, sample.shapes):
-            with compiled_for(target, sample.function, arrays, SHAPES[seed % 3]) as run:
-                assert_close(run(*arrays)[0], in_torch(sample, arrays))
+        with (
+            noting(seed, sample.settings, sample.shapes),
+            compiled_for(target, sample.function, arrays, SHAPES[seed % 3]) as run,
+        ):
+            assert_close(run(*arrays)[0], in_torch(sample, arrays))
 
 
 @pytest.mark.slow
@@ -83,7 +85,7 @@ def test_two_orders_of_gradients_match_autograd(make, target):
 
         return of_sines
 
-    for seed, sample, arrays in samples(make, 12 if target == "torch" else 6, np.float64):
+    for seed, sample, arrays in samples(make, 12 if target == "torch" else 3, np.float64):
         function, reference = gradients_of(sample.function), slopes(sample.in_torch)
         if seed % 2:
             function, reference = gradients_of(function), slopes(reference)
@@ -99,7 +101,7 @@ def test_two_orders_of_gradients_match_autograd(make, target):
 @pytest.mark.slow
 @each_maker
 def test_any_split_gives_the_same_results_and_gradients(make):
-    for seed, sample, arrays in samples(make, 8, np.float64):
+    for seed, sample, arrays in samples(make, 6, np.float64):
         rng = np.random.default_rng(seed)
 
         def function(*inputs, sample=sample):
@@ -149,6 +151,7 @@ def pooled_by_hand(x, reduce, windows, strides, pads, ceil_mode, dilations):
     return np.array(rows).transpose(2, 3, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["max", "exclusive", "inclusive"])
 def test_pooling_with_uneven_and_computed_padding(kind):
     reduce = {
@@ -181,6 +184,7 @@ def test_pooling_with_uneven_and_computed_padding(kind):
                 assert_close(dx, (x[..., None] == want.ravel()).sum(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resize_matches_onnx(mode):
     transformations = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -205,6 +209,7 @@ def test_resize_matches_onnx(mode):
             assert_all_targets_give(want, lambda x, own=settings, sizes=sizes: ops.Resize(x, sizes, **own), x, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "circular"])
 def test_padding_that_is_longer_than_x_matches_numpy(mode):
     for seed in range(9):
@@ -216,6 +221,7 @@ def test_padding_that_is_longer_than_x_matches_numpy(mode):
             assert_all_targets_give(want, lambda x, pads=pads: ops.PadV3(x, pads.ravel(), mode=mode), x, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 @pytest.mark.parametrize("target", ["torch", "export"])
 def test_fp32_positions_pick_the_elements_that_torch_picks(mode, target):

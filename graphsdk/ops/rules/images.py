@@ -132,15 +132,12 @@ def sizes_of_part(part: NodePart, whole_sizes: Tensor) -> Tensor:
 
     Unlike `part.output_sizes`, this works if the sizes of dimensions that are not split are unknown.
     """
-    known = shape(part.node.type)
-    sizes: list[Dim | Tensor] = [
-        size if dims.is_static(size) else ops.Reshape(whole_sizes, [-1])[dim] for dim, size in enumerate(known)
-    ]
-    for label, interval in part.cuts:
-        if 0 in label.outputs:
-            dim = label.outputs[0]
-            share = interval.share
-            whole = sizes[dim]
-            is_tensor = isinstance(whole, Tensor)
-            sizes[dim] = whole * share.numerator / share.denominator if is_tensor else interval.size(known[dim])
+    cuts = {label.outputs[0]: interval for label, interval in part.cuts if 0 in label.outputs}
+    sizes: list[Dim | Tensor] = []
+    for dim, size in enumerate(shape(part.node.type)):
+        if dims.is_static(size):
+            sizes.append(cuts[dim].size(size) if dim in cuts else size)
+        else:
+            whole = ops.Reshape(whole_sizes, [-1])[dim]
+            sizes.append(whole * cuts[dim].share.numerator / cuts[dim].share.denominator if dim in cuts else whole)
     return size_vector(draft_of(whole_sizes), sizes)

@@ -51,6 +51,12 @@ def _masked_fill(converter: Converter, node: Node) -> None:
     _same_operator(converter, node)
 
 
+@RULES.register(ops.Resize)
+def _resize(converter: Converter, node: Node) -> None:
+    require(node.attrs["mode"] == "nearest", "Resize has no fixed-point form, except in the mode 'nearest'")
+    _same_operator(converter, node)
+
+
 @RULES.register(Data)
 def _data(converter: Converter, node: Node) -> Tensor:
     """Take the input in doubles. They hold every fixed value exactly, so a result can be fed again."""

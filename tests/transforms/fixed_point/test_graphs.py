@@ -27,8 +27,8 @@ CONVERTED = """
     BatchMatMul BatchMatMulV2 MseLoss Floor Ceil FloorDiv FloorMod Mod Sign ClipByValue IsNan IsInf LeakyRelu
     ArgMin Sort NonZero GatherNd ScatterNdUpdate OneHot Tile Tril Triu MoeInitRouting
 """
-REFUSED_SETTINGS = ("ScatterElements mul", "Log to a base")
-REFUSED_GRADIENTS = ("Log", "Softplus", "Mish")  # The gradient of Log divides by a float.
+REFUSED_SETTINGS = ("Resize linearly", "ScatterElements mul", "Log to a base")
+REFUSED_GRADIENTS = ("Resize", "Log", "Softplus", "Mish")  # Those of Resize and Log divide by a float.
 
 
 def assert_only_integers(graph):

@@ -105,6 +105,7 @@ def _fits_conv_transpose(node: Node) -> bool:
 
 @onnx_rule(ops.Conv2DTranspose)
 def _transposed_convolution(emitter: Emitter, node: Node) -> str:
-    attrs = window_attributes(slides_of(node.attrs)) | {"output_padding": _output_padding(node)}
-    y = emitter.op("ConvTranspose", *_operands(emitter, node), group=node.attrs["groups"], **attrs)
+    attrs = window_attributes(slides_of(node.attrs))
+    attrs.update(group=node.attrs["groups"], output_padding=_output_padding(node))
+    y = emitter.op("ConvTranspose", *_operands(emitter, node), **attrs)
     return from_nchw(emitter, node, y)

@@ -67,7 +67,7 @@ def _fits_average_pool(node: Node) -> bool:
     if axes is None or node.type.dtype is dtypes.FP64:
         return False
     counts_right = node.attrs["exclusive"] or all(axis.slide.after <= axis.padding_after for axis in axes)
-    return counts_right and not is_long_sum([axis.window for axis in axes], [0, 1], is_vectorized=False)
+    return counts_right and not is_long_sum(tuple(axis.window for axis in axes), [0, 1], is_vectorized=False)
 
 
 @onnx_rule(ops.AvgPoolV2)
@@ -76,7 +76,7 @@ def _average_pool(emitter: Emitter, node: Node) -> str:
     x = emitter.upcast(value)
     if node.attrs["global_pooling"]:
         return mean_along(emitter, x, shape_of(value), IMAGE_DIMS[node.attrs["data_format"]][2:])
-    attrs = _pool_attributes(node) | {"count_include_pad": int(not node.attrs["exclusive"])}
+    attrs: dict[str, Any] = _pool_attributes(node) | {"count_include_pad": int(not node.attrs["exclusive"])}
     return from_nchw(emitter, node, emitter.op("AveragePool", to_nchw(emitter, node, x), **attrs))
 
 

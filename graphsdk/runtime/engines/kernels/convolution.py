@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch.nn.grad import conv2d_weight
 
 from graphsdk import ops
 from graphsdk.ir import Node
@@ -115,7 +116,7 @@ def filter_gradient(node: Node) -> Kernel:
 
     def run(x: Tensor, dy: Tensor) -> Tensor:
         x, dy = x.permute(image_dims).to(dtype), dy.permute(image_dims).to(dtype)
-        gradient: Tensor = torch.nn.grad.conv2d_weight(pad(x), filter_sizes, dy, strides, padding, dilations, groups)
+        gradient: Tensor = conv2d_weight(pad(x), filter_sizes, dy, strides, padding, dilations, groups)
         return gradient.to(result_dtype).permute(inverse(filter_dims))
 
     return run

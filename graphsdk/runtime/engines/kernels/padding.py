@@ -1,5 +1,6 @@
 """The kernel of padding."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,16 +60,18 @@ def _source_indices(length: int, before: int, after: int, mode: str) -> Tensor:
 def _pad_with_own_elements(node: Node, pairs: Pairs) -> Kernel:
     lengths = node.input("x").type.sizes
     in_x, in_result = _kept_parts(node, pairs)
-    steps = []  # for each padded dimension: the indices of the elements before x, x's own, and those after
-    for dim, (before, after) in enumerate(pairs):
-        if before or after:
-            indices = _source_indices(lengths[dim], before, after, node.attrs["mode"])
-            own = (*[slice(None)] * dim, in_x[dim])
-            steps.append((dim, indices[: in_result[dim].start], own, indices[in_result[dim].stop :]))
+    padded_dims = [dim for dim, pair in enumerate(pairs) if any(pair)]
+
+    @functools.cache  # They are made in the run, where a lack of memory is reported with the node.
+    def indices_at_both_ends(dim: int) -> tuple[Tensor, Tensor]:
+        indices = _source_indices(lengths[dim], *pairs[dim], node.attrs["mode"])
+        return indices[: in_result[dim].start], indices[in_result[dim].stop :]
 
     def run(x: Tensor, value: None) -> Tensor:
-        for dim, first, own, last in steps:
-            x = torch.cat([x.index_select(dim, first), x[own], x.index_select(dim, last)], dim)
-        return x if steps else x.clone()
+        for dim in padded_dims:
+            first, last = indices_at_both_ends(dim)
+            kept = x[(*[slice(None)] * dim, in_x[dim])]
+            x = torch.cat([x.index_select(dim, first), kept, x.index_select(dim, last)], dim)
+        return x if padded_dims else x.clone()
 
     return run

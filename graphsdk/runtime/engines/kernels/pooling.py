@@ -1,5 +1,6 @@
 """The kernels of pooling. They compute on NCHW views, whatever the node's data_format."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -97,7 +98,7 @@ def max_pool_indices(node: Node) -> Kernel:
 
 def _summing_dtype(node: Node, window_size: int) -> torch.dtype:
     """Return the dtype for torch's poolings, which add a window's elements one after another."""
-    return torch.float64 if is_long_sum([window_size], [0], is_vectorized=False) else working_dtype(node.type.dtype)
+    return torch.float64 if is_long_sum((window_size,), [0], is_vectorized=False) else working_dtype(node.type.dtype)
 
 
 def _element_counts(node: Node, axis: PoolingAxis) -> Tensor:
@@ -117,15 +118,17 @@ def average_pool(node: Node) -> Kernel:
     axes = _fitted_axes(node)
     settings, pads = _pool_and_pads(node, axes)
     dtype = _summing_dtype(node, math.prod(settings["kernel_size"]))
-    counts = torch.outer(*(_element_counts(node, axis) for axis in axes))
-    if not divisor and counts.min() == counts.max():
-        divisor = int(counts.min())
-    counts = counts.to(dtype)
+    if not divisor and not any(axis.slide.before or axis.slide.after for axis in axes):
+        divisor = math.prod(settings["kernel_size"])
+
+    @functools.cache  # They are made in the run, where a lack of memory is reported with the node.
+    def counts() -> Tensor:
+        return torch.outer(*(_element_counts(node, axis) for axis in axes)).to(dtype)
 
     def pool(x: Tensor) -> Tensor:
         x = F.pad(x.to(dtype), pads) if any(pads) else x.to(dtype)
         y = F.avg_pool2d(x, **settings, divisor_override=divisor or 1)
-        return y if divisor else y.div_(counts)
+        return y if divisor else y.div_(counts())
 
     return _in_nchw(node, pool)
 
