@@ -1,6 +1,7 @@
 """Tracing a module with torch.export, and finding the names of its inputs and of their sizes."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from graphsdk.errors import GraphError, suggestion
+from graphsdk.formats.torch import internals
 from graphsdk.formats.torch.internals import pytree
 from graphsdk.formats.torch.locations import line_of_failure
 from graphsdk.formats.torch.workarounds import naming_all_keywords, writing_rebound_buffers
@@ -38,12 +40,14 @@ def export(module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | 
             raise GraphError("from_torch: an ExportedProgram has its inputs and their sizes already; pass it alone")
         return Exported(module, "exported")
     check_module(module)
+    module = internals.without_compilation(module)
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
         raise GraphError("from_torch: args must be a tuple, as in (x,), and kwargs a dict")
     # torch takes one tensor in two places for one input, and the module may write to its arguments.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, _copy, (tuple(args or ()), dict(kwargs or {})))
+    copy_for_module = functools.partial(_copy, is_meta=_is_on_meta_device(module))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, copy_for_module, (tuple(args or ()), dict(kwargs or {})))
     kwargs = with_cache_off(module, args, kwargs)
     arguments = _arguments_by_name(module, args, kwargs)
     for name, value in arguments.items():
@@ -84,7 +88,12 @@ def with_cache_off(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping
     return dict(kwargs)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def _is_on_meta_device(module: torch.nn.Module) -> bool:
+    return {parameter.is_meta for parameter in module.parameters()} == {True}
+
+
+def _copy(tensor: torch.Tensor, is_meta: bool) -> torch.Tensor:
+    tensor = tensor.to("meta") if is_meta else tensor  # A tokenizer's tensors then serve a weightless model too.
     return tensor.detach().clone(memory_format=torch.contiguous_format if tensor.layout is torch.strided else None)
 
 

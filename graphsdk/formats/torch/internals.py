@@ -21,6 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]
 
 
+def without_compilation(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module that torch.compile was given, whose parameters and weights have their own names."""
+    original: torch.nn.Module = getattr(module, "_orig_mod", module)
+    return original
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 

@@ -11,7 +11,9 @@ import torch
 from graphsdk.errors import GraphError, SourceLocation
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_IMPORTER_FOLDER = os.path.dirname(__file__) + os.sep
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+_GENERATED_CODE = "<string>"  # torch wraps the call in such code
 _MAX_PLACES_SHOWN = 3
 
 
@@ -39,13 +41,13 @@ def _users_line(stack_trace: str) -> SourceLocation | None:
 
 def line_of_failure(error: BaseException) -> SourceLocation | None:
     """Return the line of the model's code at which tracing failed, if it failed in that code."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]  # The first is the importer's.
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != _GENERATED_CODE]
     lines = [SourceLocation(frame.filename, frame.lineno or 0) for frame in frames if _is_users(frame.filename)]
     return lines[-1] if lines else None
 
 
 def _is_users(file: str) -> bool:
-    return not file.startswith((_TORCH_FOLDER, "<eval_with_key>", "<frozen"))
+    return not file.startswith((_TORCH_FOLDER, _IMPORTER_FOLDER, "<eval_with_key>", "<frozen"))
 
 
 class UnsupportedParts:

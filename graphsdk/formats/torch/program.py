@@ -57,6 +57,8 @@ class _Importer:
         if not outputs and not self.weights.written_names():
             translation.report("its result", "it holds no tensor")
         translation.problems.raise_if_any(self._draft.name)
+        self.weights.refuse_writes_to_shared_memory()  # By now all weights are known to be readable.
+        translation.problems.raise_if_any(self._draft.name)
 
         self._inputs.check_sizes_in_runs()
         tensors = translation.operators.assumptions.after_checks([tensor for _, tensor in outputs])

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -11,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from graphsdk import ops
 from graphsdk.errors import RuleError
 from graphsdk.formats.torch.memory import TorchTensor
-from graphsdk.formats.torch.tensors import weight_of
+from graphsdk.formats.torch.tensors import array_of, weight_of
 from graphsdk.formats.torch.translation import Translation
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
@@ -70,6 +71,16 @@ class Weights:
     def written_names(self) -> set[str]:
         return {name for name, tensor in self._tensors.items() if tensor.is_written}
 
+    def refuse_writes_to_shared_memory(self) -> None:
+        """Report each weight that is written to and overlaps another that is read. The other would miss the write."""
+        for written in self.written_names():
+            for name in self._tensors:
+                if name != written and _overlap(self._stored[written], self._stored[name]):
+                    reason = (
+                        f"the module writes to it, and it shares memory with {name}; give each its own, with clone()"
+                    )
+                    self._translation.report(f"the weight {written}", reason)
+
     def assign_variables(self) -> None:
         for name, variable in self._variables.items():
             ops.Assign(variable, self._tensors[name].read())
@@ -86,3 +97,7 @@ def _identity_of(tensor: Any) -> Hashable:
         tensor.shape,
         tensor.stride(),
     )
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.device.type == second.device.type == "cpu" and np.shares_memory(array_of(first), array_of(second))

@@ -242,5 +242,8 @@ def _is_finite(value: Value, depth: int = _MAX_BIAS_DEPTH) -> bool:
     if node.is_constant:
         weight = node.attrs["value"]
         return not weight.is_missing and weight.nbytes <= _MAX_BIAS_BYTES and bool(np.isfinite(weight.read()).all())
+    source = argument_of(value, ops.Cast)
+    if source and source.type.dtype in dtypes.FLOATS and source.type.dtype.itemsize >= value.type.dtype.itemsize:
+        return False  # The lowest float32 is -inf as a half.
     keeps_finite = node.traits.copies_input or producer(value, ops.SelectV2, ops.Add, ops.Sub, ops.Mul, ops.Fill)
     return bool(depth and keeps_finite) and all(_is_finite(operand, depth - 1) for operand in node.operands)

@@ -49,6 +49,23 @@ def test_the_inputs_are_the_tensors_of_args_and_then_of_kwargs():
     assert result.tolist() == [(0 + 1 * 2 - 3 + 10 * 5 + 100 * 4) * 3] * 2
 
 
+def test_sizes_can_vary_in_arguments_that_forward_does_not_name():
+    class Variadic(nn.Linear):
+        def forward(self, *args, **kwargs):
+            return super().forward(args[0]) * kwargs["factor"] + kwargs["y"]
+
+    module = Variadic(3, 3)
+    x, y = torch.randn(2, 5, 3)
+    graph = gs.from_torch(module, (x[:2],), {"y": y[:2], "factor": 2}, {"args_0": ["n"], "y": ["n"]})
+    np.testing.assert_allclose(run(graph, args_0=x, y=y)[0], module(x, y=y, factor=2).detach(), atol=1e-6)
+    assert list(weights_of(graph)) == ["weight", "bias"] and "forward" not in vars(module)
+
+
+def test_a_compiled_module_imports_as_its_original():
+    graph = gs.from_torch(torch.compile(nn.Linear(3, 2), backend="eager"), (torch.ones(3),))
+    assert (graph.name, graph.input_names, list(weights_of(graph))) == ("Linear", ("input",), ["weight", "bias"])
+
+
 Pair = collections.namedtuple("Pair", ["low", "high"])
 
 
@@ -183,7 +200,7 @@ def test_importing_leaves_the_module_and_the_example_as_they_were():
 def test_a_module_on_the_meta_device_can_do_all_but_run():
     with torch.device("meta"):
         module = nn.Sequential(nn.Linear(1 << 16, 1 << 18), nn.GELU(), nn.Linear(1 << 18, 1 << 16))
-        graph = gs.from_torch(module, (torch.empty(2, 1 << 16),), dynamic_shapes=({0: "batch"},))
+    graph = gs.from_torch(module, (torch.empty(2, 1 << 16),), dynamic_shapes=({0: "batch"},))
     program = gs.shard(gs.load(graph.save("model.pbtxt")), nproc=4)
     assert gs.check(program) == []
     assert weights_of(program.graphs[3])["0.weight"].shape == (1 << 16, 1 << 16)
@@ -248,6 +265,7 @@ def branching(_, x):
 
 X = torch.ones(2, 3)
 TANH = nn.Tanh()
+OVERLAPPING = {"a": nn.Buffer(X[0]), "b": nn.Buffer(X[0, :1])}
 
 
 @pytest.mark.parametrize(
@@ -270,6 +288,7 @@ TANH = nn.Tanh()
         ((Function(branching), (X,)), rf"(?s)from_torch.py:{branching.__code__.co_firstlineno + 1}.*torch.cond"),
         ((nn.ReLU(inplace=True), (X,)), "the input input: the module writes to it"),
         ((Function(lambda _, x: x[0].zero_() + 1), (X,)), "the input x: the module writes to it"),
+        ((Function(lambda self, x: self.a.add_(1) + self.b, **OVERLAPPING), (X,)), "shares memory with b"),
         ((Function(lambda _, x: None), (X,)), "holds no tensor"),
         ((Function(lambda _, x: (x, "text")), (X,)), "the output 1"),
         ((TANH, (X.to(torch.complex64),)), "the input input: graphsdk has no dtype complex64"),
