@@ -57,9 +57,9 @@ def length_of(vector: Tensor) -> int | None:
     return int(dims.product(type.sizes)) if type.is_static else None
 
 
-def elements_of(vector: Tensor) -> list[Size]:
-    """Return the elements of a vector of integers, each as far as it is known."""
-    length = length_of(vector)
+def elements_of(vector: Tensor, expected_length: int | None = None) -> list[Size]:
+    """Return the elements of a vector of integers, each as far as it is known. The run checks an expected length."""
+    length = length_of(vector) if type_of(vector).is_static else expected_length
     if length is None:
         raise RuleError("the length of a shape or of a list of axes must be known")
     known = type_of(vector).known or (None,) * length
@@ -96,21 +96,9 @@ def shape_tensor(x: Tensor) -> Tensor:
     return ops.Shape(x, dtype=dtypes.INT64)
 
 
-def for_each_dimension(x: Tensor, values: Sequence[Size], axes: Tensor | None, others: Sequence[Size]) -> list[Size]:
-    """Return a size for each dimension of x: `values` for those that `axes` lists, and from `others` for the rest.
-
-    Without axes, the values are for the first dimensions.
-    """
-    listed = range(len(values)) if axes is None else type_of(axes).ints
-    if listed is None:
-        assert axes is not None
-        return elements_of(ops.ScatterElements(vector_of(x, others), axes, vector_of(x, values)))
-    if len(listed) != len(values):
-        raise RuleError(f"it has {len(values)} values for {len(listed)} axes")
-    result = list(others)
-    for axis, value in zip(listed, values, strict=True):
-        result[from_front(axis, x)] = value
-    return result
+def scattered_over_dims(x: Tensor, values: Tensor, axes: Tensor, default: int) -> Tensor:
+    """Return a vector with an element for each dimension of x: `values` for those in `axes`, and else the default."""
+    return ops.ScatterElements(vector_of(x, [default] * rank(x)), axes, as_dtype(values, dtypes.INT64))
 
 
 def along(axis: int, index: int | slice | None) -> tuple[int | slice | None, ...]:

@@ -114,11 +114,16 @@ def _padded_in_the_run(window: _SlidingWindow, image: Tensor, auto_pad: AutoPad)
     return ops.PadV3(image, pads)
 
 
-def _kernel_of(weight: Tensor, kernel_shape: Ints) -> list[int]:
+def _kernel_of(weight: Tensor, kernel_shape: Ints, *, decides_pads: bool) -> Ints:
+    """Return the kernel's sizes, or None if they are unknown and the pads do not depend on them."""
     sizes = known_shape(weight)[2:]
-    require(not kernel_shape or not dims.shapes_differ(sizes, tuple(kernel_shape)), "kernel_shape is not the weight's")
-    require(kernel_shape or all(map(dims.is_static, sizes)), "the size of the kernel must be known")
-    return [int(size) for size in kernel_shape or sizes]
+    if kernel_shape:
+        require(not dims.shapes_differ(sizes, tuple(kernel_shape)), "kernel_shape is not the weight's")
+        return kernel_shape
+    if all(map(dims.is_static, sizes)):
+        return [int(size) for size in sizes]
+    require(not decides_pads, "the size of the kernel must be known")
+    return None
 
 
 @import_rule("Conv")
@@ -135,8 +140,10 @@ def convolution(
     pads: Ints = None,
 ) -> Tensor:
     image = _as_image(x)
-    window = _window(x, _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    if auto_pad.startswith("SAME") and max(window.strides) > 1 and not all(map(dims.is_static, known_shape(image)[2:])):
+    computes_pads = auto_pad.startswith("SAME")
+    kernel = _kernel_of(weight, kernel_shape, decides_pads=computes_pads)
+    window = _window(x, kernel, strides, dilations, pads, auto_pad)
+    if computes_pads and max(window.strides) > 1 and not all(map(dims.is_static, known_shape(image)[2:])):
         image = _padded_in_the_run(window, image, auto_pad)
     else:
         window = _padded_as_asked(window, image, auto_pad)
@@ -169,9 +176,11 @@ def _conv_transpose(
     output_shape: Ints = None,
 ) -> Tensor:
     image = _as_image(x)
-    window = _window(x, _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    computes_pads = bool(output_shape) or auto_pad.startswith("SAME")
+    kernel = _kernel_of(weight, kernel_shape, decides_pads=computes_pads)
+    window = _window(x, kernel, strides, dilations, pads, auto_pad)
     extra = _height_and_width(x, "output_padding", output_padding, 0)
-    if output_shape or auto_pad not in ("NOTSET", "VALID"):
+    if computes_pads:
         # These are the pads for an output of the input's size times the stride.
         totals = [window.extents[dim] + extra[dim] - window.strides[dim] for dim in range(2)]
         if output_shape:

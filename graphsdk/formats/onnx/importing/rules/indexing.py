@@ -62,9 +62,6 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Reduction = "none"
 ) -> Tensor:
-    if x.data_type is dtypes.BOOL:
-        x, updates = as_dtype(x, dtypes.INT32), as_dtype(updates, dtypes.INT32)
-        return as_dtype(ops.ScatterElements(x, indices, updates, axis=axis, reduction=reduction), dtypes.BOOL)
     return ops.ScatterElements(x, indices, updates, axis=axis, reduction=reduction)
 
 

@@ -15,10 +15,10 @@ from graphsdk.formats.onnx.importing.rules.common import (
     as_scalar,
     constant,
     elements_of,
-    for_each_dimension,
     from_front,
     is_empty,
     rank,
+    scattered_over_dims,
     size_tensor,
     sizes_of,
     vector_of,
@@ -28,6 +28,20 @@ from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 
 Transformation = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+
+
+def _pads_of_all_dims(x: Tensor, pads: Tensor, axes: Tensor) -> Tensor:
+    amounts = elements_of(pads)
+    half = len(amounts) // 2
+    listed = type_of(axes).ints
+    if listed is None:
+        return ops.ConcatV2([scattered_over_dims(x, side, axes, 0) for side in (pads[:half], pads[half:])], 0)
+    require(len(amounts) == 2 * len(listed), "pads must have two elements for each axis")
+    result: list[Size] = [0] * (2 * rank(x))
+    for position, axis in enumerate(listed):
+        result[from_front(axis, x)] = amounts[position]
+        result[from_front(axis, x) + rank(x)] = amounts[position + half]
+    return vector_of(x, result)
 
 
 @import_rule("Pad")
@@ -40,10 +54,7 @@ def _pad(
     mode: Literal["constant", "reflect", "edge", "wrap"],
 ) -> Tensor:
     if axes is not None:
-        amounts = elements_of(pads)
-        half, zeros = len(amounts) // 2, [0] * rank(x)
-        before = for_each_dimension(x, amounts[:half], axes, zeros)
-        pads = vector_of(x, before + for_each_dimension(x, amounts[half:], axes, zeros))
+        pads = _pads_of_all_dims(x, pads, axes)
     fill = as_scalar(value) if value is not None and not is_empty(value) and mode == "constant" else None
     return ops.PadV3(x, pads, fill, mode="circular" if mode == "wrap" else mode, paddings_contiguous=False)
 
@@ -76,7 +87,7 @@ def _resize(
         require(len(factors) == len(resized) and min(factors) > 0, f"it needs {len(resized)} positive scales")
         new_sizes = [_scaled(x, old_sizes[dim], factor) for dim, factor in zip(resized, factors, strict=True)]
     elif keep_aspect_ratio_policy == "stretch":
-        new_sizes = elements_of(sizes)
+        new_sizes = elements_of(sizes, len(resized))
     else:
         wanted, old = type_of(sizes).ints, [known_shape(x)[dim] for dim in resized]
         require(wanted and all(map(dims.is_static, old)), "keep_aspect_ratio_policy needs constant sizes")

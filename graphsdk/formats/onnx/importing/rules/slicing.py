@@ -9,19 +9,20 @@ from graphsdk.formats.onnx.importing.rules.common import (
     Size,
     along,
     elements_of,
-    for_each_dimension,
     from_front,
     is_empty,
     is_number,
     is_same,
+    length_of,
     rank,
+    scattered_over_dims,
     size_tensor,
     vector_of,
 )
 from graphsdk.ir import dims
 from graphsdk.ir.types import MAX_RANK
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import size_of
+from graphsdk.ops.rules.tensors import count_up_to, size_of
 
 _THE_END = 2**31 - 1  # Exporters write the largest int32 or int64 for the end of a dimension.
 _LARGEST_BOUND = 2**62
@@ -31,16 +32,18 @@ _LARGEST_BOUND = 2**62
 def _slice(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None, *, call: OnnxCall
 ) -> Tensor:
-    first, last = elements_of(starts), elements_of(ends)
-    strides = [1] * len(first) if steps is None else elements_of(steps)
-    require(len(first) == len(last) == len(strides), "starts, ends and steps must have the same length")
-    listed = range(len(first)) if axes is None else type_of(axes).ints
-    if listed is None:
-        begin = for_each_dimension(x, first, axes, [0] * rank(x))
-        end = for_each_dimension(x, last, axes, [_LARGEST_BOUND] * rank(x))
-        step = for_each_dimension(x, strides, axes, [1] * rank(x))
-        listed, first, last, strides = range(rank(x)), begin, end, step
-    require(len(listed) == len(first), "axes must have the length of starts")
+    length = length_of(starts)
+    listed = None if axes is None else type_of(axes).ints
+    if axes is None and length is not None:
+        listed = tuple(range(length))
+    if listed is None or length is None:  # Only the run tells which dimensions are sliced, so each one gets bounds.
+        listed = tuple(range(rank(x)))
+        axes = count_up_to(x, size_of(starts, 0)) if axes is None else axes
+        starts, ends = scattered_over_dims(x, starts, axes, 0), scattered_over_dims(x, ends, axes, _LARGEST_BOUND)
+        steps = None if steps is None else scattered_over_dims(x, steps, axes, 1)
+    first, last = elements_of(starts), elements_of(ends, len(listed))
+    strides = [1] * len(first) if steps is None else elements_of(steps, len(listed))
+    require(len(listed) == len(first) == len(last) == len(strides), "starts, ends, axes and steps must have one length")
     for axis, start, stop, stride in zip(listed, first, last, strides, strict=True):
         x = _slice_along(x, axis, start, stop, stride, call)
     return x
