@@ -64,15 +64,17 @@ def assert_runs_as(graph, module, *calls):
             assert_same(outputs, module(**inputs))
 
 
-def assert_gradients_match(graph, module, inputs, scale=10):
-    """Compare the gradients of a random sum of all float results, with respect to each float32 input."""
-    leaves = {name: x.clone().requires_grad_(x.dtype is torch.float32) for name, x in inputs.items()}
+def assert_gradients_match(graph, module, inputs, ignored=()):
+    """Compare the gradients of a random sum of all finite float32 results, with respect to each float32 input."""
+    leaves = {
+        name: x.clone().requires_grad_(x.dtype is torch.float32 and name not in ignored) for name, x in inputs.items()
+    }
     results = [torch.as_tensor(leaf) for leaf in pytree.tree_leaves(module(**leaves))]
     generator = torch.Generator().manual_seed(0)
     weights = {
         position: torch.randn(result.shape, generator=generator)
         for position, result in enumerate(results)
-        if result.dtype is torch.float32
+        if result.dtype is torch.float32 and result.isfinite().all()
     }
     sum((results[position] * weight).sum() for position, weight in weights.items()).backward()
     expected = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
@@ -82,4 +84,4 @@ def assert_gradients_match(graph, module, inputs, scale=10):
     outputs = b.inline(graph, constants)
     terms = [ops.Reshape(outputs[position] * weight.numpy(), [-1]) for position, weight in weights.items()]
     gradients = gs.grad(ops.ConcatV2(terms, 0), [constants[name] for name in expected])
-    assert_same(gs.simulate(b.build_and_reset(gradients), {})[0], expected, scale)
+    assert_same(gs.simulate(b.build_and_reset(gradients), {})[0], expected, scale=10)

@@ -52,7 +52,7 @@ class OperatorTranslator:
         elif internals.schema_of(op).is_mutable:
             return self._apply_in_place(op, args, kwargs)
         elif internals.is_composite(op):  # Its steps make the views, if it gives any.
-            return self.decompose(op, op.decompose, args, kwargs)
+            return self._with_symbols_of(fake_result, self.decompose(op, op.decompose, args, kwargs))
         elif is_complex:
             raise NoRule("graphsdk has no complex numbers, beyond the few operators that rotary positions need")
         else:
@@ -109,6 +109,15 @@ class OperatorTranslator:
             return TorchTensor(fake, value)
         self.sizes.define_by_shape(fake, value)
         return TorchTensor(fake, self._with_shape_of(fake, as_dtype(value, data_type_of(fake.dtype.to_real()))))
+
+    def _with_symbols_of(self, fake: Any, result: Any) -> Any:
+        """Give a decomposition's result the program's symbols. For a size that depends on data, it made new ones."""
+        if isinstance(fake, list | tuple):
+            return [self._with_symbols_of(own, part) for own, part in zip(fake, result, strict=True)]
+        if isinstance(fake, torch.Tensor) and not self.sizes.can_compute_shape(fake):
+            self.sizes.define_by_shape(fake, result.read())
+            result.fake = fake
+        return result
 
     def _with_shape_of(self, fake: torch.Tensor, value: Tensor) -> Tensor:
         """Return the value with the sizes that torch knows and the type rules do not. `shard` needs them."""

@@ -134,6 +134,9 @@ class Sizes:
     def can_compute(self, expression: Any) -> bool:
         return expression in self._sources or expression.free_symbols <= self._sources.keys()
 
+    def can_compute_shape(self, fake: torch.Tensor) -> bool:
+        return all(self.can_compute(expression_of(size)) for size in fake.shape if isinstance(size, torch.SymInt))
+
     def read_size(self, tensor: Tensor, dim: int) -> Tensor:
         if tensor not in self._shapes:
             self._shapes[tensor] = ops.Shape(tensor, dtype=dtypes.INT64)

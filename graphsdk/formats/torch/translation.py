@@ -159,13 +159,8 @@ class Translation:
         operands: Sequence[Any],
         fake_result: Any,
     ) -> Any:
-        sizes = [size for fake in fake_result if isinstance(fake, torch.Tensor) for size in fake.shape]
         require(
-            all(
-                self.operators.sizes.can_compute(internals.expression_of(size))
-                for size in sizes
-                if isinstance(size, SYMBOLIC)
-            ),
+            all(self.operators.sizes.can_compute_shape(fake) for fake in fake_result if isinstance(fake, torch.Tensor)),
             "the sizes of its results depend on the branch or on data; pad them to the same sizes",
         )
         condition = ops.Reshape(self.as_tensor(predicate), [])

@@ -8,6 +8,7 @@ from graphsdk.ops.activations import GeluForm
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import at_least_fp32
 
+_IS_RANDOM = "torch's random numbers cannot be reproduced; call eval() on the module first"
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -19,6 +20,14 @@ def _gelu(call: TorchCall, x: Tensor, approximate: GeluForm) -> Tensor:
 @rule("leaky_relu")
 def _leaky_relu(call: TorchCall, x: Tensor, negative_slope: float) -> Tensor:
     return ops.LeakyRelu(x, negative_slope=negative_slope)
+
+
+@rule("rrelu")
+def _random_leaky_relu(
+    call: TorchCall, x: Tensor, lower: float, upper: float, training: bool, generator: object
+) -> Tensor:
+    require(not training, _IS_RANDOM)
+    return ops.LeakyRelu(x, negative_slope=(lower + upper) / 2)
 
 
 @rule("elu")
@@ -36,7 +45,7 @@ def _softplus(call: TorchCall, x: Tensor, beta: float, threshold: float) -> Tens
 
 @rule(*DROPOUTS)
 def _dropout(call: TorchCall, x: Tensor, p: float, train: bool | None) -> Tensor:
-    require(train is False or p == 0, "torch's random numbers cannot be reproduced; call eval() on the module first")
+    require(train is False or p == 0, _IS_RANDOM)
     return x
 
 

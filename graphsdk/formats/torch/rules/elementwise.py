@@ -196,6 +196,12 @@ def _sign_bit(call: TorchCall, x: Tensor) -> Tensor:
     return ops.LogicalOr(x < 0, ops.Reciprocal(x) < 0) if x.data_type in dtypes.FLOATS else as_number(x) < 0
 
 
+@rule("copysign.Tensor", "copysign.Scalar")
+def _copy_sign(call: TorchCall, x: Tensor, other: Number) -> Tensor:
+    size = ops.Abs(call.cast(x))
+    return ops.SelectV2(_sign_bit(call, call.cast(other)), -size, size)
+
+
 @rule("hypot")
 def _hypot(call: TorchCall, x: Tensor, other: Tensor) -> Tensor:
     """Both sides are scaled to at most 1 first, so that their squares cannot overflow."""

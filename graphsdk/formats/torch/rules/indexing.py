@@ -65,8 +65,14 @@ def _index_select(call: TorchCall, x: Tensor, dim: int, index: Tensor) -> Tensor
 
 @rule("gather")
 def _gather(call: TorchCall, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    index = as_dtype(index, dtypes.INT64)  # An empty one may have any dtype.
     picked = ops.GatherElements(x if rank(x) else x[None], index if rank(index) else index[None], dim=axis_of(x, dim))
     return call.reshape(picked, call.sizes())
+
+
+@rule("take")
+def _take(call: TorchCall, x: Tensor, index: Tensor) -> Tensor:
+    return ops.GatherV2(ops.Reshape(x, [-1]), index, 0, negative_index_support=True)
 
 
 @rule("nonzero")

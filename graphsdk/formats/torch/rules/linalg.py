@@ -1,5 +1,7 @@
 """Matrix products, including the grouped ones of a mixture of experts, and distances."""
 
+from typing import Any
+
 import numpy as np
 
 from graphsdk import ops
@@ -77,6 +79,14 @@ def _bilinear(call: TorchCall, x1: Tensor, x2: Tensor, weight: Tensor, bias: Ten
     width = call.sizes_of(x1)[-1] * call.sizes_of(x2)[-1]
     pairs = call.reshape(x1[..., None] * x2[..., None, :], [*leading, width])
     return _linear(call, pairs, call.reshape(weight, [outputs, width]), bias)
+
+
+@rule("_trilinear")
+def _trilinear(call: TorchCall, *arguments: Any) -> Tensor:
+    """Multiply three tensors, each with some dimensions added, and sum. torch decomposes `bilinear` into this."""
+    *tensors, added1, added2, added3, summed, _unrolled = arguments
+    x1, x2, x3 = (ops.Unsqueeze(x, axes=axes) for x, axes in zip(tensors, (added1, added2, added3), strict=True))
+    return ops.ReduceSum(x1 * x2 * x3, summed)
 
 
 @rule("transformers.grouped_mm_fallback")

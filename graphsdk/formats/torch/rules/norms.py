@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from graphsdk import ops
+from graphsdk.errors import require
 from graphsdk.formats.torch.rules.call import TorchCall, rank, rule
-from graphsdk.formats.torch.sizes import Size
+from graphsdk.formats.torch.sizes import Size, element_count
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, mean_along
@@ -117,9 +118,7 @@ def _updated_statistics(
 ) -> list[Tensor]:
     """Return the running mean and variance after a training step. The variance that goes into them is unbiased."""
     mean, variance = batch
-    count: Size = 1
-    for axis, size in enumerate(call.sizes_of(x)):
-        count = count if axis == _CHANNELS else count * size
+    count = element_count([size for axis, size in enumerate(call.sizes_of(x)) if axis != _CHANNELS])
     samples = call.cast(count, variance.data_type)
     pairs = zip(running, (mean, variance * samples / (samples - 1)), strict=True)
     updated = [at_least_fp32(old) * (1 - momentum) + ops.StopGradient(new) * momentum for old, new in pairs]
@@ -139,6 +138,7 @@ def _functional_batch_norm(
     eps: float,
 ) -> list[Any]:
     """Give the result, the batch's mean and reciprocal deviation, and the new running mean and variance."""
+    require(rank(x) > _CHANNELS, "its input has no dimension of channels")
     running = [running_mean, running_var]
     if not training and running_mean is not None and running_var is not None:
         y = _normalized_by(call, x, weight, bias, running_mean, running_var, eps)

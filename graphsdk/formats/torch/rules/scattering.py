@@ -35,6 +35,8 @@ def _scattered(
             source = narrow(call, source, axis, 0, size)
     else:
         source = call.full(source, sizes, x.data_type)
+    if x.data_type is dtypes.BOOL and reduction != "none":
+        x, source = as_dtype(x, dtypes.INT64), as_dtype(source, dtypes.INT64)
     target, index = (tensor if rank(tensor) else tensor[None] for tensor in (x, index))
     return call.reshape(ops.ScatterElements(target, index, source, axis=dim, reduction=reduction), call.sizes())
 
@@ -82,6 +84,8 @@ def _index_put(
     call: TorchCall, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
     values = call.cast(values)
+    if accumulate and call.dtype is dtypes.BOOL:
+        x, values = as_dtype(x, dtypes.INT64), as_dtype(values, dtypes.INT64)
     *leading, last = indices
     is_one_mask = last is not None and last.data_type is dtypes.BOOL and all(index is None for index in leading)
     if last is not None and is_one_mask:
