@@ -1,7 +1,8 @@
 """Rows for operators that sort, pick, repeat, route or multiply along dimensions, beside references in numpy."""
 
 import numpy as np
-from op_case import NUMBERS, Case, fixed, indices
+from op_case import Case, fixed, indices
+from op_cases_elementwise import SOME_NUMBERS
 from support import bfloat16
 
 from graphsdk import ops
@@ -94,10 +95,12 @@ ARRANGING_CASES = [
         ONE,
         FEW_FLOATS,
     ),
-    Case("ReduceProd", lambda x: ops.ReduceProd(x, [0, -1]), lambda x: x.prod((0, -1), x.dtype), [near_one], NUMBERS),
+    Case(
+        "ReduceProd", lambda x: ops.ReduceProd(x, [0, -1]), lambda x: x.prod((0, -1), x.dtype), [near_one], SOME_NUMBERS
+    ),
     Case("ReduceAny", lambda x: ops.ReduceAny(x, [0]), lambda x: x.any(0), ONE, [bool]),
     Case("ReduceAll", lambda x: ops.ReduceAll(x, [-2], keep_dims=True), lambda x: x.all(1, keepdims=True), ONE, [bool]),
-    Case("Cumprod", lambda x: ops.Cumprod(x, -1), lambda x: x.cumprod(-1, x.dtype), [near_one], NUMBERS),
+    Case("Cumprod", lambda x: ops.Cumprod(x, -1), lambda x: x.cumprod(-1, x.dtype), [near_one], SOME_NUMBERS),
     Case(
         "Cumprod exclusive reverse",
         lambda x: ops.Cumprod(x, 1, exclusive=True, reverse=True),
@@ -106,7 +109,7 @@ ARRANGING_CASES = [
         FEW_NUMBERS,
     ),
     Case("ArgMin", lambda x: ops.ArgMin(x, 1), lambda x: x.argmin(1), [(3, 20, 2)], FEW_NUMBERS),
-    Case("Sort", ops.Sort, lambda x: sort(x, -1), [(4, 30)], NUMBERS),
+    Case("Sort", ops.Sort, lambda x: sort(x, -1), [(4, 30)], SOME_NUMBERS),
     Case(
         "Sort descending",
         lambda x: ops.Sort(x, axis=0, descending=True),

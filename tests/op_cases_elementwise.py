@@ -3,13 +3,15 @@
 import math
 
 import numpy as np
-from op_case import NUMBERS, Case, between, indices
-from support import SIGNED, UNSIGNED, bfloat16
+from op_case import Case, between, indices
+from support import UNSIGNED, bfloat16
 
 from graphsdk import ops
 
 ONE, PAIR = [(2, 3, 4)], [(3, 1, 4), (2, 4)]
-INTEGERS = SIGNED + UNSIGNED
+# The slow sweep gives the rows with these two lists all the dtypes of their kind.
+SOME_INTEGERS = [np.int32, np.uint16]
+SOME_NUMBERS = [np.float32, np.float64, *SOME_INTEGERS]
 # A kernel that treats all half types alike needs only one of them.
 THREE_FLOATS = [np.float32, bfloat16, np.float64]
 WITHIN_ONE = [between(-0.9, 0.9, 2, 3, 4)]
@@ -39,23 +41,23 @@ ELEMENTWISE_CASES = [
     Case("Reciprocal", ops.Reciprocal, np.reciprocal, [divisors], THREE_FLOATS),
     Case("IsNan", ops.IsNan, np.isnan, ONE, [*THREE_FLOATS, np.int32]),
     Case("IsInf", ops.IsInf, np.isinf, ONE, [*THREE_FLOATS, np.int32, bool]),
-    Case("FloorDiv", ops.FloorDiv, np.floor_divide, [dividends, divisors], NUMBERS),
-    Case("FloorMod", ops.FloorMod, np.remainder, [dividends, divisors], NUMBERS),
-    Case("Mod", ops.Mod, np.fmod, [dividends, divisors], NUMBERS),
+    Case("FloorDiv", ops.FloorDiv, np.floor_divide, [dividends, divisors], SOME_NUMBERS),
+    Case("FloorMod", ops.FloorMod, np.remainder, [dividends, divisors], SOME_NUMBERS),
+    Case("Mod", ops.Mod, np.fmod, [dividends, divisors], SOME_NUMBERS),
     Case(
         "ClipByValue",
         ops.ClipByValue,
         lambda x, low, high: np.minimum(np.maximum(x, low), high),
         [*PAIR, (4,)],
-        NUMBERS,
+        SOME_NUMBERS,
     ),
     Case("ClipByValue by numbers", lambda x: ops.ClipByValue(x, -0.5, 1), lambda x: x.clip(-0.5, 1), ONE, THREE_FLOATS),
-    Case("BitwiseAnd", ops.BitwiseAnd, np.bitwise_and, PAIR, INTEGERS),
-    Case("BitwiseOr", ops.BitwiseOr, np.bitwise_or, PAIR, INTEGERS),
-    Case("BitwiseXor", ops.BitwiseXor, np.bitwise_xor, PAIR, INTEGERS),
-    Case("LeftShift", ops.LeftShift, np.left_shift, [(3, 1, 4), counts], INTEGERS),
-    Case("RightShift", ops.RightShift, np.right_shift, [(3, 1, 4), counts], INTEGERS),
-    Case("Invert", ops.Invert, np.invert, ONE, INTEGERS),
+    Case("BitwiseAnd", ops.BitwiseAnd, np.bitwise_and, PAIR, SOME_INTEGERS),
+    Case("BitwiseOr", ops.BitwiseOr, np.bitwise_or, PAIR, SOME_INTEGERS),
+    Case("BitwiseXor", ops.BitwiseXor, np.bitwise_xor, PAIR, SOME_INTEGERS),
+    Case("LeftShift", ops.LeftShift, np.left_shift, [(3, 1, 4), counts], SOME_INTEGERS),
+    Case("RightShift", ops.RightShift, np.right_shift, [(3, 1, 4), counts], SOME_INTEGERS),
+    Case("Invert", ops.Invert, np.invert, ONE, SOME_INTEGERS),
     Case("Expm1", ops.Expm1, np.expm1, ONE, THREE_FLOATS),
     Case("Log1p", ops.Log1p, np.log1p, WITHIN_ONE, THREE_FLOATS),
     Case("Erfc", ops.Erfc, np.vectorize(math.erfc, otypes=[float]), ONE, THREE_FLOATS),

@@ -4,9 +4,11 @@ import itertools
 import math
 
 import numpy as np
-from op_case import Case, between, fixed, indices, of
+from op_case import NUMBERS, Case, between, fixed, indices, of
 from op_cases import CASES, erf, gelu_tanh, layer_norm, rms_norm, softmax
+from op_cases_elementwise import SOME_INTEGERS, SOME_NUMBERS
 from op_cases_spatial import INTERNAL_SPATIAL_CASES
+from support import SIGNED, UNSIGNED
 
 import graphsdk as gs
 from graphsdk import ops
@@ -127,7 +129,18 @@ _REPLACED = {
     "Cast to int": {"reference": lambda x: np.trunc(x) if x.dtype.kind == "f" else x},
 }
 
-SWEPT = [case._replace(**_REPLACED.get(case.name, {})) for case in CASES] + [
+
+def for_the_sweep(case):
+    """A row in the form that the sweep takes, which may have more dtypes and a more exact reference."""
+    if case.dtypes is SOME_NUMBERS:
+        case = case._replace(dtypes=NUMBERS)
+    elif case.dtypes is SOME_INTEGERS:
+        case = case._replace(dtypes=SIGNED + UNSIGNED)
+    return case._replace(**_REPLACED.get(case.name, {}))
+
+
+SWEPT = [
+    *map(for_the_sweep, CASES),
     *INTERNAL_SPATIAL_CASES,
     Case("ReduceSum of columns", lambda x: ops.ReduceSum(x, [0]), lambda x: x.sum(0), [(3, 4)]),
     # Without their statistics, the norms take other kernels.

@@ -1,7 +1,7 @@
 """Matrix products in which each run of rows has a weight of its own, as each expert of a mixture has."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from graphsdk import ops
 from graphsdk.errors import require
@@ -17,7 +17,9 @@ GroupListType = Literal[0, 1]
 
 _QUANTIZATION_LISTS = ("scale", "offset", "antiquant_scale", "antiquant_offset")
 _FOR_INTEGERS = "is for integer weights, which are not implemented"
-_NO_GROUPS, _GROUPS_OF_ROWS = -1, 0  # values of group_type
+# The values of group_type.
+_NO_GROUPS: Final = -1
+_GROUPS_OF_ROWS: Final = 0
 _ONE_OUTPUT = (2, 3)  # values of split_item
 
 
