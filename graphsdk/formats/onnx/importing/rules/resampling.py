@@ -105,6 +105,7 @@ def _resize(
         nearest_mode=nearest_mode,
         cubic_coeff_a=cubic_coeff_a,
         exclude_outside=bool(exclude_outside),
+        fp32_positions=mode != "nearest",  # as in onnxruntime
     )
 
 
