@@ -118,16 +118,19 @@ def _compare_outputs(reference: Reference, ranks: FedGraphs, names: Sequence[str
     """Compare in float64 first, where a fault stands out from rounding, and then in the graphs' own dtypes."""
     subject = f"the {len(ranks.graphs)} ranks give" if len(ranks.graphs) > 1 else "the graph gives"
     lines = [f"{subject} the reference's results"]
+    in_float64, as_written = (ranks.run(use_float64=use_float64, all_values=False) for use_float64 in (True, False))
     for use_float64, tolerance in ((True, reference.tolerance_in_float64), (False, TOLERANCE_AS_WRITTEN)):
-        results = ranks.run(use_float64=use_float64, all_values=False)
+        # A model may rely on rounding, as where fp16's lowest number swallows a masked score. So the tight bound may
+        # also be met as written.
+        runs = [in_float64, as_written] if use_float64 else [as_written]
         for index, (name, expected) in enumerate(zip(names, reference.outputs, strict=True)):
             outputs = {rank: own.outputs[index] for rank, own in enumerate(ranks.graphs) if own.outputs}
-            match = next((own for own in _whole_values(results, outputs) if own.matches(expected, tolerance)), None)
+            match = next((own for own in _whole_values(runs, outputs) if own.matches(expected, tolerance)), None)
             if match is None:
                 try:
                     node, cause = _find_fault(reference.as_graph(), ranks, index, outputs, use_float64, tolerance)
                 except NoInnerValues as reason:
-                    error = _describe_error(_whole_values(results, outputs), expected)
+                    error = _describe_error(_whole_values(runs, outputs), expected)
                     node, cause = None, f"{error}.\n  No node can be named, because {reason}"
                 message = f"the output {name!r} is wrong. {cause}"
                 if not use_float64:
@@ -141,10 +144,12 @@ def _compare_outputs(reference: Reference, ranks: FedGraphs, names: Sequence[str
     return Comparison(ok=True, message="\n".join(lines))
 
 
-def _whole_values(results: Sequence[Results], outputs: dict[int, Value]) -> Iterator[Combination]:
-    """Return the ways in which the ranks' outputs make up a value. A sum is none, since it lacks an all-reduce."""
-    arrays = {rank: results[rank][value] for rank, value in outputs.items()}
-    return (combination for combination in combinations(arrays) if combination.how is not Combined.SUMMED)
+def _whole_values(runs: Sequence[Sequence[Results]], outputs: dict[int, Value]) -> Iterator[Combination]:
+    """Yield the ways in which the ranks' outputs make up a value. A sum is none, since it lacks an all-reduce."""
+    for results in runs:
+        for combination in combinations({rank: results[rank][value] for rank, value in outputs.items()}):
+            if combination.how is not Combined.SUMMED:
+                yield combination
 
 
 def _find_fault(

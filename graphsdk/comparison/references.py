@@ -2,7 +2,6 @@
 
 import abc
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from graphsdk.builder.constants import view_as_array
@@ -74,14 +73,16 @@ class ModuleReference(Reference):
 
         try:
             fed = FedGraphs([import_for_feeds(self._module, self._feeds)], self._feeds)
-            (results,) = fed.run(use_float64=True, all_values=False)
+            is_faithful = any(self._is_matched_by(fed, use_float64=use_float64) for use_float64 in (True, False))
         except GraphSDKError as error:
             raise NoInnerValues(f"the module cannot be imported: {error}") from None
-        if not self._are_outputs([results[value] for value in fed.graphs[0].outputs]):
+        if not is_faithful:
             raise NoInnerValues("the graph that from_torch makes of the module does not give its eager results either")
         return fed
 
-    def _are_outputs(self, arrays: Sequence[Array]) -> bool:
+    def _is_matched_by(self, fed: FedGraphs, *, use_float64: bool) -> bool:
+        (results,) = fed.run(use_float64=use_float64, all_values=False)
+        arrays = [results[value].astype(dtypes.FP64.numpy) for value in fed.graphs[0].outputs]
         return len(arrays) == len(self.outputs) and all(
             Combination(Combined.WHOLE, [array]).matches(expected, self.tolerance_in_float64)
             for array, expected in zip(arrays, self.outputs, strict=True)

@@ -93,6 +93,12 @@ def test_a_module_that_refuses_float64_is_judged_by_a_fixed_bound():
     assert not gs.compare(module, by_hand(module, slightly_off), FEEDS)
 
 
+def test_a_mask_that_relies_on_rounding_is_no_fault():
+    module = MLP(lambda x: torch.softmax(x + torch.finfo(x.dtype).min, -1)).half()
+    program = gs.shard(gs.from_torch(module, (torch.ones(8, 16).half(),)), nproc=2)
+    assert (report := gs.compare(module, program, FEEDS)), report
+
+
 def test_the_run_in_float64_leaves_nothing_in_fp32():
     module = MLP(lambda x: torch.softmax(x.float() * torch.arange(48).float().cos(), -1, dtype=torch.float32))
     up, down, bias = (parameter.detach().double().numpy() for parameter in module.parameters())

@@ -36,7 +36,7 @@ def results_in_float64(module: torch.nn.Module, feeds: Mapping[str, Array]) -> l
         for name, array in feeds.items()
     }
     try:
-        with _InFloat64():
+        with _InFloat64():  # type: ignore[no-untyped-call]
             results: list[Array] = torch.func.functional_call(caller, weights, (wide_feeds,))
     except (RunError, RuntimeError):
         return None
