@@ -175,3 +175,22 @@ def test_heads_are_shared_only_if_each_was_repeated_in_place(axis, kv_heads):
 def test_attention_that_the_operator_cannot_take_stays(query, key, value):
     graph = recognized(lambda q, k, v: ops.SoftmaxV2(scores_of(q, k)) @ v, normal(*query), normal(*key), normal(*value))
     assert fused_in(graph) == []
+
+
+@pytest.mark.parametrize("is_capped", [False, True])
+def test_heads_that_are_merged_with_the_batch_are_taken_apart_and_split(is_capped):
+    weights = [normal(24, 24) / 5 for _ in range(4)]
+
+    def attention(x, slopes, mask):
+        def heads(weight):
+            return ops.Reshape(ops.Transpose(ops.Reshape(x @ weight, [2, 5, 6, 4]), [0, 2, 1, 3]), [12, 5, 4])
+
+        scores = heads(weights[0]) @ ops.Transpose(heads(weights[1]), [0, 2, 1]) * 0.5 + slopes
+        scores = (ops.Tanh(scores) if is_capped else scores) + mask
+        result = ops.Reshape(ops.SoftmaxV2(scores) @ heads(weights[2]), [2, 6, 5, 4])
+        return ops.Reshape(ops.Transpose(result, [0, 2, 1, 3]), [2, 5, 24]) @ weights[3]
+
+    graph = recognized(attention, normal(2, 5, 24), normal(12, 1, 5), normal(1, 5, 5))
+    assert fused_in(graph) == ([] if is_capped else ["PromptFlashAttention"])
+    rank_graph = gs.shard(graph, nproc=3).graphs[0]
+    assert [node.op for node in rank_graph.nodes if node.traits.collective] == [ops.HcomAllReduce]

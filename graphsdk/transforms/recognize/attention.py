@@ -28,6 +28,7 @@ from graphsdk.transforms.recognize.matching import (
 
 _HEADS, _POSITIONS = 1, 2  # dimensions of [batch, heads, positions, size]
 _MASKED_MODE, _CAUSAL_MODE = 1, 2
+_MAX_BIASES = 2  # one for positions, and a mask
 _MAX_BIAS_DEPTH = 12  # the operators that are followed back to prove that a bias is finite
 _MAX_BIAS_BYTES = 1 << 24  # A larger constant is not read for that.
 
@@ -124,7 +125,7 @@ class _Scores(NamedTuple):
     key: Value
     is_key_transposed: bool  # whether `key` is [batch, heads, size, positions]
     scale: float
-    bias: Value | None = None
+    biases: tuple[Value, ...] = ()
     hidden: Value | None = None
     visible: Value | None = None
 
@@ -150,7 +151,7 @@ def find_attention(graph: Graph, result: Value) -> Replacement | None:
 
     def replace(new: Lookup) -> Tensor | None:
         key = _with_last_two_swapped(scores.key, new) if scores.is_key_transposed else new(scores.key)
-        bias = None if scores.bias is None else new(scores.bias)
+        bias = functools.reduce(ops.Add, map(new, scores.biases)) if scores.biases else None
         hidden = None if scores.hidden is None else new(scores.hidden)
         if scores.visible is not None:
             hidden = ops.LogicalNot(new(scores.visible))
@@ -207,10 +208,10 @@ def _masked_scores(value: Value) -> _Scores | None:
     return None
 
 
-def _biased_scores(value: Value) -> _Scores | None:
-    for scaled, bias in in_either_order(value, ops.Add):
-        if bias.type.shape is not None and (scores := _scaled_scores(scaled)):
-            return scores._replace(bias=bias)
+def _biased_scores(value: Value, bias_count: int = _MAX_BIASES) -> _Scores | None:
+    for rest, bias in in_either_order(value, ops.Add) if bias_count else ():
+        if bias.type.shape is not None and (scores := _biased_scores(rest, bias_count - 1)):
+            return scores._replace(biases=(*scores.biases, bias))
     return _scaled_scores(value)
 
 

@@ -236,21 +236,19 @@ class Planner:
         """Set the gain and the traffic of every candidate."""
         tables = self._embedding_tables()
         readable_dims = self._dims_that_all_readers_can_split()
-        widths = []
-        for node in self._graph.nodes:
-            weight_port, work = self._work_with_weight(node, tables)
-            weight_indexes = node.input_indexes(weight_port) if weight_port else []
-            if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
-                widths.append(min(node.input(weight_port).type.sizes[-2:]))
-            elif weight_port in node.traits.weight_ports:
-                widths.append(work // max(1, _element_count(node.outputs[0])))
+        products = {node: self._work_with_weight(node, tables) for node in self._graph.nodes}
+        widths = {node: width for node, (port, work) in products.items() if (width := _width(node, port, work))}
+        # The price is in proportion to the model's width, so that a toy is split as its full-size version would be.
+        price = statistics.median_low(widths.values()) / 4 if widths else 1
+        for node, (weight_port, work) in products.items():
+            # A narrow product, such as a router's or that of a single KV head, is not worth a collective of its own.
+            is_narrow = node.traits.matmul and widths.get(node, price) < price
+            weight_indexes = node.input_indexes(weight_port) if weight_port and not is_narrow else []
             for number, label in enumerate(self._labels[node]):
                 candidate = self._candidate_of((node, number))
                 if any(index in label.inputs for index in weight_indexes):
                     candidate.gain += work
                 candidate.traffic += self._traffic(node, label, readable_dims)
-        # The price is in proportion to the model's width, so that a toy is split as its full-size version would be.
-        price = statistics.median_low(widths) / 4 if widths else 1
         for candidate in self._candidates.values():
             candidate.gain -= price * candidate.traffic
 
@@ -330,6 +328,13 @@ class Planner:
         }
         vocabulary = sorted(tables, key=lambda table: (table in multiplied, _element_count(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
+
+
+def _width(node: Node, weight_port: str | None, work: int) -> int | None:
+    """Return the shorter side of a product's weight matrix, or for another kind of product the terms in each sum."""
+    if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
+        return min(node.input(weight_port).type.sizes[-2:])
+    return work // max(1, _element_count(node.outputs[0])) if weight_port in node.traits.weight_ports else None
 
 
 def _size_for_costs(size: dims.Dim) -> int:

@@ -74,7 +74,7 @@ def test_a_model_matches_torch_at_other_sizes(name, world):
         assert gs.check(program) == []
         for outputs in world(size).run(program, feeds):
             assert_match(outputs, expected)
-        if name in DENSE_DECODERS:
+        if name in (*DENSE_DECODERS, "mixtral", "qwen3_moe"):
             collectives = [node for node in program.graphs[0].nodes if node.traits.collective]
             in_layers = [(layer_of(node), node.op) for node in collectives if layer_of(node) is not None]
             assert in_layers == [(layer, ops.HcomAllReduce) for layer in range(LAYERS) for _ in range(2)]
