@@ -52,6 +52,7 @@ ELEMENTWISE = [
     lambda ints, x, mask: (ints + x, ints * 1.5, mask + ints, ints + x[0, 0].double(), torch.where(mask, ints, 0.5)),
     lambda mask: (mask + mask, mask * mask[0], mask > mask[0], mask ^ True, mask + 1, mask.logical_xor(mask[0] * 2.0)),
     lambda x, y: (x.half() * 1e-3, x.bfloat16() + 1e-3, x.half() + y.bfloat16().detach(), x.double().exp()),
+    lambda x, odd: (x.half() * 1e-3 * torch.tensor(1e5), odd**0.5, odd**-0.5, x.renorm(2, 0, 1)),
     rotate,
 ]
 REDUCTIONS = [

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import predispatch
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._prims_common import (
@@ -19,6 +20,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]
+
+START_OF_VMAP = predispatch._vmap_increment_nesting
 
 
 def without_compilation(module: torch.nn.Module) -> torch.nn.Module:

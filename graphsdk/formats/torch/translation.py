@@ -38,7 +38,6 @@ class Translation:
         self.problems = problems
         self.place = place  # of the node that is being translated
         self._autocast: Autocast | None = None
-        self._offset_symbols: set[Any] = set()
 
     def run(self, module: torch.fx.GraphModule, inputs: Sequence[Lazy]) -> list[Any]:
         """Translate a graph, given its placeholders, and return its outputs."""
@@ -100,11 +99,6 @@ class Translation:
     def _translate(self, target: Any, args: Any, kwargs: Any, fake_result: Any) -> Any:
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is torch.ops.aten.sym_storage_offset.default and isinstance(fake_result, SYMBOLIC):
-            offset = internals.expression_of(fake_result)
-            self._offset_symbols |= set() if self.operators.sizes.can_compute(offset) else {offset}
-        if target is torch.ops.aten._assert_scalar.default and self._is_about_layout(args[0]):
-            return None
         if isinstance(target, OpOverload):
             if self._autocast is not None:
                 return self._autocast.apply(self.operators, target, args, kwargs, fake_result)
@@ -115,14 +109,11 @@ class Translation:
             return self._run_with_autocast(*args)
         if target is torch.ops.higher_order.cond:
             return self._cond(*args, fake_result=fake_result)
+        if target is internals.START_OF_VMAP:
+            raise RuleError("torch.vmap must be traced away; pass torch.export.export(...).run_decompositions()")
         # Arithmetic on sizes needs no translation, since its result is an expression that says it all.
         require(isinstance(fake_result, (*SYMBOLIC, int, float)), "graphsdk has no such operator")
         return fake_result
-
-    def _is_about_layout(self, condition: Any) -> bool:
-        """Whether a condition is on a view's offset in memory, which torch gives a symbol if it depends on data."""
-        is_symbolic = isinstance(condition, SYMBOLIC)
-        return is_symbolic and bool(internals.expression_of(condition).free_symbols & self._offset_symbols)
 
     def _run_inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
         return self.run(module, [lambda operand=operand: operand for operand in operands])  # type: ignore[misc]

@@ -97,6 +97,11 @@ def sizes_from_data(_, x):
         "sized": (x[:count], x[count:], torch.arange(count), x.new_ones(count, 2), x[:, 0].topk(count).values),
         "masked": (chosen, chosen.sum(0), chosen @ x.t(), torch.cat([chosen, x]), chosen.shape[0], doubled),
         "positions": (is_positive.nonzero(), torch.where(is_positive), x.masked_select(is_positive)),
+        "distinct": (
+            x.round().unique(return_inverse=True, return_counts=True),
+            x[:, 0].round().unique_consecutive(return_counts=True),
+        ),
+        "padded": torch.nonzero_static(is_positive, size=5),
         "repeated": x.repeat_interleave(is_positive.sum(1), dim=0),
         "counted": torch.bincount(is_positive.sum(1), minlength=2),
     }
@@ -135,3 +140,11 @@ def test_a_loop_is_refused_by_name():
     module = Function(lambda _, x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x * 2,), [x]))
     with pytest.raises(gs.GraphError, match="while_loop: graphsdk has no such operator"):
         graph_of(module, {"x": torch.ones(2)})
+
+
+@pytest.mark.slow
+def test_vmap_is_refused_with_a_remedy_that_works():
+    module, inputs = Function(lambda _, x: torch.vmap(lambda row: row @ row)(x)), {"x": torch.randn(3, 2)}
+    with pytest.raises(gs.GraphError, match="torch.vmap must be traced away.*run_decompositions"):
+        graph_of(module, inputs)
+    assert_runs_as(graph_of(module, inputs, decomposed=True), module, inputs)

@@ -57,7 +57,7 @@ def test_what_has_no_exact_counterpart_is_refused_by_name():
 
 
 def overload_named(name):
-    is_aten = not name.startswith("transformers.")
+    is_aten = not name.startswith(("prims.", "transformers."))
     namespace, packet, overload, *_ = f"{'aten.' if is_aten else ''}{name}.default".split(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 

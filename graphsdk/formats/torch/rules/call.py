@@ -127,11 +127,13 @@ class TorchCall:
             return self.draft.constant(np.asarray(value).astype(dtype.numpy))
 
     def operand(self, value: Number) -> Tensor:
-        """Return an operand of arithmetic in the result's dtype. Beside a half type, torch keeps a number in fp32."""
+        """Return an operand of arithmetic in the result's dtype. Beside a half type, torch keeps a scalar in fp32."""
         if self.dtype in dtypes.HALVES and isinstance(value, int | float):
             with np.errstate(all="ignore"):
                 is_exact = float(np.asarray(value).astype(self.dtype.numpy)) == value
             return self.cast(value, self.dtype if is_exact else dtypes.FP32)
+        if self.dtype in dtypes.HALVES and isinstance(value, Tensor) and value.shape == ():
+            return self.cast(value, self.dtype if value.data_type is self.dtype else dtypes.FP32)
         return self.cast(value)
 
     def full(self, value: Number, sizes: Sequence[Size] | None = None, dtype: DataType | None = None) -> Tensor:

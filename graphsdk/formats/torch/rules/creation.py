@@ -70,7 +70,7 @@ def _random(call: TorchCall, *arguments: Any) -> Tensor:
 
 
 @rule("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "resolve_conj", "resolve_neg")
-@rule("_to_copy", "to.dtype", "to.device", "to.dtype_layout", "to.other", "type_as")
+@rule("_to_copy", "to.dtype", "to.device", "to.dtype_layout", "to.other", "type_as", "prims.convert_element_type")
 def _same_values(call: TorchCall, x: Tensor, *dtype_source: Tensor) -> Tensor:
     return x
 

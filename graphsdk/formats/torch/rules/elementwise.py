@@ -56,7 +56,6 @@ _ROUNDINGS: dict[str, Unary] = {
 }
 _ARITHMETIC: dict[tuple[str, ...], Binary] = {
     ("div.Tensor", "div.Scalar"): ops.Div,
-    ("pow.Tensor_Scalar",): ops.Pow,
     ("floor_divide", "floor_divide.Scalar"): ops.FloorDiv,
     ("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"): ops.FloorMod,
     ("fmod.Tensor", "fmod.Scalar"): ops.Mod,
@@ -167,6 +166,14 @@ def _div(call: TorchCall, x: Number, other: Number, rounding_mode: str | None) -
         return ops.FloorDiv(dividend, divisor)
     quotient = dividend / divisor  # Integers round toward zero here.
     return _ROUNDINGS["trunc"](quotient) if rounding_mode and call.dtype in dtypes.FLOATS else quotient
+
+
+@rule("pow.Tensor_Scalar")
+def _pow_by_number(call: TorchCall, x: Tensor, power: Number) -> Tensor:
+    """torch takes a square root where it can, which differs from a power at -0.0 and -inf."""
+    if is_number(power, 0.5):
+        return ops.Sqrt(call.cast(x))
+    return ops.Rsqrt(call.cast(x)) if is_number(power, -0.5) else ops.Pow(call.operand(x), call.operand(power))
 
 
 @rule("pow.Tensor_Tensor", "pow.Scalar")

@@ -80,6 +80,12 @@ def nonzero(call: TorchCall, x: Tensor) -> Tensor:
     return ops.NonZero(x)
 
 
+@rule("nonzero_static")
+def _nonzero_static(call: TorchCall, x: Tensor, size: Size, fill_value: int) -> Tensor:
+    found = ops.NonZero(x)
+    return ops.PadV3(found, call.vector([0, size - call.sizes_of(found)[0], 0, 0]), call.cast(fill_value))
+
+
 @rule("masked_select")
 def _masked_select(call: TorchCall, x: Tensor, mask: Tensor) -> Tensor:
     sizes = call.sizes_of(ops.SelectV2(mask, x, x))

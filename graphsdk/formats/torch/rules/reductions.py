@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphsdk import ops
+from graphsdk.errors import require
 from graphsdk.formats.torch.rules.call import TorchCall, as_number, axis_of, rank, rule
 from graphsdk.formats.torch.sizes import doubling_steps, element_count
 from graphsdk.ir import dtypes
@@ -112,6 +113,7 @@ def _with_flat_zero(power: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 @rule("linalg_vector_norm")
 def _vector_norm(call: TorchCall, x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
+    require(not isinstance(order, Tensor), "its order must be fixed, and here it depends on a size that varies")
     return call.reshape(norm(call.cast(x), order, _axes(x, dim)), call.sizes())
 
 
