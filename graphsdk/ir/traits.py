@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ class Traits:
     copies_input: bool = False
     # The output is linear in the first input, and no other input holds data. `copies_input` implies this.
     linear: bool = False
+    # Gives, for a node, the sets of ports in which its output is linear while the other inputs stay as they are.
+    linear_ports: "Callable[[Node], Sequence[tuple[str, ...]]]" = lambda node: ()
     # For each output that is a sum, the ports whose values are terms of it, with either sign.
     addends: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # It adds up elements of its first input, and at most divides the sums by a count.

@@ -49,7 +49,7 @@ def _sub_gradient(dy: Tensor) -> Gradients:
     return {"x1": dy, "x2": -dy}
 
 
-@operator(broadcast_of_inputs(dtypes.ANY), **_IN_PLACE)
+@operator(broadcast_of_inputs(dtypes.ANY), linear_ports=lambda node: [("x1",), ("x2",)], **_IN_PLACE)
 def Mul(x1: Operand, x2: Operand) -> Tensor:
     """Computes x1 * x2. On bools it is a logical and."""
     return emit(Mul, locals())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.indexing import ScatterReduction
 from graphsdk.ops.rules import checks
@@ -75,7 +75,11 @@ def _scatter_nd_type(
     return x
 
 
-@operator(_scatter_nd_type)
+def _linear_ports_of_scatter(node: Node) -> list[tuple[str, ...]]:
+    return [("x", "updates")] if node.attrs["reduction"] in ("none", "add") else []
+
+
+@operator(_scatter_nd_type, linear_ports=_linear_ports_of_scatter)
 def ScatterNdUpdate(
     x: Operand, indices: Auxiliary, updates: Operand, *, reduction: ScatterReduction = "none"
 ) -> Tensor:

@@ -106,7 +106,7 @@ def _select_type(condition: TensorType, if_true: TensorType, if_false: TensorTyp
     return TensorType(dtypes.promote(if_true.dtype, if_false.dtype), shape)
 
 
-@operator(_select_type, elementwise=True, same_in_fixed_point=True)
+@operator(_select_type, elementwise=True, same_in_fixed_point=True, linear_ports=lambda node: [("then", "else_")])
 def SelectV2(condition: Auxiliary, then: Operand, else_: Operand) -> Tensor:
     """Gives `then` where the condition is true, and `else_` elsewhere. All three broadcast."""
     return emit(SelectV2, locals())

@@ -1,7 +1,5 @@
 """GroupedMatmul and MoeInitRouting, alone and as a layer of experts."""
 
-import collections
-
 import numpy as np
 import pytest
 import torch
@@ -68,8 +66,8 @@ def test_a_layer_of_experts_is_split_with_one_all_reduce(gate, nproc):
 
     program = gs.shard(graph_of(function, [tokens()], named_tokens), nproc=nproc)
     for graph in program.graphs:
-        collectives = collections.Counter(node.op.name for node in graph.nodes if node.traits.collective)
-        assert collectives == {"HcomAllReduce": 1}
+        collectives = [(node.op, node.type.shape) for node in graph.nodes if node.traits.collective]
+        assert collectives == [(ops.HcomAllReduce, ("tokens", HIDDEN))]  # It comes after the experts are combined.
     held = [
         node.type.nbytes
         for graph in program.graphs
@@ -82,6 +80,38 @@ def test_a_layer_of_experts_is_split_with_one_all_reduce(gate, nproc):
         want = layer_in_torch(*map(torch.tensor, [tokens(count), *weights]))
         for (got,) in gs.simulate(program, feed_of([tokens(count)])):
             assert_close(got, want.numpy())
+
+
+@pytest.mark.parametrize(
+    ("step", "is_linear"),
+    [
+        (lambda y: ops.SelectV2(np.eye(6, 8, dtype=bool), 0, y), True),
+        (lambda y: ops.SelectV2(np.eye(6, 8, dtype=bool), 1, y), False),
+        (
+            lambda y: ops.ScatterNdUpdate(
+                ops.Fill([6, 8], draft_of(y).constant(0, y.data_type)), [[0]] * 6, y, reduction="add"
+            ),
+            True,
+        ),
+        (
+            lambda y: ops.ScatterNdUpdate(
+                ops.Fill([6, 8], draft_of(y).constant(0, y.data_type)), [[0]] * 6, y, reduction="max"
+            ),
+            False,
+        ),
+        (lambda y: y * y, False),
+        (lambda y: y + 1, False),
+        (lambda y: ops.Cast(y, dst_type=np.int32), False),
+    ],
+)
+def test_parts_are_joined_late_only_after_linear_steps(step, is_linear):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((6, 4)) * 5, rng.standard_normal((2, 4, 8))]
+    graph = graph_of(lambda x, weight: ops.ReduceSum(step(grouped(x, weight, None, [2, 6])[0]), [0]), arrays)
+    program = gs.shard(graph, nproc=2, hints={"x1": 1})
+    (all_reduce,) = [node for node in program.graphs[0].nodes if node.traits.collective]
+    assert all_reduce.type.shape == ((8,) if is_linear else (6, 8))
+    np.testing.assert_allclose(gs.simulate(program, feed_of(arrays))[1], gs.simulate(graph, feed_of(arrays))[0])
 
 
 @pytest.mark.parametrize("target", ["torch", "export", "two ranks"])

@@ -43,6 +43,7 @@ class Inputs:
         self.values = {node: node.meta.get("val") for node in placeholders}
         nodes = [node for node, value in self.values.items() if isinstance(value, torch.Tensor)]
         self._names = [exported.input_names.get(number, node.name) for number, node in enumerate(nodes)]
+        self._join_sizes_of_one_name([self.values[node] for node in nodes])
         self._varying = [
             _VaryingSize(number, dim, internals.expression_of(size))
             for number, node in enumerate(nodes)
@@ -55,6 +56,13 @@ class Inputs:
             self.values[node] = self.tensors[name] = self._add_input(number, self.values[node])
         self._define_symbols()
         self._refuse_varying_numbers()
+
+    def _join_sizes_of_one_name(self, fakes: Sequence[torch.Tensor]) -> None:
+        """torch gives each dimension a symbol of its own, and so cannot tell that the sizes of one name cancel out."""
+        first_sizes: dict[str, Any] = {}
+        for (number, dim), name in self._exported.size_names.items():
+            size: Any = fakes[number].shape[dim]
+            internals.assume_equal(first_sizes.setdefault(name, size), size)
 
     def _name_symbols(self) -> dict[sympy.Symbol, str]:
         """Name each symbol as the user did, or else after the first dimension that has it."""

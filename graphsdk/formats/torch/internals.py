@@ -112,6 +112,11 @@ def expression_of(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return value.node.expr
 
 
+def assume_equal(first: torch.SymInt, second: torch.SymInt) -> None:
+    """Let torch simplify its expressions with the knowledge that two sizes are equal."""
+    torch._check(first == second)
+
+
 def names_of_dims(shape_env: Any) -> dict[Any, str]:
     """Return the name of the `torch.export.Dim` that each symbol came from, if it came from one."""
     debug_names = shape_env.source_name_to_debug_name

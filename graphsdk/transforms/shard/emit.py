@@ -16,6 +16,7 @@ from graphsdk.ir.plan import Cause, Reason
 from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.labels import NodeLabel, has_sharding_rule, shape
+from graphsdk.transforms.shard.late_sums import node_to_sum_after
 from graphsdk.transforms.shard.planner import AxisPlan, Intervals, ValueSplit
 
 # How a value is split along each axis, by the axis's number. Along the other axes it is replicated.
@@ -52,7 +53,10 @@ class RankWriter:
         self.layouts: dict[Value, Layout] = {}
         self.reasons: dict[str, Reason] = {}
         self.weight_sources: dict[str, str] = {}
+        self._single_device_graph = graph
         self._axes = axes
+        # The partial products that are not joined yet, by the node after which they will be.
+        self._late_sums: dict[Node, tuple[Node, _NodeSplit]] = {}
         # The rank's position along each axis.
         self._positions = [next(ranks.index(rank) for ranks in axis.ranks if rank in ranks) for axis in axes]
         # The tensors that hold each value, in each layout so far. The first is the one that others are made from.
@@ -87,6 +91,9 @@ class RankWriter:
             outputs = [ops.Cast(replay.sizes(shape(node.input("x"))), dst_type=node.type.dtype)]
         else:
             outputs = self._add_computation(node, splits)
+        if node in self._late_sums:
+            product, split = self._late_sums.pop(node)
+            outputs = [self._all_reduce(product, outputs[0], split)]
 
         for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
             self.layouts[value] = layout
@@ -126,7 +133,11 @@ class RankWriter:
             self._widen_summed_input(node, inputs)
         (result,) = local.add_part(replay, replay.copy, node, inputs, own_parts)
         for split in reductions:
-            result = self._all_reduce(node, result, split)
+            last = node_to_sum_after(self._single_device_graph, node, self._axes[split.axis].plan)
+            if last is node or len(reductions) > 1 or last in self._late_sums:
+                result = self._all_reduce(node, result, split)
+            else:
+                self._late_sums[last] = node, split
         for addend in filter(None, addends):
             result = result + replay.tensor(addend)
         return [as_dtype(result, node.type.dtype)]

@@ -264,14 +264,14 @@ class Planner:
 
     def _traffic(self, node: Node, label: NodeLabel, readable_dims: Mapping[Value, set[int]]) -> int:
         """Return the number of elements that the ranks must exchange if the node is split by this label."""
-        traffic = _ALL_REDUCE_COST * _element_count(node.outputs[0]) if label.reduction else 0
+        traffic = _ALL_REDUCE_COST * element_count(node.outputs[0]) if label.reduction else 0
         if node.is_constant:  # A rank can hold a constant in several layouts.
             return traffic
         for index, dim in label.outputs.items():
             value = node.outputs[index]
             is_gathered = dim not in readable_dims.get(value, {dim}) or self._hints.get(value, dim) != dim
             if is_gathered:
-                traffic += _element_count(value)
+                traffic += element_count(value)
         return traffic
 
     def _work_with_weight(self, node: Node, tables: set[Value]) -> tuple[str | None, int]:
@@ -280,14 +280,14 @@ class Planner:
             contraction = self._labels[node][-1]
             (index,) = node.input_indexes("x2")
             depth = shape(node.input("x2"))[contraction.inputs[index]]
-            return port, _element_count(node.outputs[0]) * _size_for_costs(depth)
+            return port, element_count(node.outputs[0]) * _size_for_costs(depth)
         for port in node.traits.weight_ports:
             weights = node.input_list(port)
             if weights and all(weight.node in self._weight_nodes for weight in weights):
                 return port, self._multiply_adds(node, port)
         table = self._table_read_by(node)
         if table is not None and table in tables:
-            return "x", _element_count(table) * _element_count(node.input("indices"))
+            return "x", element_count(table) * element_count(node.input("indices"))
         return None, 0
 
     def _multiply_adds(self, node: Node, port: str) -> int:
@@ -296,7 +296,7 @@ class Planner:
         weight = node.input_list(port)[0]
         channel_dims = {label.inputs[index] for label in self._labels[node] if index in label.inputs and label.outputs}
         depth = math.prod(_size_for_costs(size) for dim, size in enumerate(shape(weight)) if dim not in channel_dims)
-        return _element_count(node.outputs[0]) * depth
+        return element_count(node.outputs[0]) * depth
 
     def _weight_port(self, product: Node) -> str | None:
         """Return the port at which a product reads a weight. A right operand that is fed counts as one too."""
@@ -326,7 +326,7 @@ class Planner:
         multiplied = {
             value for node in nodes if node.traits.matmul or node.op is ops.Transpose for value in node.operands
         }
-        vocabulary = sorted(tables, key=lambda table: (table in multiplied, _element_count(table)))[-1:]
+        vocabulary = sorted(tables, key=lambda table: (table in multiplied, element_count(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
 
 
@@ -334,14 +334,15 @@ def _width(node: Node, weight_port: str | None, work: int) -> int | None:
     """Return the shorter side of a product's weight matrix, or for another kind of product the terms in each sum."""
     if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
         return min(node.input(weight_port).type.sizes[-2:])
-    return work // max(1, _element_count(node.outputs[0])) if weight_port in node.traits.weight_ports else None
+    return work // max(1, element_count(node.outputs[0])) if weight_port in node.traits.weight_ports else None
 
 
 def _size_for_costs(size: dims.Dim) -> int:
     return int(size) if dims.is_static(size) else _NOMINAL_SIZE
 
 
-def _element_count(value: Value) -> int:
+def element_count(value: Value) -> int:
+    """Return the number of elements that costs are reckoned with."""
     return math.prod(map(_size_for_costs, shape(value)))
 
 
