@@ -338,7 +338,9 @@ def _width(node: Node, weight_port: str | None, work: int) -> int | None:
 
 
 def _size_for_costs(size: dims.Dim) -> int:
-    return int(size) if dims.is_static(size) else _NOMINAL_SIZE
+    if isinstance(size, int):
+        return _NOMINAL_SIZE if size == dims.UNKNOWN else size
+    return max(1, int(sum(factor * _NOMINAL_SIZE ** len(names) for names, factor in dims.terms(size).items())))
 
 
 def element_count(value: Value) -> int:
