@@ -130,3 +130,13 @@ def test_an_input_without_a_shape_takes_any():
 def test_a_split_that_does_not_divide_has_a_shorter_last_part():
     model = model_from("g (float[n] x) => (float[?] a, float[?] b, float[?] c) { a, b, c = Split<num_outputs = 3>(x) }")
     assert_matches_onnxruntime(model, {"x": np.arange(7, dtype="f")}, {"x": floats(6)})
+
+
+@pytest.mark.parametrize(("last_sizes", "operators"), [([4, 5], {"Transpose"}), ([5, 4], {"Transpose", "Reshape"})])
+def test_keys_that_are_transposed_in_one_merged_batch_keep_their_heads(last_sizes, operators):
+    text = """g (float[b, 3, 5, 4] x) => (float[] y) {
+        merged = Reshape(x, flat)  swapped = Transpose<perm = [0, 2, 1]>(merged)
+        batch = Shape<end = 2>(x)  sizes = Concat<axis = 0>(batch, last)  y = Reshape(swapped, sizes)
+    }"""
+    graph = assert_matches_onnxruntime(model_from(text, flat=[-1, 5, 4], last=last_sizes), {"x": floats(2, 3, 5, 4)})
+    assert {node.op.name for node in graph.nodes} & {"Transpose", "Reshape"} == operators

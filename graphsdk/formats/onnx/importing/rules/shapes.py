@@ -7,7 +7,7 @@ from typing import Literal
 from graphsdk import ops
 from graphsdk.builder import type_of
 from graphsdk.errors import require
-from graphsdk.formats.onnx.importing.registry import import_rule
+from graphsdk.formats.onnx.importing.registry import OnnxCall, import_rule
 from graphsdk.formats.onnx.importing.rules.common import (
     Size,
     elements_of,
@@ -21,17 +21,21 @@ from graphsdk.formats.onnx.importing.rules.common import (
     sizes_of,
     vector_of,
 )
-from graphsdk.ir import dtypes
+from graphsdk.ir import dims, dtypes
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import filled_like, scalar_like, size_of
+from graphsdk.ops.rules.tensors import filled_like, known_shape, scalar_like, size_of
 
 BlockOrder = Literal["DCR", "CRD"]
 
 
 @import_rule("Reshape")
-def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0, call: OnnxCall) -> Tensor:
     """Without `allowzero`, a 0 in the shape stands for x's size at that position."""
     known = type_of(shape).known
+    if (matrices := _before_swapping_in_one_batch(x, call)) is not None:
+        *batch, rows, columns = known_shape(matrices)
+        if known == (*batch, columns, rows):
+            return ops.Transpose(matrices, [*range(len(batch)), len(batch) + 1, len(batch)])
     if allowzero or (known is not None and 0 not in known and None not in known):
         return ops.Reshape(x, shape)
     if x.shape is None or length_of(shape) is None:
@@ -45,6 +49,23 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
             sizes[dim] = old
     require(not any(is_number(size, 0) for size in sizes[rank(x) :]), "a 0 in the shape has no dimension to copy")
     return ops.Reshape(x, vector_of(x, sizes))
+
+
+def _before_swapping_in_one_batch(x: Tensor, call: OnnxCall) -> Tensor | None:
+    """Return the matrices that x is the transposes of, before their batch dimensions were merged into one.
+
+    torch's exporter transposes attention's keys in this way, and `shard` cannot follow the heads through the merge.
+    """
+    transpose = call.origin(x, "Transpose")
+    if not transpose or transpose.attrs.get("perm") != [0, 2, 1]:
+        return None
+    merged = transpose.inputs[0]
+    reshape = call.origin(merged, "Reshape")
+    matrices: Tensor | None = reshape.inputs[0] if reshape else None
+    if matrices is None or matrices.shape is None or merged.shape is None:
+        return None
+    is_known = dims.UNKNOWN not in matrices.shape and 0 not in matrices.shape
+    return matrices if is_known and matrices.shape[-2:] == merged.shape[1:] else None
 
 
 @import_rule("Flatten")
