@@ -140,6 +140,26 @@ def test_a_group_norm_keeps_its_variance_with_a_large_mean_and_the_channels_last
     assert_close(y, F.group_norm(torch.from_numpy(x).double().permute(0, 3, 1, 2), 2, eps=1e-4).numpy() + 1, 5)
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "filter_shape", "strides", "pads", "dilations"),
+    [
+        ((2, 80, 18, 1), (80, 80, 5, 2), (3, 2), (0, 3), (3, 2)),
+        ((2, 16, 1, 2), (32, 16, 1, 1), (3, 3), (0, 1), (1, 3)),
+        ((1, 16, 21, 1), (16, 16, 3, 1), (1, 2), (2, 3), (1, 2)),
+        ((1, 1, 21, 1), (2, 1, 5, 3), (1, 3), (3, 2), (1, 1)),
+        ((2, 4, 5, 7), (1, 4, 5, 7), (1, 1), (0, 0), (1, 1)),
+        ((1, 2, 1, 4), (2, 2, 1, 2), (5, 1), (2, 0), (1, 1)),
+        ((2, 1, 10, 6), (2, 1, 1, 5), (1, 3), (0, 0), (1, 1)),
+    ],
+)
+def test_narrow_images_on_which_onednn_crashes_or_errs(x_shape, filter_shape, strides, pads, dilations):
+    rng = np.random.default_rng(0)
+    x, filter = rng.standard_normal(x_shape, np.float32), rng.standard_normal(filter_shape, np.float32)
+    settings = {"strides": [1, 1, *strides], "pads": np.repeat(pads, 2), "dilations": [1, 1, *dilations]}
+    want = F.conv2d(torch.from_numpy(x).double(), torch.from_numpy(filter).double(), None, strides, pads, dilations)
+    assert_close(compute(lambda x: convolve(x, filter, **settings), x)[0], want.numpy())
+
+
 def test_the_first_of_equal_maxima_gets_the_gradient():
     (dx,) = compute(lambda x: gs.grad(ops.MaxPoolV3(x, **HALVING), [x]), np.float32([[[[0, 7], [7, 7]]]]))
     assert dx.ravel().tolist() == [0, 1, 0, 0]

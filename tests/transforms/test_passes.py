@@ -149,7 +149,8 @@ def test_the_random_graphs_give_the_fusing_passes_work():
         passes = general_passes(None, ())
         del passes["FoldConstants"]
         changed.update(name for name, run in passes.items() if run(graph) is not graph)
-    assert set(changed) == set(passes) - {"WidenMatmuls", "FuseCachedAttention", "FuseSquares"}
+    with_own_tests = {"WidenMatmuls", "FuseCachedAttention", "FuseSquares", "FuseConvolution"}
+    assert set(changed) == set(passes) - with_own_tests
 
 
 def test_results_of_onnxruntime_outlive_later_runs():

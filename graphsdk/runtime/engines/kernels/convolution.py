@@ -1,28 +1,57 @@
 """The kernels of convolutions. They compute on NCHW views, whatever the node's data_format."""
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.grad import conv2d_weight
 
 from graphsdk import ops
-from graphsdk.ir import Node
+from graphsdk.ir import Node, TensorType
 from graphsdk.ops.convolution import Conv2DBackpropFilter
-from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, Slide, inverse, slides_of
+from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, inverse, slides_of
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
-from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel
+from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 from graphsdk.runtime.engines.processor import slow_matmul_dtypes
 from graphsdk.runtime.engines.tensors import TORCH
 
 
-def split_padding(slides: Sequence[Slide]) -> tuple[Callable[[Tensor], Tensor], list[int]]:
-    """Return a function that adds the uneven part of the padding, and the even rest, which torch's kernels take."""
-    even = [min(slide.before, slide.after) for slide in slides]
-    (top, bottom), (left, right) = ((s.before - own, s.after - own) for s, own in zip(slides, even, strict=True))
-    if top == bottom == left == right == 0:
-        return identity, even
-    return lambda x: F.pad(x, (left, right, top, bottom)), even
+class TorchSettings(NamedTuple):
+    """The arguments of torch's convolutions, and the padding to add beforehand in the order of F.pad."""
+
+    strides: list[int]
+    padding: list[int]
+    dilations: list[int]
+    groups: int
+    own_pads: list[int]
+
+    def padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, self.own_pads) if any(self.own_pads) else x
+
+
+def torch_settings(node: Node, filter: TensorType) -> TorchSettings:
+    """Return settings with the node's meaning that torch can take, and that oneDNN computes correctly.
+
+    torch pads both ends alike. With the channels last, oneDNN crashes on some narrow images with wide padding, and
+    gives wrong sums for some that hold a single window and have a stride. So those are padded or cropped beforehand.
+    """
+    data_format = node.attrs["data_format"]
+    lengths = [node.input("x").type.sizes[dim] for dim in IMAGE_DIMS[data_format][2:]]
+    windows = [filter.sizes[dim] for dim in FILTER_DIMS[data_format][2:]]
+    settings = TorchSettings([], [], [], node.attrs["groups"], [])
+    for slide, length, window in zip(slides_of(node.attrs), lengths, windows, strict=True):
+        stride, dilation, before, after = slide
+        extent, shared = slide.extent(window), min(before, after)
+        if slide.window_count(length, window) == 1:
+            stride, shared, before = 1, 0, min(before, extent)
+            after = extent - length - before
+        elif not 2 * shared < extent <= length:
+            shared = 0
+        settings.strides.append(stride)
+        settings.padding.append(shared)
+        settings.dilations.append(dilation)
+        settings.own_pads[:0] = before - shared, after - shared
+    return settings
 
 
 def has_empty_tensor(node: Node) -> bool:
@@ -53,13 +82,11 @@ def _in_nchw(node: Node, convolve: Kernel, dtype: torch.dtype) -> Kernel:
 
 @kernel(ops.Conv2D)
 def convolution(node: Node) -> Kernel:
-    slides = slides_of(node.attrs)
-    pad, padding = split_padding(slides)
-    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
-    groups = node.attrs["groups"]
+    settings = torch_settings(node, node.input("filter").type)
+    strides, padding, dilations, groups, _ = settings
 
     def convolve(x: Tensor, filter: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.conv2d(pad(x), filter, bias, strides, padding, dilations, groups)
+        return torch.conv2d(settings.padded(x), filter, bias, strides, padding, dilations, groups)
 
     return _in_nchw(node, convolve, _convolution_dtype(node))
 
@@ -107,16 +134,14 @@ def filter_gradient(node: Node) -> Kernel:
     result_dtype, dtype = TORCH[node.type.dtype], working_dtype(node.type.dtype)
     if has_empty_tensor(node):
         return lambda x, dy: torch.zeros(node.type.sizes, dtype=result_dtype)
-    slides = slides_of(node.attrs)
-    pad, padding = split_padding(slides)
-    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
-    groups = node.attrs["groups"]
+    settings = torch_settings(node, node.type)
+    strides, padding, dilations, groups, _ = settings
     image_dims, filter_dims = IMAGE_DIMS[node.attrs["data_format"]], FILTER_DIMS[node.attrs["data_format"]]
     filter_sizes = [node.type.sizes[dim] for dim in filter_dims]
 
     def run(x: Tensor, dy: Tensor) -> Tensor:
         x, dy = x.permute(image_dims).to(dtype), dy.permute(image_dims).to(dtype)
-        gradient: Tensor = conv2d_weight(pad(x), filter_sizes, dy, strides, padding, dilations, groups)
+        gradient: Tensor = conv2d_weight(settings.padded(x), filter_sizes, dy, strides, padding, dilations, groups)
         return gradient.to(result_dtype).permute(inverse(filter_dims))
 
     return run

@@ -11,9 +11,9 @@ import torch
 
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.convolution import FusedConv2D
-from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, inverse, slides_of
+from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, inverse
 from graphsdk.runtime.engines import torch_internals
-from graphsdk.runtime.engines.kernels.convolution import convolution, has_empty_tensor, split_padding
+from graphsdk.runtime.engines.kernels.convolution import convolution, has_empty_tensor, torch_settings
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel, overwriting_kernel
 from graphsdk.runtime.engines.tensors import address_of
 
@@ -63,15 +63,14 @@ def _with_torch(node: Node) -> Kernel:
 
 
 def _with_onednn(node: Node, onednn: torch_internals.OneDnnConvolution, *, may_overwrite_addend: bool) -> Kernel:
-    slides = slides_of(node.attrs)
-    pad, padding = split_padding(slides)
-    settings = padding, [slide.stride for slide in slides], [slide.dilation for slide in slides], node.attrs["groups"]
+    own = torch_settings(node, node.input("filter").type)
+    settings = own.padding, own.strides, own.dilations, own.groups
     image_dims, filter_dims = IMAGE_DIMS[node.attrs["data_format"]], FILTER_DIMS[node.attrs["data_format"]]
     result_dims = inverse(image_dims)
     shared_filter = _shared_filter(node)
 
     def run(addend: Tensor | None, x: Tensor, filter: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-        x = pad(x.permute(image_dims))
+        x = own.padded(x.permute(image_dims))
         packed = shared_filter.for_shape(
             x.shape, lambda: onednn.pack(_scaled(filter.permute(filter_dims), scale, 0), settings, x.shape)
         )
@@ -88,10 +87,18 @@ def _with_onednn(node: Node, onednn: torch_internals.OneDnnConvolution, *, may_o
     return run
 
 
+def _suits_packing(node: Node) -> bool:
+    filter = node.input("filter")
+    is_constant = all(value.node.is_constant for value in (filter, *node.input_list("scale")))
+    if not is_constant or node.type.dtype is not dtypes.FP32 or has_empty_tensor(node):
+        return False
+    # A packed filter with one output channel gives wrong sums where it covers the whole image.
+    return filter.type.sizes[FILTER_DIMS[node.attrs["data_format"]][0]] > 1
+
+
 def _fused_convolution(node: Node, *, may_overwrite_addend: bool) -> Kernel:
     onednn = torch_internals.onednn_convolution()
-    is_constant = all(value.node.is_constant for value in (node.input("filter"), *node.input_list("scale")))
-    if onednn is None or not is_constant or node.type.dtype is not dtypes.FP32 or has_empty_tensor(node):
+    if onednn is None or not _suits_packing(node):
         return _with_torch(node)
     return _with_onednn(node, onednn, may_overwrite_addend=may_overwrite_addend)
 
