@@ -61,15 +61,16 @@ def weights_of(graph: Graph) -> list[Node]:
     """Return the constants that are a model's parameters.
 
     Those are the floats with at least one dimension from which a gradient could flow to an output or a collective.
-    Masks, quantization scales and the tables of RotaryMul are left out.
+    Masks, quantization scales and the tables of RotaryMul are left out. What torch calls a parameter counts even if it
+    is a scalar or looks like a mask.
     """
     reached = {value.node for value in graph.outputs}
     for node in reversed(graph.nodes):
         if node in reached or node.effect:
             reached.update(value.node for value in _learned_inputs(node))
     constants = (node for node in graph.nodes if node.is_constant and node in reached)
-    floats = (node for node in constants if node.type.shape and _holds_floats(node.outputs[0]))
-    return [node for node in floats if not _is_mask(graph, node)]
+    floats = (node for node in constants if _holds_floats(node.outputs[0]))
+    return [node for node in floats if node.provenance.is_parameter or (node.type.shape and not _is_mask(graph, node))]
 
 
 def _holds_floats(value: Value) -> bool:

@@ -40,6 +40,7 @@ _FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "tied_variable": to_text,
     "state_of": to_text,
     "only_moves": _to_flag,
+    "is_parameter": _to_flag,
     "mean_share": _to_share,
     "has_chosen_stream": _to_flag,
     "reuses_input": to_int,
@@ -82,6 +83,8 @@ def misplaced_fields(node: Node) -> dict[str, str]:
         misplaced["only_moves"] = "belongs on a node that slices, joins, reshapes, gathers or casts"
     if provenance.gradient_groups is not None and not node.is_variable:
         misplaced["gradient_groups"] = "belongs on a variable"
+    if provenance.is_parameter and not (node.is_constant or node.is_variable):
+        misplaced["is_parameter"] = "belongs on a Const or a Variable"
     if provenance.reuses_input is not None and provenance.reuses_input not in range(len(node.inputs)):
         misplaced["reuses_input"] = "must be the index of one of its inputs"
     return misplaced

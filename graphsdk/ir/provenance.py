@@ -22,6 +22,8 @@ class Provenance(NamedTuple):
     mean_share: tuple[int, int] | None = None
     # The user chose the stream of this dropout mask, so it must not be renumbered.
     has_chosen_stream: bool = False
+    # `from_torch` made this weight of a module's parameter, so it can be trained whatever its shape and values.
+    is_parameter: bool = False
     # The input whose memory the node's kernel overwrites. It is only shown in dumps; a run works it out anew.
     reuses_input: int | None = None
 

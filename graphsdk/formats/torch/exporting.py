@@ -105,7 +105,7 @@ def _arguments_by_name(module: torch.nn.Module, args: Sequence[Any], kwargs: Map
     except TypeError as error:
         call = f"{type(module).__name__}.forward({', '.join(signature.parameters)})"
         raise GraphError(f"from_torch: args and kwargs do not fit {call}: {error}") from None
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in signature.bind_partial(*args).arguments.items():
         if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
             arguments |= {f"{name}_{position}": item for position, item in enumerate(value)}
@@ -153,7 +153,7 @@ def _varying_sizes(value: Any, spec: Any, path: str = "") -> Iterator[tuple[torc
         if key not in parts:
             hint = suggestion(key, map(str, parts))
             raise GraphError(f"from_torch: dynamic_shapes names {key!r}, but {path or 'the call'} has no such{hint}")
-        yield from _varying_sizes(parts[key], own, f"{path}[{key!r}]" if path else key)
+        yield from _varying_sizes(parts[key], own, f"{path}[{key!r}]" if path else str(key))
 
 
 def _check_varying_size(tensor: torch.Tensor, dim: Any, size: Any, path: str) -> None:

@@ -39,8 +39,8 @@ class Inputs:
         self._exported = exported
         self._translation = translation
         self._sizes = translation.operators.sizes
-        self._shape_env = translation.operators.fake_mode.shape_env
-        self.values = {node: node.meta.get("val") for node in placeholders}
+        self._shape_env: Any = translation.operators.fake_mode.shape_env
+        self.values: dict[torch.fx.Node, Any] = {node: node.meta.get("val") for node in placeholders}
         nodes = [node for node, value in self.values.items() if isinstance(value, torch.Tensor)]
         self._names = [exported.input_names.get(number, node.name) for number, node in enumerate(nodes)]
         self._join_sizes_of_one_name([self.values[node] for node in nodes])

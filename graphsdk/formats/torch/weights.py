@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsdk import ops
+from graphsdk.builder import with_provenance
 from graphsdk.errors import RuleError
 from graphsdk.formats.torch.memory import TorchTensor
 from graphsdk.formats.torch.tensors import array_of, weight_of
@@ -57,16 +58,14 @@ class Weights:
         stored = torch.view_as_real(stored.resolve_conj()) if stored.is_complex() else stored
         weight = weight_of(stored, is_copied=is_variable)  # Calling the module would change a variable's.
         node_name = draft.fresh_name(name) if draft.is_taken(name) else name  # An input may have the name.
-        if is_variable:
-            tensor = self._variables[name] = draft.variable(weight, name=node_name)
-        else:
-            tensor = draft.constant(weight, name=node_name)
-        if weight.dtype not in dtypes.FLOATS:
-            return tensor
-        if name not in self._parameters:  # Without a gradient, `inline(trainable=True)` leaves it alone.
-            return ops.StopGradient(tensor)
-        # `recognize` would take a parameter of one element for a number, and might turn it into an attribute.
-        return ops.Identity(tensor) if weight.shape in ((), (1,)) else tensor
+        is_parameter = name in self._parameters
+        with with_provenance(is_parameter=is_parameter):
+            if is_variable:
+                tensor = self._variables[name] = draft.variable(weight, name=node_name)
+            else:
+                tensor = draft.constant(weight, name=node_name)
+        # Without a gradient, a buffer is left alone by `inline(trainable=True)`.
+        return tensor if is_parameter or weight.dtype not in dtypes.FLOATS else ops.StopGradient(tensor)
 
     def written_names(self) -> set[str]:
         return {name for name, tensor in self._tensors.items() if tensor.is_written}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from graphsdk.transforms.recognize.matching import (
 )
 
 _HEADS, _POSITIONS = 1, 2  # dimensions of [batch, heads, positions, size]
-_MASKED_MODE, _CAUSAL_MODE = 1, 2
+_MASKED_MODE: Final = 1
+_CAUSAL_MODE: Final = 2
 _MAX_BIASES = 2  # one for positions, and a mask
 _MAX_BIAS_DEPTH = 12  # the operators that are followed back to prove that a bias is finite
 _MAX_BIAS_BYTES = 1 << 24  # A larger constant is not read for that.
@@ -61,7 +62,8 @@ def fused_attention(
     try:
         hidden, bias = (None if x is None else _in_shape_of_scores(x, query, key) for x in (hidden, bias))
         if hidden is not None and known_shape(hidden)[_HEADS] != 1:  # The heads share the mask, but not the bias.
-            hidden, bias = None, ops.SelectV2(hidden, scalar_like(query, -math.inf), 0 if bias is None else bias)
+            bias = ops.SelectV2(hidden, scalar_like(query, -math.inf), 0 if bias is None else bias)
+            hidden = None
         return ops.PromptFlashAttention(
             query,
             key,

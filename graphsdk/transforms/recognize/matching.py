@@ -38,12 +38,12 @@ def in_either_order(value: Value, operator: OpDef) -> list[tuple[Value, Value]]:
 
 
 def number_in(value: Value) -> float | None:
-    """Return the number that a float constant of one element holds."""
+    """Return the number that a float constant of one element holds. A model's parameter does not count."""
     node = value.node
     if not node.is_constant or value.type.dtype not in dtypes.FLOATS or value.type.shape not in ((), (1,)):
         return None
     weight = node.attrs["value"]
-    return None if weight.is_missing else float(weight.read().item())
+    return None if weight.is_missing or node.provenance.is_parameter else float(weight.read().item())
 
 
 def without_scale(value: Value) -> tuple[Value, float]:

@@ -176,14 +176,14 @@ def test_weights_keep_their_names_and_their_memory(dtype):
 def test_only_parameters_are_trainable():
     module = Function(
         lambda self, x: (x * self.x + self.table + self.plain + torch.tensor([1.0, 2.0])) * torch.sigmoid(x * self.one),
-        x=nn.Parameter(torch.full((2,), 3.0)),  # It has the name of the input.
-        one=nn.Parameter(torch.ones(1)),
+        x=nn.Parameter(torch.tensor([0.0, 1.0])),  # It has the name of the input, and looks like a mask.
+        one=nn.Parameter(torch.ones(())),
         table=nn.Buffer(torch.full((2,), 5.0), persistent=False),
         plain=torch.full((2,), 7.0),
     )
     x = torch.randn(2)
     b = gs.GraphBuilder()
-    outputs = b.inline(gs.from_torch(module, (x,)), [x], trainable=True)
+    outputs = b.inline(gs.load(gs.from_torch(module, (x,)).save("model.pbtxt")), [x], trainable=True)
     assert sorted(b.variables) == ["one", "x_0"]
     np.testing.assert_allclose(run(b.build_and_reset(outputs))[0], module(x).detach(), rtol=1e-6)
 
