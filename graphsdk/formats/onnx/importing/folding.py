@@ -249,8 +249,10 @@ def _range(start: Array, limit: Array, delta: Array, **precision: Any) -> Array:
 def _product_of_vector(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Array:
     _only_if(x.ndim == 1 and x.dtype.kind in "iO" and not noop_with_empty_axes)
     _only_if(axes is None or _ints(axes) in ((), (0,), (-1,)))
-    product: Any = functools.reduce(ELEMENT_FUNCTIONS["Mul"], x.tolist(), 1)
-    _only_if(product is not None)
+    product: Element | None = 1
+    for element in x.tolist():
+        product = ELEMENT_FUNCTIONS["Mul"](product, element)
+        _only_if(product is not None)
     return np.array([product] if keepdims else product, dtype=object)
 
 

@@ -34,11 +34,14 @@ class ImportRule:
         attributes: For each attribute, the values that the rule follows, or None if it follows all.
         checks: For some attributes, a function that refuses the values that the rule does not follow.
         keeps_folded: Whether it takes its inputs as they are, and not as tensors.
+        rounds_once: Whether a node in a half type that is left to ONNX's function is computed in fp32, as the rule's
+            own operator does. All its outputs must be floats.
     """
 
-    def __init__(self, function: Callable[..., Any], keeps_folded: bool) -> None:
+    def __init__(self, function: Callable[..., Any], keeps_folded: bool, rounds_once: bool) -> None:
         self.function = function
         self.keeps_folded = keeps_folded
+        self.rounds_once = rounds_once
         parameters = inspect.signature(function).parameters.values()
         self.inputs = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
         keywords = {own.name: own.annotation for own in parameters if own.kind is own.KEYWORD_ONLY}
@@ -56,13 +59,15 @@ def _choices(annotation: Any) -> tuple[Any, ...] | None:
 IMPORT_RULES: dict[str, ImportRule] = {}
 
 
-def import_rule(*op_types: str, keeps_folded: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+def import_rule(
+    *op_types: str, keeps_folded: bool = False, rounds_once: bool = False
+) -> Callable[[RuleFunction], RuleFunction]:
     """Register a function as the rule for these operators of ONNX's own domain."""
 
     def register(function: RuleFunction) -> RuleFunction:
         for op_type in op_types:
             assert op_type not in IMPORT_RULES, op_type
-            IMPORT_RULES[op_type] = ImportRule(function, keeps_folded)
+            IMPORT_RULES[op_type] = ImportRule(function, keeps_folded, rounds_once)
         return function
 
     return register

@@ -24,6 +24,8 @@ from graphsdk.formats.onnx.importing.slice_bounds import SliceBounds
 from graphsdk.formats.onnx.importing.tensors import read_tensor
 from graphsdk.formats.onnx.importing.values import Folded, Imported, TargetGraph, type_of_imported
 from graphsdk.ir import dtypes
+from graphsdk.ir.dtypes import DataType
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 
 _MAX_DEPTH = 32  # of functions and subgraphs within each other
 _MAX_EXPANDED_NODES = 200_000  # Thirty functions that each call the next twice would never finish.
@@ -119,8 +121,10 @@ class OnnxTranslator:
         operator.check_inputs(types)
         if rule and (outputs := self._apply_rule(node, inputs, rule, operator)):
             return outputs
-        function = operator.function(node.proto, node.attributes, types)
-        return self._call(node, function, operator.defaults)
+        float_dtypes = {type.dtype for type in types if type and type.dtype in dtypes.FLOATS}
+        if rule and rule.rounds_once and len(float_dtypes) == 1 and float_dtypes <= dtypes.HALVES:
+            return self._call_definition_in_fp32(node, inputs, operator, *float_dtypes)
+        return self._call_definition(node, inputs, operator)
 
     def _apply_rule(
         self, node: OnnxNode, inputs: list[Imported | None], rule: ImportRule, operator: OnnxOperator
@@ -183,18 +187,38 @@ class OnnxTranslator:
                 with contextlib.suppress(_AlreadyReported, RuleError):
                     self._translate_subgraph(node.frame, attribute.g, inputs, node.frame.target)
 
+    def _call_definition(
+        self, node: OnnxNode, inputs: Sequence[Imported | None], operator: OnnxOperator
+    ) -> list[MaybeImported]:
+        """Translate a node through the function that ONNX defines its operator with."""
+        types = [None if value is None else type_of_imported(value) for value in inputs]
+        function = operator.function(node.proto, node.attributes, types)
+        return self._call(node, inputs, function, operator.defaults)
+
+    def _call_definition_in_fp32(
+        self, node: OnnxNode, inputs: Sequence[Imported | None], operator: OnnxOperator, half: DataType
+    ) -> list[MaybeImported]:
+        widened = [None if value is None else at_least_fp32(node.frame.target.tensor(value)) for value in inputs]
+        outputs = self._call_definition(node, widened, operator)
+        return [
+            value if value is None or isinstance(value, Failed) else as_dtype(node.frame.target.tensor(value), half)
+            for value in outputs
+        ]
+
     def _call_local_function(self, node: OnnxNode) -> list[MaybeImported]:
         function = self._functions[node.function_key]
         require(all(call.function_key != node.function_key for call in node.frame.calls), "the function calls itself")
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         for key in node.attributes:
             require(key in defaults or key in function.attribute, f"the function has no attribute {key}")
-        return self._call(node, function, defaults)
+        return self._call(node, node.inputs, function, defaults)
 
-    def _call(self, node: OnnxNode, function: onnx.FunctionProto, defaults: Attributes) -> list[MaybeImported]:
-        fits = len(node.inputs) <= len(function.input) and len(node.proto.output) <= len(function.output)
+    def _call(
+        self, node: OnnxNode, inputs: Sequence[MaybeImported], function: onnx.FunctionProto, defaults: Attributes
+    ) -> list[MaybeImported]:
+        fits = len(inputs) <= len(function.input) and len(node.proto.output) <= len(function.output)
         require_valid(fits, f"{node.label} has more inputs or outputs than its function")
-        values = dict.fromkeys(function.input) | dict(zip(function.input, node.inputs, strict=False))
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         outer = node.frame
         frame = OnnxFrame(
             outer.target,

@@ -25,7 +25,7 @@ def _in_layout_of(y: Tensor, x: Tensor) -> Tensor:
     return y if len(known_shape(x)) == 4 else ops.Reshape(ops.Transpose(y, _SWAP_HEADS_AND_POSITIONS), [-1], axis=2)
 
 
-@import_rule("Attention")
+@import_rule("Attention", rounds_once=True)
 def _attention(
     query: Tensor,
     key: Tensor,
