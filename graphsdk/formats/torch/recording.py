@@ -23,7 +23,7 @@ class Recorder(internals.TorchDispatchMode):
     """Hands each operator that runs while it is active to `translate`, with a TorchTensor for each fake tensor."""
 
     def __init__(self, draft: GraphDraft, translate: Callable[..., Any], arguments: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._draft = draft
         self._translate = translate
         self._tensors = {id(leaf.fake): leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, TorchTensor)}

@@ -135,7 +135,8 @@ class Sizes:
         return expression in self._sources or expression.free_symbols <= self._sources.keys()
 
     def can_compute_shape(self, fake: torch.Tensor) -> bool:
-        return all(self.can_compute(expression_of(size)) for size in fake.shape if isinstance(size, torch.SymInt))
+        sizes: Sequence[int | torch.SymInt] = fake.shape
+        return all(self.can_compute(expression_of(size)) for size in sizes if isinstance(size, torch.SymInt))
 
     def read_size(self, tensor: Tensor, dim: int) -> Tensor:
         if tensor not in self._shapes:

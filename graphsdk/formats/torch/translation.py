@@ -99,6 +99,8 @@ class Translation:
     def _translate(self, target: Any, args: Any, kwargs: Any, fake_result: Any) -> Any:
         if target is operator.getitem:
             return args[0][args[1]]
+        if target is torch.ops.aten._assert_scalar.default and self._is_about_memory(args[0]):
+            return None
         if isinstance(target, OpOverload):
             if self._autocast is not None:
                 return self._autocast.apply(self.operators, target, args, kwargs, fake_result)
@@ -108,15 +110,20 @@ class Translation:
         if target is torch.ops.higher_order.wrap_with_autocast:
             return self._run_with_autocast(*args)
         if target is torch.ops.higher_order.cond:
-            return self._cond(*args, fake_result=fake_result)
+            return self._cond(fake_result, *args)
         if target is internals.START_OF_VMAP:
             raise RuleError("torch.vmap must be traced away; pass torch.export.export(...).run_decompositions()")
         # Arithmetic on sizes needs no translation, since its result is an expression that says it all.
         require(isinstance(fake_result, (*SYMBOLIC, int, float)), "graphsdk has no such operator")
         return fake_result
 
+    def _is_about_memory(self, condition: Any) -> bool:
+        """Whether a condition has a symbol that is neither a size nor an item, such as a view's offset in memory."""
+        sizes = self.operators.sizes
+        return isinstance(condition, SYMBOLIC) and not sizes.can_compute(internals.expression_of(condition))
+
     def _run_inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
-        return self.run(module, [lambda operand=operand: operand for operand in operands])  # type: ignore[misc]
+        return self.run(module, [lambda operand=operand: operand for operand in operands])
 
     def _run_with_grad_mode(self, is_enabled: bool, module: torch.fx.GraphModule, *operands: Any) -> list[Any]:
         if is_enabled:
@@ -144,11 +151,11 @@ class Translation:
 
     def _cond(
         self,
+        fake_result: Any,
         predicate: Any,
         if_true: torch.fx.GraphModule,
         if_false: torch.fx.GraphModule,
         operands: Sequence[Any],
-        fake_result: Any,
     ) -> Any:
         require(
             all(self.operators.sizes.can_compute_shape(fake) for fake in fake_result if isinstance(fake, torch.Tensor)),

@@ -81,7 +81,8 @@ class _ViewCall:
         return self._own_output(self._translator.run_on_fakes(self._op, args, self._kwargs))
 
     def shares_memory(self) -> bool:
-        return StorageWeakRef(self._view_fake.untyped_storage()) == StorageWeakRef(self._base_fake.untyped_storage())
+        view, base = (StorageWeakRef(fake.untyped_storage()) for fake in (self._view_fake, self._base_fake))
+        return bool(view == base)
 
     def take(self, base: Tensor, fake: torch.Tensor | None = None) -> Tensor:
         args = [TorchTensor(self._base_fake if fake is None else fake, base), *self._other_args]

@@ -84,17 +84,26 @@ def test_branches_with_results_of_different_sizes_are_refused():
         graph_of(module, {"x": torch.ones(3)})
 
 
+def write_from(x, start):
+    y = x.clone()
+    y[start:] += 1
+    y.select(1, start % 4).mul_(2)
+    return y
+
+
 def sizes_from_data(_, x):
     is_positive = x > 0
     count = is_positive[:, 0].sum().item()
     torch._check(count >= 0)
     torch._check(count <= x.shape[0])
+    offset = (is_positive[:, 2].sum() - 2).item()
     chosen = x[is_positive[:, 1]]
     doubled = x.clone()
     doubled[is_positive] = x[is_positive] * 2
     return {
         "items": (x * x.max().item(), x + count, x * is_positive.any().item()),
         "sized": (x[:count], x[count:], torch.arange(count), x.new_ones(count, 2), x[:, 0].topk(count).values),
+        "unchecked": (x[offset : offset + 2], x.select(1, offset % 4), write_from(x, offset)),
         "masked": (chosen, chosen.sum(0), chosen @ x.t(), torch.cat([chosen, x]), chosen.shape[0], doubled),
         "positions": (is_positive.nonzero(), torch.where(is_positive), x.masked_select(is_positive)),
         "distinct": (

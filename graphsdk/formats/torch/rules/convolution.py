@@ -13,7 +13,7 @@ from graphsdk.formats.torch.rules.call import TorchCall, fixed, rank, rule
 from graphsdk.formats.torch.rules.shape import along
 from graphsdk.formats.torch.rules.windows import Ints, for_each_dim, per_nchw, top_to_right
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import known_shape
+from graphsdk.ops.rules.tensors import at_least_fp32, known_shape
 
 
 def _convolved(
@@ -47,6 +47,10 @@ def _convolved(
     if output_padding is not None:
         output_padding = for_each_dim(output_padding, count)
         settings["output_padding"] = per_nchw(output_padding[-2:], 0)
+    if count == 3:
+        fixed("the kernel's depth", call.sizes_of(weight)[2:3])
+        # The layers are added up, and a half type should be rounded only once.
+        x, weight, bias = at_least_fp32(x), at_least_fp32(weight), None if bias is None else at_least_fp32(bias)
     if count == 3 and output_padding is not None:
         spread = _spread_in_depth(call, x, weight, stride[0], dilation[0], before[0], settings)
         return call.reshape(spread if bias is None else spread + bias[:, None, None, None], call.sizes())

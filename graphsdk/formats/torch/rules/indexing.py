@@ -1,5 +1,6 @@
 """Reading by index. A negative index counts from the end wherever torch lets it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from graphsdk.formats.torch.rules.call import TorchCall, axis_of, is_number, ran
 from graphsdk.formats.torch.sizes import Size
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import as_dtype, filled_like, shape_of
+from graphsdk.ops.rules.tensors import as_dtype, filled_like, known_shape, shape_of
 
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
@@ -65,7 +66,8 @@ def _index_select(call: TorchCall, x: Tensor, dim: int, index: Tensor) -> Tensor
 
 @rule("gather")
 def _gather(call: TorchCall, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
-    index = as_dtype(index, dtypes.INT64)  # An empty one may have any dtype.
+    if 0 in known_shape(index):  # torch then checks neither its dtype nor its rank.
+        return call.full(0)
     picked = ops.GatherElements(x if rank(x) else x[None], index if rank(index) else index[None], dim=axis_of(x, dim))
     return call.reshape(picked, call.sizes())
 
@@ -88,9 +90,11 @@ def _nonzero_static(call: TorchCall, x: Tensor, size: Size, fill_value: int) -> 
 
 @rule("masked_select")
 def _masked_select(call: TorchCall, x: Tensor, mask: Tensor) -> Tensor:
-    sizes = call.sizes_of(ops.SelectV2(mask, x, x))
-    values, is_chosen = (ops.Reshape(call.broadcast(own, sizes), [-1]) for own in (x, mask))
-    return ops.GatherV2(values, ops.NonZero(is_chosen)[:, 0], 0)
+    # torch.export asserts that the result is no larger than x, which a larger mask would break in the run.
+    pairs = itertools.zip_longest(reversed(known_shape(x)), reversed(known_shape(mask)), fillvalue=1)
+    require(all(size != 1 or own == 1 for size, own in pairs), "its mask is larger than the tensor; expand that first")
+    is_chosen = ops.LogicalAnd(mask, call.full(True, call.sizes_of(x), dtypes.BOOL))
+    return ops.GatherV2(ops.Reshape(x, [-1]), ops.NonZero(ops.Reshape(is_chosen, [-1]))[:, 0], 0)
 
 
 @rule("repeat_interleave.Tensor")
@@ -115,7 +119,7 @@ class AdvancedIndex(NamedTuple):
 
 def index_tensors(call: TorchCall, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
     """Return the integer index of each dimension that has one. A mask stands for the positions where it is true."""
-    by_dim = {}
+    by_dim: dict[int, Tensor] = {}
     dim = 0
     for index in indices:
         if index is not None and index.data_type in (dtypes.BOOL, dtypes.UINT8):

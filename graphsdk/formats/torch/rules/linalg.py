@@ -16,7 +16,7 @@ from graphsdk.ops.define import Tensor
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 
 # GroupedMatmul's settings for one tensor of rows, which group_list divides, and one tensor of all groups' weights.
-_ROWS_IN_GROUPS = {"split_item": 3, "group_type": 0}
+_ROWS_IN_GROUPS: dict[str, Any] = {"split_item": 3, "group_type": 0}
 
 
 def _product(x1: Tensor, x2: Tensor, bias: Tensor | None = None, *, is_x2_transposed: bool = False) -> Tensor:

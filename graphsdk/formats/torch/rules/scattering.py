@@ -72,6 +72,8 @@ def _scatter_reduce(
 def _neutral_element(call: TorchCall, reduction: ScatterReduction) -> float:
     if reduction in ("add", "mul"):
         return int(reduction == "mul")
+    if call.dtype is dtypes.BOOL:
+        return reduction == "min"
     if call.dtype in dtypes.FLOATS:
         return float("-inf" if reduction == "max" else "inf")
     bits = 8 * call.dtype.itemsize

@@ -109,6 +109,9 @@ def _position(bound: Size | None, size: Size) -> Size:
 @rule("slice.Tensor")
 def _slice(call: TorchCall, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     dim = axis_of(x, dim)
+    (stride,) = fixed("the step", [step])
+    if not call.symbols.can_compute_shape(call.fake_result):  # torch knows nothing of bounds that depend on data.
+        return along(x, dim, slice(start, end, stride))
     size, length = call.sizes_of(x)[dim], call.sizes()[dim]
     if is_number(step, 1) and dim_of(length) == dim_of(size) != dims.UNKNOWN and isinstance(start, int | None):
         return x
@@ -116,7 +119,6 @@ def _slice(call: TorchCall, x: Tensor, dim: int, start: Size | None, end: Size |
         return narrow(call, x, dim, 0, length)
     if is_number(step, 1) and isinstance(size, int) and not isinstance(length, int):
         return narrow(call, x, dim, _position(start, size), length)
-    (stride,) = fixed("the step", [step])
     return along(x, dim, slice(start, end, stride))
 
 
