@@ -37,7 +37,10 @@ def is_onnx_file(path: PathLike) -> bool:
 
 def refuse_torch_file(path: PathLike) -> None:
     """Raise a FileError for a file by torch, or any other pickle."""
-    has_torch_name = as_path(path).suffix.lower() in _TORCH_SUFFIXES and not is_graph_text(path)
+    suffix = as_path(path).suffix.lower()
+    if suffix == ".npz":  # numpy's archives are zip files, like torch's.
+        return
+    has_torch_name = suffix in _TORCH_SUFFIXES and not is_graph_text(path)
     if has_torch_name or _first_bytes(path).startswith(_TORCH_STARTS):
         raise FileError(
             f"{path} looks like a torch file, a pickle or a zip archive, and not an ONNX model or a graph. graphsdk "

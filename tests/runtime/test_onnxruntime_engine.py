@@ -11,6 +11,7 @@ import graphsdk as gs
 from graphsdk import ops
 from graphsdk.errors import RuleError
 from graphsdk.formats.onnx.emitter import Unsupported
+from graphsdk.formats.onnx.rules.limits import is_beyond_rule
 from graphsdk.ir import dtypes
 from graphsdk.models.decode_loop import generate_on_rank
 from graphsdk.ops.attention import CachedAttention
@@ -53,7 +54,7 @@ def test_an_operator_with_a_rule_runs_on_onnxruntime_in_fp32(case, engine_of):
         has_empty_output = any(0 in (type.shape or ()) for type in node.types)
         has_only_integers = all(type.dtype in dtypes.SIGNED for type in types)
         needs_variable = bool(node.traits.updated_ports)  # The test of a decoder below gives it one.
-        if node.op not in ENGINE_RULES:
+        if node.op not in ENGINE_RULES or is_beyond_rule(node):
             assert engine == "torch", node
         elif not (is_in_branch or depends_on_data or has_empty_output or has_only_integers or needs_variable):
             assert engine == "onnxruntime", node
