@@ -85,12 +85,8 @@ SHAPES_AND_INDICES = [
     ),
     lambda x, ints: (torch.cat([x, ints, x.new_empty(0)]), torch.stack([x, x], -1), x.tensor_split(3, 1), x.unbind(1)),
     lambda x: (F.pad(x, (1, -1, 2, 0), value=3), F.pad(x, (2, 1), "reflect"), F.pad(x[None], (1, 2), "circular")),
-    lambda x: (torch.linspace(-1, 2, x.shape[0]), torch.arange(x.shape[0], 0, -1.5), torch.eye(x.shape[0], 3)),
-    lambda x: (
-        x.detach().clone().resize_(2, 3),
-        torch.linspace(4, 9, 7, dtype=torch.int32),
-        x.new_full((2,), x.shape[0]),
-    ),
+    lambda x: (torch.arange(x.shape[0], 0, -1.5), torch.eye(x.shape[0], 3)),
+    lambda x: (torch.linspace(4, 9, 7, dtype=torch.int32), x.new_full((2,), x.shape[0])),
     lambda x, index: (x.gather(1, index), x[index, index - 4], x[None][:, index[0], None, index[1]], x.take(index)),
     lambda x, y, index: (
         x.scatter_add(1, index, y),
@@ -101,7 +97,7 @@ SHAPES_AND_INDICES = [
     lambda x, y, index: (x.index_put((index, index[0]), y, True), x.index_fill(1, index[0], 2), x.put(index, y, True)),
     lambda x, y, mask: (x.masked_scatter(mask, y), x.masked_fill(mask, y[0, 0]), x.index_put((mask,), y[0, 0])),
     lambda mask, index: (mask.scatter_add(1, index, ~mask), mask.index_add(1, index[0], ~mask)),
-    lambda x, index: (F.embedding(index, x, 1), F.one_hot(index, 5), F.embedding_bag(index, x, padding_idx=0)),
+    lambda x, index: (F.embedding(index, x, 1), F.one_hot(index, 5)),
 ]
 LAYERS = [
     lambda x, y: (
@@ -144,13 +140,20 @@ IMAGES = [
     lambda image: (F.pixel_shuffle(image, 2), F.fold(F.unfold(image, 2), image.shape[2:], 2)),
     lambda image: F.grid_sample(image, image[..., :2], "bilinear", "reflection", align_corners=False),
 ]
-FAMILIES = {
+FAMILIES_FOR_ANY_SIZE = {
     "elementwise": ELEMENTWISE,
     "reductions": REDUCTIONS,
     "shapes_and_indices": SHAPES_AND_INDICES,
     "layers": LAYERS,
     "images": IMAGES,
 }
+# torch.export traces these only at fixed sizes.
+FIXED_SIZES = [
+    lambda x: torch.linspace(-1, 2, x.shape[0]),
+    lambda x: x.detach().clone().resize_(2, 3),
+    lambda x, index: F.embedding_bag(index, x, padding_idx=0),
+]
+FAMILIES = FAMILIES_FOR_ANY_SIZE | {"fixed_sizes": FIXED_SIZES}
 
 # Each stands under a part of its message.
 REFUSALS = {

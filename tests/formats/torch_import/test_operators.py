@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from torch_calls import Function, assert_gradients_match, assert_runs_as, graph_of
-from torch_operator_cases import FAMILIES, REFUSALS, SHAPES, inputs_of_size
+from torch_operator_cases import FAMILIES, FAMILIES_FOR_ANY_SIZE, REFUSALS, SHAPES, inputs_of_size
 
 import graphsdk as gs
 from graphsdk.formats.torch import internals
@@ -37,7 +37,7 @@ def test_operators_and_their_gradients(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES_FOR_ANY_SIZE)
 def test_operators_at_other_sizes(family):
     module = Calls(FAMILIES[family])
     assert_runs_as(graph_of(module, inputs_of_size(5, 7), SHAPES), module, inputs_of_size(9, 11))
