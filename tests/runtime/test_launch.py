@@ -9,12 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import DATA, GRAPHSDK, TABLE_2P, WORLD, by_hand, finish, graph_of, run, started, write_script, write_table
+from support import DATA, GRAPHSDK, TABLE_2P, by_hand, finish, run, started, write_script, write_table
 
 import graphsdk as gs
-from graphsdk import ops
 
 SUM = """
     for _ in range(2):  # A second session in the same processes must find its peers too.
@@ -138,26 +136,38 @@ def test_a_rank_may_leave_while_its_last_send_is_still_being_read():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")])
+@pytest.mark.parametrize(("transport", "engine"), [("gloo", "torch"), ("shm", "onnxruntime")])
 @pytest.mark.slow
-def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(world, backend):
-    executor = world(2, *backend)
+def test_ten_thousand_runs_grow_neither_memory_nor_descriptors(transport, engine):
+    # The caller is a new process. pytest's own heap has gaps from earlier tests, which Linux may fill with huge pages.
+    script = write_script("""
+        from pathlib import Path
 
-    def repeat(count):
-        for index in range(count):
-            if index % 50 == 0:  # New graphs come and go too, each with a weight of 1 MB.
-                function = lambda x: ops.HcomAllReduce(x * ops.ReduceMax(x[0] * np.ones(1 << 17), 0), "sum", WORLD)  # noqa: E731
-                graph = graph_of(function, [np.ones(1)], lambda *_: ["n"])
-            executor.run(graph, {"x0": np.ones(1 + index % 5)})
-        pids = [os.getpid(), *executor.pids]
-        return np.array(
-            [(int(Path(f"/proc/{p}/statm").read_text().split()[1]), len(os.listdir(f"/proc/{p}/fd"))) for p in pids]
-        )
+        def graph_with_a_weight_of_1_mb():
+            b = gs.GraphBuilder()
+            x = b.create_input(0, name="x", data_type=DataType.DT_DOUBLE, shape=["n"])
+            return b.build_and_reset([ops.HcomAllReduce(x * ops.ReduceMax(x[0] * np.ones(1 << 17), 0), "sum", WORLD)])
 
-    before = repeat(1000)
-    pages, descriptors = (repeat(10_000) - before).T
-    assert descriptors.tolist() == [0, 0, 0]
-    assert pages.max() * os.sysconf("SC_PAGE_SIZE") < 10 << 20
+        def usage_of(pid):
+            pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{pid}/fd"))
+
+        def usage_after(executor, count):
+            for index in range(count):
+                if index % 50 == 0:  # New graphs come and go too.
+                    graph = graph_with_a_weight_of_1_mb()
+                executor.run(graph, {"x": np.ones(1 + index % 5)})
+            return np.array([usage_of(pid) for pid in (os.getpid(), *executor.pids)])
+
+        with gs.Executor(nproc=2, transport=sys.argv[1], engine=sys.argv[2]) as executor:
+            before = usage_after(executor, 1000)
+            print((usage_after(executor, 10_000) - before).T.tolist())
+    """)
+    result = run(sys.executable, script, transport, engine)
+    assert result.returncode == 0, result.stderr
+    new_bytes, new_descriptors = json.loads(result.stdout)
+    assert new_descriptors == [0, 0, 0]
+    assert max(new_bytes) < 10 << 20
 
 
 @pytest.mark.slow
