@@ -54,13 +54,20 @@ class Assembler:
         """Add a node, and return it."""
         try:
             op = _operator_named(op_name)
-            inputs = self._inputs(op, [edge for edge in edges if edge not in self._controls])
+            data_edges: list[str] = []
+            controls: list[Node] = []
+            for edge in edges:
+                if edge in self._controls:
+                    controls.append(self._controls[edge])
+                else:
+                    data_edges.append(edge)
+            inputs = self._inputs(op, data_edges)
             node = Node(
                 op,
                 self._draft.check_unused(name),
                 inputs,
                 op.convert_attributes(attrs),
-                controls=tuple(self._controls[edge] for edge in edges if edge in self._controls),
+                controls=tuple(controls),
                 annotations={key: to_annotation(value) for key, value in annotations.items()},
                 source=source,
                 provenance=provenance,
@@ -69,7 +76,8 @@ class Assembler:
             self._draft.append(node)
         except RuleError as error:
             raise RuleError(f"node {name!r}: {error}") from None
-        self._values.update((value.name, value) for value in node.outputs)
+        for value in node.outputs:
+            self._values[value.name] = value
         self._controls[control_edge(node)] = node
         return node
 

@@ -1,5 +1,6 @@
 """Parsing a pbtxt file into an ONNX model, whoever wrote it."""
 
+import functools
 import io
 import re
 from typing import Any, NamedTuple
@@ -60,13 +61,12 @@ def _parse_line_by_line(text: str) -> onnx.ModelProto:
     Most lines occur many times, and each is parsed only once.
     """
     model = onnx.ModelProto()
-    open_messages: list[Any] = [model]
+    message: Any = model
+    outer_messages: list[Any] = []
     parsed_lines: dict[tuple[type, str], _Line] = {}
-    for line in io.StringIO(text):
-        message = open_messages[-1]
-        line = line.strip()
-        if line == "}" and len(open_messages) > 1:
-            open_messages.pop()
+    for line in map(str.strip, io.StringIO(text)):
+        if line == "}" and outer_messages:
+            message = outer_messages.pop()
             continue
         if not line or line[0] == "#":
             continue
@@ -77,42 +77,48 @@ def _parse_line_by_line(text: str) -> onnx.ModelProto:
                 parsed = parsed_lines[key] = _parse_line(message, line)
             field, is_repeated, value = parsed
             if value is None:
-                if len(open_messages) > schema.MAX_TEXT_DEPTH:
+                if len(outer_messages) >= schema.MAX_TEXT_DEPTH:
                     raise RuleError(f"it nests more than {schema.MAX_TEXT_DEPTH} levels deep")
-                inner = getattr(message, field).add() if is_repeated else getattr(message, field)
-                inner.SetInParent()
-                open_messages.append(inner)
+                outer, message = message, getattr(message, field)
+                if is_repeated:
+                    message = message.add()
+                else:
+                    message.SetInParent()
+                outer_messages.append(outer)
             elif is_repeated:
                 getattr(message, field).append(value)
             else:
                 setattr(message, field, value)
         except (KeyError, ValueError, TypeError, AttributeError, text_format.ParseError):
-            is_cut_last_line = len(open_messages) > 1 and text.rstrip().endswith(line) and not line.endswith("}")
+            is_cut_last_line = outer_messages and text.rstrip().endswith(line) and not line.endswith("}")
             if is_cut_last_line:
                 break
             raise _OtherLayout from None
-    if len(open_messages) > 1:
+    if outer_messages:
         raise RuleError("it is cut short, in the middle of the graph")
     return model
 
 
 def _parse_line(message: Any, line: str) -> _Line:
     """Parse a stripped line inside a message. One that is not plain, such as a float, goes to protobuf's parser."""
-    fields = message.DESCRIPTOR.fields_by_name
-    if match := _MESSAGE_START.fullmatch(line):
-        return _Line(match["field"], fields[match["field"]].is_repeated, None)
-
-    value: Any
     if match := _PLAIN_SCALAR.fullmatch(line):
-        field = fields[match["field"]]
-        if match["integer"] is not None:
-            value = int(match["integer"])
-        elif field.type == field.TYPE_BYTES:
-            value = match["text"].encode()
-        else:
-            value = match["text"]
-    else:
-        ((field, value),) = text_format.Parse(line, type(message)(), max_recursion_depth=1).ListFields()
-        if field.is_repeated:
-            (value,) = value
+        name, text, integer = match.groups()
+        is_repeated, holds_bytes = _kind_of_field(message.DESCRIPTOR, name)
+        if integer is not None:
+            return _Line(name, is_repeated, int(integer))
+        return _Line(name, is_repeated, text.encode() if holds_bytes else text)
+    if match := _MESSAGE_START.fullmatch(line):
+        is_repeated, _ = _kind_of_field(message.DESCRIPTOR, match["field"])
+        return _Line(match["field"], is_repeated, None)
+
+    ((field, value),) = text_format.Parse(line, type(message)(), max_recursion_depth=1).ListFields()
+    if field.is_repeated:
+        (value,) = value
     return _Line(field.name, field.is_repeated, value)
+
+
+@functools.cache
+def _kind_of_field(descriptor: Any, name: str) -> tuple[bool, bool]:
+    """Return whether a field is repeated, and whether it holds bytes. An unknown field raises KeyError."""
+    field = descriptor.fields_by_name[name]
+    return field.is_repeated, field.type == field.TYPE_BYTES

@@ -1,5 +1,6 @@
 """Turning an ONNX model that graphsdk wrote back into a graph."""
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -244,6 +245,8 @@ def _json_entry(metadata: Mapping[str, str], key: str, kind: type) -> Any:
 
 def _take_annotations(attrs: dict[str, Any], names: Sequence[Any]) -> dict[str, Any]:
     """Remove the attributes with these names, and return them."""
+    if not names:
+        return {}
     require(all(isinstance(name, str) and name in attrs for name in names), "an annotation is missing")
     return {name: attrs.pop(name) for name in dict.fromkeys(names)}
 
@@ -252,6 +255,7 @@ def _parse_number(text: str, max_digits: int) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= max_digits else None
 
 
+@functools.lru_cache(maxsize=1024)  # Every layer of a model repeats the same lines.
 def _parse_source(text: str) -> SourceLocation | None:
     file, _, line_text = text.rpartition(":")
     line = _parse_number(line_text, _MAX_INT32_DIGITS)
