@@ -42,9 +42,12 @@ def from_torch(
         GraphError: torch cannot trace the module, or it uses what graphsdk does not support. One error lists all that
             is unsupported, with the modules and lines.
     """
-    from graphsdk.formats.torch import exporting, program
+    from graphsdk.formats.torch import autograd_functions, exporting, program
 
-    return program.to_graph(exporting.export(module, args, kwargs, dynamic_shapes))
+    exported = exporting.export(module, args, kwargs, dynamic_shapes)
+    graph = program.to_graph(exported)
+    autograd_functions.warn_of_dropped_backwards(exported.program.graph_module)
+    return graph
 
 
 def call_module(module: Any, feeds: Mapping[str, Array]) -> list[Array]:

@@ -29,14 +29,15 @@ def site_of(node: torch.fx.Node, outer: CallSite) -> CallSite:
     """Return the place of a traced node. What it does not record is taken from the place around it."""
     modules = node.meta.get("nn_module_stack")
     module = list(modules.values())[-1][0] if modules else outer.module
-    return CallSite(module, _users_line(node.meta.get("stack_trace") or "") or outer.line)
+    lines = users_lines(node.meta.get("stack_trace") or "")
+    return CallSite(module, lines[-1] if lines else outer.line)
 
 
 @functools.lru_cache(maxsize=1024)
-def _users_line(stack_trace: str) -> SourceLocation | None:
-    """Return the innermost line outside torch, so that a Linear has the line that called it."""
+def users_lines(stack_trace: str) -> tuple[SourceLocation, ...]:
+    """Return the lines outside torch, with the innermost last. A Linear thus has the line that called it."""
     frames = [SourceLocation(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    return next((frame for frame in reversed(frames) if _is_users(frame.file)), None)
+    return tuple(frame for frame in frames if _is_users(frame.file))
 
 
 def line_of_failure(error: BaseException) -> SourceLocation | None:

@@ -304,3 +304,44 @@ def test_a_bad_call_is_refused_with_its_remedy(arguments, message):
 def test_an_exported_program_takes_no_arguments():
     with pytest.raises(gs.GraphError, match="pass it alone"):
         gs.from_torch(torch.export.export(TANH, (X,)), (X,))
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class ReversedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(StraightThrough, "of StraightThrough in"), (ReversedGradient, "that returns its input")]
+)
+def test_a_backward_that_the_graph_lacks_is_warned_of(function, name):
+    x = torch.tensor([0.4, 1.6])
+    with pytest.warns(UserWarning, match=name) as caught:
+        graph = gs.from_torch(Function(lambda _, x: function.apply(x * 2)), (x,))
+    assert [warning.filename for warning in caught] == [__file__]
+    np.testing.assert_array_equal(gs.simulate(graph, {"x": x})[0][0], function.apply(x * 2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_straight_through_estimator_with_detach_has_its_gradient_and_no_warning():
+    graph = gs.from_torch(Function(lambda _, x: x + (x.round() - x).detach()), (torch.ones(2),))
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[2])
+    (y,) = b.inline(graph, [x])
+    gradients = b.build_and_reset(gs.grad(ops.ReduceSum(y * y, [0]), [x]))
+    assert gs.simulate(gradients, {"x": [0.4, 1.6]})[0][0].tolist() == [0, 4]
