@@ -289,3 +289,19 @@ def test_a_bias_that_layers_share_does_not_bind_their_splits():
     assert [node.op for node in program.graphs[0].nodes if node.traits.collective] == [ops.HcomAllReduce] * 2
     feeds = {"x": rng.standard_normal((2, 32))}
     np.testing.assert_allclose(gs.simulate(program, feeds)[1][0], gs.simulate(graph, feeds)[0][0], atol=1e-5)
+
+
+@pytest.mark.parametrize("step_count", [None, *range(8, 14)])
+def test_two_partial_sums_are_never_multiplied(step_count):
+    """An all-reduce may wait for linear steps that shrink its input. With None, one partial sum is squared."""
+    rng = np.random.default_rng(0)
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[1, 4, 3, 3])
+    filters = [b.create_const(rng.standard_normal((4, 4, 1, 1), np.float32), name=name) for name in ("v", "w")]
+    first, second = (ops.Conv2D(x, own, strides=[1] * 4, pads=[0] * 4, data_format="NCHW") for own in filters)
+    for _ in range(step_count or 0):
+        first = -first
+    products = [first * first, second * second] if step_count is None else [first * second]
+    graph = b.build_and_reset([ops.ReduceSum(ops.ReduceSum(product, [3]), [2]) for product in products])
+    program = gs.shard(graph, nproc=2, hints={"v": 1, "w": 1})
+    assert gs.compare(graph, program, {"x": rng.standard_normal((1, 4, 3, 3))})

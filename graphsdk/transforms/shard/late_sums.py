@@ -4,14 +4,11 @@ A layer of experts gives a row for each token and each of its experts, and then 
 are linear, so each rank can take them on its own part, and only a row for each token needs the all-reduce.
 """
 
-import itertools
 from collections.abc import Iterator
 
 from graphsdk import ops
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.transforms.shard.planner import AxisPlan, element_count
-
-_MAX_STEPS = 12
 
 
 def node_to_sum_after(graph: Graph, product: Node, plan: AxisPlan) -> Node:
@@ -21,7 +18,9 @@ def node_to_sum_after(graph: Graph, product: Node, plan: AxisPlan) -> Node:
         return product
     if product.type.dtype is dtypes.FP16:  # A part can overflow, so it is in fp32 until it is joined.
         return product
-    steps = itertools.islice(_linear_steps(graph, product.outputs[0], plan), _MAX_STEPS)
+    # The steps are followed to their end. Two partial sums that meet in a Mul then either name the same node, and the
+    # caller delays only one of them, or one is joined before the Mul. The product of two parts would be wrong.
+    steps = _linear_steps(graph, product.outputs[0], plan)
     return min([product, *steps], key=lambda node: element_count(node.outputs[0]))
 
 
