@@ -305,3 +305,13 @@ def test_two_partial_sums_are_never_multiplied(step_count):
     graph = b.build_and_reset([ops.ReduceSum(ops.ReduceSum(product, [3]), [2]) for product in products])
     program = gs.shard(graph, nproc=2, hints={"v": 1, "w": 1})
     assert gs.compare(graph, program, {"x": rng.standard_normal((1, 4, 3, 3))})
+
+
+def test_a_partial_sum_is_joined_before_a_cast_in_which_it_would_overflow():
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[1, 2, 2, 2])
+    filter = b.create_const(np.float32([1e5, 1 - 1e5]).reshape(1, 2, 1, 1), name="w")
+    y = ops.Conv2D(x, filter, strides=[1] * 4, pads=[0] * 4, data_format="NCHW")
+    graph = b.build_and_reset([ops.ReduceSum(ops.Cast(y, dst_type=gs.DataType.DT_FLOAT16), [2, 3])])
+    for (total,) in gs.simulate(gs.shard(graph, nproc=2, hints={"w": 1}), {"x": np.ones((1, 2, 2, 2))}):
+        assert total.tolist() == [[4]]

@@ -31,6 +31,8 @@ def _linear_steps(graph: Graph, partial: Value, plan: AxisPlan) -> Iterator[Node
         node = readers[0] if len(readers) == 1 else None
         if node is None or node in plan.node_splits or not _is_linear_in(node, partial):
             return
+        if node.type.dtype.itemsize < partial.type.dtype.itemsize:  # A part can overflow where the whole does not.
+            return
         partial = node.outputs[0]
         yield node
 
