@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from graphsdk.ops.fixed import largest_frac_bits
-from graphsdk.runtime.user_warnings import warn_user
 from graphsdk.support import notebook
 from graphsdk.support.text import format_table
+from graphsdk.support.user_warnings import warn_user
 
 _COLUMNS = ("node", "rank", "elements", "needed", "frac_bits that fit", "line")
 

@@ -12,8 +12,8 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.runtime.feeds import Feeds, Shapes, bind, feed_per_rank, with_shapes
 from graphsdk.runtime.fetches import with_fetches
-from graphsdk.runtime.user_warnings import warn_user
 from graphsdk.support.lru_cache import LRUCache
+from graphsdk.support.user_warnings import warn_user
 
 
 class Preflight:

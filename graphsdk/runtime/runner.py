@@ -19,7 +19,7 @@ from graphsdk.runtime.overflow import OverflowReport, OverflowWarner
 from graphsdk.runtime.preflight import Preflight
 from graphsdk.runtime.profile import Profile
 from graphsdk.runtime.request import RunOptions, RunRequest, RunResult
-from graphsdk.runtime.user_warnings import warn_user
+from graphsdk.support.user_warnings import warn_user
 
 _DEFAULT_OPTIONS = RunOptions()
 

@@ -1,1 +1,1 @@
-"""Small utilities that know nothing about graphs: files, logging, optional packages, text and channels."""
+"""Small utilities that know nothing about graphs: files, logging, warnings, optional packages, text and channels."""

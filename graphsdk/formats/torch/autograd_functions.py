@@ -4,15 +4,13 @@ Such a model is not refused, because its results are right, and so are its gradi
 to the derivative.
 """
 
-import warnings
 from collections.abc import Iterator
 
 import torch
 
 from graphsdk.errors import SourceLocation
 from graphsdk.formats.torch.locations import CallSite, site_of, users_lines
-
-_CALLER_OF_FROM_TORCH = 3  # as a stacklevel
+from graphsdk.support.user_warnings import warn_user
 
 
 def warn_of_dropped_backwards(traced: torch.fx.GraphModule) -> None:
@@ -25,11 +23,11 @@ def warn_of_dropped_backwards(traced: torch.fx.GraphModule) -> None:
                 first_calls.setdefault(name, site_of(node, CallSite("", None)))
     if first_calls:
         calls = ", ".join(f"{name} in {site}" for name, site in first_calls.items())
-        warnings.warn(
+        warn_user(
             f"the graph has the forward, but not the backward, of {calls}. Its results are not affected, but gs.grad "
             "gives the derivative of forward. For another gradient, write the step with detach(), as in "
             "x + (x.round() - x).detach()",
-            stacklevel=_CALLER_OF_FROM_TORCH,
+            UserWarning,
         )
 
 
