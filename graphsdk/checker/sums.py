@@ -1,11 +1,10 @@
 """Findings that rest on what is equal across ranks: conditions that can differ, and sums that count too much."""
 
-import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk import ops
 from graphsdk.analysis.communication import CommunicationTrace, Communicator, Event, reduction_of
+from graphsdk.analysis.linearity import before_copies, divides_by, first_input, is_zeros, scaling_of
 from graphsdk.analysis.partitions import RankPartition
 from graphsdk.analysis.value_numbers import CollectiveCall, NumberedVariance, WorldVariance
 from graphsdk.checker.findings import Finding, finding
@@ -124,10 +123,10 @@ class _CommunicatorCheck:
 
     def _already_reduced(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
         first_variance, first_node = next(iter(nodes.items()))
-        earlier = first_variance.earlier_all_reduce[_first_input(first_node)]
+        earlier = first_variance.earlier_all_reduce[first_input(first_node)]
         if earlier is None or first_node.traits.addends:
             return None
-        inputs = {variance: _first_input(node) for variance, node in nodes.items()}
+        inputs = {variance: first_input(node) for variance, node in nodes.items()}
         if not all(self._is_equal(variance, value) for variance, value in inputs.items()):
             return None
         if len({variance.number_of[value] for variance, value in inputs.items()}) > 1:
@@ -162,7 +161,7 @@ class _CommunicatorCheck:
         if collective.traits.addends:
             pending += [(addend, collective) for addend in _addends(collective.outputs[0])]
         else:
-            pending.append((_first_input(collective), None))
+            pending.append((first_input(collective), None))
         searched = self._searched[variance]
         terms = {}
         while pending:
@@ -178,64 +177,21 @@ class _CommunicatorCheck:
             elif value.index in source.traits.addends and not source.traits.collective:
                 pending += [(addend, source) for addend in _addends(value)]
             elif source.traits.is_linear:
-                pending.append((_first_input(source), adder))
+                pending.append((first_input(source), adder))
             else:
-                scaling = _scaling_of(source)
+                scaling = scaling_of(source)
                 if scaling is not None and not self._divides_by_size(source):
                     pending.append((scaling.value, adder))
         return terms
 
     def _divides_by_size(self, node: Node) -> bool:
-        """Return whether a node divides by the number of ranks, within the rounding of a 16-bit float."""
-        scaling = _scaling_of(node)
-        return scaling is not None and math.isclose(scaling.factor * len(self._ranks), 1, rel_tol=1e-2)
+        return divides_by(node, len(self._ranks))
 
     def _is_harmless(self, term: Value) -> bool:
         """Return whether every rank may add this term, because it is zero or was divided by the number of ranks."""
-        node = _before_copies(term).node
-        if node.is_constant:
-            return not node.has_missing_weight and not node.attrs["value"].read().any()
-        if node.op is ops.Fill:
-            return _constant_scalar(node.input("value")) == 0
-        return node.op is ops.ZerosLike or self._divides_by_size(node)
-
-
-def _first_input(node: Node) -> Value:
-    """Return the input that a collective reduces, or that the traits `linear` and `copies_input` speak of."""
-    return node.input(node.op.ports[0].name)
+        return is_zeros(term) or self._divides_by_size(before_copies(term).node)
 
 
 def _addends(total: Value) -> list[Value]:
     node = total.node
     return [addend for port in node.traits.addends[total.index] for addend in node.input_list(port)]
-
-
-def _before_copies(value: Value) -> Value:
-    while value.node.traits.copies_input:
-        value = _first_input(value.node)
-    return value
-
-
-def _constant_scalar(value: Value) -> float | None:
-    node = _before_copies(value).node
-    if node.is_constant and not node.has_missing_weight and math.prod(node.type.sizes) == 1:
-        return float(node.attrs["value"].read().item())
-    return None
-
-
-class _Scaling(NamedTuple):
-    value: Value
-    factor: float
-
-
-def _scaling_of(node: Node) -> _Scaling | None:
-    """Return the value and the factor, if the node multiplies or divides a value by a constant scalar."""
-    if node.op in (ops.Div, ops.RealDiv):
-        divisor = _constant_scalar(node.input("x2"))
-        return _Scaling(node.input("x1"), 1 / divisor) if divisor else None
-    if node.op is ops.Mul:
-        for value_port, factor_port in (("x1", "x2"), ("x2", "x1")):
-            factor = _constant_scalar(node.input(factor_port))
-            if factor is not None:
-                return _Scaling(node.input(value_port), factor)
-    return None

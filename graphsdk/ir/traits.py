@@ -40,6 +40,12 @@ class Collective:
     count_ports: tuple[str, str] | None = None
 
 
+def linear_in(*port_sets: str | tuple[str, ...]) -> "Callable[[Node], Sequence[tuple[str, ...]]]":
+    """Return the trait `linear_ports` of an operator whose sets of ports do not depend on the node's attributes."""
+    as_tuples = [(ports,) if isinstance(ports, str) else ports for ports in port_sets]
+    return lambda node: as_tuples
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
     """The keywords of `@operator`. Each default is the safe one: leaving a trait out never gives a wrong result."""
@@ -57,6 +63,8 @@ class Traits:
     elementwise: bool = False
     # Each output element is an element of the first input, perhaps in another dtype.
     copies_input: bool = False
+    # It gives the elements of its first input in the same order, in another shape.
+    reshapes: bool = False
     # The output is linear in the first input, and no other input holds data. `copies_input` implies this.
     linear: bool = False
     # Gives, for a node, the sets of ports in which its output is linear while the other inputs stay as they are.
@@ -65,6 +73,9 @@ class Traits:
     addends: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # It adds up elements of its first input, and at most divides the sums by a count.
     sums_elements: bool = False
+    # The ports whose elements it normalizes or ranks, along each dimension that its sharding rule does not label. The
+    # checker warns if such a dimension is split.
+    whole_ports: tuple[str, ...] = ()
     # It is the matrix product of the ports x1 and x2, plus any `addends`.
     matmul: bool = False
     # It is the convolution of the port x by the port filter, plus any bias, with the attributes of Conv2D.
@@ -117,6 +128,7 @@ class Traits:
         ports = [port for own in self.addends.values() for port in own]
         ports += self.updated_ports.values()
         ports += self.weight_ports
+        ports += self.whole_ports
         if self.packed_port:
             ports.append(self.packed_port)
         if self.transpose_flags:

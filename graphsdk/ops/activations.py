@@ -7,6 +7,7 @@ from typing import Literal
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Operand, Tensor, emit, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.checks import check_dtype, check_same_dtype, check_shape, same_as_input
@@ -162,7 +163,7 @@ def _gelu_grad_type(output_grad: TensorType, x: TensorType) -> TensorType:
     return x
 
 
-@operator(_gelu_grad_type, internal=True, fresh_output=True)
+@operator(_gelu_grad_type, internal=True, fresh_output=True, linear_ports=linear_in("output_grad"))
 def GeluGrad(output_grad: Operand, x: Operand, *, approximate: GeluForm) -> Tensor:
     """Multiplies output_grad by the slope of GeluV2 at x, in the form that `approximate` names."""
     return emit(GeluGrad, locals())
@@ -211,7 +212,7 @@ def _log_softmax_type(logits: TensorType, axes: Sequence[int]) -> TensorType:
     return logits
 
 
-@operator(_log_softmax_type, fresh_output=True)
+@operator(_log_softmax_type, fresh_output=True, whole_ports=("logits",))
 def LogSoftmaxV2(logits: Operand, *, axes: Sequence[int] = (-1,)) -> Tensor:
     """Computes the logarithm of one softmax of `logits` over all of `axes` together. It does not underflow."""
     return emit(LogSoftmaxV2, locals())

@@ -6,6 +6,7 @@ from typing import Any
 from graphsdk import ops
 from graphsdk.builder import node_of, value_of
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Tensor, emit, operator
 from graphsdk.ops.rules import elements
@@ -49,7 +50,7 @@ def _sub_gradient(dy: Tensor) -> Gradients:
     return {"x1": dy, "x2": -dy}
 
 
-@operator(broadcast_of_inputs(dtypes.ANY), linear_ports=lambda node: [("x1",), ("x2",)], **_IN_PLACE)
+@operator(broadcast_of_inputs(dtypes.ANY), linear_ports=linear_in("x1", "x2"), **_IN_PLACE)
 def Mul(x1: Operand, x2: Operand) -> Tensor:
     """Computes x1 * x2. On bools it is a logical and."""
     return emit(Mul, locals())
@@ -70,13 +71,13 @@ def _mul_gradient(dy: Tensor, x1: Tensor, x2: Tensor) -> Gradients:
 _division_type = broadcast_of_inputs(dtypes.NUMBERS, lambda dividend, divisor: dividend)
 
 
-@operator(_division_type, **_IN_PLACE)
+@operator(_division_type, linear_ports=linear_in("x1"), **_IN_PLACE)
 def Div(x1: Operand, x2: Operand) -> Tensor:
     """Computes x1 / x2 in x1's dtype. Integers round toward zero, and an integer division by zero is an error."""
     return emit(Div, locals())
 
 
-@operator(_division_type, elementwise=True)
+@operator(_division_type, elementwise=True, linear_ports=linear_in("x1"))
 def RealDiv(x1: Operand, x2: Operand) -> Tensor:
     """Computes x1 / x2, exactly as Div does."""
     return emit(RealDiv, locals())

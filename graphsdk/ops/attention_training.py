@@ -6,6 +6,7 @@ from typing import Any
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator, shorthand
 from graphsdk.ops.dropout import check_rate, keep_mask
 from graphsdk.ops.nn import softmax_backward
@@ -77,7 +78,7 @@ def _attention_type(
     return attention_types.output_type(query, sizes, attrs)
 
 
-@operator(_attention_type, internal=True)
+@operator(_attention_type, internal=True, whole_ports=("key",))
 def AttentionWithDropout(
     query: Operand,
     key: Operand,
@@ -156,7 +157,7 @@ def _attention_grad_type(
     return [query, key, value]
 
 
-@operator(_attention_grad_type, internal=True)
+@operator(_attention_grad_type, internal=True, linear_ports=linear_in("output_grad"))
 def AttentionGrad(
     query: Operand,
     key: Operand,

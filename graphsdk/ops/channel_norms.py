@@ -87,7 +87,7 @@ def _group_norm_type(
     return [x, statistics, statistics]
 
 
-@operator(_group_norm_type, fresh_output=True)
+@operator(_group_norm_type, fresh_output=True, whole_ports=("x",))
 def GroupNorm(x: Operand, gamma: Operand, beta: Operand, *, num_groups: int, eps: float = 1e-4) -> GroupNormOutput:
     """Computes y = gamma (x - mean) / sqrt(variance + eps) + beta.
 

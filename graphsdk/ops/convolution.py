@@ -12,6 +12,7 @@ from typing import Any, Literal
 from graphsdk import ops
 from graphsdk.builder import with_provenance
 from graphsdk.ir import Node, TensorType, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import convolution_types
 from graphsdk.ops.rules.convolution_types import has_given_size
@@ -33,7 +34,13 @@ from graphsdk.ops.rules.labels import Label, NodePart, shape
 from graphsdk.ops.rules.tensors import as_dtype, count_up_to, shape_of, size_of
 
 
-@operator(convolution_types.convolution_type, convolution=True, weight_ports=("filter",), fresh_output=True)
+@operator(
+    convolution_types.convolution_type,
+    convolution=True,
+    weight_ports=("filter",),
+    fresh_output=True,
+    linear_ports=linear_in(("x", "bias"), ("filter", "bias")),
+)
 def Conv2D(
     x: Operand,
     filter: Operand,
@@ -59,7 +66,12 @@ def Conv2D(
     return emit(Conv2D, locals())
 
 
-@operator(convolution_types.transposed_convolution_type, weight_ports=("filter",), fresh_output=True)
+@operator(
+    convolution_types.transposed_convolution_type,
+    weight_ports=("filter",),
+    fresh_output=True,
+    linear_ports=linear_in(("x", "bias"), ("filter", "bias")),
+)
 def Conv2DTranspose(
     input_size: Static,
     x: Operand,
@@ -91,7 +103,12 @@ def Conv2DTranspose(
     return emit(Conv2DTranspose, locals())
 
 
-@operator(convolution_types.filter_gradient_type, internal=True, fresh_output=True)
+@operator(
+    convolution_types.filter_gradient_type,
+    internal=True,
+    fresh_output=True,
+    linear_ports=linear_in("x", "out_backprop"),
+)
 def Conv2DBackpropFilter(
     x: Operand,
     filter_size: Static,

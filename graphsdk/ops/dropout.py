@@ -10,6 +10,7 @@ from graphsdk.builder import draft_of, with_provenance
 from graphsdk.builder.attributes import to_float
 from graphsdk.errors import RuleError, require
 from graphsdk.ir import TensorType, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator, plain_signature, shorthand
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Call, Gradients
@@ -76,7 +77,7 @@ def _apply_dropout_type(x: TensorType, keep: TensorType, p: float) -> TensorType
     return x
 
 
-@operator(_apply_dropout_type, internal=True, fresh_output=True)
+@operator(_apply_dropout_type, internal=True, fresh_output=True, linear_ports=linear_in("x"))
 def ApplyDropout(x: Operand, keep: Auxiliary, *, p: float) -> Tensor:
     """Computes x * keep / (1 - p)."""
     return emit(ApplyDropout, locals())

@@ -6,6 +6,7 @@ from typing import Any, Final, Literal
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.linalg import matrix_sizes
 from graphsdk.ops.rules import checks
@@ -56,7 +57,12 @@ def _grouped_matmul_type(
     return [TensorType(dtypes.promote(x[0].dtype, weight[0].dtype), (rows, columns))]
 
 
-@operator(_grouped_matmul_type, weight_ports=("weight",), fresh_output=True)
+@operator(
+    _grouped_matmul_type,
+    weight_ports=("weight",),
+    fresh_output=True,
+    linear_ports=linear_in(("x", "bias"), ("weight", "bias")),
+)
 def GroupedMatmul(
     x: Sequence[Operand],
     weight: Sequence[Operand],
@@ -175,7 +181,7 @@ def _outer_product_type(x1: TensorType, x2: TensorType, group_list: TensorType) 
     return x1.with_shape((_check_group_list(group_list, dims.UNKNOWN), height, width))
 
 
-@operator(_outer_product_type, internal=True, fresh_output=True)
+@operator(_outer_product_type, internal=True, fresh_output=True, linear_ports=linear_in("x1", "x2"))
 def GroupedOuterProduct(x1: Operand, x2: Operand, group_list: Auxiliary, *, group_list_type: GroupListType) -> Tensor:
     """Gives x1[rows]^T x2[rows] for the rows of each group. It is the gradient of a GroupedMatmul's weight."""
     return emit(GroupedOuterProduct, locals())

@@ -6,6 +6,7 @@ from typing import Literal
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks
@@ -51,7 +52,7 @@ def _gather_type(
     return x.with_shape(batch_sizes + x.shape[batch:dim] + indices.shape[batch:] + x.shape[dim + 1 :])
 
 
-@operator(_gather_type, same_in_fixed_point=True, packed_port="x", linear_ports=lambda node: [("x",)])
+@operator(_gather_type, same_in_fixed_point=True, packed_port="x", linear_ports=linear_in("x"))
 def GatherV2(
     x: Operand,
     indices: Auxiliary,
@@ -219,7 +220,7 @@ def _gather_elements_type(x: TensorType, index: TensorType, dim: int) -> TensorT
     return x.with_shape(index.shape)
 
 
-@operator(_gather_elements_type, same_in_fixed_point=True)
+@operator(_gather_elements_type, same_in_fixed_point=True, linear_ports=linear_in("x"))
 def GatherElements(x: Operand, index: Auxiliary, *, dim: int = 0) -> Tensor:
     """Gives torch.gather(x, dim, index). A negative index counts from the end."""
     return emit(GatherElements, locals())
@@ -246,7 +247,11 @@ def _scatter_elements_type(
     return data
 
 
-@operator(_scatter_elements_type)
+def _linear_ports_of_scatter(node: Node) -> list[tuple[str, ...]]:
+    return [("data", "updates")] if node.attrs["reduction"] in ("none", "add") else []
+
+
+@operator(_scatter_elements_type, linear_ports=_linear_ports_of_scatter)
 def ScatterElements(
     data: Operand, indices: Auxiliary, updates: Operand, *, axis: int = 0, reduction: ScatterReduction = "none"
 ) -> Tensor:
@@ -318,7 +323,7 @@ def _scatter_type(var: TensorType, indices: TensorType, updates: TensorType, axi
     return var
 
 
-@operator(_scatter_type, same_in_fixed_point=True, updated_ports={0: "var"})
+@operator(_scatter_type, same_in_fixed_point=True, updated_ports={0: "var"}, linear_ports=linear_in(("var", "updates")))
 def Scatter(
     var: Operand, indices: Auxiliary, updates: Operand, *, axis: int, reduce: Literal["update"] = "update"
 ) -> Tensor:

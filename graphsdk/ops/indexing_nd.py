@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.indexing import ScatterReduction
 from graphsdk.ops.rules import checks
@@ -43,7 +44,7 @@ def _rows_and_their_indices(x: Tensor, indices: Tensor, allow_negative: bool) ->
     return ops.Reshape(x, [-1], num_axes=depth), RavelIndices(indices, sizes, allow_negative=allow_negative)
 
 
-@operator(_picked_type, same_in_fixed_point=True)
+@operator(_picked_type, same_in_fixed_point=True, linear_ports=linear_in("x"))
 def GatherNd(x: Operand, indices: Auxiliary, *, negative_index_support: bool = False) -> Tensor:
     """Gives the parts of x that `indices` picks.
 

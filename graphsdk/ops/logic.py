@@ -8,6 +8,7 @@ from typing import Any
 from graphsdk import ops
 from graphsdk.builder import node_of
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, operator
 from graphsdk.ops.rules.checks import ONLY_BOOL, broadcast_of_inputs, check_dtype, same_as_input
 from graphsdk.ops.rules.gradients import Gradients
@@ -106,7 +107,7 @@ def _select_type(condition: TensorType, if_true: TensorType, if_false: TensorTyp
     return TensorType(dtypes.promote(if_true.dtype, if_false.dtype), shape)
 
 
-@operator(_select_type, elementwise=True, same_in_fixed_point=True, linear_ports=lambda node: [("then", "else_")])
+@operator(_select_type, elementwise=True, same_in_fixed_point=True, linear_ports=linear_in(("then", "else_")))
 def SelectV2(condition: Auxiliary, then: Operand, else_: Operand) -> Tensor:
     """Gives `then` where the condition is true, and `else_` elsewhere. All three broadcast."""
     return emit(SelectV2, locals())
@@ -117,7 +118,7 @@ def _select_v2_gradient(dy: Tensor, condition: Tensor) -> Gradients:
     return {"then": SelectV2(condition, dy, 0), "else_": SelectV2(condition, 0, dy)}
 
 
-@operator(_select_type, elementwise=True, same_in_fixed_point=True)
+@operator(_select_type, elementwise=True, same_in_fixed_point=True, linear_ports=linear_in(("x1", "x2")))
 def Select(condition: Auxiliary, x1: Operand, x2: Operand) -> Tensor:
     """Gives x1 where the condition is true, and x2 elsewhere.
 
@@ -155,7 +156,7 @@ def _masked_fill_type(x: TensorType, mask: TensorType, value: TensorType) -> Ten
     return x.with_shape(dims.broadcast(x.shape, dims.broadcast(mask.shape, value.shape)))
 
 
-@operator(_masked_fill_type, elementwise=True)
+@operator(_masked_fill_type, elementwise=True, linear_ports=linear_in(("x", "value")))
 def MaskedFill(x: Operand, mask: Auxiliary, value: Operand) -> Tensor:
     """Gives `value`, in x's dtype, where the mask is true, and x elsewhere."""
     return emit(MaskedFill, locals())

@@ -33,7 +33,7 @@ def _cross_entropy_type(features: TensorType, labels: TensorType) -> list[Tensor
     return [TensorType(dtype, rows), features.with_dtype(dtype)]
 
 
-@operator(_cross_entropy_type)
+@operator(_cross_entropy_type, whole_ports=("features",))
 def SparseSoftmaxCrossEntropyWithLogits(features: Operand, labels: Auxiliary) -> CrossEntropyOutput:
     """Gives loss = -log softmax(features)[label] for each row, and backprop, which is the gradient of that loss.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Call, Gradients, OutputGradients, add_present, or_zero, unbroadcast
@@ -30,7 +31,7 @@ def _softmax_type(x: TensorType, axes: Sequence[int], half_to_float: bool) -> Te
     return x.with_dtype(dtypes.FP32) if half_to_float else x
 
 
-@operator(_softmax_type, fresh_output=True)
+@operator(_softmax_type, fresh_output=True, whole_ports=("x",))
 def SoftmaxV2(x: Operand, *, axes: Sequence[int] = (-1,), half_to_float: bool = False) -> Tensor:
     """Computes one softmax of x over all of `axes` together. With `half_to_float`, an fp16 input gives fp32."""
     return emit(SoftmaxV2, locals())
@@ -72,7 +73,7 @@ def _rms_norm_type(x: TensorType, gamma: TensorType, epsilon: float) -> list[Ten
     return [x, rstd.with_shape(_statistics_shape(x.shape, first))]
 
 
-@operator(_rms_norm_type, fresh_output=True)
+@operator(_rms_norm_type, fresh_output=True, whole_ports=("x",))
 def RmsNorm(x: Operand, gamma: Operand, *, epsilon: float = 1e-6) -> RmsNormOutput:
     """Computes y = x * rstd * gamma, where rstd = 1 / sqrt(mean(x^2) + epsilon).
 
@@ -114,7 +115,7 @@ def _add_rms_norm_type(x1: TensorType, x2: TensorType, gamma: TensorType, epsilo
     return [*_rms_norm_type(x1, gamma, epsilon), x1]
 
 
-@operator(_add_rms_norm_type, addends={2: ("x1", "x2")}, fresh_output=True)
+@operator(_add_rms_norm_type, addends={2: ("x1", "x2")}, fresh_output=True, whole_ports=("x1", "x2"))
 def AddRmsNorm(x1: Operand, x2: Operand, gamma: Operand, *, epsilon: float = 1e-6) -> AddRmsNormOutput:
     """Computes x = x1 + x2 in x1's dtype, and then the RmsNorm of x with `gamma` and `epsilon`."""
     return AddRmsNormOutput(*emit_all(AddRmsNorm, locals()))
@@ -155,7 +156,7 @@ def _layer_norm_type(
     return [x, statistics, statistics]
 
 
-@operator(_layer_norm_type, fresh_output=True)
+@operator(_layer_norm_type, fresh_output=True, whole_ports=("x",))
 def LayerNorm(
     x: Operand,
     gamma: Operand,
@@ -224,7 +225,7 @@ def _rotary_type(x: TensorType, r1: TensorType, r2: TensorType) -> TensorType:
     return x
 
 
-@operator(_rotary_type, fresh_output=True)
+@operator(_rotary_type, fresh_output=True, linear_ports=linear_in("x"))
 def RotaryMul(x: Operand, r1: Operand, r2: Operand) -> Tensor:
     """Applies rotary positions: x * r1 + concat(-b, a) * r2, where a and b are the halves of x's last dimension.
 

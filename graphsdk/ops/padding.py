@@ -8,6 +8,7 @@ from graphsdk.builder import type_of
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dims import Dim
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Call, Gradients
@@ -65,7 +66,7 @@ def _pad_type(
     return x.with_shape(tuple(_padded_size(dim, size, *pairs[dim], mode) for dim, size in enumerate(sizes)))
 
 
-@operator(_pad_type, same_in_fixed_point=True, fresh_output=True)
+@operator(_pad_type, same_in_fixed_point=True, fresh_output=True, linear_ports=linear_in(("x", "constant_values")))
 def PadV3(
     x: Operand,
     paddings: Static,

@@ -16,6 +16,7 @@ from typing import Literal
 from graphsdk import ops
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Operand, Tensor, emit, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Gradients
@@ -151,7 +152,7 @@ def _average_pool_type(x: TensorType, divisor_override: int, attrs: Attributes) 
     return x.with_shape(_pooled_shape(x, attrs))
 
 
-@operator(_average_pool_type, fresh_output=True)
+@operator(_average_pool_type, fresh_output=True, linear_ports=linear_in("x"))
 def AvgPoolV2(
     x: Operand,
     *,
@@ -217,7 +218,7 @@ def _adaptive_pool_type(x: TensorType, output_size: Sequence[int]) -> TensorType
     return x.with_shape((batch, channels, *output_size))
 
 
-@operator(_adaptive_pool_type, fresh_output=True)
+@operator(_adaptive_pool_type, fresh_output=True, linear_ports=linear_in("x"))
 def AdaptiveAvgPool2d(x: Operand, *, output_size: Sequence[int]) -> Tensor:
     """Averages x, which is NCHW, down to the height and width in `output_size`, as torch's adaptive_avg_pool2d does.
 

@@ -6,6 +6,7 @@ Their gradients never divide by x, so they are right where x holds zeros.
 from collections.abc import Iterable
 
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.reduce import reduction_sharding, reduction_type, running_sharding, running_type, with_kept_dims
@@ -73,7 +74,7 @@ def _recurrence_type(factors: TensorType, terms: TensorType, axis: int) -> Tenso
     return factors
 
 
-@operator(_recurrence_type, internal=True)
+@operator(_recurrence_type, internal=True, linear_ports=linear_in("terms"))
 def LinearRecurrence(factors: Operand, terms: Operand, *, axis: int, reverse: bool) -> Tensor:
     """Gives y[0] = 0 and y[i + 1] = factors[i] * y[i] + terms[i] along `axis`, or with `reverse` from the end."""
     return emit(LinearRecurrence, locals())

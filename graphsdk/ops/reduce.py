@@ -12,6 +12,7 @@ from graphsdk.builder import with_provenance
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
+from graphsdk.ir.traits import linear_in
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks, elements, labels
@@ -198,7 +199,7 @@ def running_type(x: TensorType, axis: TensorType) -> TensorType:
     return x.with_shape(x.shape)
 
 
-@operator(running_type)
+@operator(running_type, linear_ports=linear_in("x"))
 def Cumsum(x: Operand, axis: Static, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Computes the running sum of x along `axis`, in x's dtype. Integers wrap around.
 

@@ -9,6 +9,7 @@ from graphsdk.builder import type_of
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.dims import Shape
+from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.images import Attributes, size_tensor, sizes_of_part, with_rank
@@ -38,7 +39,7 @@ def _resize_type(x: TensorType, sizes: TensorType, scales: Sequence[float], mode
     return x.with_shape(new_shape)
 
 
-@operator(_resize_type)
+@operator(_resize_type, linear_ports=linear_in("x"))
 def Resize(
     x: Operand,
     sizes: Static,

@@ -25,19 +25,19 @@ def _arg_max_type(x: TensorType, dimension: TensorType, dtype: DataType) -> Tens
     return TensorType(dtype, checks.replace_dim(x.shape, axis))
 
 
-@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True)
+@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True, whole_ports=("x",))
 def ArgMaxV2(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
     """Gives the index of the largest element of x along a `dimension`, in `dtype`. Of several, it gives the first."""
     return emit(ArgMaxV2, locals())
 
 
-@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True)
+@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True, whole_ports=("x",))
 def ArgMax(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
     """Gives the same as ArgMaxV2, which is GE's name for the signature (x, dimension, dtype)."""
     return emit(ArgMax, locals())
 
 
-@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True)
+@operator(_arg_max_type, stops_gradient=True, same_in_fixed_point=True, whole_ports=("x",))
 def ArgMin(x: Operand, dimension: Static, *, dtype: DataType = DataType.DT_INT64) -> Tensor:
     """Gives the index of the smallest element of x along a `dimension`, in `dtype`. Of several, it gives the first.
 
@@ -73,7 +73,7 @@ def _top_k_type(x: TensorType, k: TensorType, dim: int, indices_dtype: DataType)
     return [x.with_shape(sizes), TensorType(indices_dtype, sizes)]
 
 
-@operator(_top_k_type, same_in_fixed_point=True)
+@operator(_top_k_type, same_in_fixed_point=True, whole_ports=("x",))
 def TopKV2(
     x: Operand,
     k: Static,
@@ -116,7 +116,7 @@ def _sort_type(x: TensorType, axis: int) -> list[TensorType]:
     return [x, x.with_dtype(dtypes.INT32)]
 
 
-@operator(_sort_type, same_in_fixed_point=True)
+@operator(_sort_type, same_in_fixed_point=True, whole_ports=("x",))
 def Sort(x: Operand, *, axis: int = -1, descending: bool = False, stable: bool = False) -> SortOutput:
     """Gives the elements of x in order along `axis` as y1, and their indices in int32 as y2.
 

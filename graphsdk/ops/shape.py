@@ -47,7 +47,7 @@ def _sizes_holding(count: dims.Dim, target: Elements) -> dims.Shape:
     return sizes if count == capacity else tuple(map(checks.unknown_if_maybe_negative, sizes))
 
 
-@operator(_reshape_type, copies_input=True, same_in_fixed_point=True)
+@operator(_reshape_type, copies_input=True, same_in_fixed_point=True, reshapes=True)
 def Reshape(x: Operand, shape: Static, *, axis: int = 0, num_axes: int = -1) -> Tensor:
     """Gives the elements of x in another shape.
 
@@ -80,7 +80,7 @@ def _unsqueeze_type(x: TensorType, axes: Sequence[int]) -> TensorType:
     return x.with_shape(tuple(1 if dim in added else next(old_sizes) for dim in range(rank)))
 
 
-@operator(_unsqueeze_type, copies_input=True, same_in_fixed_point=True)
+@operator(_unsqueeze_type, copies_input=True, same_in_fixed_point=True, reshapes=True)
 def Unsqueeze(x: Operand, *, axes: Sequence[int] = ()) -> Tensor:
     """Adds dimensions of size 1 to x. `axes` are their positions in the output."""
     return emit(Unsqueeze, locals())
@@ -95,7 +95,7 @@ def _squeeze_type(x: TensorType, axis: Sequence[int]) -> TensorType:
     return x.with_shape(tuple(size for dim, size in enumerate(x.shape) if dim not in dropped))
 
 
-@operator(_squeeze_type, copies_input=True, same_in_fixed_point=True)
+@operator(_squeeze_type, copies_input=True, same_in_fixed_point=True, reshapes=True)
 def Squeeze(x: Operand, *, axis: Sequence[int] = ()) -> Tensor:
     """Drops dimensions of size 1 from x: those that `axis` lists, or by default all."""
     return emit(Squeeze, locals())

@@ -8,6 +8,7 @@ from graphsdk import ops
 from graphsdk.builder import type_of
 from graphsdk.errors import RuleError, require
 from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir.traits import linear_in
 from graphsdk.ir.types import Elements
 from graphsdk.ops.define import Operand, Static, Tensor, emit, operator
 from graphsdk.ops.rules import checks, labels
@@ -270,7 +271,7 @@ def _strided_slice_grad_type(
     return result
 
 
-@operator(_strided_slice_grad_type, internal=True, same_in_fixed_point=True)
+@operator(_strided_slice_grad_type, internal=True, same_in_fixed_point=True, linear_ports=linear_in("output_grad"))
 def StridedSliceGrad(
     output_grad: Operand,
     begin: Static,

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
+from graphsdk.analysis.labels import NodeLabel, has_sharding_rule, shape
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
@@ -15,7 +16,6 @@ from graphsdk.ir.placement import WHOLE
 from graphsdk.ir.plan import Cause, Reason
 from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.transforms.shard import local
-from graphsdk.transforms.shard.labels import NodeLabel, has_sharding_rule, shape
 from graphsdk.transforms.shard.late_sums import node_to_sum_after
 from graphsdk.transforms.shard.planner import AxisPlan, Intervals, ValueSplit
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphsdk.analysis.labels import has_sharding_rule, labels_of
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Effect, Node, Value
@@ -15,7 +16,6 @@ from graphsdk.ir.plan import ShardPlan
 from graphsdk.topology.table import checked_nproc
 from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.shard.emit import MeshAxis, RankWriter
-from graphsdk.transforms.shard.labels import has_sharding_rule, labels_of
 from graphsdk.transforms.shard.planner import AxisPlan, Planner
 from graphsdk.transforms.shard.unfuse import unfuse
 

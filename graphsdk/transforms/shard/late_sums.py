@@ -6,7 +6,7 @@ are linear, so each rank can take them on its own part, and only a row for each 
 
 from collections.abc import Iterator
 
-from graphsdk import ops
+from graphsdk.analysis.linearity import is_zeros, linear_inputs
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.transforms.shard.planner import AxisPlan, element_count
 
@@ -40,16 +40,10 @@ def _linear_steps(graph: Graph, partial: Value, plan: AxisPlan) -> Iterator[Node
 def _is_linear_in(node: Node, value: Value) -> bool:
     if len(node.types) != 1 or node.type.dtype not in dtypes.FLOATS or node.type.shape is None:
         return False
-    if node.traits.is_linear or node.traits.sums_elements:
-        return node.inputs[0] == value
-    for ports in node.traits.linear_ports(node):
-        others = [node.input(port) for port in ports if node.input(port) != value]
-        if len(others) == len(ports) - 1 and all(map(_is_zeros, others)):
+    if node.traits.matmul or node.traits.weight_ports:  # In fixed point, that would change where a product is rounded.
+        return False
+    for indexes in linear_inputs(node.outputs[0]):
+        others = [other for index in indexes if (other := node.inputs[index]) and other != value]
+        if len(others) == len(indexes) - 1 and all(map(is_zeros, others)):
             return True
     return False
-
-
-def _is_zeros(value: Value) -> bool:
-    node = value.node.input("value").node if value.node.op is ops.Fill else value.node
-    is_number = node.is_constant and node.type.shape == () and not node.has_missing_weight
-    return is_number and not node.attrs["value"].read()

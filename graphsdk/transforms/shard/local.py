@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from graphsdk import ops
+from graphsdk.analysis.labels import NodeLabel
 from graphsdk.builder import Replay, TensorHolder
 from graphsdk.ir import Node, Value, dims, dtypes
 from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
-from graphsdk.transforms.shard.labels import NodeLabel
 
 
 def add_part(

@@ -18,11 +18,11 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from graphsdk import ops
+from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.choice import Candidate, best_set
-from graphsdk.transforms.shard.labels import NodeLabel, shape
 
 Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
 

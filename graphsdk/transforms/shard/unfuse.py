@@ -10,11 +10,11 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from graphsdk import ops
+from graphsdk.analysis.labels import NodeLabel, labels_of, shape
 from graphsdk.builder import Replay, TensorHolder, node_of, rewrite, value_of
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.placement import WHOLE
 from graphsdk.ops.rules.labels import Interval
-from graphsdk.transforms.shard.labels import NodeLabel, labels_of, shape
 from graphsdk.transforms.shard.local import add_part, slice_of
 
 _MAX_DISTANCE = 8  # nodes between the product and its slices
