@@ -8,7 +8,7 @@ import os
 
 from graphsdk import models, ops, training
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
-from graphsdk.checker import CheckWarning, Finding, check
+from graphsdk.checker import CheckWarning, Finding, check, ignore_findings, infer_layouts
 from graphsdk.comparison import Comparison, compare
 from graphsdk.errors import (
     CheckError,
@@ -72,7 +72,9 @@ __all__ = [
     "fixed_point",
     "from_torch",
     "grad",
+    "ignore_findings",
     "import_onnx",
+    "infer_layouts",
     "load",
     "load_safetensors",
     "models",

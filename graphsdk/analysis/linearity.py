@@ -63,9 +63,13 @@ class Scaling(NamedTuple):
     factor: float
 
 
+def is_division(node: Node) -> bool:
+    return node.op in (ops.Div, ops.RealDiv)
+
+
 def scaling_of(node: Node) -> Scaling | None:
     """Return the value and the factor, if the node multiplies or divides a value by a constant scalar."""
-    if node.op in (ops.Div, ops.RealDiv):
+    if is_division(node):
         divisor = constant_scalar(node.input("x2"))
         return Scaling(node.input("x1"), 1 / divisor) if divisor else None
     if node.op is ops.Mul:
@@ -78,7 +82,8 @@ def scaling_of(node: Node) -> Scaling | None:
 
 def divides_by(node: Node, rank_count: int) -> bool:
     """Return whether a node divides by this number of ranks, within the rounding of a 16-bit float."""
-    if node.op in (ops.Div, ops.RealDiv) and before_copies(node.input("x2")).node.op is ops.HcomRankSize:
+    source = before_copies(node.input("x2")).node.traits.collective if is_division(node) else None
+    if source is not None and source.tells == "size":
         return True
     scaling = scaling_of(node)
     return scaling is not None and math.isclose(scaling.factor * rank_count, 1, rel_tol=1e-2)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphsdk.builder.attributes import to_int, to_name
+from graphsdk.builder.declarations import Declaring, LayoutArgument
 from graphsdk.builder.draft import GraphDraft, Replicated, check_no_gap, refusing
 from graphsdk.builder.inline import Inliner, Inputs, Replacement
 from graphsdk.builder.tensor import TensorHolder, value_of
@@ -42,6 +43,7 @@ class GraphBuilder:
         data_type: DataType = DataType.DT_FLOAT,
         shape: Sequence[dims.Dim] | None = None,
         replicated: Replicated = False,
+        layout: LayoutArgument = None,
     ) -> TensorHolder:
         """Add an input of the graph, which is a Data node.
 
@@ -53,15 +55,22 @@ class GraphBuilder:
                 even the number of dimensions.
             replicated: A promise to the checker and to `grad` that ranks are fed the same value: True for all ranks,
                 or the name of a group, or a list of names.
+            layout: How the ranks' values make up the whole one, for the checker: the dimension that is split,
+                "replicated" or "partial". On a mesh it is a dict by group, such as {"dp": 0, "tp": "replicated"}.
+                "replicated" includes the promise of `replicated=`. A graph that contradicts the layout is an error.
 
         Returns:
             The input's tensor.
         """
         with refusing("create_input"):
-            attrs = {"index": index, "dtype": data_type, "shape": shape, **self._draft.replication(replicated)}
-            return self._draft.add(REGISTRY["Data"], (), attrs, name=f"input_{index}" if name is None else name)[0]
+            declared = Declaring(self._draft, layout, replicated)
+            attrs = {"index": index, "dtype": data_type, "shape": shape, **self._draft.replication(declared.replicated)}
+            name = f"input_{index}" if name is None else name
+            return declared.add(lambda: self._draft.add(REGISTRY["Data"], (), attrs, name=name)[0])
 
-    def create_const(self, value: Any, *, name: str | None = None, data_type: DataType | None = None) -> TensorHolder:
+    def create_const(
+        self, value: Any, *, name: str | None = None, data_type: DataType | None = None, layout: LayoutArgument = None
+    ) -> TensorHolder:
         """Add a constant, which is a Const node.
 
         Args:
@@ -69,15 +78,22 @@ class GraphBuilder:
             name: The node's name. The default is `Const_<number>`.
             data_type: The type to convert the value to. By default an array keeps its own, Python floats become
                 float32, and Python ints become int64.
+            layout: How the ranks' constants make up the whole one, as in `create_input`.
 
         Returns:
             The constant's tensor.
         """
         with refusing("create_const"):
-            return self._draft.constant(value, data_type, name=name)
+            return Declaring(self._draft, layout).add(lambda: self._draft.constant(value, data_type, name=name))
 
     def create_variable(
-        self, value: Any, *, name: str | None = None, data_type: DataType | None = None, replicated: Replicated = False
+        self,
+        value: Any,
+        *,
+        name: str | None = None,
+        data_type: DataType | None = None,
+        replicated: Replicated = False,
+        layout: LayoutArgument = None,
     ) -> TensorHolder:
         """Add state that a Session or an Executor keeps between runs. `ops.Assign` updates it.
 
@@ -87,12 +103,16 @@ class GraphBuilder:
                 name belongs to its graph alone.
             data_type: The type to convert the value to, as in `create_const`.
             replicated: The ranks that hold the same value, as in `create_input`. Its gradient is summed over them.
+            layout: How the ranks' variables make up the whole one, as in `create_input`.
 
         Returns:
             The variable's tensor.
         """
         with refusing("create_variable"):
-            return self._draft.variable(value, data_type, name=name, replicated=replicated)
+            declared = Declaring(self._draft, layout, replicated)
+            return declared.add(
+                lambda: self._draft.variable(value, data_type, name=name, replicated=declared.replicated)
+            )
 
     def create_group(self, name: str, ranks: Sequence[int] | Sequence[Sequence[int]]) -> str:
         """Declare a group of ranks for collectives.
@@ -162,13 +182,16 @@ class GraphBuilder:
         """The variables so far by name, including those from `inline`. One with no name is under its node's name."""
         return {name: self._draft.tensor(node.outputs[0]) for name, node in self._draft.variables().items()}
 
-    def set_graph_output(self, tensor: TensorHolder, index: int, *, name: str | None = None) -> None:
+    def set_graph_output(
+        self, tensor: TensorHolder, index: int, *, name: str | None = None, layout: LayoutArgument = None
+    ) -> None:
         """Make a tensor an output of the graph.
 
         Args:
             tensor: A tensor of this builder.
             index: Its position among the results of a run. Outputs are numbered from 0 with no gap.
             name: Its name in saved results and exported models. The default is `output_<index>`.
+            layout: How the ranks' outputs make up the whole one, as in `create_input`. It adds an Identity node.
         """
         with refusing("set_graph_output"):
             value = value_of(self._draft.check_own(tensor))
@@ -176,7 +199,11 @@ class GraphBuilder:
                 raise RuleError(f"the index must be an integer from 0 up; got {index!r:.60}")
             if index in self._outputs:
                 raise RuleError(f"output {index} is already {self._outputs[index][0].name}; use another index")
-            self._outputs[to_int(index)] = (value, None if name is None else to_name(name))
+            name = None if name is None else to_name(name)
+            if layout is not None:
+                declared = Declaring(self._draft, layout)
+                value = value_of(declared.add(lambda: self._draft.add(REGISTRY["Identity"], [tensor], {})[0]))
+            self._outputs[to_int(index)] = (value, name)
 
     def build_and_reset(self, outputs: Sequence[TensorHolder] | TensorHolder | None = None) -> Graph:
         """Finish the graph, and empty the builder so that it can make another.

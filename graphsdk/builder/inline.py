@@ -205,7 +205,9 @@ class Inliner:
         if provenance == FROM_USER:
             return self._scope.provenance
         forward_name = provenance.gradient_of
+        ignored = {*provenance.ignored_findings, *self._scope.provenance.ignored_findings}
         return provenance._replace(
+            ignored_findings=tuple(sorted(ignored)),
             gradient_of=forward_name and self._names.get(forward_name, forward_name),
             update_of=provenance.update_of and self._prefix + provenance.update_of,
             tied_variable=provenance.tied_variable and self._prefix + provenance.tied_variable,

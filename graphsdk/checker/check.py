@@ -1,23 +1,36 @@
 """`check`, which runs all the checks on the graphs of a world."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Hashable, Sequence
 
 from graphsdk.analysis.communication import trace_of
+from graphsdk.analysis.layouts import infer_world
+from graphsdk.analysis.layouts.inference import Observer
 from graphsdk.checker.deadlock import check_communication
-from graphsdk.checker.findings import Finding, Findings, finding
+from graphsdk.checker.findings import Finding, Findings, LocatedFinding, finding
+from graphsdk.checker.ignoring import is_ignored
+from graphsdk.checker.layouts import check_layouts
 from graphsdk.checker.replicas import check_gradients
 from graphsdk.checker.sums import check_values
 from graphsdk.errors import ConfigError
+from graphsdk.ir import Node
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ops.logic import select_alignment_problem
+from graphsdk.ops.rules.labels import never_split
 from graphsdk.topology.table import checked_nproc
-from graphsdk.transforms.decompose import decompose, is_composite
+from graphsdk.transforms.decompose import decompose
+
+_ALSO_REPORTED_AS = {
+    "unsummed-gradient": ("tied-mismatch",),
+    "already-reduced": ("wrong-group",),
+    "counted-n-times": ("wrong-group",),
+}
 
 
 def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
-    """Find what would hang, mismatch, be summed wrongly, or mean something else on an NPU, without running anything.
+    """Find what would hang, mismatch, give wrong numbers, or mean something else on an NPU, without running anything.
 
-    Ranks are followed only as far as their first mismatch, and sums are checked only once the communication fits. So
+    Ranks are followed only as far as their first mismatch, and numbers are checked only once the communication fits. So
     check again after a fix. docs/checks.md has an example of each finding.
 
     Args:
@@ -32,10 +45,15 @@ def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
         ConfigError: `nproc` is missing for a single Graph, or is not a valid number of ranks.
         GraphError: `graphs` is none of the above, or is for another number of ranks than `nproc`.
     """
+    per_rank = graphs_to_check(graphs, nproc)
+    return Findings(check_ranks(per_rank) + _check_differences_on_npus(per_rank))
+
+
+def graphs_to_check(graphs: Graphs, nproc: int | None) -> list[Graph]:
+    """Return each rank's graph, given the arguments of `check`."""
     if isinstance(graphs, Graph) and nproc is None:
         raise ConfigError("one graph can run on any number of ranks; say how many with nproc=")
-    per_rank = graph_per_rank(graphs, None if nproc is None else checked_nproc(nproc))
-    return Findings(check_ranks(per_rank) + _check_differences_on_npus(per_rank))
+    return graph_per_rank(graphs, None if nproc is None else checked_nproc(nproc))
 
 
 def _check_differences_on_npus(graphs: Sequence[Graph]) -> list[Finding]:
@@ -55,24 +73,72 @@ def _problems_on_npus(graph: Graph) -> list[tuple[str, str]]:
     """Return a message and the node's label for each such node of one graph."""
     problems = []
     for node in graph.walk():
-        if problem := select_alignment_problem(node):
+        problem = select_alignment_problem(node)
+        if problem and "select-alignment" not in node.provenance.ignored_findings:
             problems.append((f"at {node.name}, {problem}", node.label))
     return problems
 
 
-def check_ranks(graphs: Sequence[Graph]) -> list[Finding]:
-    """Return the findings about how the ranks work together, given each rank's graph. Errors come first."""
+def check_ranks(graphs: Sequence[Graph], output_count: int | None = None) -> list[Finding]:
+    """Return the findings about how the ranks work together, given each rank's graph. Errors come first.
+
+    Outputs beyond the first `output_count` are fetches, which may well be partial.
+    """
+    return [located.finding for located in _once_per_line(locate_findings(graphs, output_count))]
+
+
+def locate_findings(
+    graphs: Sequence[Graph], output_count: int | None = None, observer: Observer | None = None
+) -> list[LocatedFinding]:
+    """Return what `check_ranks` does, with the nodes, and for each time that a line of the user's code was run."""
     trace_by_graph = {graph: trace_of(graph) for graph in dict.fromkeys(graphs)}
-    if not any(trace.events for trace in trace_by_graph.values()):
+    communicates = any(trace.events for trace in trace_by_graph.values())
+    has_declarations = any(node.provenance.declared_layouts for node in graphs[0].nodes)
+    if not communicates and len(trace_by_graph) == 1 and not has_declarations and observer is None:
         return []
     traces = {rank: trace_by_graph[graph] for rank, graph in enumerate(graphs)}
-    findings = check_communication(traces, len(graphs))
-    if not findings:
-        findings = check_values(_with_composites_decomposed(graphs), traces) + check_gradients(graphs)
-    return sorted(findings, key=lambda item: item.severity != "error")
+    found = [LocatedFinding(own) for own in check_communication(traces, len(graphs))]
+    if not found:
+        decomposed = in_checked_form(graphs)
+        of_gradients = check_gradients(graphs) if communicates else []
+        of_sums = check_values(decomposed, traces) if communicates else []
+        of_layouts = check_layouts(infer_world(decomposed, output_count, observer))
+        # The checks see some of the same mistakes. A finding is kept from the one that can say more about it.
+        found = _not_among(of_sums, of_layouts) + of_gradients + _not_among(of_layouts, of_gradients)
+    return sorted((own for own in found if not is_ignored(own)), key=lambda own: own.finding.severity != "error")
 
 
-def _with_composites_decomposed(graphs: Sequence[Graph]) -> list[Graph]:
-    """Decompose composite operators, so that the sums in them are seen. This adds no collective, so traces hold."""
-    decomposed = {graph: decompose(graph, is_composite, where_possible=True) for graph in set(graphs)}
+def _not_among(found: Sequence[LocatedFinding], better: Sequence[LocatedFinding]) -> list[LocatedFinding]:
+    """Return the findings at whose nodes no better one tells of the same mistake."""
+    reported = {(node.name, own.finding.code) for own in better for node in own.nodes}
+
+    def is_reported(own: LocatedFinding) -> bool:
+        codes = (own.finding.code, *_ALSO_REPORTED_AS.get(own.finding.code, ()))
+        return any((node.name, code) in reported for node in own.nodes for code in codes)
+
+    return [own for own in found if not is_reported(own)]
+
+
+def _once_per_line(found: Sequence[LocatedFinding]) -> list[LocatedFinding]:
+    """Keep one of the findings with evidence that the same lines give again, as in each layer of a model."""
+    by_lines: dict[Hashable, list[LocatedFinding]] = {}
+    for number, own in enumerate(found):
+        lines = tuple(dict.fromkeys(node.source for node in own.nodes))
+        can_repeat = bool(own.finding.evidence) and None not in lines and own.nodes[0].inputs
+        by_lines.setdefault((own.finding.code, lines, *own.finding.ranks) if can_repeat else number, []).append(own)
+    kept = []
+    for first, *others in by_lines.values():
+        more = [f"and at {len(others)} more {'nodes' if len(others) > 1 else 'node'} from that line"] if others else []
+        kept.append(first._replace(finding=dataclasses.replace(first.finding, places=first.finding.places + more)))
+    return kept
+
+
+def in_checked_form(graphs: Sequence[Graph]) -> list[Graph]:
+    """Decompose the operators that have no labels, so that their sums are seen. This adds no collective."""
+    decomposed = {graph: decompose(graph, _is_checked_by_decomposition, where_possible=True) for graph in set(graphs)}
     return [decomposed[graph] for graph in graphs]
+
+
+def _is_checked_by_decomposition(node: Node) -> bool:
+    rule = node.op.rules.sharding
+    return rule is None or rule.function is never_split

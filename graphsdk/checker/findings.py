@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from graphsdk.errors import CheckError, name_ranks
+from graphsdk.ir import Node
 from graphsdk.support import notebook
 
 Severity = Literal["error", "warning"]
@@ -40,6 +41,21 @@ REMEDIES = {
     "counted-n-times": "add it after the all-reduce, or on one rank only, or divide it by the group's size",
     "already-reduced": "remove one of the all-reduces",
     "select-alignment": "use SelectV2, which broadcasts as numpy does on a card too",
+    "layout-contradicted": "correct the layout=, or else the graph",
+    "split-mismatch": "split both along the same dimension, or gather one of them first",
+}
+# These warnings have a remedy of their own each time, which names the nodes to change.
+_WITH_OWN_REMEDY = {
+    "partial-nonlinear",
+    "partial-plus-whole",
+    "partial-sliced",
+    "partial-output",
+    "split-dimension",
+    "split-summed",
+    "wrong-dimension",
+    "wrong-group",
+    "dropout-differs",
+    "dropout-repeats",
 }
 # These two are about the values that the ranks hold or are fed, so only a run finds them.
 _REMEDIES_IN_A_RUN = {
@@ -49,7 +65,9 @@ _REMEDIES_IN_A_RUN = {
     ),
     "feeds-differ": "feed all ranks the same value, or leave replicated= out; a Program from shard takes whole feeds",
 }
-_WARNINGS = {"counted-n-times", "already-reduced", "feeds-differ", "unsummed-gradient", "select-alignment"}
+IGNORABLE = {"counted-n-times", "already-reduced", "unsummed-gradient", "select-alignment", "split-mismatch"}
+IGNORABLE |= _WITH_OWN_REMEDY
+_WARNINGS = IGNORABLE | {"feeds-differ"}
 _MAX_PLACES_SHOWN = 12
 
 
@@ -63,7 +81,7 @@ class CheckWarning(UserWarning):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One problem that the checker found. Printing it shows the message, the places and the remedy.
+    """One problem that the checker found. Printing it shows the message, the places, the evidence and the remedy.
 
     Args:
         severity: "error" if the ranks would hang or fail, and "warning" if they would run but probably give wrong
@@ -73,6 +91,7 @@ class Finding:
         message: What is wrong.
         places: A line for each node concerned, with its ranks and the file and line that made it.
         remedy: What to change.
+        evidence: For a finding that rests on inferred layouts, the steps that lead to it.
     """
 
     severity: Severity
@@ -81,13 +100,31 @@ class Finding:
     message: str
     places: list[str]
     remedy: str
+    evidence: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.severity} [{self.code}]: {self.message}", *self.places, f"fix: {self.remedy}"])
+        title = f"{self.severity} [{self.code}]: {self.message}"
+        return "\n  ".join([title, *self.places, *evidence_lines(self.evidence), f"fix: {self.remedy}"])
 
     def _repr_html_(self) -> str:
         title = notebook.heading(f"{self.severity} [{self.code}]: {self.message}")
-        return title + notebook.paragraph("\n".join(self.places)) + notebook.paragraph(f"Fix: {self.remedy}")
+        return title + notebook.paragraph(_where_and_why(self)) + notebook.paragraph(f"Fix: {self.remedy}")
+
+
+def evidence_lines(evidence: Sequence[str]) -> list[str]:
+    """Return the steps as they are printed, one below the other."""
+    return [("why: " if number == 0 else "     ") + step for number, step in enumerate(evidence)]
+
+
+def _where_and_why(item: Finding) -> str:
+    return "\n".join([*item.places, *evidence_lines(item.evidence)])
+
+
+class LocatedFinding(NamedTuple):
+    """A finding with the nodes at which it can be silenced. The first is the one that it blames."""
+
+    finding: Finding
+    nodes: tuple[Node, ...] = ()
 
 
 class Findings(list[Finding]):
@@ -98,12 +135,20 @@ class Findings(list[Finding]):
             return notebook.heading("The check found no problems.")
         error_count = sum(item.severity == "error" for item in self)
         title = notebook.heading(f"Errors: {error_count}, warnings: {len(self) - error_count}")
-        rows = [(item.severity, item.code, item.message, "\n".join(item.places), item.remedy) for item in self]
+        rows = [(item.severity, item.code, item.message, _where_and_why(item), item.remedy) for item in self]
         return title + notebook.table(["Severity", "Code", "Problem", "Where", "Fix"], rows)
 
 
-def finding(code: str, message: str, places: Mapping[int, str], others: Iterable[int] = ()) -> Finding:
-    """Make a finding, with the severity and the remedy that belong to its code.
+def finding(
+    code: str,
+    message: str,
+    places: Mapping[int, str],
+    others: Iterable[int] = (),
+    *,
+    evidence: Sequence[str] = (),
+    remedy: str | None = None,
+) -> Finding:
+    """Make a finding, with the severity that belongs to its code, and by default the remedy too.
 
     `places` says what each rank is doing. The ranks in `others` are concerned too, but have no node to show.
     """
@@ -117,7 +162,8 @@ def finding(code: str, message: str, places: Mapping[int, str], others: Iterable
         ranks=sorted({*places, *others}),
         message=message,
         places=lines,
-        remedy=REMEDIES.get(code) or _REMEDIES_IN_A_RUN[code],
+        remedy=remedy or REMEDIES.get(code) or _REMEDIES_IN_A_RUN[code],
+        evidence=list(evidence),
     )
 
 

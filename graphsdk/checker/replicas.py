@@ -9,7 +9,7 @@ from graphsdk.analysis.communication import communicates
 from graphsdk.analysis.optimizers import weight_updates
 from graphsdk.analysis.partitions import lowest_connected_rank
 from graphsdk.analysis.variance import declared_groups
-from graphsdk.checker.findings import Finding, finding
+from graphsdk.checker.findings import Finding, LocatedFinding, finding
 from graphsdk.ir import MissingWeight, Node, Weight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
@@ -42,6 +42,7 @@ class Replica(NamedTuple):
     readers: str  # the operators that read it in the forward pass
     is_trained: bool
     is_norm_weight: bool
+    may_drift: bool  # The user has silenced the warning `unsummed-gradient` at it.
 
 
 def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
@@ -66,6 +67,7 @@ def replicas_of(graph: Graph, rank: int) -> dict[Node, Replica]:
                 readers=_forward_readers(graph, node),
                 is_trained=node in trained,
                 is_norm_weight=_is_norm_weight(graph, node),
+                may_drift="unsummed-gradient" in node.provenance.ignored_findings,
             )
     return replicas
 
@@ -174,7 +176,7 @@ def unequal_gradients(copies: Mapping[int, Replica], contents_on: Callable[[int]
 
     def distinctive_checksum(rank: int) -> str | None:
         """Return None where equal contents prove nothing, as for the parts of a split bias, which all start at 0."""
-        if not copies[rank].is_trained:
+        if not copies[rank].is_trained or copies[rank].may_drift:
             return None
         contents = contents_on(rank)
         return None if contents.is_uniform and not copies[rank].is_norm_weight else contents.checksum
@@ -199,24 +201,24 @@ def _contents_of(weight: Weight) -> Contents:
     return _initial_contents[weight]
 
 
-def check_gradients(graphs: Sequence[Graph]) -> list[Finding]:
+def check_gradients(graphs: Sequence[Graph]) -> list[LocatedFinding]:
     """Apply `unequal_gradients` to every variable of a whole world, going by the variables' initial values."""
     differentiated = {
         graph for graph in set(graphs) if any(node.provenance.gradient_groups is not None for node in graph.nodes)
     }
     copies: dict[str, dict[int, Replica]] = {}
-    weights: dict[tuple[str, int], Weight] = {}
+    nodes: dict[str, dict[int, Node]] = {}
     for rank, graph in enumerate(graphs):
         if graph not in differentiated:
             continue
         for node, replica in replicas_of(graph, rank).items():
             copies.setdefault(replica.name, {})[rank] = replica
-            weights[replica.name, rank] = node.attrs["value"]
+            nodes.setdefault(replica.name, {})[rank] = node
 
     def findings_for(name: str) -> Iterator[Finding]:
-        return unequal_gradients(copies[name], lambda rank: _contents_of(weights[name, rank]))
+        return unequal_gradients(copies[name], lambda rank: _contents_of(nodes[name][rank].attrs["value"]))
 
-    return [found for name in copies for found in findings_for(name)]
+    return [LocatedFinding(found, tuple(nodes[name].values())) for name in copies for found in findings_for(name)]
 
 
 def check_feeds(graphs: Sequence[Graph], arrays: Sequence[Sequence[Array]]) -> list[Finding]:

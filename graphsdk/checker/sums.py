@@ -1,21 +1,21 @@
 """Findings that rest on what is equal across ranks: conditions that can differ, and sums that count too much."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.communication import CommunicationTrace, Communicator, Event, reduction_of
 from graphsdk.analysis.linearity import before_copies, divides_by, first_input, is_zeros, scaling_of
 from graphsdk.analysis.partitions import RankPartition
 from graphsdk.analysis.value_numbers import CollectiveCall, NumberedVariance, WorldVariance
-from graphsdk.checker.findings import Finding, finding
+from graphsdk.checker.findings import LocatedFinding, finding
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
 
 
-def check_values(graphs: Sequence[Graph], traces: Mapping[int, CommunicationTrace]) -> list[Finding]:
+def check_values(graphs: Sequence[Graph], traces: Mapping[int, CommunicationTrace]) -> list[LocatedFinding]:
     """Return the findings about conditions and sums. The graphs' communication must be known to match."""
     world = WorldVariance(graphs, [traces[rank].groups for rank in range(len(graphs))])
-    findings: list[Finding] = []
+    findings: list[LocatedFinding] = []
     # On a large mesh, many sets of ranks make the same calls with the same equalities. One check clears them all.
     clean_cases: set[Hashable] = set()
     for communicator, calls_by_rank in _calls_by_communicator(world, traces).items():
@@ -79,7 +79,7 @@ class _CommunicatorCheck:
         self._searched: dict[NumberedVariance, set[Value]] = {variance: set() for variance in self._rank_with}
         self._reported_ifs: set[Node] = set()
 
-    def run(self, calls_by_rank: Mapping[int, list[CollectiveCall]]) -> Iterator[Finding]:
+    def run(self, calls_by_rank: Mapping[int, list[CollectiveCall]]) -> Iterator[LocatedFinding]:
         for matching in zip(*(calls_by_rank[rank] for rank in self._rank_with.values()), strict=True):
             calls = dict(zip(self._rank_with, matching, strict=True))
             found = self._divergent_condition(calls)
@@ -92,10 +92,13 @@ class _CommunicatorCheck:
         """Return whether every one of the ranks computes this value of one graph, with the same result."""
         return variance.equal_among[value] in self._equalities and variance.number_of[value] in self._common_numbers
 
-    def _finding(self, code: str, message: str, places: Mapping[NumberedVariance, str]) -> Finding:
-        return finding(code, message, {rank: places[variance] for rank, variance in self._variance_of.items()})
+    def _finding(
+        self, code: str, message: str, places: Mapping[NumberedVariance, str], nodes: Iterable[Node] = ()
+    ) -> LocatedFinding:
+        by_rank = {rank: places[variance] for rank, variance in self._variance_of.items()}
+        return LocatedFinding(finding(code, message, by_rank), tuple(nodes))
 
-    def _divergent_condition(self, calls: Mapping[NumberedVariance, CollectiveCall]) -> Finding | None:
+    def _divergent_condition(self, calls: Mapping[NumberedVariance, CollectiveCall]) -> LocatedFinding | None:
         first = next(iter(calls.values()))
         for depth, (if_node, number, _) in enumerate(first.conditions):
             conditions = [call.conditions[depth] for call in calls.values()]
@@ -110,7 +113,7 @@ class _CommunicatorCheck:
                 return self._finding("divergent-condition", message, places)
         return None
 
-    def _overcounted_sum(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
+    def _overcounted_sum(self, nodes: Mapping[NumberedVariance, Node]) -> LocatedFinding | None:
         variance, node = next(iter(nodes.items()))
         if reduction_of(node) != "sum":
             return None
@@ -121,7 +124,7 @@ class _CommunicatorCheck:
             return None  # It is a mean, in which equal terms count once.
         return self._already_reduced(nodes) or self._counted_n_times(nodes)
 
-    def _already_reduced(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
+    def _already_reduced(self, nodes: Mapping[NumberedVariance, Node]) -> LocatedFinding | None:
         first_variance, first_node = next(iter(nodes.items()))
         earlier = first_variance.earlier_all_reduce[first_input(first_node)]
         if earlier is None or first_node.traits.addends:
@@ -139,9 +142,9 @@ class _CommunicatorCheck:
             variance: f"{node.label} after {(variance.earlier_all_reduce[inputs[variance]] or earlier).label}"
             for variance, node in nodes.items()
         }
-        return self._finding("already-reduced", message, places)
+        return self._finding("already-reduced", message, places, nodes.values())
 
-    def _counted_n_times(self, nodes: Mapping[NumberedVariance, Node]) -> Finding | None:
+    def _counted_n_times(self, nodes: Mapping[NumberedVariance, Node]) -> LocatedFinding | None:
         first_variance, first_node = next(iter(nodes.items()))
         terms = {variance: self._equal_terms(variance, node) for variance, node in nodes.items()}
         for number, term in terms[first_variance].items():
@@ -152,7 +155,8 @@ class _CommunicatorCheck:
                     variance: f"added by {terms[variance][number].adder.label}, summed by {node.label}"
                     for variance, node in nodes.items()
                 }
-                return self._finding("counted-n-times", message, places)
+                adders = [own_terms[number].adder for own_terms in terms.values()]
+                return self._finding("counted-n-times", message, places, [*adders, *nodes.values()])
         return None
 
     def _equal_terms(self, variance: NumberedVariance, collective: Node) -> dict[int, _Term]:

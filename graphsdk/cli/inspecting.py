@@ -33,12 +33,13 @@ def add_commands(commands: Commands) -> None:
         commands,
         "check",
         check,
-        details="It compares the collectives that the ranks would call, and prints each finding. The exit status is "
-        "1 if there is an error, and 0 if there are only warnings or no findings.",
+        details="It compares the collectives that the ranks would call, infers which values are split or partial, "
+        "and prints each finding. The exit status is 1 if there is an error, or with --strict any finding, and else 0.",
         examples=["graphsdk check model.pbtxt --nproc 4", "graphsdk check rank0.pbtxt rank1.pbtxt --json"],
     )
     parser.add_argument("graphs", metavar="GRAPH", nargs="+", help=GRAPHS_HELP)
     add_world(parser, without_table="one rank for each GRAPH, if there are several", starts_ranks=False)
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too, as a CI job should")
     parser.add_argument("--json", action="store_true", help="print the findings as a JSON list instead of text")
 
     parser = add_command(
@@ -66,7 +67,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    """Find hangs, mismatches and double counting in saved graphs, without running them."""
+    """Find hangs, mismatches and wrong numbers in saved graphs, without running them."""
     world_size = len(arguments.graphs)
     if world_size == 1 or names_world(arguments):
         world_size = choose_table(arguments.rank_table, arguments.nproc).world_size
@@ -78,7 +79,7 @@ def check(arguments: argparse.Namespace) -> int:
         for finding in findings:
             print(printable(finding))
         print(f"{world_size} ranks checked; errors: {errors}, warnings: {len(findings) - errors}")
-    return 1 if errors else 0
+    return 1 if errors or (arguments.strict and findings) else 0
 
 
 def info(arguments: argparse.Namespace) -> None:

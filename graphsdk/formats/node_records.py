@@ -7,6 +7,7 @@ from typing import Any
 from graphsdk.builder.attributes import to_int, to_text
 from graphsdk.errors import RuleError, require
 from graphsdk.ir import Node, Placement, Provenance, SplitDimension, dtypes
+from graphsdk.ir.layout import Declaration, DeclaredLayout, to_declared_layout
 from graphsdk.ir.placement import Segment
 from graphsdk.ir.provenance import FROM_USER
 from graphsdk.transforms.fixed_point.accumulators import can_be_move, is_weighted_mean
@@ -33,6 +34,14 @@ def _to_share(value: Any) -> tuple[int, int]:
     return numerator, denominator
 
 
+def _to_declaration(value: Any) -> Declaration:
+    are_pairs = isinstance(value, list | tuple) and all(
+        isinstance(own, list | tuple) and len(own) == 2 for own in value
+    )
+    require(are_pairs, f"must be pairs of a group and a layout; got {value!r:.60}")
+    return tuple((to_text(group), to_declared_layout(layout)) for group, layout in value)
+
+
 _FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "gradient_of": to_text,
     "update_of": to_text,
@@ -44,6 +53,8 @@ _FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "mean_share": _to_share,
     "has_chosen_stream": _to_flag,
     "reuses_input": to_int,
+    "declared_layouts": _to_declaration,
+    "ignored_findings": _to_names,
 }
 
 
@@ -87,7 +98,16 @@ def misplaced_fields(node: Node) -> dict[str, str]:
         misplaced["is_parameter"] = "belongs on a Const or a Variable"
     if provenance.reuses_input is not None and provenance.reuses_input not in range(len(node.inputs)):
         misplaced["reuses_input"] = "must be the index of one of its inputs"
+    if not all(_can_have_layout(node, layout) for _, layout in provenance.declared_layouts):
+        misplaced["declared_layouts"] = "belongs on an input, a weight or an Identity that has those dimensions"
     return misplaced
+
+
+def _can_have_layout(node: Node, layout: DeclaredLayout) -> bool:
+    passes_value_on = node.traits.elementwise and node.traits.copies_input
+    if not (node.is_input or node.is_constant or node.is_variable or passes_value_on):
+        return False
+    return isinstance(layout, str) or layout in range(len(node.type.shape or ()))
 
 
 def storable_provenance(node: Node) -> dict[str, Any]:

@@ -1,10 +1,12 @@
-"""What graphsdk's own transforms record about a node. Users' annotations are kept apart from this."""
+"""What graphsdk itself records about a node. Users' annotations are kept apart from this."""
 
 from typing import NamedTuple
 
+from graphsdk.ir.layout import Declaration
+
 
 class Provenance(NamedTuple):
-    """Which transform added a node, and why. The names of the fields are part of the file format."""
+    """Which transform added a node and why, and what the checker is told of it. The fields are in the file format."""
 
     # The name of the forward node, on the nodes that `grad` adds.
     gradient_of: str | None = None
@@ -26,6 +28,10 @@ class Provenance(NamedTuple):
     is_parameter: bool = False
     # The input whose memory the node's kernel overwrites. It is only shown in dumps; a run works it out anew.
     reuses_input: int | None = None
+    # What the user's `layout=` says of an input, a weight, or the Identity that gives an output.
+    declared_layouts: Declaration = ()
+    # The codes of the warnings that `ignore_findings` silences at this node.
+    ignored_findings: tuple[str, ...] = ()
 
     @property
     def is_forward(self) -> bool:

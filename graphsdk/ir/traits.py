@@ -32,6 +32,12 @@ class Collective:
     same_result: bool = False
     # That result is a reduction of what the ranks bring.
     all_reduces: bool = False
+    # That result is what the ranks bring, joined along dimension 0.
+    gathers: bool = False
+    # Each rank gets its own block of dimension 0 of a reduction.
+    scatters: bool = False
+    # It sends nothing, and gives the rank's place in the group or the group's size.
+    tells: Literal["rank", "size"] | None = None
     # It does nothing but all-reduce its input, so several such nodes can share one message.
     can_batch: bool = False
     # The number of elements must divide by the number of ranks.
@@ -73,6 +79,10 @@ class Traits:
     addends: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # It adds up elements of its first input, and at most divides the sums by a count.
     sums_elements: bool = False
+    # It does divide them, and so gives their mean.
+    averages: bool = False
+    # It looks up the entries of the port x that the port indices names, along the dimension that the port axis names.
+    lookup: bool = False
     # The ports whose elements it normalizes or ranks, along each dimension that its sharding rule does not label. The
     # checker warns if such a dimension is split.
     whole_ports: tuple[str, ...] = ()

@@ -106,7 +106,7 @@ def _all_gather_type(x: TensorType, rank_size: int, attrs: Attributes) -> Tensor
     return x.with_shape(x.shape and (dims.product((x.shape[0], rank_size)), *x.shape[1:]))
 
 
-@operator(_all_gather_type, collective=Collective(same_result=True), same_in_fixed_point=True)
+@operator(_all_gather_type, collective=Collective(same_result=True, gathers=True), same_in_fixed_point=True)
 def HcomAllGather(x: Operand, rank_size: int, group: str, fusion: Fusion = 0, fusion_id: int = -1) -> Tensor:
     """Gives the x of every rank of the `group`, joined along dimension 0 in rank order.
 
@@ -127,7 +127,7 @@ def _reduce_scatter_type(x: TensorType, rank_size: int, attrs: Attributes) -> Te
     return x.with_shape(x.shape and (dims.divide(x.shape[0], rank_size, "dimension 0"), *x.shape[1:]))
 
 
-@operator(_reduce_scatter_type, collective=Collective())
+@operator(_reduce_scatter_type, collective=Collective(scatters=True))
 def HcomReduceScatter(
     x: Operand, reduction: Reduction, group: str, rank_size: int, fusion: Fusion = 0, fusion_id: int = -1
 ) -> Tensor:
@@ -315,7 +315,7 @@ def _number_type(attrs: Attributes) -> TensorType:
     return TensorType(dtypes.INT64, ())
 
 
-@operator(_number_type, collective=Collective())
+@operator(_number_type, collective=Collective(tells="rank"))
 def HcomRankId(builder: GraphBuilder, group: str) -> Tensor:
     """Gives this rank's place in the `group`, as an int64 scalar of the `builder`.
 
@@ -324,7 +324,7 @@ def HcomRankId(builder: GraphBuilder, group: str) -> Tensor:
     return emit(HcomRankId, locals())
 
 
-@operator(_number_type, collective=Collective(same_result=True))
+@operator(_number_type, collective=Collective(same_result=True, tells="size"))
 def HcomRankSize(builder: GraphBuilder, group: str) -> Tensor:
     """Gives the number of ranks in the `group`, as an int64 scalar of the `builder`.
 

@@ -52,7 +52,7 @@ def _gather_type(
     return x.with_shape(batch_sizes + x.shape[batch:dim] + indices.shape[batch:] + x.shape[dim + 1 :])
 
 
-@operator(_gather_type, same_in_fixed_point=True, packed_port="x", linear_ports=linear_in("x"))
+@operator(_gather_type, same_in_fixed_point=True, packed_port="x", lookup=True, linear_ports=linear_in("x"))
 def GatherV2(
     x: Operand,
     indices: Auxiliary,

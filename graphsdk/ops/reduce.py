@@ -102,7 +102,7 @@ def _sum_gradient(dy: Tensor, x: Tensor, axes: Tensor, keep_dims: bool) -> Gradi
     return {"x": ops.BroadcastTo(with_kept_dims(dy, axes, keep_dims), shape_of(x))}
 
 
-@operator(reduction_type(dtypes.FLOATS), sums_elements=True)
+@operator(reduction_type(dtypes.FLOATS), sums_elements=True, averages=True)
 def ReduceMean(x: Operand, axes: Static, *, keep_dims: bool = False, noop_with_empty_axes: bool = True) -> Tensor:
     """Computes the mean of the floats x. `axes`, `keep_dims` and `noop_with_empty_axes` are as in ReduceSum."""
     return emit(ReduceMean, locals())

@@ -42,7 +42,7 @@ class Preflight:
             (graph, feed_shapes): with_shapes(with_fetches(graph, fetch), feed_shapes)
             for graph, feed_shapes in dict.fromkeys(cases)
         }
-        findings = check_ranks([specialized[case] for case in cases])
+        findings = check_ranks([specialized[case] for case in cases], len(graphs[0].outputs) if fetch else None)
         raise_errors(findings)
         findings += check_feeds(graphs, arrays)
         if self._warn:

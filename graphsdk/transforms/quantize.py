@@ -1,9 +1,8 @@
 """`quantize`, which stores a graph's weights in a block format."""
 
-from graphsdk import ops
 from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.builder import Replay, rewrite
-from graphsdk.ir import Node, Value, dtypes
+from graphsdk.ir import Node, Value, dtypes, layout
 from graphsdk.ir.dtypes import BLOCK_SIZE, DataType
 from graphsdk.ir.graph import Graph, GraphsT, graph_per_rank, map_graphs
 from graphsdk.ir.weights.blocks import storage_type
@@ -65,10 +64,13 @@ def _quantized(graph: Graph, dtype: DataType) -> Graph:
 def _copy_weight(replay: Replay, node: Node, dtype: DataType, *, transpose: bool) -> None:
     weight = node.attrs["value"]
     placement = node.placement
+    declared = node.provenance.declared_layouts
     if transpose:
         weight = Transposed(weight)
         placement = placement and placement.transposed()
-    replay.copy(node, attrs={"value": Quantized(weight, dtype, node.label)}, placement=placement)
+        declared = layout.transposed(declared)
+    provenance = node.provenance._replace(declared_layouts=declared)
+    replay.copy(node, attrs={"value": Quantized(weight, dtype, node.label)}, placement=placement, provenance=provenance)
 
 
 def _may_multiply_by_weight(node: Node) -> bool:
@@ -106,5 +108,5 @@ def _block_dimension(reader: Node | None, weight: Value) -> int | None:
     if reader.traits.matmul and reader.input("x2") == weight and reader.input("x1").type.dtype in dtypes.FLOATS:
         _, transposes_weight = linalg.transposes(reader)
         return 1 if transposes_weight else 0
-    gathers_rows = reader.op is ops.GatherV2 and reader.input("axis").type.ints in ((0,), (-2,))
+    gathers_rows = reader.traits.lookup and reader.input("axis").type.ints in ((0,), (-2,))
     return 1 if gathers_rows else None

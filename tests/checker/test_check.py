@@ -73,7 +73,7 @@ def test_sums_that_count_too_much(function, expected, is_shared):
         lambda b, x, r: total(x + BIAS * (r == 0)),
         lambda b, x, r: total(x + BIAS * (r + 1)),
         lambda b, x, r: total([x + (shared := replicated(b)), x * shared][r]),
-        lambda b, x, r: total(total(x) @ (EYE * (r + 1))),
+        lambda b, x, r: total(total(x) * (BIAS * (r + 1))),
     ],
 )
 def test_what_differs_between_the_ranks_graphs_raises_no_alarm(function):

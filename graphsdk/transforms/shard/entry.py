@@ -79,6 +79,12 @@ def _check_arguments(graph: Graph, hints: Hints | None) -> None:
     for node in graph.nodes:
         if Effect.COMMUNICATION in node.effect:
             raise GraphError(f"the graph already communicates, at {node.label}; shard takes a single-device graph")
+    for node in graph.nodes:
+        if node.provenance.declared_layouts:
+            raise GraphError(
+                f"{node.label} has a layout=, which describes a rank's graph; shard takes a single-device graph, so "
+                "leave it out, and ask for a split with hints="
+            )
     if not isinstance(hints or {}, Mapping):
         raise ConfigError(f"hints must be a dict by name, such as {{'x': 0}}; got {hints!r:.60}")
     for name in hints or {}:

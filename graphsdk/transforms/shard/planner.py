@@ -310,7 +310,7 @@ class Planner:
 
     def _table_read_by(self, node: Node) -> Value | None:
         """Return the weight matrix in which a node looks up entries, if it does."""
-        if node.op is not ops.GatherV2:
+        if not node.traits.lookup:
             return None
         table = node.input("x")
         is_weight_matrix = table.node in self._weight_nodes and len(shape(table)) == 2 and table.type.is_static

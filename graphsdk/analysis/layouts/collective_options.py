@@ -1,0 +1,133 @@
+"""The options of a collective, which are not in any sharding rule: `shard` adds collectives and never splits one."""
+
+from collections.abc import Iterator
+
+from graphsdk.analysis.communication import reduction_of
+from graphsdk.analysis.layouts import intent
+from graphsdk.analysis.layouts.alignment import JointValue
+from graphsdk.analysis.layouts.axes import Reach
+from graphsdk.analysis.layouts.evidence import partial_origin
+from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
+from graphsdk.analysis.layouts.gathers import Fate, fate_of_blocks
+from graphsdk.analysis.layouts.node_options import is_product_or_lookup
+from graphsdk.analysis.layouts.solver import Layouts, Option
+from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout, split
+
+
+class CollectiveOptions:
+    """Lists the options of the collectives along one axis, in the order of the graph.
+
+    Attributes:
+        fates: For each all-gather, what becomes of its blocks under each split that its input may have.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.fates: dict[JointValue, dict[Layout, Fate]] = {}
+        self._restored: dict[JointValue, set[Layout]] = {}  # by reduce-scatter: the splits that it hands back
+        self._may_be_reordered = False  # The last all-gather left its blocks out of order, and they were lost sight of.
+
+    def of(self, joint: JointValue) -> list[Option]:
+        return self._facts.feasible(joint, self._options(joint))
+
+    def _options(self, joint: JointValue) -> Iterator[Option]:
+        facts, node = self._facts, joint.node
+        collective = node.traits.collective
+        assert collective is not None
+        reach = facts.axis.reaches.get(node.attrs["group"])
+        if collective.direction:  # What another stage sends is like an input.
+            pairs = zip(facts.axis.ranks, facts.graph_numbers, strict=True)
+            is_from_axis = any(facts.comes_from_axis(joint.values[number].node, rank) for rank, number in pairs)
+            yield Option({}, ONLY_UNKNOWN if is_from_axis else any_layout(joint))
+        elif collective.tells == "size":
+            yield Option({}, ONLY_REPLICATED)
+        elif reach is Reach.ACROSS and node.inputs:
+            yield from self._across(joint)
+        elif reach not in (Reach.SAME, Reach.WIDER):
+            yield Option({}, ONLY_UNKNOWN)
+        elif collective.gathers and reach is Reach.SAME:
+            yield Option({0: self._gathered(joint)}, ONLY_REPLICATED)
+        elif reduction_of(node) and len(node.inputs) == 1:
+            yield Option({0: self._reduced(joint)}, self.result(joint))
+        else:
+            yield Option({}, self.result(joint))
+
+    def result(self, joint: JointValue) -> Layouts:
+        """Return what a collective among the ranks of the axis gives, whatever it is given."""
+        collective = joint.node.traits.collective
+        assert collective is not None
+        if not collective.scatters:
+            return ONLY_REPLICATED if collective.same_result else ONLY_UNKNOWN
+        if joint in self._restored:
+            return frozenset(self._restored[joint])
+        if self._may_be_reordered or self._facts.axis.reaches[joint.node.attrs["group"]] is Reach.WIDER:
+            return any_split(joint) | ONLY_UNKNOWN
+        return frozenset({split(0, is_ordered=True)}) if joint.shape else ONLY_UNKNOWN
+
+    def _reduced(self, joint: JointValue) -> Layouts:
+        """Return the layouts that a reduction over the ranks may be given."""
+        facts = self._facts
+        (operand,) = joint.operands().values()
+        reduction = reduction_of(joint.node)
+        allowed = {REPLICATED, UNKNOWN}
+        for layout in facts.possible[operand]:
+            if layout.is_split and intent.is_reduced_along(joint, layout.dim, facts):
+                allowed.add(layout)
+            elif layout.is_partial:
+                # The largest of the ranks' own losses or norms is a figure that people do ask for.
+                is_figure = layout.reduction == "sum" and not self._is_partial_product(operand)
+                if layout.reduction == reduction or is_figure:
+                    allowed.add(layout)
+        return frozenset(allowed)
+
+    def _gathered(self, joint: JointValue) -> Layouts:
+        """Return the layouts that an all-gather may be given, going by what is done with its result."""
+        facts = self._facts
+        (operand,) = joint.operands().values()
+        layouts = facts.possible[operand]
+        fates = self.fates[joint] = {own: fate_of_blocks(joint, own, facts) for own in layouts if own.is_split}
+        right = {layout: fate for layout, fate in fates.items() if fate.wrong_at is None}
+        for layout, fate in right.items():
+            for scatter, restored in fate.scatters.items():
+                self._restored.setdefault(scatter, set()).update({restored, *layouts & ONLY_UNKNOWN})
+                if split(0) in {split(own.dim, own.runs) for own in right} - {split(layout.dim, layout.runs)}:
+                    self._restored[scatter].add(split(0))
+        is_unknown = UNKNOWN in layouts and len(operand.shape) > 1
+        self._may_be_reordered = any(fate.is_lost for fate in right.values()) or is_unknown
+        allowed = {REPLICATED, UNKNOWN, *right}
+        if not self._is_partial_product(operand) or intent.are_blocks_added(joint):
+            allowed.update(own for own in layouts if own.is_partial)
+        return frozenset(allowed)
+
+    def _is_partial_product(self, joint: JointValue) -> bool:
+        facts = self._facts
+        is_partial = not facts.is_open(joint) and any(own.is_partial for own in facts.possible[joint])
+        if not is_partial:
+            return False
+        origin = partial_origin(joint, facts).node
+        return is_product_or_lookup(origin)
+
+    def _across(self, joint: JointValue) -> Iterator[Option]:
+        """Yield the options of a collective along another axis, which is an ordinary node as seen from this one."""
+        node = joint.node
+        collective = node.traits.collective
+        assert collective is not None
+        index = joint.value.index if node.op.has_lists else 0
+        operand = joint.inputs[index]
+        assert operand is not None
+        others = {} if node.op.has_lists else {i: ONLY_REPLICATED for i, own in enumerate(joint.inputs) if own and i}
+        changes_rows = collective.gathers or collective.scatters
+        keeps_places = not others and not collective.equal_blocks
+        for layout in self._facts.possible[operand]:
+            if layout.is_split and keeps_places:
+                result = split(0) if changes_rows and layout.dim == 0 else layout
+            elif layout.is_partial and not node.traits.addends and reduction_of(node) in (None, layout.reduction):
+                result = layout
+            else:
+                result = REPLICATED if layout == REPLICATED else UNKNOWN
+            yield Option({**others, index: frozenset({layout})}, frozenset({result}))
+        yield from (
+            Option({i: self._facts.possible[own] - ONLY_REPLICATED}, ONLY_UNKNOWN)
+            for i, own in enumerate(joint.inputs)
+            if own and i in others
+        )

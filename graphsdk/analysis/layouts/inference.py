@@ -1,0 +1,311 @@
+"""Inferring the layouts along one axis, by visiting the joint values in order and giving the solver their options.
+
+The first node that has no option left is where the graphs stop being parts of any single-device program. After such
+a mistake, the inference goes on as if it had been mended, so that one mistake is reported once.
+"""
+
+from collections.abc import Callable, Sequence
+
+from graphsdk.analysis.layouts import intent, mistakes, sources
+from graphsdk.analysis.layouts.alignment import JointValue, Pairing, align
+from graphsdk.analysis.layouts.axes import Axis
+from graphsdk.analysis.layouts.collective_options import CollectiveOptions
+from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
+from graphsdk.analysis.layouts.mistakes import Kind, Mistake
+from graphsdk.analysis.layouts.node_options import NodeOptions, is_product
+from graphsdk.analysis.layouts.own_parts import OwnPart, RankNumbers, own_part
+from graphsdk.analysis.layouts.solver import Layouts, Option
+from graphsdk.analysis.linearity import is_division, is_zeros, linear_inputs
+from graphsdk.ir import PortKind, Value
+from graphsdk.ir.graph import Graph
+from graphsdk.ir.layout import REPLICATED, UNKNOWN, split
+
+# Gives the layouts that an input or a weight was seen to have in a run, or None.
+Observer = Callable[[JointValue, Axis], Layouts | None]
+
+
+class Inference:
+    """The layouts and the mistakes along one axis.
+
+    Attributes:
+        facts: The layouts that each value can have.
+        joints: The joint values, in order.
+        mistakes: The nodes that cannot be right, in order.
+    """
+
+    def __init__(
+        self, axis: Axis, graphs: Sequence[Graph], output_count: int | None = None, observer: Observer | None = None
+    ) -> None:
+        """`graphs` has the graph of each rank of the axis. Outputs beyond `output_count` are only looked at by users."""
+        self.facts = Facts(axis, graphs)
+        self.joints = align(self.facts.graphs, output_count)
+        self.mistakes: list[Mistake] = []
+        self._observer = observer
+        self._numbers = RankNumbers(self.facts)
+        self._collectives = CollectiveOptions(self.facts)
+        self._gates: set[JointValue] = set()  # single columns of data that each rank picks for itself
+        self._has_separate_models = False
+        for joint in self.joints:
+            self._visit(joint)
+        for joint in self.joints:
+            if joint.output_index is not None:
+                self._check_output(joint)
+        self._drop_mistakes_of_other_designs()
+
+    def _visit(self, joint: JointValue) -> None:
+        facts, node = self.facts, joint.node
+        operands = joint.operands().values()
+        if joint.pairing is not Pairing.UNLIKE and not (node.is_input or node.traits.collective):
+            if node.traits.reads_only_shape or facts.from_weights.issuperset(operands):
+                facts.from_weights.add(joint)
+        numbers_are_equal = self._numbers.are_equal(joint)
+        if numbers_are_equal is not None:
+            self._define(joint, ONLY_REPLICATED if numbers_are_equal else ONLY_UNKNOWN, is_equal=numbers_are_equal)
+            if not numbers_are_equal:
+                facts.differing.add(joint)
+        elif joint.pairing is Pairing.UNLIKE:
+            self._define(joint, ONLY_UNKNOWN)
+        elif joint.pairing is Pairing.EXTRA_STEPS:
+            self._visit_extra_steps(joint)
+        elif node.is_input or node.is_constant or node.is_variable:
+            self._visit_source(joint)
+        elif node.traits.collective:
+            self._visit_collective(joint)
+        elif declared := sources.declared_layouts(node, facts.axis):
+            self._visit_declared_output(joint, declared)
+        elif node.traits.reads_only_shape:
+            is_equal = all(own.has_one_shape for own in operands)
+            self._define(joint, ONLY_REPLICATED if is_equal else ONLY_UNKNOWN, is_equal=is_equal)
+        else:
+            self._visit_computation(joint)
+        self._note_gate(joint)
+        if facts.is_open(joint):
+            facts.assumed.add(joint)
+
+    def _define(self, joint: JointValue, layouts: Layouts, *, is_equal: bool = False) -> None:
+        """Give a value its layouts, with no tie to those of its inputs."""
+        self.facts.possible[joint] = sources.fitting_shapes(joint, layouts) or ONLY_UNKNOWN
+        if is_equal and joint.has_one_shape:
+            self.facts.equal.add(joint)
+
+    def _add(self, joint: JointValue, options: Sequence[Option]) -> None:
+        """Give the solver a node's feasible options. If it cannot take them, the value is unknown."""
+        if not joint.has_one_shape:
+            options = [own._replace(outputs=sources.fitting_shapes(joint, own.outputs)) for own in options]
+            options = [own for own in options if own.outputs]
+        if not options or not self.facts.add(joint, options):
+            self._define(joint, ONLY_UNKNOWN)
+
+    def _visit_source(self, joint: JointValue) -> None:
+        node, axis = joint.node, self.facts.axis
+        is_equal = None if node.is_input else sources.are_equal(joint)
+        declared = sources.declared_layouts(node, axis)
+        if declared is not None:
+            is_unequal = declared == ONLY_REPLICATED and is_equal is False and node.is_constant
+            if is_unequal or not sources.fitting_shapes(joint, declared):
+                self.mistakes.append(Mistake(Kind.CONTRADICTION, joint, joint, UNKNOWN, other=joint))
+            self._define(joint, declared, is_equal=declared == ONLY_REPLICATED)
+        elif self._observer is not None and (observed := self._observer(joint, axis)):
+            self._define(joint, observed, is_equal=REPLICATED in observed)
+        elif sources.is_declared_equal(node, axis):
+            self._define(joint, ONLY_REPLICATED, is_equal=True)
+        elif node.is_input:
+            self._define(joint, any_layout(joint))
+        else:
+            self._define(joint, sources.weight_layouts(joint, is_equal), is_equal=bool(is_equal) and node.is_constant)
+
+    def _visit_declared_output(self, joint: JointValue, declared: Layouts) -> None:
+        (operand,) = joint.operands().values()
+        (wanted,) = declared
+        layouts = self.facts.possible[operand]
+        allowed = frozenset(
+            own for own in layouts if own == UNKNOWN or (own.kind, own.dim) == (wanted.kind, wanted.dim)
+        )
+        if allowed:
+            self._add(joint, [Option({0: allowed}, declared)])
+        else:
+            self.mistakes.append(Mistake(Kind.CONTRADICTION, joint, operand, max(layouts), other=joint))
+            self._define(joint, declared)
+
+    def _visit_extra_steps(self, joint: JointValue) -> None:
+        """Terms that only some ranks add keep a partial sum partial, and padding keeps a split."""
+        (operand,) = joint.operands().values()
+        options = []
+        for layout in self.facts.possible[operand]:
+            is_kept = layout.is_partial or (layout.is_split and len(operand.shape) == len(joint.shape))
+            options.append(Option({0: frozenset({layout})}, frozenset({layout if is_kept else UNKNOWN})))
+        self._add(joint, options)
+
+    def _visit_collective(self, joint: JointValue) -> None:
+        facts = self.facts
+        options = self._collectives.of(joint)
+        fates = self._collectives.fates.get(joint, {})
+        if not options:
+            self._report(mistakes.collective_mistake(joint, facts, fates))
+            is_product_to_come = bool(self.mistakes) and self.mistakes[-1].kind is Kind.SPLIT_SUMMED
+            self._define(joint, ONLY_UNKNOWN if is_product_to_come else self._collectives.result(joint))
+            return
+        if fates:
+            self._report(mistakes.reshape_after_gather(joint, facts, fates))
+        self._add(joint, options)
+        operands = joint.operands().values()
+        has_equal_inputs = bool(operands) and facts.equal.issuperset(operands)
+        if facts.possible[joint] == ONLY_REPLICATED and (facts.joins_axis(joint) or has_equal_inputs or not operands):
+            facts.equal.add(joint)
+
+    def _visit_computation(self, joint: JointValue) -> None:
+        facts = self.facts
+        operands = joint.operands().values()
+        has_own_settings = self._has_own_settings(joint)
+        picks_by_rank = has_own_settings or (joint.node.traits.lookup and not facts.differing.isdisjoint(operands))
+        if picks_by_rank and (part := own_part(joint, facts, self._numbers)):
+            self._visit_own_part(joint, part)
+            return
+        is_uneven = not joint.has_one_shape or not all(own.has_one_shape for own in operands)
+        self._note_differing(joint)
+        if joint.node.traits.random and (has_own_settings or any(map(facts.is_unknown, operands))):
+            self._define(joint, any_split(joint) | ONLY_UNKNOWN)  # Each rank's own numbers suit any split.
+            return
+        if has_own_settings and not (is_uneven and self._settings_follow_shapes(joint)):
+            self._define(joint, ONLY_UNKNOWN)
+            return
+        if self._report(mistakes.misplaced_blocks(joint, facts)):
+            self._define(joint, ONLY_UNKNOWN)
+            return
+
+        options = NodeOptions(joint, facts).all()
+        if any(own is None and value.node.inputs[i] for i, own in enumerate(joint.inputs) for value in joint.values):
+            options = [_without_replicated(option) for option in options]  # Only some ranks add a bias.
+        if not options:
+            self._visit_misfit(joint)
+            return
+        self._add(joint, options)
+        if facts.equal.issuperset(operands) and REPLICATED in facts.possible[joint]:
+            facts.equal.add(joint)
+        self._note_separate_models(joint)
+
+    def _has_own_settings(self, joint: JointValue) -> bool:
+        """Return whether the ranks' nodes differ in their attributes, their static inputs or the output taken."""
+        first = joint.values[0]
+        if any(value.node.attrs != first.node.attrs or value.index != first.index for value in joint.values[1:]):
+            return True
+        ports = first.node.op.port_of_each(len(joint.inputs))
+        statics = [own for port, own in zip(ports, joint.inputs, strict=True) if own and port.kind is PortKind.STATIC]
+        return any(REPLICATED not in self.facts.possible[own] for own in statics)
+
+    def _settings_follow_shapes(self, joint: JointValue) -> bool:
+        """Return whether uneven parts explain the settings. They do not where a part is padded to the whole."""
+        is_padding = joint.has_one_shape and not joint.node.traits.reshapes and bool(linear_inputs(joint.value))
+        return not is_padding or joint.node.traits.sums_elements or is_product(joint.node)
+
+    def _visit_own_part(self, joint: JointValue, part: OwnPart) -> None:
+        facts = self.facts
+        operand = joint.operands()[part.operand]
+        result = frozenset({split(part.dim, is_ordered=part.is_ordered)})
+        if operand in facts.from_weights:
+            result = (any_split(joint) if part.drops_dim else result) | ONLY_UNKNOWN
+        elif part.drops_dim and not (operand.node.traits.reshapes and part.dim < len(joint.shape)):
+            result = ONLY_UNKNOWN
+        if operand not in facts.from_weights and (part.drops_dim or joint.shape[part.dim] == 1):
+            self._gates.add(joint)
+        if REPLICATED in facts.possible[operand]:
+            self._add(joint, [Option({part.operand: ONLY_REPLICATED}, result)])
+        elif (layout := mistakes.partial_layout(operand, facts)) and not facts.exchanges_directly:
+            self._report(Mistake(Kind.PARTIAL_SLICED, joint, operand, layout, dim=part.dim))
+            self._define(joint, result)
+        else:
+            self._define(joint, ONLY_UNKNOWN)
+
+    def _visit_misfit(self, joint: JointValue) -> None:
+        """Visit a node that computes and has no option."""
+        facts = self.facts
+        if mistake := mistakes.split_dimension_mistake(joint, facts):
+            is_plain = mistake.kind is Kind.ALONG_SPLIT
+            is_intended = is_plain and mistakes.is_intended_along_split(mistake, facts)
+            stays_split = is_plain and not is_intended and joint.shape == mistake.operand.shape
+            self._define(joint, frozenset({mistake.layout}) if stays_split else ONLY_UNKNOWN)
+            self._report(None if is_intended else mistake)
+        elif mistake := mistakes.partial_mistake(joint, facts):
+            is_intended = mistakes.is_intended_partial(mistake, facts)
+            self._define(joint, self._after_partial_mistake(mistake) if not is_intended else ONLY_UNKNOWN)
+            self._report(None if is_intended else mistake)
+        elif self._report(mistakes.contradiction_at_reader(joint, facts)):
+            self._define(joint, ONLY_UNKNOWN)
+        elif options := NodeOptions(joint, facts, tiles=True).all():
+            self._add(joint, options)
+        else:
+            self._report(mistakes.mismatch(joint, facts))
+            self._define(joint, ONLY_UNKNOWN)
+
+    def _after_partial_mistake(self, mistake: Mistake) -> Layouts:
+        """Return the layouts that a node would give if its partial inputs had been all-reduced."""
+        facts, joint = self.facts, mistake.at
+        if mistakes.overcounting_sum(mistake, facts):
+            return ONLY_PARTIAL
+        partials = [own for own in joint.operands().values() if mistakes.partial_layout(own, facts)]
+        if not partials:
+            return ONLY_REPLICATED
+        with mistakes.supposing(facts, dict.fromkeys(partials, ONLY_REPLICATED)):
+            options = NodeOptions(joint, facts).all() or NodeOptions(joint, facts, tiles=True).all()
+        return frozenset().union(*(option.outputs for option in options))
+
+    def _check_output(self, joint: JointValue) -> None:
+        facts = self.facts
+        layouts = facts.possible[joint]
+        if len(layouts) == 1 and (layout := mistakes.partial_layout(joint, facts)):
+            mistake = Mistake(Kind.PARTIAL_OUTPUT, joint, joint, layout)
+            total = intent.sum_downstream(joint, facts)
+            is_also_summed = total is not None and (bool(total.readers) or total.output_index is not None)
+            is_declared = sources.declared_layouts(joint.node, facts.axis) is not None
+            if not (is_declared or is_also_summed or mistakes.is_intended_partial(mistake, facts)):
+                self._report(mistake)
+
+    def _report(self, mistake: Mistake | None) -> bool:
+        if mistake is not None:
+            self.mistakes.append(mistake)
+        return mistake is not None
+
+    def _note_differing(self, joint: JointValue) -> None:
+        """A seed that differs by rank still does after it is scaled or added to, and so do the masks drawn from it."""
+        facts = self.facts
+        differing = [own for own in joint.operands().values() if own in facts.differing]
+        if joint.node.traits.random:
+            has_own_stream = any(value.node.attrs != joint.node.attrs for value in joint.values)
+            differs = has_own_stream or bool(differing)
+        else:
+            is_linear = len(differing) == 1 and intent.is_linear_in(joint, differing[0])
+            differs = is_linear and not is_division(joint.node)  # An integer division maps several ranks to one seed.
+        if differs:
+            facts.differing.add(joint)
+
+    def _note_gate(self, joint: JointValue) -> None:
+        if joint.node.traits.copies_input and joint.inputs and joint.inputs[0] in self._gates:
+            self._gates.add(joint)
+
+    def _note_separate_models(self, joint: JointValue) -> None:
+        """Note a weight that differs by rank where no split would make it differ, such as the bias after a sum."""
+        facts = self.facts
+        operands = joint.operands().values()
+        weights = [own for own in operands if facts.is_differing_weight(own) and len(own.shape) == 1]
+        if weights and joint not in facts.from_weights and not any(own.is_split for own in facts.possible[joint]):
+            self._has_separate_models |= not any(is_zeros(value) for own in weights for value in own.values)
+
+    def _drop_mistakes_of_other_designs(self) -> None:
+        """Ranks whose weights differ may run separate models, or separate experts."""
+        contradictions = [own for own in self.mistakes if own.kind is Kind.CONTRADICTION]
+        if self._has_separate_models and not any(map(self.facts.joins_axis, self.joints)):
+            self.mistakes = contradictions
+        elif self._gates:
+            self.mistakes = [
+                own
+                for own in self.mistakes
+                if own in contradictions or not intent.is_in_own_expert(own.at, self._gates)
+            ]
+
+    def by_value(self) -> dict[Value, JointValue]:
+        """Return the joint value that each value of the graphs is a part of. A few values are in none."""
+        return {value: joint for joint in reversed(self.joints) for value in joint.values}
+
+
+def _without_replicated(option: Option) -> Option:
+    return option._replace(outputs=frozenset(UNKNOWN if own == REPLICATED else own for own in option.outputs))

@@ -1,0 +1,93 @@
+"""The chain of evidence for a layout, in sentences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphsdk.analysis.layouts import evidence
+from graphsdk.analysis.layouts.alignment import JointValue
+from graphsdk.analysis.layouts.facts import Facts
+from graphsdk.analysis.layouts.node_options import before_joint_copies
+from graphsdk.analysis.layouts.sources import declared_layouts, is_declared_equal
+from graphsdk.ir.layout import Layout
+
+
+class Diagnosis(NamedTuple):
+    """A mistake along one axis, put into words."""
+
+    code: str
+    message: str
+    evidence: Sequence[str]
+    remedy: str
+    blamed: JointValue
+    cause: JointValue  # where the layout that is wrong for it arose; two diagnoses with one cause are one mistake
+    also_at: Sequence[JointValue] = ()  # further nodes at which it may be silenced
+    involved: Sequence[JointValue] = ()  # the values that the wrong layout came through
+    mends: Sequence[JointValue] = ()  # later nodes that the remedy puts right too
+
+
+def name_of(joint: JointValue) -> str:
+    """Return a value's name as users can give it to `fetch`."""
+    return joint.value.name if joint.value.index else joint.node.name
+
+
+def why_split(joint: JointValue, layout: Layout, facts: Facts) -> list[str]:
+    """Say where a split comes from, and how it reaches this value."""
+    origin = evidence.split_lineage(joint, facts)[-1]
+    lines = [_split_at_origin(origin, layout if origin is joint else None, facts)]
+    if origin is not joint:
+        lines.append(f"that split reaches {name_of(joint)} in dimension {layout.dim}")
+    return lines
+
+
+def _split_at_origin(origin: JointValue, layout: Layout | None, facts: Facts) -> str:
+    node = origin.node
+    layout = layout or evidence.likeliest_split(origin, facts)
+    along = f"along dimension {layout.dim}" if layout else "over the ranks"
+    if declared_layouts(node, facts.axis):
+        return f"{node.label} is declared to be split {along}"
+    if node.is_input:
+        return f"the input {node.name!r} is fed split {along}"
+    if not node.inputs:
+        return f"the weight {node.name!r} differs between the ranks"
+    if facts.joins_axis(origin):
+        return f"{node.label} gives each rank its own block {along}"
+    weights = [own for own in origin.operands().values() if facts.is_differing_weight(own) and len(own.shape) > 1]
+    if weights:
+        weight = before_joint_copies(weights[0]).node.name
+        return f"{node.label} applies {weight!r}, which differs by rank, to a replicated value, so it is split {along}"
+    return f"{node.label} takes each rank's own part {along}"
+
+
+def why_partial(joint: JointValue, facts: Facts) -> list[str]:
+    """Say which node makes a value partial, and why its input is split."""
+    origin = evidence.partial_origin(joint, facts)
+    node = origin.node
+    if declared_layouts(node, facts.axis):
+        return [f"{node.label} is declared to be a partial sum"]
+    if node.is_input:
+        return [f"the ranks' feeds for {node.name!r} add up to the reference's"]
+    if node.traits.elementwise or node.traits.lookup:
+        return [f"{node.label} keeps only the rows that each rank has in its own part of a table, and zeros elsewhere"]
+    partial = next((own for own in facts.possible[origin] if own.is_partial), "a partial sum")
+    verb = "contracts" if len(origin.operands()) > 1 else "reduces"
+    operands = sorted(origin.operands().values(), key=lambda own: own in facts.from_weights)
+    for operand in operands:
+        if not facts.is_open(operand) and evidence.likeliest_split(operand, facts):
+            source = evidence.split_lineage(operand, facts)[-1]
+            return [
+                _split_at_origin(source, None, facts),
+                f"{node.label} {verb} the split dimension, so each rank has only {partial}",
+            ]
+    return [f"{node.label} {verb} a split dimension, so each rank has only {partial}"]
+
+
+def why_replicated(joint: JointValue, facts: Facts) -> str:
+    name = name_of(joint)
+    if is_declared_equal(joint.node, facts.axis):
+        return f"{name} is declared replicated"
+    if joint in facts.from_weights:
+        return f"{name} is the same on every rank"
+    if joint in facts.equal:
+        return f"{name} is computed from values that are the same on every rank"
+    reader = facts.narrowed_by.get(joint)
+    return f"{name} must be replicated, as {reader.node.label} reads it" if reader else f"{name} is replicated"
