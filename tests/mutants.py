@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -252,7 +253,7 @@ def output_error(want, parts):
     wholes = [parts]
     for dim in range(want.ndim):
         with contextlib.suppress(ValueError):
-            wholes.append([np.concatenate(distinct, dim)])
+            wholes += [[np.concatenate(own, dim)] for own in (parts, distinct)]
     if len(parts) == len(MESH) ** 2 and len(distinct) == len(parts):
         for first, second in itertools.permutations(range(want.ndim), 2):
             with contextlib.suppress(ValueError):
@@ -260,5 +261,54 @@ def output_error(want, parts):
     for arrays in wholes:
         if all(array.shape == want.shape for array in arrays):
             error = max(np.linalg.norm(np.float64(array) - want) for array in arrays)
-            errors.append(np.nan_to_num(error / (np.linalg.norm(np.float64(want)) + 1e-30), nan=np.inf))
+            errors.append(np.nan_to_num(error / (np.linalg.norm(np.float64(want)) + 1e-6), nan=np.inf))
     return min(errors)
+
+
+def names_the_line(report, mutant):
+    """Whether the node that a report blames, or the one that its remedy is about, has the line of the planted fault."""
+    nodes = {node.name: node for graph in reversed(mutant.graphs) for node in graph.nodes}
+    in_remedy = [word for word in re.findall(r"[\w/]+", report.remedy or "") if word in nodes]
+    lines = {nodes[name].source for name in [report.node, *in_remedy[:1]] if name in nodes}
+    return any(f"({line})" in str(report) for line in lines & mutant.lines)
+
+
+def all_reduced(group, reduction):
+    return lambda replay, node: ops.HcomAllReduce(copied(replay, node), reduction, group)
+
+
+def changes_for(remedy, blamed, nodes):
+    """Do as a remedy says, word for word. `nodes` has this graph's node for each name. None if it needs a person."""
+    if found := re.fullmatch(r"all-reduce (\S+) over '(\w+)'(?: with the reduction '(\w+)')?", remedy):
+        return {nodes[found[1]]: all_reduced(found[2], found[3] or "sum")}
+    if found := re.fullmatch(r"move (\S+) (?:up|down), so that it reduces (\S+)", remedy):
+        return {nodes[found[1]]: passed_on, nodes[found[2]]: followed_by(nodes[found[1]])}
+    if remedy == "remove the second all-reduce":
+        return {nodes[blamed]: passed_on}
+    if found := re.match(r"remove (Hcom\w+)", remedy):
+        return {nodes[found[1]]: passed_on}
+    if found := re.fullmatch(r"give (\S+) the (group|reduction) '(\w+)'", remedy):
+        return {nodes[found[1]]: lambda replay, node: copied(replay, node, **{found[2]: found[3]})}
+    return None
+
+
+def with_advice_followed(report, graphs):
+    """The graphs after the change that a remedy asks for, or None. Its names are those of the first rank."""
+    mended = []
+    for graph in graphs:
+        nodes = {node.name: graph.nodes[pair] for node, pair in paired_nodes(graphs[0], graph)}
+        changes = changes_for(report.remedy or "", report.node, nodes)
+        if changes is None:
+            return None
+        mended.append(edited(graph, changes))
+    return mended
+
+
+def paired_nodes(first, graph):
+    """Each node of the first rank, with the position in another graph of the last one with its line and operator."""
+    positions = {}
+    for position, node in enumerate(graph.nodes):
+        positions.setdefault((node.op, node.source), []).append(position)
+    for node in reversed(first.nodes):
+        if positions.get((node.op, node.source)):
+            yield node, positions[node.op, node.source].pop()

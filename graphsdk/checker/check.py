@@ -84,13 +84,14 @@ def check_ranks(graphs: Sequence[Graph], output_count: int | None = None) -> lis
 
     Outputs beyond the first `output_count` are fetches, which may well be partial.
     """
-    return [located.finding for located in _once_per_line(locate_findings(graphs, output_count))]
+    found = [own for own in locate_findings(graphs, output_count) if not is_ignored(own)]
+    return [own.finding for own in _once_per_line(found)]
 
 
 def locate_findings(
     graphs: Sequence[Graph], output_count: int | None = None, observer: Observer | None = None
 ) -> list[LocatedFinding]:
-    """Return what `check_ranks` does, with the nodes, and for each time that a line of the user's code was run."""
+    """Return the findings of `check_ranks` with their nodes. None is left out as silenced or as a repeat."""
     trace_by_graph = {graph: trace_of(graph) for graph in dict.fromkeys(graphs)}
     communicates = any(trace.events for trace in trace_by_graph.values())
     has_declarations = any(node.provenance.declared_layouts for node in graphs[0].nodes)
@@ -105,7 +106,7 @@ def locate_findings(
         of_layouts = check_layouts(infer_world(decomposed, output_count, observer))
         # The checks see some of the same mistakes. A finding is kept from the one that can say more about it.
         found = _not_among(of_sums, of_layouts) + of_gradients + _not_among(of_layouts, of_gradients)
-    return sorted((own for own in found if not is_ignored(own)), key=lambda own: own.finding.severity != "error")
+    return sorted(found, key=lambda own: own.finding.severity != "error")
 
 
 def _not_among(found: Sequence[LocatedFinding], better: Sequence[LocatedFinding]) -> list[LocatedFinding]:

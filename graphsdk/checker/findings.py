@@ -39,7 +39,7 @@ REMEDIES = {
         "differ, give them different names"
     ),
     "counted-n-times": "add it after the all-reduce, or on one rank only, or divide it by the group's size",
-    "already-reduced": "remove one of the all-reduces",
+    "already-reduced": "remove the second all-reduce",
     "select-alignment": "use SelectV2, which broadcasts as numpy does on a card too",
     "layout-contradicted": "correct the layout=, or else the graph",
     "split-mismatch": "split both along the same dimension, or gather one of them first",

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from graphsdk.analysis.missing_weights import refuse_missing_weights
-from graphsdk.checker import CheckWarning
+from graphsdk.checker import CheckWarning, check
+from graphsdk.comparison.combinations import Combination, combinations
+from graphsdk.comparison.diagnosis import diagnose, harmless_near_tie
+from graphsdk.comparison.expected import TOLERANCE_AS_WRITTEN, Expected
 from graphsdk.comparison.fed_graphs import FedGraphs
-from graphsdk.comparison.matching import TOLERANCE_AS_WRITTEN, Combination, Combined, Expected, combinations
+from graphsdk.comparison.matches import Results
 from graphsdk.comparison.references import GraphReference, ModuleReference, NoInnerValues, Reference, is_torch_module
-from graphsdk.comparison.search import FaultSearch, Results
 from graphsdk.errors import CheckError, ConfigError, GraphError
 from graphsdk.ir import Value
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
@@ -20,6 +22,8 @@ from graphsdk.ir.opdef import Effect
 from graphsdk.runtime.feeds import Feed, Feeds
 from graphsdk.support import notebook
 from graphsdk.topology.table import checked_nproc
+
+_ONLY_ROUNDING = "\n  in float64 the two agree, so the cause is rounding or overflow"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +35,16 @@ class Comparison:
         message: The error of each output if they do. Otherwise, where they first go wrong and how.
         node: The name of the first of the ranks' nodes that is wrong. It is None if they are right, if the checker
             refused to run them, or if the reference is a module that cannot be imported.
+        code: The kind of cause, such as "wrong-kv-head" or the code of a `Finding`. docs/sharding.md lists them. If
+            the ranks are right it is None, or "near-tie" where rounding has changed a choice.
+        remedy: What to change, or None if that is not known.
     """
 
     ok: bool
     message: str
     node: str | None = None
+    code: str | None = None
+    remedy: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -85,15 +94,18 @@ def compare(
         _check_output_counts(rank_graphs, len(graph.outputs))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", CheckWarning)
+        ranks = FedGraphs(rank_graphs, feeds if rank_feeds is None else rank_feeds)
         try:
-            ranks = FedGraphs(rank_graphs, feeds if rank_feeds is None else rank_feeds)
             if not is_module:
                 return _compare_outputs(GraphReference(graph, feeds), ranks, graph.output_names)
             reference = ModuleReference(graph, feeds, rank_graphs[0])
             _check_output_counts(rank_graphs, len(reference.outputs))
             return _compare_outputs(reference, ranks, next(own.output_names for own in rank_graphs if own.outputs))
         except CheckError as error:
-            return Comparison(ok=False, message=str(error))
+            # Sizes that depend on data are compared only in the run, so the checker may have nothing to show.
+            first = next((own for own in check(ranks.graphs) if own.severity == "error"), None)
+            code, remedy = (first.code, first.remedy) if first else ("unexplained", None)
+            return Comparison(ok=False, message=str(error), code=code, remedy=remedy)
 
 
 def _world_size(graphs: Graphs, rank_feeds: Feeds, nproc: int | None, *, beside_module: bool) -> int | None:
@@ -127,40 +139,35 @@ def _compare_outputs(reference: Reference, ranks: FedGraphs, names: Sequence[str
             outputs = {rank: own.outputs[index] for rank, own in enumerate(ranks.graphs) if own.outputs}
             match = next((own for own in _whole_values(runs, outputs) if own.matches(expected, tolerance)), None)
             if match is None:
+                wrong = f"the output {name!r} is wrong"
                 try:
-                    node, cause = _find_fault(reference.as_graph(), ranks, index, outputs, use_float64, tolerance)
+                    cause = diagnose(reference.as_graph(), ranks, index, use_float64=use_float64, tolerance=tolerance)
                 except NoInnerValues as reason:
                     error = _describe_error(_whole_values(runs, outputs), expected)
-                    node, cause = None, f"{error}.\n  No node can be named, because {reason}"
-                message = f"the output {name!r} is wrong. {cause}"
-                if not use_float64:
-                    message += "\n  in float64 the two agree, so the cause is rounding or overflow"
-                return Comparison(ok=False, message=message, node=node)
+                    message = f"{wrong}. {error}.\n  No node can be named, because {reason}"
+                    return Comparison(
+                        ok=False, message=message + ("" if use_float64 else _ONLY_ROUNDING), code="unexplained"
+                    )
+                message = f"{wrong}. The ranks first leave the reference at {cause.node.label}:\n  {cause}"
+                message += "" if use_float64 else _ONLY_ROUNDING
+                return Comparison(False, message, node=cause.node.name, code=cause.code, remedy=cause.remedy)
             if not use_float64:
                 lines.append(
                     f"  {name}: {match.how.value}; rms error {match.rms_error(expected):.1e}, "
                     f"against {expected.rms_rounding:.1e} on one device"
                 )
+    tie = harmless_near_tie(reference.as_graph(), ranks) if isinstance(reference, GraphReference) else None
+    if tie is not None:
+        lines.append(f"but they part from one device at {tie.node.label}:\n  {tie}")
+        return Comparison(True, "\n".join(lines), code=tie.code, remedy=tie.remedy)
     return Comparison(ok=True, message="\n".join(lines))
 
 
 def _whole_values(runs: Sequence[Sequence[Results]], outputs: dict[int, Value]) -> Iterator[Combination]:
     """Yield the ways in which the ranks' outputs make up a value. A sum is none, since it lacks an all-reduce."""
     for results in runs:
-        for combination in combinations({rank: results[rank][value] for rank, value in outputs.items()}):
-            if combination.how is not Combined.SUMMED:
-                yield combination
-
-
-def _find_fault(
-    reference: FedGraphs, ranks: FedGraphs, index: int, outputs: dict[int, Value], use_float64: bool, tolerance: float
-) -> tuple[str | None, str]:
-    """Return the name of the node that is to blame for a wrong output, and a sentence about it."""
-    expected = reference.expected_values(all_values=True)
-    results = ranks.run(use_float64=use_float64, all_values=True)
-    search = FaultSearch(expected, ranks.graphs, results, tolerance)
-    node, cause = search.find(outputs, expected[reference.graphs[0].outputs[index]])
-    return node.name, f"The ranks first leave the reference at {node.label}:\n  {cause}"
+        arrays = {rank: results[rank][value] for rank, value in outputs.items()}
+        yield from (own for own in combinations(arrays) if not own.how.is_partial)
 
 
 def _describe_error(candidates: Iterable[Combination], expected: Expected) -> str:

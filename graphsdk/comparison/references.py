@@ -5,8 +5,9 @@ import sys
 from typing import Any
 
 from graphsdk.builder.constants import view_as_array
+from graphsdk.comparison.combinations import Combination, Combined
+from graphsdk.comparison.expected import TOLERANCE_AS_WRITTEN, TOLERANCE_IN_FLOAT64, Expected
 from graphsdk.comparison.fed_graphs import FedGraphs
-from graphsdk.comparison.matching import TOLERANCE_AS_WRITTEN, TOLERANCE_IN_FLOAT64, Combination, Combined, Expected
 from graphsdk.errors import FeedError, GraphSDKError, RuleError
 from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import Array
@@ -38,7 +39,7 @@ class GraphReference(Reference):
     def __init__(self, graph: Graph, feeds: Feed | None) -> None:
         self._fed = FedGraphs([graph], feeds)
         expected = self._fed.expected_values(all_values=False)
-        self.outputs = [expected[value] for value in graph.outputs]
+        self.outputs = [expected[value] for value in self._fed.graphs[0].outputs]
 
     def as_graph(self) -> FedGraphs:
         return self._fed

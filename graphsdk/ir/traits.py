@@ -90,6 +90,8 @@ class Traits:
     matmul: bool = False
     # It is the convolution of the port x by the port filter, plus any bias, with the attributes of Conv2D.
     convolution: bool = False
+    # The attribute with its number of independent groups. With one group on each rank, that no longer shows a split.
+    group_attribute: str | None = None
     # For any operator with a matrix product in it: the two attributes that transpose x1 and x2.
     transpose_flags: tuple[str, str] | None = None
     # For a product of another form, such as a convolution: the ports that hold weights. `shard` tries to split them.
@@ -153,6 +155,8 @@ class Traits:
         attributes = list(self.transpose_flags or ())
         if self.collective:
             attributes.append("group")
+        if self.group_attribute:
+            attributes.append(self.group_attribute)
         if self.random:
             attributes.append("stream")
         return attributes

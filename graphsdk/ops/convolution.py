@@ -40,6 +40,7 @@ from graphsdk.ops.rules.tensors import as_dtype, count_up_to, shape_of, size_of
     weight_ports=("filter",),
     fresh_output=True,
     linear_ports=linear_in(("x", "bias"), ("filter", "bias")),
+    group_attribute="groups",
 )
 def Conv2D(
     x: Operand,
@@ -71,6 +72,7 @@ def Conv2D(
     weight_ports=("filter",),
     fresh_output=True,
     linear_ports=linear_in(("x", "bias"), ("filter", "bias")),
+    group_attribute="groups",
 )
 def Conv2DTranspose(
     input_size: Static,
@@ -108,6 +110,7 @@ def Conv2DTranspose(
     internal=True,
     fresh_output=True,
     linear_ports=linear_in("x", "out_backprop"),
+    group_attribute="groups",
 )
 def Conv2DBackpropFilter(
     x: Operand,

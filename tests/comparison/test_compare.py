@@ -56,9 +56,11 @@ def test_a_correct_split_passes_whatever_it_rounds(dtype, finish):
         (lambda y, b, r: total(total(y)).named("bug") + b, (0, 1, 2), "bug", "exactly 3 times the reference's"),
         (lambda y, b, r: total((y + b).named("bug")), (0, 1, 2), "bug", "bias counted 3 times, not once"),
         (lambda y, b, r: total(y) + b, (1, 0, 2), "up", "shards are swapped"),
-        (lambda y, b, r: (total(y + b if r == 1 else y) * 1.2).named("bug"), (0, 1, 2), "bug", "is nearest to"),
+        (lambda y, b, r: (total(y + b if r == 1 else y) * 1.2).named("bug"), (0, 1, 2), "bug", "exactly 1.2 times"),
+        (lambda y, b, r: ops.Tanh(total(y) * 8 + b).named("bug"), (0, 1, 2), "Mul_0", "exactly 8 times"),
+        (lambda y, b, r: ops.Cos(total(y) + b).named("bug"), (0, 1, 2), "bug", "is nearest to"),
     ],
-    ids=["missing", "double", "bias on every rank", "swapped", "other"],
+    ids=["missing", "double", "bias on every rank", "swapped", "scaled", "scaled and more", "other"],
 )
 def test_a_planted_bug_is_found_at_its_node(dtype, finish, order, node, words):
     report = gs.compare(reference(dtype), split(finish, dtype, order), FEEDS)

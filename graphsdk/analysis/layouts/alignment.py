@@ -55,6 +55,15 @@ class JointValue:
         return self.value.node
 
     @property
+    def name(self) -> str:
+        """The name of the first graph's node, which messages use."""
+        return self.values[0].node.name
+
+    @property
+    def label(self) -> str:
+        return self.values[0].node.label
+
+    @property
     def shape(self) -> tuple[int | str, ...]:
         return self.value.type.shape or ()
 
@@ -68,6 +77,17 @@ class JointValue:
             return {index: own for index, own in enumerate(self.inputs) if own}
         pairs = enumerate(zip(self.node.op.port_of_each(len(self.inputs)), self.inputs, strict=True))
         return {index: own for index, (port, own) in pairs if own and port.kind is not PortKind.STATIC}
+
+    def has_own_settings(self) -> bool:
+        """Return whether the graphs differ in the node's attributes, its known static inputs or the output taken."""
+        first = self.values[0]
+        if any(value.node.attrs != first.node.attrs or value.index != first.index for value in self.values[1:]):
+            return True
+        return any(len({value.type.known for value in own.values}) > 1 for own in self.static_inputs())
+
+    def static_inputs(self) -> list["JointValue"]:
+        operands = self.operands()
+        return [own for index, own in enumerate(self.inputs) if own and index not in operands]
 
     def __repr__(self) -> str:
         return f"<joint {self.value.name}>"

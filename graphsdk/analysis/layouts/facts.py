@@ -100,7 +100,7 @@ class Facts(Solver):
         """Return the labels of a rank's node, including those of dimensions that the split has left with size 1."""
         key = (node.op, node.types, *[value and value.type for value in node.inputs], *node.attrs.values())
         if key not in self._labels:
-            self._labels[key] = _local_labels(node)
+            self._labels[key] = _local_labels(node) + _labels_of_one_group(node)
         return self._labels[key]
 
     def output_dim(self, joint: JointValue, index: int, dim: int) -> int | None:
@@ -146,6 +146,16 @@ def _local_labels(node: Node) -> list[NodeLabel]:
             follows = None if label.follows is None else added[label.follows]
             kept.append(label._replace(declared=label.declared._replace(follows=follows)))
     return kept
+
+
+def _labels_of_one_group(node: Node) -> list[NodeLabel]:
+    """Return the label by which a grouped convolution is split, for a node that may be one group of it."""
+    name = node.traits.group_attribute
+    if name is None or node.attrs[name] != 1:
+        return []
+    grouped = copy.copy(node)
+    grouped.attrs = {**node.attrs, name: 2}
+    return [label for label in labels_of(grouped) if name in label.declared.counts]
 
 
 def _widened(type: TensorType) -> TensorType:

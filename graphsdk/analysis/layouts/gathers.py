@@ -12,7 +12,7 @@ from graphsdk.analysis.layouts import reshapes
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import Facts
 from graphsdk.analysis.layouts.node_options import dims_needed_whole
-from graphsdk.analysis.layouts.reshapes import Place
+from graphsdk.analysis.layouts.reshapes import CutPosition
 from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.ir import dims
 from graphsdk.ir.layout import Layout, split
@@ -24,8 +24,8 @@ class _Blocks(NamedTuple):
     """A value in which the ranks' blocks are not yet in their place."""
 
     joint: JointValue
-    ranks: Place  # where the shape counts the ranks
-    home: Place  # where the split was, and so where it should count them
+    ranks: CutPosition  # where the shape counts the ranks
+    home: CutPosition  # where the split was, and so where it should count them
     suspect: JointValue | None = None  # a reshape that gave the whole value's shape, as if the blocks had been moved
 
 
@@ -67,7 +67,7 @@ class _Tracer:
         self._is_restored = False
         self._suspect: JointValue | None = None
         runs = dims.product((self._count, layout.runs)) if layout.dim == 0 else layout.runs
-        self._pending = [_Blocks(gather, Place(0, 1), Place(layout.dim, runs))]
+        self._pending = [_Blocks(gather, CutPosition(0, 1), CutPosition(layout.dim, runs))]
         seen: set[JointValue] = set()
         while self._pending and self.fate.wrong_at is None:
             blocks = self._pending.pop()
@@ -129,7 +129,7 @@ class _Tracer:
     def _step_through_collective(self, reader: JointValue, blocks: _Blocks) -> None:
         collective = reader.node.traits.collective
         assert collective is not None
-        if collective.scatters and self._facts.joins_axis(reader) and blocks.ranks == Place(0, 1):
+        if collective.scatters and self._facts.joins_axis(reader) and blocks.ranks == CutPosition(0, 1):
             runs = reshapes.exact_quotient(blocks.home.runs, self._count) if blocks.home.dim == 0 else blocks.home.runs
             self.fate.scatters[reader] = split(blocks.home.dim, runs or 1)
             self._is_restored = True

@@ -16,7 +16,6 @@ from graphsdk.analysis.layouts.node_options import NodeOptions, is_product
 from graphsdk.analysis.layouts.own_parts import OwnPart, RankNumbers, own_part
 from graphsdk.analysis.layouts.solver import Layouts, Option
 from graphsdk.analysis.linearity import is_division, is_zeros, linear_inputs
-from graphsdk.ir import PortKind, Value
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.layout import REPLICATED, UNKNOWN, split
 
@@ -79,7 +78,8 @@ class Inference:
         else:
             self._visit_computation(joint)
         self._note_gate(joint)
-        if facts.is_open(joint):
+        is_part_of_weight = facts.is_differing_weight(joint)
+        if facts.is_open(joint) and not is_part_of_weight:
             facts.assumed.add(joint)
 
     def _define(self, joint: JointValue, layouts: Layouts, *, is_equal: bool = False) -> None:
@@ -185,13 +185,10 @@ class Inference:
         self._note_separate_models(joint)
 
     def _has_own_settings(self, joint: JointValue) -> bool:
-        """Return whether the ranks' nodes differ in their attributes, their static inputs or the output taken."""
-        first = joint.values[0]
-        if any(value.node.attrs != first.node.attrs or value.index != first.index for value in joint.values[1:]):
-            return True
-        ports = first.node.op.port_of_each(len(joint.inputs))
-        statics = [own for port, own in zip(ports, joint.inputs, strict=True) if own and port.kind is PortKind.STATIC]
-        return any(REPLICATED not in self.facts.possible[own] for own in statics)
+        """Static inputs can differ in one graph too, if they are computed from the rank."""
+        return joint.has_own_settings() or any(
+            REPLICATED not in self.facts.possible[own] for own in joint.static_inputs()
+        )
 
     def _settings_follow_shapes(self, joint: JointValue) -> bool:
         """Return whether uneven parts explain the settings. They do not where a part is padded to the whole."""
@@ -301,10 +298,6 @@ class Inference:
                 for own in self.mistakes
                 if own in contradictions or not intent.is_in_own_expert(own.at, self._gates)
             ]
-
-    def by_value(self) -> dict[Value, JointValue]:
-        """Return the joint value that each value of the graphs is a part of. A few values are in none."""
-        return {value: joint for joint in reversed(self.joints) for value in joint.values}
 
 
 def _without_replicated(option: Option) -> Option:

@@ -38,7 +38,15 @@ def is_linear_in(reader: JointValue, operand: JointValue) -> bool:
 
 def sum_downstream(start: JointValue, facts: Facts) -> JointValue | None:
     """Return the collective that sums a value over the axis, perhaps after linear steps, or None if there is none."""
-    return next((own for own in downstream(start, is_linear_in) if own is not start and is_sum(own, facts)), None)
+    return next((own for own in downstream(start, keeps_term) if own is not start and is_sum(own, facts)), None)
+
+
+def keeps_term(reader: JointValue, operand: JointValue) -> bool:
+    """Return whether all ranks take a term of a sum through a node alike. A new layer or a rank's own slice does not."""
+    if reader.pairing is Pairing.ALIKE and not reader.node.traits.collective:
+        if is_product(reader.node) or (reader.node.op.rules.slicing and reader.has_own_settings()):
+            return False
+    return is_linear_in(reader, operand)
 
 
 def is_sum(joint: JointValue, facts: Facts) -> bool:

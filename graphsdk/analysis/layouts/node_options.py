@@ -87,7 +87,9 @@ class NodeOptions:
                 inputs[index] = fitting | ONLY_REPLICATED if may_be_whole else fitting
                 is_ordered |= bool(fitting) and all(own.is_ordered for own in fitting)
             outputs = self._outputs_of(label, split(0, runs, is_ordered=is_ordered))
-            if label.reduction:
+            without_terms = {index: inputs[index] for index in dims_by_input}
+            # Judging a term may mean reading a weight, so that is left until the rest fits.
+            if label.reduction and self._facts.feasible(self._joint, [Option(without_terms, outputs)]):
                 terms = {index for own in self._linear_sets for index in own if not label.inputs.keys().isdisjoint(own)}
                 inputs = self._with_terms(inputs, terms - label.inputs.keys())
             if all(REPLICATED in inputs[index] for index in splits) and label.inputs:  # One at least must be split.
@@ -238,9 +240,10 @@ class NodeOptions:
             return False
         for indexes in self._linear_sets:
             masks = [own for index, own in self._operands.items() if index not in indexes]
-            terms = [self._operands[index] for index in indexes]
-            rows = [own for own in terms if not self._facts.may_be_added_by_all(own)]
-            if len(rows) == 1 and masks and all(_is_mask(own) and self._facts.is_unknown(own) for own in masks):
+            if not masks or not all(_is_mask(own) and self._facts.is_unknown(own) for own in masks):
+                continue
+            rows = [self._operands[i] for i in indexes if not self._facts.may_be_added_by_all(self._operands[i])]
+            if len(rows) == 1:
                 lookup = before_joint_copies(rows[0])
                 table = lookup.inputs[0] if lookup.node.traits.lookup and lookup.inputs else None
                 return table is not None and len(table.shape) == 2 and split(0) in self._splits_of(table)

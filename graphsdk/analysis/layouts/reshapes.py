@@ -13,7 +13,7 @@ from graphsdk.ir.layout import Layout, split
 _UNKNOWN_SIZE = "unknown_size"
 
 
-class Place(NamedTuple):
+class CutPosition(NamedTuple):
     dim: int
     runs: Dim
 
@@ -47,7 +47,7 @@ def with_named_sizes(old: Shape, new: Shape) -> tuple[Shape, Shape] | None:
     return (old, new) if dims.product(old) == dims.product(new) != dims.UNKNOWN else None
 
 
-def places_after(place: Place, old: Shape, new: Shape) -> list[Place]:
+def places_after(place: CutPosition, old: Shape, new: Shape) -> list[CutPosition]:
     """Return where a place can lie in the new shape. Dimensions of size 1 make it ambiguous.
 
     The end of a dimension counts only if the place already was at the end of one, as with one head on each rank.
@@ -59,13 +59,13 @@ def places_after(place: Place, old: Shape, new: Shape) -> list[Place]:
         runs = exact_quotient(outside, dims.product(new[:dim]))
         fits = runs is not None and exact_quotient(size, runs) is not None
         if runs is not None and fits and (runs != size or size == 1 or was_at_end):
-            found.append(Place(dim, runs))
+            found.append(CutPosition(dim, runs))
     return found
 
 
 def splits_after(layout: Layout, old: Shape, new: Shape) -> frozenset[Layout]:
     """Return the layouts that a split value can have after a reshape. There is none if it cuts across the parts."""
-    place = Place(layout.dim, layout.runs)
+    place = CutPosition(layout.dim, layout.runs)
     places = places_after(place, old, new)
     if not layout.is_ordered:
         # A fused weight may hold [3, heads, size] and be split by heads, so any dimension made of the old one may be it.
@@ -73,7 +73,7 @@ def splits_after(layout: Layout, old: Shape, new: Shape) -> frozenset[Layout]:
         for dim in range(len(new)):
             outside = dims.product(new[:dim])
             if outside != stop and exact_quotient(outside, start) and exact_quotient(stop, outside):
-                places.append(Place(dim, 1))
+                places.append(CutPosition(dim, 1))
     return frozenset(split(dim, runs, is_ordered=layout.is_ordered) for dim, runs in places)
 
 

@@ -8,12 +8,12 @@ from graphsdk.analysis.layouts.axes import Axis
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, any_layout, any_split
 from graphsdk.analysis.layouts.solver import Layouts
 from graphsdk.analysis.variance import declared_groups
-from graphsdk.ir import MissingWeight, Node, Weight, dtypes
+from graphsdk.ir import MissingWeight, Node, Weight
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, split
 from graphsdk.ir.weights.base import ArrayWeight, FileWeight
 from graphsdk.ir.weights.derived import origin
 
-# A larger weight in a file is not read for the check. Norms and biases, which checkpoints repeat, are smaller.
+# Weights from different files are compared whole up to this size, and otherwise by their first rows.
 _MAX_BYTES_READ = 1 << 20
 
 
@@ -62,8 +62,8 @@ def _is_cheap_to_read(weight: Weight) -> bool:
 
 
 def _constant_dims(weight: Weight) -> list[int]:
-    """Return the dimensions along which a weight does not change. Its parts along those are equal on all ranks."""
-    if math.prod(weight.shape) < 2 or weight.dtype in dtypes.BLOCKS or not _is_cheap_to_read(weight):
+    """Return the dimensions along which a weight in memory is constant. Its parts along those are equal on all ranks."""
+    if math.prod(weight.shape) < 2 or not isinstance(weight, ArrayWeight):
         return []
     array = weight.read()
     found = []

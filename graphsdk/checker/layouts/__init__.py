@@ -9,6 +9,7 @@ from graphsdk.checker.layouts.explanation import Diagnosis
 from graphsdk.checker.layouts.gradients import BackwardPasses
 from graphsdk.checker.layouts.groups import wrong_groups
 from graphsdk.checker.layouts.messages import diagnose
+from graphsdk.ir import Node
 
 
 def check_layouts(axes: Sequence[AxisLayouts]) -> list[LocatedFinding]:
@@ -29,7 +30,8 @@ def _diagnoses(axis: AxisLayouts) -> list[Diagnosis]:
     inference = axis.inference
     backward = BackwardPasses(inference)
     found: list[Diagnosis] = []
-    covered = set()  # One node's outputs, and one partial sum's readers, would each tell of the same mistake.
+    # One node's outputs, and one partial sum's readers, would each tell of the same mistake.
+    covered: set[Node] = set()
     for mistake in inference.mistakes:
         diagnosis = backward.diagnose(mistake) if backward.concerns(mistake) else diagnose(mistake, inference.facts)
         if diagnosis is not None and mistake.at.node not in covered and diagnosis.cause.node not in covered:

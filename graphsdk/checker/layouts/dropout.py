@@ -23,12 +23,12 @@ def _diagnose(mask: JointValue, dropout: JointValue, inference: Inference) -> Di
     data = dropout.operands()[0]
     layouts, group = facts.possible[data], facts.axis.name
     if mask in facts.differing and REPLICATED in layouts and UNKNOWN not in layouts:
-        message = f"{dropout.node.name} drops other elements on each rank of {group!r}, although they hold one value"
+        message = f"{dropout.name} drops other elements on each rank of {group!r}, although they hold one value"
         lines = [why_replicated(data, facts), "the mask's seed or stream differs between those ranks"]
         remedy = f"give the ranks of {group!r} one seed; add HcomRankId only of the groups that split the data"
         return Diagnosis("dropout-differs", message, lines, remedy, dropout, mask)
     if mask in facts.equal and (lines := _why_examples_differ(data, inference)):
-        message = f"{dropout.node.name} drops the same elements on each rank of {group!r}, although their data differ"
+        message = f"{dropout.name} drops the same elements on each rank of {group!r}, although their data differ"
         lines.append("the mask's seed and stream are the same on those ranks")
         return Diagnosis("dropout-repeats", message, lines, f"add HcomRankId of {group!r} to the seed", dropout, mask)
     return None

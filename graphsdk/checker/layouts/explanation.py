@@ -27,7 +27,7 @@ class Diagnosis(NamedTuple):
 
 def name_of(joint: JointValue) -> str:
     """Return a value's name as users can give it to `fetch`."""
-    return joint.value.name if joint.value.index else joint.node.name
+    return joint.values[0].name if joint.values[0].index else joint.name
 
 
 def why_split(joint: JointValue, layout: Layout, facts: Facts) -> list[str]:
@@ -44,18 +44,22 @@ def _split_at_origin(origin: JointValue, layout: Layout | None, facts: Facts) ->
     layout = layout or evidence.likeliest_split(origin, facts)
     along = f"along dimension {layout.dim}" if layout else "over the ranks"
     if declared_layouts(node, facts.axis):
-        return f"{node.label} is declared to be split {along}"
-    if node.is_input:
-        return f"the input {node.name!r} is fed split {along}"
-    if not node.inputs:
-        return f"the weight {node.name!r} differs between the ranks"
+        return f"{origin.label} is declared to be split {along}"
+    if node.is_input and origin not in facts.assumed:
+        return f"the input {origin.name!r} is fed split {along}"
+    if facts.is_differing_weight(origin) and not node.inputs:
+        return f"the weight {origin.name!r} differs between the ranks"
     if facts.joins_axis(origin):
-        return f"{node.label} gives each rank its own block {along}"
+        return f"{origin.label} gives each rank its own block {along}"
+    if origin in facts.assumed:
+        return f"{origin.label} must be split {along}, going by how it is used"
     weights = [own for own in origin.operands().values() if facts.is_differing_weight(own) and len(own.shape) > 1]
     if weights:
-        weight = before_joint_copies(weights[0]).node.name
-        return f"{node.label} applies {weight!r}, which differs by rank, to a replicated value, so it is split {along}"
-    return f"{node.label} takes each rank's own part {along}"
+        weight = before_joint_copies(weights[0]).name
+        return (
+            f"{origin.label} applies {weight!r}, which differs by rank, to a replicated value, so it is split {along}"
+        )
+    return f"{origin.label} takes each rank's own part {along}"
 
 
 def why_partial(joint: JointValue, facts: Facts) -> list[str]:
@@ -63,11 +67,13 @@ def why_partial(joint: JointValue, facts: Facts) -> list[str]:
     origin = evidence.partial_origin(joint, facts)
     node = origin.node
     if declared_layouts(node, facts.axis):
-        return [f"{node.label} is declared to be a partial sum"]
-    if node.is_input:
-        return [f"the ranks' feeds for {node.name!r} add up to the reference's"]
+        return [f"{origin.label} is declared to be a partial sum"]
+    if origin in facts.assumed:
+        return [f"{origin.label} must be a partial sum, going by how it is used"]
     if node.traits.elementwise or node.traits.lookup:
-        return [f"{node.label} keeps only the rows that each rank has in its own part of a table, and zeros elsewhere"]
+        return [
+            f"{origin.label} keeps only the rows that each rank has in its own part of a table, and zeros elsewhere"
+        ]
     partial = next((own for own in facts.possible[origin] if own.is_partial), "a partial sum")
     verb = "contracts" if len(origin.operands()) > 1 else "reduces"
     operands = sorted(origin.operands().values(), key=lambda own: own in facts.from_weights)
@@ -76,18 +82,20 @@ def why_partial(joint: JointValue, facts: Facts) -> list[str]:
             source = evidence.split_lineage(operand, facts)[-1]
             return [
                 _split_at_origin(source, None, facts),
-                f"{node.label} {verb} the split dimension, so each rank has only {partial}",
+                f"{origin.label} {verb} the split dimension, so each rank has only {partial}",
             ]
-    return [f"{node.label} {verb} a split dimension, so each rank has only {partial}"]
+    return [f"{origin.label} {verb} a split dimension, so each rank has only {partial}"]
 
 
 def why_replicated(joint: JointValue, facts: Facts) -> str:
     name = name_of(joint)
     if is_declared_equal(joint.node, facts.axis):
         return f"{name} is declared replicated"
+    if facts.joins_axis(joint):
+        return f"{name} gives every rank the same result"
     if joint in facts.from_weights:
         return f"{name} is the same on every rank"
     if joint in facts.equal:
         return f"{name} is computed from values that are the same on every rank"
     reader = facts.narrowed_by.get(joint)
-    return f"{name} must be replicated, as {reader.node.label} reads it" if reader else f"{name} is replicated"
+    return f"{name} must be replicated, as {reader.label} reads it" if reader else f"{name} is replicated"

@@ -43,11 +43,9 @@ class BackwardPasses:
         if variable is None or not self._is_shared(variable):
             return None
         group = self._facts.axis.name
-        message = (
-            f"{variable.node.name!r} is used as a replicated weight, but its gradient is not summed over {group!r}"
-        )
+        message = f"{variable.name!r} is used as a replicated weight, but its gradient is not summed over {group!r}"
         lines = why_partial(mistake.operand, self._facts)
-        lines.append(f"that partial gradient goes to {mistake.at.node.label}, so the ranks' copies drift apart")
+        lines.append(f"that partial gradient goes to {mistake.at.label}, so the ranks' copies drift apart")
         return Diagnosis("unsummed-gradient", message, lines, REMEDIES["unsummed-gradient"], variable, variable)
 
     def _variable_of(self, mistake: Mistake) -> JointValue | None:

@@ -74,6 +74,10 @@ def _diagnose(joint: JointValue, inference: Inference, why_idle: str) -> Diagnos
         fits = reach is Reach.ACROSS and node.attrs["rank_size"] == len(facts.axis.ranks)
         if layout is None or not fits:
             return None
+        # Of two all-gathers in a row with one group, it is the first that has nothing else to show for its order.
+        if operand.node.op is node.op and operand.node.attrs["group"] == node.attrs["group"]:
+            why_idle = f"{joint.name} gathers over {node.attrs['group']!r} right after it"
+            joint, operand = operand, operand.operands()[0]
         lines = why_split(operand, layout, facts)
     else:
         layout = partial_layout(operand, facts)
@@ -82,8 +86,8 @@ def _diagnose(joint: JointValue, inference: Inference, why_idle: str) -> Diagnos
             return None
         lines = why_partial(operand, facts)
     group = facts.axis.name
-    message = f"{node.name} runs over {node.attrs['group']!r}, but {name_of(operand)} is {layout} over {group!r}"
-    return Diagnosis("wrong-group", message, [*lines, why_idle], f"give {node.name} the group {group!r}", joint, joint)
+    message = f"{joint.name} runs over {node.attrs['group']!r}, but {name_of(operand)} is {layout} over {group!r}"
+    return Diagnosis("wrong-group", message, [*lines, why_idle], f"give {joint.name} the group {group!r}", joint, joint)
 
 
 def _stays_partial(joint: JointValue, inference: Inference) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
-from graphsdk.analysis.layouts.facts import Facts
+from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, Facts
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake, overcounting_sum, partial_layout
 from graphsdk.analysis.layouts.node_options import is_product
 from graphsdk.analysis.layouts.sources import declared_layouts
@@ -45,7 +45,7 @@ def diagnose(mistake: Mistake, facts: Facts) -> Diagnosis | None:
         lines = [lines[0], why_split(mistake.other, other_layout, facts)[0]]
     also_at = [mistake.other] if mistake.other and mistake.kind is Kind.WRONG_JOIN else []
     if also_at and also_at[0] is not mistake.at:
-        lines.append(f"{also_at[0].node.label} takes the blocks as joined, but they lie along dimension {mistake.dim}")
+        lines.append(f"{also_at[0].label} takes the blocks as joined, but they lie along dimension {mistake.dim}")
     involved = [mistake.at, *evidence.split_lineage(mistake.operand, facts)]
     return Diagnosis(code, message, lines, remedy, mistake.at, mistake.at, also_at, involved)
 
@@ -75,8 +75,8 @@ def _partial(mistake: Mistake, facts: Facts) -> Diagnosis:
     is_statistic = origin.node.traits.averages or mistake.layout.reduction != "sum"
     if is_statistic and not at.node.traits.collective:
         code, blamed = "split-dimension", origin
-        message = f"{origin.node.name} reduces a dimension that is split over {facts.axis.name!r}, on each rank alone"
-        use = "leaves the graph" if mistake.kind is Kind.PARTIAL_OUTPUT else f"is used by {at.node.label}"
+        message = f"{origin.name} reduces a dimension that is split over {facts.axis.name!r}, on each rank alone"
+        use = "leaves the graph" if mistake.kind is Kind.PARTIAL_OUTPUT else f"is used by {at.label}"
         lines = [*lines[:-1][:1], f"each rank's own result {use}, and the ranks never combine them before that"]
     if remedy.adds_all_reduce:
         message += "; an all-reduce is missing"
@@ -86,7 +86,7 @@ def _partial(mistake: Mistake, facts: Facts) -> Diagnosis:
 
 
 def _partial_message(mistake: Mistake, facts: Facts) -> str:
-    reader, name = mistake.at.node.name, name_of(mistake.operand)
+    reader, name = mistake.at.name, name_of(mistake.operand)
     partial = f"{mistake.layout} over {facts.axis.name!r}"
     if mistake.kind is Kind.PARTIAL_OUTPUT:
         output = facts.graphs[0].output_names[mistake.at.output_index or 0]
@@ -104,18 +104,18 @@ def _remedy_with_what_is_there(mistake: Mistake, lineage: list[JointValue], fact
     at, reduction = mistake.at, mistake.layout.reduction
     if at.node.traits.collective and mistake.kind is Kind.PARTIAL_NOT_LINEAR:
         if reduction_of(at.node):
-            return _Remedy(f"give {at.node.name} the reduction {reduction!r}")
-        return _Remedy(f"replace {at.node.name} by an all-reduce with the reduction {reduction!r}")
+            return _Remedy(f"give {at.name} the reduction {reduction!r}")
+        return _Remedy(f"replace {at.name} by an all-reduce with the reduction {reduction!r}")
     for value in lineage:
         for reader in value.readers:
             is_all_reduce = facts.joins_axis(reader) and reader.shape == value.shape and reader is not at
             if is_all_reduce and reduction_of(reader.node) == reduction:
-                return _Remedy(f"use the result of {reader.node.name} in place of {name_of(value)}")
+                return _Remedy(f"use the result of {reader.name} in place of {name_of(value)}")
     misplaced = _reduction_that_comes_too_late(at, reduction, facts)
     if misplaced is None:
         return None
     target = _earliest_to_reduce(lineage, facts)
-    remedy = f"move {misplaced.node.name} up, so that it reduces {name_of(target)}"
+    remedy = f"move {misplaced.name} up, so that it reduces {name_of(target)}"
     if mistake.operand is at and mistake.other is not None:
         remedy += f", and add {name_of(mistake.other)} only after it"
     return _Remedy(remedy, moves=[misplaced])
@@ -148,7 +148,11 @@ def _earliest_to_reduce(lineage: list[JointValue], facts: Facts) -> JointValue:
             REPLICATED in facts.possible[own] for own in others
         )
         has_terms = bool(later.node.traits.addends) and later.node.traits.elementwise
-        if not is_same_on_all_ranks or has_terms or intent.sum_downstream(earlier, facts):
+        other_readers = [own for own in earlier.readers if own is not later and intent.keeps_term(own, earlier)]
+        is_summed_elsewhere = any(
+            intent.is_sum(own, facts) or intent.sum_downstream(own, facts) for own in other_readers
+        )
+        if not is_same_on_all_ranks or has_terms or is_summed_elsewhere:
             return later
     return lineage[-1]
 
@@ -170,29 +174,29 @@ def _reduction_that_comes_too_late(start: JointValue, reduction: str, facts: Fac
 def _counted_n_times(mistake: Mistake, total: JointValue, facts: Facts) -> Diagnosis | None:
     whole = mistake.other
     assert whole is not None
-    between = intent.downstream(mistake.at, intent.is_linear_in)
+    between = intent.downstream(mistake.at, intent.keeps_term)
     is_divided = any(divides_by(own.node, len(facts.axis.ranks)) for own in between)
     if is_divided or intent.is_mean(total, facts):
         return None
     count = len(facts.axis.ranks)
-    message = f"{name_of(whole)} is equal on all ranks, so {total.node.name} counts it {count} times"
+    message = f"{name_of(whole)} is equal on all ranks, so {total.name} counts it {count} times"
     lines = [*why_partial(mistake.operand, facts)[-1:], why_replicated(whole, facts)]
-    lines.append(f"{mistake.at.node.name} adds the two, and {total.node.label} sums that")
+    lines.append(f"{mistake.at.name} adds the two, and {total.label} sums that")
     return Diagnosis("counted-n-times", message, lines, REMEDIES["counted-n-times"], mistake.at, total)
 
 
 def _contradiction(mistake: Mistake, facts: Facts) -> Diagnosis:
     at, declared = mistake.at, mistake.other
     assert declared is not None
-    (layout,) = declared_layouts(declared.node, facts.axis) or ()
+    layout = min(declared_layouts(declared.node, facts.axis) or ONLY_REPLICATED)
     claim = f"is declared to be {layout} over {facts.axis.name!r}"
     lines: list[str] = []
     if at is mistake.operand:
         what = "values" if at.has_one_shape else "shapes"
-        message = f"{at.node.name!r} {claim}, but the ranks' {what} differ"
+        message = f"{at.name!r} {claim}, but the ranks' {what} differ"
         lines = [f"the ranks hold {', '.join(dict.fromkeys(str(value.type) for value in at.values))}"]
     elif at is declared:
-        output = at.node.name if at.output_index is None else facts.graphs[0].output_names[at.output_index]
+        output = at.name if at.output_index is None else facts.graphs[0].output_names[at.output_index]
         message = f"the output {output!r} {claim}, but it is {mistake.layout}"
         if mistake.layout.is_partial:
             lines = why_partial(mistake.operand, facts)
@@ -201,18 +205,18 @@ def _contradiction(mistake: Mistake, facts: Facts) -> Diagnosis:
         else:
             lines = [why_replicated(mistake.operand, facts)]
     else:
-        message = f"{declared.node.name!r} {claim}, but {at.node.name} needs it to be {mistake.layout}"
+        message = f"{declared.name!r} {claim}, but {at.name} needs it to be {mistake.layout}"
         for other in at.operands().values():
             if other is not mistake.operand and REPLICATED in facts.possible[other]:
                 lines.append(why_replicated(other, facts))
             elif other is not mistake.operand and (other_layout := evidence.likeliest_split(other, facts)):
                 lines += why_split(other, other_layout, facts)
-        lines = [*lines[:2], f"the declaration is that of {declared.node.label}"]
+        lines = [*lines[:2], f"the declaration is that of {declared.label}"]
     return Diagnosis("layout-contradicted", message, lines, REMEDIES["layout-contradicted"], at, at)
 
 
 def _along_split(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
-    node, name, dim = mistake.at.node, name_of(mistake.operand), mistake.layout.dim
+    node, name, dim = mistake.at, name_of(mistake.operand), mistake.layout.dim
     message = f"{node.name} works along dimension {dim} of {name}, which is split over {facts.axis.name!r}"
     remedy = (
         f"gather {name} along dimension {dim} first, or compute the statistics with all-reduces; if each rank is "
@@ -222,18 +226,28 @@ def _along_split(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
 
 
 def _split_summed(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
-    collective, dim = mistake.at.node.name, mistake.layout.dim
+    collective, dim = mistake.at.name, mistake.layout.dim
     message = f"{collective} {'adds up' if intent.is_sum(mistake.at, facts) else 'combines'} different parts of {name_of(mistake.operand)}, which is {mistake.layout}"
     contraction = _contraction_of(mistake.at, dim, facts)
     if contraction is None:
         remedy = (
             f"replace {collective} by an all-gather along dimension {dim}, or remove it if each rank keeps its part"
         )
-    elif intent.sum_downstream(contraction, facts):
-        remedy = f"remove {collective}; {contraction.node.name} takes each rank's own part"
+    elif _is_reduced_next(contraction, facts):
+        remedy = f"remove {collective}; {contraction.name} takes each rank's own part"
     else:
         remedy = f"move {collective} down, so that it reduces {name_of(contraction)}"
     return "split-summed", message, remedy
+
+
+def _is_reduced_next(partial: JointValue, facts: Facts) -> bool:
+    """Return whether a collective reduces a value before anything but copies and factors comes between."""
+
+    def only_passes_on(reader: JointValue, operand: JointValue) -> bool:
+        traits = reader.node.traits
+        return intent.keeps_term(reader, operand) and not traits.addends and not traits.sums_elements
+
+    return any(facts.joins_axis(own) and reduction_of(own.node) for own in intent.downstream(partial, only_passes_on))
 
 
 def _contraction_of(start: JointValue, dim: int, facts: Facts) -> JointValue | None:
@@ -253,7 +267,7 @@ def _contraction_of(start: JointValue, dim: int, facts: Facts) -> JointValue | N
 
 
 def _wrong_join(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
-    gather, name, dim = mistake.at.node.name, name_of(mistake.operand), mistake.layout.dim
+    gather, name, dim = mistake.at.name, name_of(mistake.operand), mistake.layout.dim
     message = f"{gather} joins {name} along dimension {mistake.dim}, but it is split along dimension {dim}"
     remedy = f"join the blocks along dimension {dim}: "
     if mistake.dim:
@@ -267,7 +281,7 @@ def _wrong_join(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
 
 
 def _wrong_reshape(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
-    reshape, name = mistake.at.node.name, name_of(mistake.operand)
+    reshape, name = mistake.at.name, name_of(mistake.operand)
     if mistake.other is not None:
         message = f"{name} scatters dimension 0, but {reshape} takes its block for a part of dimension {mistake.dim}"
         remedy = (
@@ -281,9 +295,7 @@ def _wrong_reshape(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
 
 def _not_gathered(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
     name = name_of(mistake.operand)
-    message = (
-        f"{mistake.at.node.name} joins blocks of {name} as if they were the ranks' parts, but it is one rank's part"
-    )
+    message = f"{mistake.at.name} joins blocks of {name} as if they were the ranks' parts, but it is one rank's part"
     return "wrong-dimension", message, f"all-gather {name} over {facts.axis.name!r} before it is cut into blocks"
 
 
@@ -291,7 +303,7 @@ def _splits_differ(mistake: Mistake, facts: Facts) -> tuple[str, str, str]:
     assert mistake.other is not None
     other_layout = evidence.likeliest_split(mistake.other, facts)
     message = (
-        f"{mistake.at.node.name} combines parts that do not correspond: {name_of(mistake.operand)} is "
+        f"{mistake.at.name} combines parts that do not correspond: {name_of(mistake.operand)} is "
         f"{mistake.layout}, and {name_of(mistake.other)} is {other_layout}"
     )
     return "split-mismatch", message, REMEDIES["split-mismatch"]
