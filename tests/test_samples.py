@@ -13,7 +13,7 @@ import pytest
 from support import DATA, GRAPHSDK, ROOT, run
 
 import graphsdk as gs
-from graphsdk.checker.findings import REMEDIES
+from graphsdk.checker.findings import IGNORABLE, REMEDIES
 
 
 def run_sample(*arguments):
@@ -87,7 +87,7 @@ def test_each_finding_has_an_example_that_gives_it():
     page = ROOT / "docs" / "checks.md"
     exec(examples(page)[0], names := {})
     sections = dict(re.findall(r"^### `([\w-]+)`\n.*?^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-    assert sections.keys() == REMEDIES.keys()
+    assert sections.keys() == REMEDIES.keys() | IGNORABLE
     for code, example in sections.items():
         exec(example, names)
         assert {finding.code for finding in names["check"](names["build"])} == {code}

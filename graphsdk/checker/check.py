@@ -8,17 +8,15 @@ from graphsdk.analysis.layouts import infer_world
 from graphsdk.analysis.layouts.inference import Observer
 from graphsdk.checker.deadlock import check_communication
 from graphsdk.checker.findings import Finding, Findings, LocatedFinding, finding
+from graphsdk.checker.forms import with_composites_decomposed, with_products_unfused
 from graphsdk.checker.ignoring import is_ignored
 from graphsdk.checker.layouts import check_layouts
 from graphsdk.checker.replicas import check_gradients
 from graphsdk.checker.sums import check_values
 from graphsdk.errors import ConfigError
-from graphsdk.ir import Node
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
 from graphsdk.ops.logic import select_alignment_problem
-from graphsdk.ops.rules.labels import never_split
 from graphsdk.topology.table import checked_nproc
-from graphsdk.transforms.decompose import decompose
 
 _ALSO_REPORTED_AS = {
     "unsummed-gradient": ("tied-mismatch",),
@@ -79,31 +77,40 @@ def _problems_on_npus(graph: Graph) -> list[tuple[str, str]]:
     return problems
 
 
-def check_ranks(graphs: Sequence[Graph], output_count: int | None = None) -> list[Finding]:
+def check_ranks(
+    graphs: Sequence[Graph], *, output_count: int | None = None, with_layouts: bool = True
+) -> list[Finding]:
     """Return the findings about how the ranks work together, given each rank's graph. Errors come first.
 
     Outputs beyond the first `output_count` are fetches, which may well be partial.
     """
-    found = [own for own in locate_findings(graphs, output_count) if not is_ignored(own)]
-    return [own.finding for own in _once_per_line(found)]
+    found = locate_findings(graphs, output_count=output_count, with_layouts=with_layouts)
+    return [own.finding for own in _once_per_line([own for own in found if not is_ignored(own)])]
 
 
 def locate_findings(
-    graphs: Sequence[Graph], output_count: int | None = None, observer: Observer | None = None
+    graphs: Sequence[Graph],
+    *,
+    output_count: int | None = None,
+    with_layouts: bool = True,
+    observer: Observer | None = None,
 ) -> list[LocatedFinding]:
     """Return the findings of `check_ranks` with their nodes. None is left out as silenced or as a repeat."""
     trace_by_graph = {graph: trace_of(graph) for graph in dict.fromkeys(graphs)}
     communicates = any(trace.events for trace in trace_by_graph.values())
+    # Copies of one graph that never communicate show no split, unless one is declared or seen in a run.
     has_declarations = any(node.provenance.declared_layouts for node in graphs[0].nodes)
-    if not communicates and len(trace_by_graph) == 1 and not has_declarations and observer is None:
+    may_be_split = len(graphs) > 1 and (len(trace_by_graph) > 1 or has_declarations or observer is not None)
+    if not communicates and not (may_be_split and with_layouts):
         return []
     traces = {rank: trace_by_graph[graph] for rank, graph in enumerate(graphs)}
     found = [LocatedFinding(own) for own in check_communication(traces, len(graphs))]
     if not found:
-        decomposed = in_checked_form(graphs)
+        decomposed = with_composites_decomposed(graphs)
         of_gradients = check_gradients(graphs) if communicates else []
         of_sums = check_values(decomposed, traces) if communicates else []
-        of_layouts = check_layouts(infer_world(decomposed, output_count, observer))
+        axes = infer_world(with_products_unfused(decomposed), output_count, observer) if with_layouts else []
+        of_layouts = check_layouts(axes)
         # The checks see some of the same mistakes. A finding is kept from the one that can say more about it.
         found = _not_among(of_sums, of_layouts) + of_gradients + _not_among(of_layouts, of_gradients)
     return sorted(found, key=lambda own: own.finding.severity != "error")
@@ -132,14 +139,3 @@ def _once_per_line(found: Sequence[LocatedFinding]) -> list[LocatedFinding]:
         more = [f"and at {len(others)} more {'nodes' if len(others) > 1 else 'node'} from that line"] if others else []
         kept.append(first._replace(finding=dataclasses.replace(first.finding, places=first.finding.places + more)))
     return kept
-
-
-def in_checked_form(graphs: Sequence[Graph]) -> list[Graph]:
-    """Decompose the operators that have no labels, so that their sums are seen. This adds no collective."""
-    decomposed = {graph: decompose(graph, _is_checked_by_decomposition, where_possible=True) for graph in set(graphs)}
-    return [decomposed[graph] for graph in graphs]
-
-
-def _is_checked_by_decomposition(node: Node) -> bool:
-    rule = node.op.rules.sharding
-    return rule is None or rule.function is never_split

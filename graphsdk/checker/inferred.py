@@ -4,9 +4,10 @@ from graphsdk.analysis.communication import trace_of
 from graphsdk.analysis.layouts import infer_world
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.facts import Facts
-from graphsdk.checker.check import graphs_to_check, in_checked_form
+from graphsdk.checker.check import graphs_to_check
 from graphsdk.checker.deadlock import check_communication
 from graphsdk.checker.findings import raise_errors
+from graphsdk.checker.forms import with_composites_decomposed, with_products_unfused
 from graphsdk.errors import ConfigError
 from graphsdk.ir.graph import Graphs
 
@@ -37,7 +38,7 @@ def infer_layouts(graphs: Graphs, nproc: int | None = None, *, rank: int = 0) ->
         value.name: value.name if value.index else node.name for node in per_rank[rank].nodes for value in node.outputs
     }
     result: dict[str, dict[str, int | str]] = {name: {} for name in names.values()}
-    for inference, graph_numbers in infer_world(in_checked_form(per_rank)):
+    for inference, graph_numbers in infer_world(with_products_unfused(with_composites_decomposed(per_rank))):
         if rank in graph_numbers:
             joints = {joint.values[graph_numbers[rank]].name: joint for joint in reversed(inference.joints)}
             for full_name, name in names.items():

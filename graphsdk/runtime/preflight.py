@@ -1,7 +1,7 @@
 """Checking the graphs and feeds of all ranks together, before any rank computes."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from graphsdk.analysis.missing_weights import refuse_missing_weights
 from graphsdk.checker.check import check_ranks
@@ -22,28 +22,46 @@ class Preflight:
     def __init__(self, warn: bool = True) -> None:
         self._warn = warn
         self._passed: LRUCache[None] = LRUCache(256)
+        # Layouts take as long to infer as a graph does to compile, and hardly depend on the feeds' sizes.
+        self._inferred: weakref.WeakKeyDictionary[Graph, Hashable] = weakref.WeakKeyDictionary()
         self.warned: set[tuple[str, str]] = set()  # the code and message of each warning that was issued
 
-    def bind(self, graphs: Sequence[Graph], feeds: Feeds, fetch: Sequence[str]) -> list[list[Array]]:
-        """Return each rank's input arrays, after checking that the ranks fit together with these shapes."""
+    def bind(
+        self, graphs: Sequence[Graph], feeds: Feeds, fetch: Sequence[str], *, is_from_shard: bool = False
+    ) -> list[list[Array]]:
+        """Return each rank's input arrays, after checking that the ranks fit together with these shapes.
+
+        The layouts of graphs that come straight from `shard` are right by construction, and are not inferred.
+        """
         refuse_missing_weights(graphs, "run")
         arrays = _bind_each_rank(graphs, feeds)
         shapes = [tuple(array.shape for array in rank_arrays) for rank_arrays in arrays]
         # The cache must not keep a graph alive, so its keys hold weak references.
         key = (tuple(map(weakref.ref, graphs)), tuple(shapes), fetch)
-        self._passed.get(key, lambda: self._check(graphs, shapes, arrays, fetch))
+        self._passed.get(key, lambda: self._check(graphs, shapes, arrays, fetch, is_from_shard))
         return arrays
 
     def _check(
-        self, graphs: Sequence[Graph], shapes: Sequence[Shapes], arrays: Sequence[Sequence[Array]], fetch: Sequence[str]
+        self,
+        graphs: Sequence[Graph],
+        shapes: Sequence[Shapes],
+        arrays: Sequence[Sequence[Array]],
+        fetch: Sequence[str],
+        is_from_shard: bool,
     ) -> None:
         cases = list(zip(graphs, shapes, strict=True))
         specialized = {
             (graph, feed_shapes): with_shapes(with_fetches(graph, fetch), feed_shapes)
             for graph, feed_shapes in dict.fromkeys(cases)
         }
-        findings = check_ranks([specialized[case] for case in cases], len(graphs[0].outputs) if fetch else None)
+        world = tuple(map(weakref.ref, graphs))
+        findings = check_ranks(
+            [specialized[case] for case in cases],
+            output_count=len(graphs[0].outputs) if fetch else None,
+            with_layouts=not is_from_shard and self._inferred.get(graphs[0]) != world,
+        )
         raise_errors(findings)
+        self._inferred[graphs[0]] = world
         findings += check_feeds(graphs, arrays)
         if self._warn:
             for finding in findings:

@@ -87,6 +87,13 @@ def bias_in_the_product_of_the_first_rank(r):
     return ops.Tanh(total(ops.BatchMatMulV2(r.hidden(), r.part(DOWN, 0), BIAS if r.rank == 0 else None)))
 
 
+@design(np.tanh(MLP + BIAS))
+def fused_product_and_all_reduce(r):
+    return ops.Tanh(
+        ops.MatmulAllReduce(r.hidden(), r.part(DOWN, 0).T, BIAS * (r.rank == 0), group=WORLD, is_trans_b=True)
+    )
+
+
 @design(np.tanh(MLP + BIAS + X))
 def shares_of_the_bias_and_the_residual(r):
     return ops.Tanh(total(r.partial() + r.b.create_const(BIAS) / r.count + r.x / ops.HcomRankSize(r.b, WORLD)))

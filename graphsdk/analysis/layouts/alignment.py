@@ -45,6 +45,7 @@ class JointValue:
         self.value = values[0]
         self.pairing = Pairing.UNLIKE
         self.inputs: list[JointValue | None] = []
+        self._operands: dict[int, JointValue] = {}
         self.readers: list[JointValue] = []
         self.output_index: int | None = None
         self.is_sent = False
@@ -73,10 +74,15 @@ class JointValue:
 
     def operands(self) -> dict[int, "JointValue"]:
         """Return the inputs that hold data by their positions, which leaves out shapes and axes."""
-        if self.pairing is not Pairing.ALIKE:
-            return {index: own for index, own in enumerate(self.inputs) if own}
-        pairs = enumerate(zip(self.node.op.port_of_each(len(self.inputs)), self.inputs, strict=True))
-        return {index: own for index, (port, own) in pairs if own and port.kind is not PortKind.STATIC}
+        return self._operands
+
+    def connect(self, pairing: Pairing, inputs: list["JointValue | None"]) -> None:
+        self.pairing = pairing
+        self.inputs = inputs
+        self._operands = {index: own for index, own in enumerate(inputs) if own}
+        if pairing is Pairing.ALIKE:
+            ports = self.node.op.port_of_each(len(inputs))
+            self._operands = {i: own for i, own in self._operands.items() if ports[i].kind is not PortKind.STATIC}
 
     def has_own_settings(self) -> bool:
         """Return whether the graphs differ in the node's attributes, its known static inputs or the output taken."""
@@ -141,13 +147,11 @@ class _Alignment:
         if not are_alike or (nodes[0].traits.addends and nodes[0].traits.elementwise):
             common = _before_extra_steps(joint.values)
             if common is not None:
-                joint.pairing = Pairing.EXTRA_STEPS
-                joint.inputs = [self._joint(common)]
+                joint.connect(Pairing.EXTRA_STEPS, [self._joint(common)])
                 return
         if are_alike:
-            joint.pairing = Pairing.ALIKE
-            for values in zip(*(node.inputs for node in nodes), strict=True):
-                joint.inputs.append(None if None in values else self._joint(values))
+            by_port = zip(*(node.inputs for node in nodes), strict=True)
+            joint.connect(Pairing.ALIKE, [self._joint(values) if all(values) else None for values in by_port])
             if not joint.has_one_shape or not all(own is None or own.has_one_shape for own in joint.inputs):
                 joint.value = max(joint.values, key=_elements_around)
 

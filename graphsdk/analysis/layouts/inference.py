@@ -54,9 +54,8 @@ class Inference:
     def _visit(self, joint: JointValue) -> None:
         facts, node = self.facts, joint.node
         operands = joint.operands().values()
-        if joint.pairing is not Pairing.UNLIKE and not (node.is_input or node.traits.collective):
-            if node.traits.reads_only_shape or facts.from_weights.issuperset(operands):
-                facts.from_weights.add(joint)
+        if self._depends_on_no_input(joint):
+            facts.from_weights.add(joint)
         numbers_are_equal = self._numbers.are_equal(joint)
         if numbers_are_equal is not None:
             self._define(joint, ONLY_REPLICATED if numbers_are_equal else ONLY_UNKNOWN, is_equal=numbers_are_equal)
@@ -81,6 +80,14 @@ class Inference:
         is_part_of_weight = facts.is_differing_weight(joint)
         if facts.is_open(joint) and not is_part_of_weight:
             facts.assumed.add(joint)
+
+    def _depends_on_no_input(self, joint: JointValue) -> bool:
+        traits = joint.node.traits
+        if joint.pairing is Pairing.UNLIKE or joint.node.is_input:
+            return False
+        if traits.collective:
+            return traits.collective.tells is not None
+        return traits.reads_only_shape or self.facts.from_weights.issuperset(joint.operands().values())
 
     def _define(self, joint: JointValue, layouts: Layouts, *, is_equal: bool = False) -> None:
         """Give a value its layouts, with no tie to those of its inputs."""

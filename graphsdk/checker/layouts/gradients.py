@@ -1,6 +1,6 @@
 """Mistakes in a backward pass or an update. `grad` places its own collectives, and can go wrong in only one way."""
 
-from graphsdk.analysis.layouts import intent
+from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
@@ -34,10 +34,14 @@ class BackwardPasses:
         if mistake.kind is Kind.CONTRADICTION or not self._is_across_ranks:
             return False
         is_own_loss = mistake.kind is Kind.PARTIAL_OUTPUT and not mistake.at.shape and node.name in self._differentiated
-        return is_own_loss or not node.provenance.is_forward or not mistake.operand.node.provenance.is_forward
+        return is_own_loss or not node.provenance.is_forward or self._is_of_gradient(mistake)
+
+    def _is_of_gradient(self, mistake: Mistake) -> bool:
+        """Return whether the value with the wrong layout comes from a backward pass, perhaps through the user's nodes."""
+        return not all(own.node.provenance.is_forward for own in evidence.partial_lineage(mistake.operand, self._facts))
 
     def diagnose(self, mistake: Mistake) -> Diagnosis | None:
-        is_gradient = mistake.layout == PARTIAL_SUM and not mistake.operand.node.provenance.is_forward
+        is_gradient = mistake.layout == PARTIAL_SUM and self._is_of_gradient(mistake)
         is_inside_backward = mistake.at.node.provenance.gradient_of is not None and mistake.at is not mistake.operand
         variable = self._variable_of(mistake) if is_gradient and not is_inside_backward else None
         if variable is None or not self._is_shared(variable):
