@@ -296,12 +296,24 @@ def with_advice_followed(report, graphs):
     """The graphs after the change that a remedy asks for, or None. Its names are those of the first rank."""
     mended = []
     for graph in graphs:
-        nodes = {node.name: graph.nodes[pair] for node, pair in paired_nodes(graphs[0], graph)}
+        nodes = {node.name: own_term(graph, graph.nodes[pair]) for node, pair in paired_nodes(graphs[0], graph)}
         changes = changes_for(report.remedy or "", report.node, nodes)
         if changes is None:
             return None
         mended.append(edited(graph, changes))
     return mended
+
+
+def own_term(graph, node):
+    """A rank that repeats another rank's heads brings zeros in place of its product."""
+    return next(
+        (
+            reader
+            for reader in data_readers(graph, node)
+            if reader.op is ops.ZerosLike and reader.source == node.source and node.traits.matmul
+        ),
+        node,
+    )
 
 
 def paired_nodes(first, graph):

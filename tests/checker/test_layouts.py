@@ -108,6 +108,16 @@ def test_a_finding_has_its_evidence_and_a_remedy():
             "wrong-dimension",
         ),
         (lambda b, x, r: ops.Reshape(own_tokens(x, r), [3, 4, 8]), "wrong-dimension"),
+        (
+            lambda b, x, r: ops.Reshape(ops.HcomReduceScatter(partial(x, r), "sum", WORLD, 2), [4, 3, 8]),
+            "wrong-dimension",
+        ),
+        (
+            lambda b, x, r: ops.SoftmaxV2(
+                ops.Transpose(ops.HcomAllGather(ops.Transpose(own_tokens(x, r), [2, 1, 0]), 2, WORLD), [2, 1, 0])
+            ),
+            "wrong-dimension",
+        ),
         (lambda b, x, r: own_tokens(x, r) @ np.split(UP, 2, 1)[r], "split-mismatch"),
     ],
 )

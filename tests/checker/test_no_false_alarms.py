@@ -241,6 +241,12 @@ def sequence_parallel_on_flattened_tokens(r):
     return r.gather_along(own + ops.Reshape(flat, own.shape), 1)
 
 
+@design(np.tanh(MLP))
+def blocks_of_the_batch_in_the_shape_of_blocks_of_tokens(r):
+    own = ops.Reshape(r.scatter(ops.Reshape(r.partial(), [-1, 12])), [4, -1, 12])
+    return ops.Reshape(r.gather(ops.Reshape(ops.Tanh(own), [-1, 12])), X.shape)
+
+
 @design(X + MLP)
 def sequence_parallel_by_rank_id(r):
     by_rank = ops.Reshape(ops.Transpose(r.x, [1, 0, 2]), [r.count, -1, 4, 12])

@@ -84,6 +84,13 @@ class JointValue:
             ports = self.node.op.port_of_each(len(inputs))
             self._operands = {i: own for i, own in self._operands.items() if ports[i].kind is not PortKind.STATIC}
 
+    def before_copies(self) -> "JointValue":
+        """Return the value whose elements this one holds, looking through nodes such as Cast and Reshape."""
+        joint = self
+        while joint.node.traits.copies_input and 0 in joint.operands():
+            joint = joint.operands()[0]
+        return joint
+
     def has_own_settings(self) -> bool:
         """Return whether the graphs differ in the node's attributes, its known static inputs or the output taken."""
         first = self.values[0]
@@ -100,7 +107,7 @@ class JointValue:
 
 
 def align(graphs: Sequence[Graph], output_count: int | None = None) -> list[JointValue]:
-    """Return the joint values of distinct graphs, each after its inputs. Only the first `output_count` outputs count."""
+    """Return the joint values of distinct graphs, each after its inputs. `output_count` leaves out fetches."""
     return _Alignment(graphs, output_count).in_order()
 
 

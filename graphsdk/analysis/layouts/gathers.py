@@ -95,6 +95,7 @@ class _Tracer:
         is_stacked = joint.shape[blocks.ranks.dim] == self._count and blocks.suspect is None
         if joint.output_index is not None and not is_in_place and not is_stacked:
             self.fate.wrong_at = blocks.suspect or joint
+            self.fate.joined_dim = 0 if blocks.suspect else blocks.ranks.dim
         if joint.is_sent and not is_in_place:
             self._lose(blocks)
         for reader in joint.readers:
@@ -118,7 +119,11 @@ class _Tracer:
             ranks_dim = facts.output_dim(reader, index, blocks.ranks.dim)
             home_dim = facts.output_dim(reader, index, blocks.home.dim)
             needed_whole = dims_needed_whole(reader, index, facts)
-            if blocks.home.dim in needed_whole and blocks.ranks.dim not in needed_whole:
+            has_own_dim = blocks.joint.shape[blocks.ranks.dim] == self._count
+            misses_blocks = blocks.home.dim in needed_whole and blocks.ranks.dim not in needed_whole
+            mixes_blocks = blocks.ranks.dim in needed_whole and blocks.home.dim not in needed_whole and not has_own_dim
+            if misses_blocks or mixes_blocks:
+                self.fate.joined_dim = 0 if blocks.suspect else blocks.ranks.dim
                 self.fate.wrong_at = blocks.suspect or reader
             elif ranks_dim is None or home_dim is None:
                 self._lose(blocks)

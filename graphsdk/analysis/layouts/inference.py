@@ -6,18 +6,18 @@ a mistake, the inference goes on as if it had been mended, so that one mistake i
 
 from collections.abc import Callable, Sequence
 
-from graphsdk.analysis.layouts import intent, mistakes, sources
+from graphsdk.analysis.layouts import mistakes, other_designs, sources
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing, align
 from graphsdk.analysis.layouts.axes import Axis
 from graphsdk.analysis.layouts.collective_options import CollectiveOptions
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
 from graphsdk.analysis.layouts.node_options import NodeOptions, is_product
-from graphsdk.analysis.layouts.own_parts import OwnPart, RankNumbers, own_part
+from graphsdk.analysis.layouts.own_parts import OwnPart, RankNumbers, keeps_difference, own_part
 from graphsdk.analysis.layouts.solver import Layouts, Option
-from graphsdk.analysis.linearity import is_division, is_zeros, linear_inputs
+from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.layout import REPLICATED, UNKNOWN, split
+from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout, split
 
 # Gives the layouts that an input or a weight was seen to have in a run, or None.
 Observer = Callable[[JointValue, Axis], Layouts | None]
@@ -35,7 +35,7 @@ class Inference:
     def __init__(
         self, axis: Axis, graphs: Sequence[Graph], output_count: int | None = None, observer: Observer | None = None
     ) -> None:
-        """`graphs` has the graph of each rank of the axis. Outputs beyond `output_count` are only looked at by users."""
+        """`graphs` has the graph of each rank of the axis. Outputs beyond `output_count` are fetches."""
         self.facts = Facts(axis, graphs)
         self.joints = align(self.facts.graphs, output_count)
         self.mistakes: list[Mistake] = []
@@ -43,13 +43,13 @@ class Inference:
         self._numbers = RankNumbers(self.facts)
         self._collectives = CollectiveOptions(self.facts)
         self._gates: set[JointValue] = set()  # single columns of data that each rank picks for itself
-        self._has_separate_models = False
         for joint in self.joints:
             self._visit(joint)
         for joint in self.joints:
             if joint.output_index is not None:
-                self._check_output(joint)
-        self._drop_mistakes_of_other_designs()
+                self._report(mistakes.output_mistake(joint, self.facts))
+        are_separate_models = bool(self.mistakes) and other_designs.are_separate_models(self.joints, self.facts)
+        self.mistakes = [own for own in self.mistakes if not self._is_by_design(own, are_separate_models)]
 
     def _visit(self, joint: JointValue) -> None:
         facts, node = self.facts, joint.node
@@ -59,8 +59,6 @@ class Inference:
         numbers_are_equal = self._numbers.are_equal(joint)
         if numbers_are_equal is not None:
             self._define(joint, ONLY_REPLICATED if numbers_are_equal else ONLY_UNKNOWN, is_equal=numbers_are_equal)
-            if not numbers_are_equal:
-                facts.differing.add(joint)
         elif joint.pairing is Pairing.UNLIKE:
             self._define(joint, ONLY_UNKNOWN)
         elif joint.pairing is Pairing.EXTRA_STEPS:
@@ -69,16 +67,16 @@ class Inference:
             self._visit_source(joint)
         elif node.traits.collective:
             self._visit_collective(joint)
-        elif declared := sources.declared_layouts(node, facts.axis):
+        elif declared := sources.declared_layout(node, facts.axis):
             self._visit_declared_output(joint, declared)
         elif node.traits.reads_only_shape:
             is_equal = all(own.has_one_shape for own in operands)
             self._define(joint, ONLY_REPLICATED if is_equal else ONLY_UNKNOWN, is_equal=is_equal)
         else:
             self._visit_computation(joint)
-        self._note_gate(joint)
-        is_part_of_weight = facts.is_differing_weight(joint)
-        if facts.is_open(joint) and not is_part_of_weight:
+        if numbers_are_equal is False or keeps_difference(joint, facts):
+            facts.differing.add(joint)
+        if facts.is_open(joint) and not facts.is_differing_weight(joint):
             facts.assumed.add(joint)
 
     def _depends_on_no_input(self, joint: JointValue) -> bool:
@@ -105,13 +103,11 @@ class Inference:
 
     def _visit_source(self, joint: JointValue) -> None:
         node, axis = joint.node, self.facts.axis
-        is_equal = None if node.is_input else sources.are_equal(joint)
-        declared = sources.declared_layouts(node, axis)
+        declared = sources.declared_layout(node, axis)
         if declared is not None:
-            is_unequal = declared == ONLY_REPLICATED and is_equal is False and node.is_constant
-            if is_unequal or not sources.fitting_shapes(joint, declared):
-                self.mistakes.append(Mistake(Kind.CONTRADICTION, joint, joint, UNKNOWN, other=joint))
-            self._define(joint, declared, is_equal=declared == ONLY_REPLICATED)
+            if sources.contradicts(joint, declared):
+                self._report(Mistake(Kind.CONTRADICTION, joint, joint, UNKNOWN, other=joint))
+            self._define(joint, frozenset({declared}), is_equal=declared == REPLICATED)
         elif self._observer is not None and (observed := self._observer(joint, axis)):
             self._define(joint, observed, is_equal=REPLICATED in observed)
         elif sources.is_declared_equal(node, axis):
@@ -119,20 +115,18 @@ class Inference:
         elif node.is_input:
             self._define(joint, any_layout(joint))
         else:
+            is_equal = sources.are_equal(joint)
             self._define(joint, sources.weight_layouts(joint, is_equal), is_equal=bool(is_equal) and node.is_constant)
 
-    def _visit_declared_output(self, joint: JointValue, declared: Layouts) -> None:
+    def _visit_declared_output(self, joint: JointValue, declared: Layout) -> None:
         (operand,) = joint.operands().values()
-        (wanted,) = declared
         layouts = self.facts.possible[operand]
-        allowed = frozenset(
-            own for own in layouts if own == UNKNOWN or (own.kind, own.dim) == (wanted.kind, wanted.dim)
-        )
-        if allowed:
-            self._add(joint, [Option({0: allowed}, declared)])
+        agreeing = frozenset(own for own in layouts if (own.kind, own.dim) == (declared.kind, declared.dim))
+        if agreeing or UNKNOWN in layouts:
+            self._add(joint, [Option({0: agreeing | ONLY_UNKNOWN}, frozenset({declared}))])
         else:
-            self.mistakes.append(Mistake(Kind.CONTRADICTION, joint, operand, max(layouts), other=joint))
-            self._define(joint, declared)
+            self._report(Mistake(Kind.CONTRADICTION, joint, operand, min(layouts, key=str), other=joint))
+            self._define(joint, frozenset({declared}))
 
     def _visit_extra_steps(self, joint: JointValue) -> None:
         """Terms that only some ranks add keep a partial sum partial, and padding keeps a split."""
@@ -148,9 +142,11 @@ class Inference:
         options = self._collectives.of(joint)
         fates = self._collectives.fates.get(joint, {})
         if not options:
-            self._report(mistakes.collective_mistake(joint, facts, fates))
-            is_product_to_come = bool(self.mistakes) and self.mistakes[-1].kind is Kind.SPLIT_SUMMED
-            self._define(joint, ONLY_UNKNOWN if is_product_to_come else self._collectives.result(joint))
+            mistake = mistakes.collective_mistake(joint, facts, fates)
+            self._report(mistake)
+            # Later nodes may expect the parts that were summed, or else the whole that should have been gathered.
+            is_result_unclear = mistake is None or mistake.kind is Kind.SPLIT_SUMMED
+            self._define(joint, ONLY_UNKNOWN if is_result_unclear else self._collectives.result(joint))
             return
         if fates:
             self._report(mistakes.reshape_after_gather(joint, facts, fates))
@@ -163,44 +159,25 @@ class Inference:
     def _visit_computation(self, joint: JointValue) -> None:
         facts = self.facts
         operands = joint.operands().values()
-        has_own_settings = self._has_own_settings(joint)
-        picks_by_rank = has_own_settings or (joint.node.traits.lookup and not facts.differing.isdisjoint(operands))
-        if picks_by_rank and (part := own_part(joint, facts, self._numbers)):
+        # Static inputs can differ in one graph too, if they are computed from the rank.
+        has_own_statics = any(REPLICATED not in facts.possible[own] for own in joint.static_inputs())
+        has_own_settings = has_own_statics or joint.has_own_settings()
+        has_own_indices = joint.node.traits.lookup and not facts.differing.isdisjoint(operands)
+        if (has_own_settings or has_own_indices) and (part := own_part(joint, facts, self._numbers)):
             self._visit_own_part(joint, part)
-            return
-        is_uneven = not joint.has_one_shape or not all(own.has_one_shape for own in operands)
-        self._note_differing(joint)
-        if joint.node.traits.random and (has_own_settings or any(map(facts.is_unknown, operands))):
+        elif joint.node.traits.random and (has_own_settings or any(map(facts.is_unknown, operands))):
             self._define(joint, any_split(joint) | ONLY_UNKNOWN)  # Each rank's own numbers suit any split.
-            return
-        if has_own_settings and not (is_uneven and self._settings_follow_shapes(joint)):
+        elif has_own_settings and not _settings_follow_sizes(joint):
             self._define(joint, ONLY_UNKNOWN)
-            return
-        if self._report(mistakes.misplaced_blocks(joint, facts)):
+        elif mistake := mistakes.misplaced_step(joint, facts):
+            self._report(mistake)
             self._define(joint, ONLY_UNKNOWN)
-            return
-
-        options = NodeOptions(joint, facts).all()
-        if any(own is None and value.node.inputs[i] for i, own in enumerate(joint.inputs) for value in joint.values):
-            options = [_without_replicated(option) for option in options]  # Only some ranks add a bias.
-        if not options:
+        elif options := NodeOptions(joint, facts).all():
+            self._add(joint, list(map(_without_replicated, options)) if _differs_in_optional_inputs(joint) else options)
+            if facts.equal.issuperset(operands) and REPLICATED in facts.possible[joint]:
+                facts.equal.add(joint)
+        else:
             self._visit_misfit(joint)
-            return
-        self._add(joint, options)
-        if facts.equal.issuperset(operands) and REPLICATED in facts.possible[joint]:
-            facts.equal.add(joint)
-        self._note_separate_models(joint)
-
-    def _has_own_settings(self, joint: JointValue) -> bool:
-        """Static inputs can differ in one graph too, if they are computed from the rank."""
-        return joint.has_own_settings() or any(
-            REPLICATED not in self.facts.possible[own] for own in joint.static_inputs()
-        )
-
-    def _settings_follow_shapes(self, joint: JointValue) -> bool:
-        """Return whether uneven parts explain the settings. They do not where a part is padded to the whole."""
-        is_padding = joint.has_one_shape and not joint.node.traits.reshapes and bool(linear_inputs(joint.value))
-        return not is_padding or joint.node.traits.sums_elements or is_product(joint.node)
 
     def _visit_own_part(self, joint: JointValue, part: OwnPart) -> None:
         facts = self.facts
@@ -224,15 +201,12 @@ class Inference:
         """Visit a node that computes and has no option."""
         facts = self.facts
         if mistake := mistakes.split_dimension_mistake(joint, facts):
-            is_plain = mistake.kind is Kind.ALONG_SPLIT
-            is_intended = is_plain and mistakes.is_intended_along_split(mistake, facts)
-            stays_split = is_plain and not is_intended and joint.shape == mistake.operand.shape
+            is_reported = not mistakes.is_intended_along_split(mistake, facts) and self._report(mistake)
+            stays_split = is_reported and mistake.at is joint and joint.shape == mistake.operand.shape
             self._define(joint, frozenset({mistake.layout}) if stays_split else ONLY_UNKNOWN)
-            self._report(None if is_intended else mistake)
         elif mistake := mistakes.partial_mistake(joint, facts):
-            is_intended = mistakes.is_intended_partial(mistake, facts)
-            self._define(joint, self._after_partial_mistake(mistake) if not is_intended else ONLY_UNKNOWN)
-            self._report(None if is_intended else mistake)
+            is_reported = not mistakes.is_intended_partial(mistake, facts) and self._report(mistake)
+            self._define(joint, self._after_partial_mistake(mistake) if is_reported else ONLY_UNKNOWN)
         elif self._report(mistakes.contradiction_at_reader(joint, facts)):
             self._define(joint, ONLY_UNKNOWN)
         elif options := NodeOptions(joint, facts, tiles=True).all():
@@ -253,58 +227,32 @@ class Inference:
             options = NodeOptions(joint, facts).all() or NodeOptions(joint, facts, tiles=True).all()
         return frozenset().union(*(option.outputs for option in options))
 
-    def _check_output(self, joint: JointValue) -> None:
-        facts = self.facts
-        layouts = facts.possible[joint]
-        if len(layouts) == 1 and (layout := mistakes.partial_layout(joint, facts)):
-            mistake = Mistake(Kind.PARTIAL_OUTPUT, joint, joint, layout)
-            total = intent.sum_downstream(joint, facts)
-            is_also_summed = total is not None and (bool(total.readers) or total.output_index is not None)
-            is_declared = sources.declared_layouts(joint.node, facts.axis) is not None
-            if not (is_declared or is_also_summed or mistakes.is_intended_partial(mistake, facts)):
-                self._report(mistake)
-
     def _report(self, mistake: Mistake | None) -> bool:
         if mistake is not None:
             self.mistakes.append(mistake)
         return mistake is not None
 
-    def _note_differing(self, joint: JointValue) -> None:
-        """A seed that differs by rank still does after it is scaled or added to, and so do the masks drawn from it."""
-        facts = self.facts
-        differing = [own for own in joint.operands().values() if own in facts.differing]
-        if joint.node.traits.random:
-            has_own_stream = any(value.node.attrs != joint.node.attrs for value in joint.values)
-            differs = has_own_stream or bool(differing)
-        else:
-            is_linear = len(differing) == 1 and intent.is_linear_in(joint, differing[0])
-            differs = is_linear and not is_division(joint.node)  # An integer division maps several ranks to one seed.
-        if differs:
-            facts.differing.add(joint)
+    def _is_by_design(self, mistake: Mistake, are_separate_models: bool) -> bool:
+        if mistake.kind is Kind.CONTRADICTION:
+            return False
+        return are_separate_models or other_designs.is_in_own_expert(mistake.at, self._gates)
 
-    def _note_gate(self, joint: JointValue) -> None:
-        if joint.node.traits.copies_input and joint.inputs and joint.inputs[0] in self._gates:
-            self._gates.add(joint)
 
-    def _note_separate_models(self, joint: JointValue) -> None:
-        """Note a weight that differs by rank where no split would make it differ, such as the bias after a sum."""
-        facts = self.facts
-        operands = joint.operands().values()
-        weights = [own for own in operands if facts.is_differing_weight(own) and len(own.shape) == 1]
-        if weights and joint not in facts.from_weights and not any(own.is_split for own in facts.possible[joint]):
-            self._has_separate_models |= not any(is_zeros(value) for own in weights for value in own.values)
+def _settings_follow_sizes(joint: JointValue) -> bool:
+    """Return whether uneven parts explain why the ranks' settings differ. They do not where a part is padded."""
+    if not joint.has_one_shape:
+        return True
+    traits = joint.node.traits
+    may_pad = bool(linear_inputs(joint.value)) and not (
+        traits.reshapes or traits.sums_elements or is_product(joint.node)
+    )
+    return not may_pad and not all(own.has_one_shape for own in joint.operands().values())
 
-    def _drop_mistakes_of_other_designs(self) -> None:
-        """Ranks whose weights differ may run separate models, or separate experts."""
-        contradictions = [own for own in self.mistakes if own.kind is Kind.CONTRADICTION]
-        if self._has_separate_models and not any(map(self.facts.joins_axis, self.joints)):
-            self.mistakes = contradictions
-        elif self._gates:
-            self.mistakes = [
-                own
-                for own in self.mistakes
-                if own in contradictions or not intent.is_in_own_expert(own.at, self._gates)
-            ]
+
+def _differs_in_optional_inputs(joint: JointValue) -> bool:
+    """Return whether only some ranks connect an input, as when only the first adds a bias."""
+    absent = [index for index, own in enumerate(joint.inputs) if own is None]
+    return any(value.node.inputs[index] for index in absent for value in joint.values)
 
 
 def _without_replicated(option: Option) -> Option:

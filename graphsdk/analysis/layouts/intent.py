@@ -109,7 +109,7 @@ def _summarizes(joint: JointValue) -> bool:
 
 
 def shares_norm_weights(joint: JointValue, operand: JointValue, facts: Facts) -> bool:
-    """Return whether a norm has the same scale on each rank. It then normalizes one head, and not a part of them all."""
+    """Return whether a norm has the same scale on each rank. It then normalizes one head, and no part of all."""
     if operand.node.traits.collective or any(own.is_ordered for own in facts.possible[operand]):
         return False
     weights = [own for own in joint.operands().values() if own in facts.from_weights and len(own.shape) == 1]
@@ -159,18 +159,5 @@ def are_blocks_added(gather: JointValue) -> bool:
     for reader in (reader for value in moved for reader in value.readers):
         terms = [own for own in reader.operands().values() if own in moved]
         if reader.node.traits.sums_elements or (reader.node.traits.addends and len(terms) > 1):
-            return True
-    return False
-
-
-def is_in_own_expert(joint: JointValue, gates: set[JointValue]) -> bool:
-    """Return whether a value is later weighted by a gate that each rank picks for itself.
-
-    The ranks' weights are then different experts, and not the parts of one layer.
-    """
-    region = set(downstream(joint, lambda reader, _: not reader.node.traits.collective))
-    for value in region:
-        factors = value.operands().values() if value.node.traits.elementwise else ()
-        if any(own in gates and own not in region for own in factors):
             return True
     return False

@@ -6,21 +6,21 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from graphsdk.analysis.layouts import intent, reshapes
-from graphsdk.analysis.layouts.alignment import JointValue
+from graphsdk.analysis.layouts import intent, lookups, reshapes
+from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.evidence import likeliest_split, partial_origin, split_lineage
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
 from graphsdk.analysis.layouts.gathers import Fate, is_concatenation
 from graphsdk.analysis.layouts.node_options import (
     NodeOptions,
-    before_joint_copies,
     dims_needed_whole,
     is_product,
     is_product_or_lookup,
 )
 from graphsdk.analysis.layouts.solver import Layouts
+from graphsdk.analysis.layouts.sources import declared_layout
 from graphsdk.analysis.linearity import linear_inputs
-from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, Layout
+from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, Layout
 
 
 class Kind(enum.Enum):
@@ -30,8 +30,10 @@ class Kind(enum.Enum):
     PARTIAL_OUTPUT = enum.auto()
     ALONG_SPLIT = enum.auto()
     SPLIT_SUMMED = enum.auto()
+    SUMMED_BEFORE_MASK = enum.auto()  # `at` sums a lookup, and `other` masks it afterwards
     WRONG_JOIN = enum.auto()  # `at` is the all-gather, and `other` treats its blocks as joined along `dim`
     WRONG_RESHAPE = enum.auto()
+    WRONG_SCATTER = enum.auto()  # `at` takes a reduce-scatter's block for a part of `dim`
     NOT_GATHERED = enum.auto()
     SPLITS_DIFFER = enum.auto()  # `other` is the second operand
     CONTRADICTION = enum.auto()  # `other` has the declaration
@@ -112,12 +114,17 @@ def split_dimension_mistake(joint: JointValue, facts: Facts) -> Mistake | None:
 
 def is_intended_along_split(mistake: Mistake, facts: Facts) -> bool:
     joint, operand = mistake.at, mistake.operand
+    if mistake.kind is not Kind.ALONG_SPLIT:
+        return False
     return intent.is_combined_later(joint, operand, facts) or intent.shares_norm_weights(joint, operand, facts)
 
 
 def _reshape_behind(joint: JointValue, facts: Facts) -> Mistake | None:
-    """Return the reshape that put a value's split into the middle of a dimension, other than by flattening."""
+    """Return the reshape that made a value's split look like another, which is harmless until the split matters."""
     lineage = split_lineage(joint, facts)
+    if len(lineage) > 1 and (mistake := _reshape_after_scatter(lineage[-2], facts)):
+        is_flattened_again = any(len(own.shape) != len(lineage[-2].shape) for own in lineage[:-2])
+        return None if is_flattened_again else mistake
     for later, earlier in itertools.pairwise(lineage):
         if any(own.runs == 1 and own.is_ordered for own in facts.possible[later]):
             return None
@@ -149,14 +156,14 @@ def mismatch(joint: JointValue, facts: Facts) -> Mistake | None:
 def contradiction_at_reader(joint: JointValue, facts: Facts) -> Mistake | None:
     """Return the contradiction of a node that would be right if a declared input had another layout."""
     for operand in reversed(joint.operands().values()):
-        declared = before_joint_copies(operand)
-        if any(facts.axis.is_within(group) for group, _ in declared.node.provenance.declared_layouts):
+        declared = operand.before_copies()
+        if declared_layout(declared.node, facts.axis):
             with supposing(facts, {operand: any_layout(operand) - ONLY_UNKNOWN}):
                 options = [own for own in NodeOptions(joint, facts).all() if own.outputs.isdisjoint(ONLY_UNKNOWN)]
             index = joint.inputs.index(operand)
             needed = [layout for option in options for layout in option.inputs.get(index, ())]
             if needed:
-                return Mistake(Kind.CONTRADICTION, joint, operand, max(needed), other=declared)
+                return Mistake(Kind.CONTRADICTION, joint, operand, max(needed, key=str), other=declared)
     return None
 
 
@@ -188,10 +195,13 @@ def reshape_after_gather(joint: JointValue, facts: Facts, fates: Mapping[Layout,
     return None
 
 
-def misplaced_blocks(joint: JointValue, facts: Facts) -> Mistake | None:
-    """Return the mistake of a node that only rearranges, in a way that is possible but that nobody means."""
-    if joint.node.traits.reshapes:
-        return _reshape_after_scatter(joint, facts)
+def misplaced_step(joint: JointValue, facts: Facts) -> Mistake | None:
+    """Return the mistake of a node that has options, but is a step of a collective's usual form in the wrong place."""
+    total = lookups.masked_value(joint, facts)
+    if total is not None and intent.is_sum(total, facts):
+        rows = total.operands()[0].before_copies()
+        if lookups.is_lookup_in_own_rows(rows, facts):
+            return Mistake(Kind.SUMMED_BEFORE_MASK, total, rows, UNKNOWN, other=joint)
     return _join_without_gather(joint, facts) if is_concatenation(joint) else None
 
 
@@ -200,33 +210,46 @@ def _join_without_gather(joint: JointValue, facts: Facts) -> Mistake | None:
 
     It joins one block for each rank, cut from dimension 0, along the dimension that is split.
     """
-    blocks = [own if len(own.node.types) > 1 else own.operands().get(0, own) for own in joint.operands().values()]
-    count = len(facts.axis.ranks)
-    if len(blocks) != count or any(own.node is not blocks[0].node or not own.node.op.rules.slicing for own in blocks):
+    pieces = joint.operands().values()
+    blocks = [own if len(own.node.types) > 1 else own.operands().get(0, own) for own in pieces]  # before any trimming
+    count, first = len(facts.axis.ranks), blocks[0]
+    are_from_one_split = all(own.node is first.node for own in blocks) and first.node.op.rules.slicing is not None
+    if len(set(blocks)) != count or not are_from_one_split or first.pairing is not Pairing.ALIKE:
         return None
-    (operand,) = blocks[0].operands().values()
+    (operand,) = first.operands().values()
     layout = None if facts.is_open(operand) else likeliest_split(operand, facts)
-    is_cut_into_blocks = len(set(blocks)) == count and reshapes.rescaled_dim(blocks[0].shape, operand.shape, count) == 0
-    if layout is None or not layout.dim or not is_cut_into_blocks:
+    if layout is None or not layout.dim or reshapes.rescaled_dim(first.shape, operand.shape, count) != 0:
         return None
-    return (
-        Mistake(Kind.NOT_GATHERED, joint, operand, layout)
-        if facts.unlabelled_dims(joint.node, 0) == [layout.dim]
-        else None
-    )
+    joins_split_dim = facts.unlabelled_dims(joint.node, 0) == [layout.dim]
+    return Mistake(Kind.NOT_GATHERED, joint, operand, layout) if joins_split_dim else None
 
 
 def _reshape_after_scatter(joint: JointValue, facts: Facts) -> Mistake | None:
     """Return the mistake of a reshape that gives a reduce-scatter's block the shape of a part of another dimension."""
-    scatter = joint.inputs[0]
+    scatter = joint.operands().get(0) if joint.node.traits.reshapes else None
     collective = scatter and scatter.node.traits.collective
     if scatter is None or not collective or not collective.scatters or not facts.joins_axis(scatter):
         return None
     (layout, *others) = facts.possible[scatter]
     whole = scatter.operands()[0]
-    while whole.node.traits.reshapes and len(whole.shape) != len(joint.shape) and whole.inputs and whole.inputs[0]:
-        whole = whole.inputs[0]
+    while whole.node.traits.reshapes and len(whole.shape) != len(joint.shape) and 0 in whole.operands():
+        whole = whole.operands()[0]
     dim = reshapes.rescaled_dim(joint.shape, whole.shape, len(facts.axis.ranks))
     if others or not layout.is_ordered or dim is None or set(whole.shape[:dim]) <= {1}:
         return None
-    return Mistake(Kind.WRONG_RESHAPE, joint, scatter, layout, other=whole, dim=dim)
+    return Mistake(Kind.WRONG_SCATTER, joint, scatter, layout, dim=dim)
+
+
+def output_mistake(joint: JointValue, facts: Facts) -> Mistake | None:
+    """Return the mistake of an output that is partial, or is a part of another dimension than its shape says."""
+    if facts.is_open(joint) or declared_layout(joint.node, facts.axis):
+        return None
+    layout = partial_layout(joint, facts)
+    if layout is None:
+        misshapen = _reshape_behind(joint, facts)
+        return misshapen if misshapen and misshapen.kind is Kind.WRONG_SCATTER else None
+    mistake = Mistake(Kind.PARTIAL_OUTPUT, joint, joint, layout)
+    total = intent.sum_downstream(joint, facts)
+    is_also_summed = total is not None and (bool(total.readers) or total.output_index is not None)
+    is_certain = len(facts.possible[joint]) == 1
+    return mistake if is_certain and not is_also_summed and not is_intended_partial(mistake, facts) else None

@@ -7,12 +7,12 @@ not cover gets an option whose result is unknown, so that nothing is concluded f
 from collections.abc import Iterator, Mapping
 
 from graphsdk.analysis.labels import NodeLabel, has_sharding_rule
-from graphsdk.analysis.layouts import reshapes
+from graphsdk.analysis.layouts import lookups, reshapes
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
 from graphsdk.analysis.layouts.solver import Layouts, Option
-from graphsdk.analysis.linearity import before_copies, linear_inputs
-from graphsdk.ir import Node, dims, dtypes
+from graphsdk.analysis.linearity import linear_inputs
+from graphsdk.ir import Node, dims
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, Layout, split
 
 
@@ -109,7 +109,7 @@ class NodeOptions:
             # A lookup gives a partial sum only with a mask. But indices that are fed may have been
             # shifted into this rank's rows already.
             table, indices = self._operands.values()
-            is_fed = before_joint_copies(indices).node.is_input and indices not in self._facts.equal
+            is_fed = indices.before_copies().node.is_input and indices not in self._facts.equal
             may_be_shifted = table in self._facts.from_weights and is_fed
             return ONLY_PARTIAL if may_be_shifted else frozenset()
         if not joint.is_float and not is_product(self._node):  # Ranks count their own tokens, and use the counts.
@@ -138,7 +138,7 @@ class NodeOptions:
     def _is_own_factor(self, index: int) -> bool:
         """Return whether each rank may scale or mask its term of a sum by this input, although it differs."""
         operand = self._operands[index]
-        is_own_mask = self._facts.is_unknown(operand) and _is_mask(operand)
+        is_own_mask = lookups.is_own_mask(operand, self._facts)
         return self._node.traits.elementwise and (is_own_mask or self._facts.is_differing_weight(operand))
 
     def _through_reshape(self) -> Iterator[Option]:
@@ -219,39 +219,18 @@ class NodeOptions:
 
     def _despite_unknown(self) -> Iterator[Option]:
         """Yield what can be said of a node although nothing is known of one of its inputs."""
-        facts = self._facts
-        closed = [index for index, operand in self._operands.items() if not facts.is_open(operand)]
-        if any(self._layouts[index] == ONLY_PARTIAL for index in closed):
+        facts, traits = self._facts, self._node.traits
+        if ONLY_PARTIAL in self._layouts.values():
             yield from self._through_linear()
-        elif self._masks_a_lookup():
+        elif lookups.is_lookup_in_own_rows(lookups.masked_value(self._joint, facts), facts):
             yield Option({}, ONLY_PARTIAL)
-        elif self._node.traits.elementwise and self._node.traits.addends:
+        elif traits.elementwise and traits.addends:
             # What is added to a residual must be split as that is, whichever exchanges it came through.
-            for index in closed:
-                if self._operands[index].shape == self._joint.shape and not facts.is_differing_weight(
-                    self._operands[index]
-                ):
+            for index, operand in self._operands.items():
+                is_residual = operand.shape == self._joint.shape and operand not in facts.from_weights
+                if is_residual and not facts.is_open(operand):
                     splits = [own for own in self._layouts[index] if own.is_split]
                     yield from (Option({index: frozenset({own})}, frozenset({own})) for own in splits)
-
-    def _masks_a_lookup(self) -> bool:
-        """Return whether the node zeroes the rows that a rank looked up outside its own part of a table."""
-        if not self._node.traits.elementwise:
-            return False
-        for indexes in self._linear_sets:
-            masks = [own for index, own in self._operands.items() if index not in indexes]
-            if not masks or not all(_is_mask(own) and self._facts.is_unknown(own) for own in masks):
-                continue
-            rows = [self._operands[i] for i in indexes if not self._facts.may_be_added_by_all(self._operands[i])]
-            if len(rows) == 1:
-                lookup = before_joint_copies(rows[0])
-                table = lookup.inputs[0] if lookup.node.traits.lookup and lookup.inputs else None
-                return table is not None and len(table.shape) == 2 and split(0) in self._splits_of(table)
-        return False
-
-    def _splits_of(self, joint: JointValue) -> set[Layout]:
-        layouts = self._facts.possible[joint]
-        return set() if REPLICATED in layouts else {split(own.dim) for own in layouts if own.is_split}
 
 
 def dims_needed_whole(joint: JointValue, index: int, facts: Facts) -> list[int]:
@@ -263,13 +242,3 @@ def dims_needed_whole(joint: JointValue, index: int, facts: Facts) -> list[int]:
         return []
     # Without labels, the axis is not known before the run. A vector has none in any case.
     return facts.unlabelled_dims(node, index) if facts.labels(node) or len(operand.shape) == 1 else []
-
-
-def _is_mask(joint: JointValue) -> bool:
-    return before_copies(joint.value).type.dtype is dtypes.BOOL
-
-
-def before_joint_copies(joint: JointValue) -> JointValue:
-    while joint.node.traits.copies_input and joint.inputs and joint.inputs[0]:
-        joint = joint.inputs[0]
-    return joint

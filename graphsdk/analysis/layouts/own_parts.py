@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.labels import shape
+from graphsdk.analysis.layouts import intent
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import Facts
+from graphsdk.analysis.linearity import is_division
 from graphsdk.errors import GraphError
 from graphsdk.ir import Node, TensorType, Value, dims
 
@@ -47,7 +49,7 @@ class RankNumbers:
         return joint.pairing is Pairing.ALIKE and any(operand in self._types for operand in joint.inputs)
 
     def values_by_rank(self, joint: JointValue) -> list[Value]:
-        """Return each rank's value, from a node whose inputs have that rank's numbers. It is empty if one is invalid."""
+        """Return each rank's value, from a node with that rank's numbers. It is empty if a node is invalid."""
         values = [joint.values[number] for number in self._facts.graph_numbers]
         if not self._depends_on_rank(joint):
             return values
@@ -63,6 +65,17 @@ class RankNumbers:
             for own, operand in zip(node.inputs, joint.inputs, strict=True)
         ]
         return Node(node.op, node.name, tuple(inputs), node.attrs).outputs[value.index]
+
+
+def keeps_difference(joint: JointValue, facts: Facts) -> bool:
+    """A seed that differs by rank still does after it is scaled or added to, and so do the masks drawn from it."""
+    if joint.pairing is not Pairing.ALIKE or joint in facts.equal:
+        return False
+    differing = [own for own in joint.operands().values() if own in facts.differing]
+    if joint.node.traits.random:
+        return bool(differing) or any(value.node.attrs != joint.node.attrs for value in joint.values)
+    is_one_to_one = len(differing) == 1 and intent.is_linear_in(joint, differing[0])
+    return is_one_to_one and not is_division(joint.node)  # An integer division maps several ranks to one seed.
 
 
 def own_part(joint: JointValue, facts: Facts, numbers: RankNumbers) -> OwnPart | None:

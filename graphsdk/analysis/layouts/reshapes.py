@@ -68,7 +68,7 @@ def splits_after(layout: Layout, old: Shape, new: Shape) -> frozenset[Layout]:
     place = CutPosition(layout.dim, layout.runs)
     places = places_after(place, old, new)
     if not layout.is_ordered:
-        # A fused weight may hold [3, heads, size] and be split by heads, so any dimension made of the old one may be it.
+        # A fused weight may hold [3, heads, size] and be split by heads, so any piece of the dimension may be it.
         start, stop = place.outside(old), dims.product(old[: layout.dim + 1])
         for dim in range(len(new)):
             outside = dims.product(new[:dim])

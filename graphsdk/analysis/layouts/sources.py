@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.axes import Axis
-from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, any_layout, any_split
+from graphsdk.analysis.layouts.facts import ONLY_UNKNOWN, any_layout, any_split
 from graphsdk.analysis.layouts.solver import Layouts
 from graphsdk.analysis.variance import declared_groups
 from graphsdk.ir import MissingWeight, Node, Weight
-from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, split
+from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, Layout, split
 from graphsdk.ir.weights.base import ArrayWeight, FileWeight
 from graphsdk.ir.weights.derived import origin
 
@@ -17,14 +17,20 @@ from graphsdk.ir.weights.derived import origin
 _MAX_BYTES_READ = 1 << 20
 
 
-def declared_layouts(node: Node, axis: Axis) -> Layouts | None:
-    """Return the layout that the user gave a node with `layout=` for this axis, as a set, or None."""
+def declared_layout(node: Node, axis: Axis) -> Layout | None:
+    """Return the layout that the user gave a node with `layout=` for this axis, or None."""
     for group, layout in node.provenance.declared_layouts:
         if axis.is_within(group):
             if isinstance(layout, int):
-                return frozenset({split(layout)})
-            return ONLY_REPLICATED if layout == "replicated" else ONLY_PARTIAL
+                return split(layout)
+            return REPLICATED if layout == "replicated" else PARTIAL_SUM
     return None
+
+
+def contradicts(joint: JointValue, declared: Layout) -> bool:
+    """Return whether the ranks' shapes or constants rule out a layout. A run compares the values of variables."""
+    are_unequal = declared == REPLICATED and joint.node.is_constant and are_equal(joint) is False
+    return are_unequal or not fitting_shapes(joint, frozenset({declared}))
 
 
 def is_declared_equal(node: Node, axis: Axis) -> bool:

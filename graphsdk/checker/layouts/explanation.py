@@ -6,8 +6,8 @@ from typing import NamedTuple
 from graphsdk.analysis.layouts import evidence
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.facts import Facts
-from graphsdk.analysis.layouts.node_options import before_joint_copies
-from graphsdk.analysis.layouts.sources import declared_layouts, is_declared_equal
+from graphsdk.analysis.layouts.sources import declared_layout, is_declared_equal
+from graphsdk.ir import Node
 from graphsdk.ir.layout import Layout
 
 
@@ -23,6 +23,10 @@ class Diagnosis(NamedTuple):
     also_at: Sequence[JointValue] = ()  # further nodes at which it may be silenced
     involved: Sequence[JointValue] = ()  # the values that the wrong layout came through
     mends: Sequence[JointValue] = ()  # later nodes that the remedy puts right too
+
+    @property
+    def involved_nodes(self) -> list[Node]:
+        return [joint.node for joint in self.involved]
 
 
 def name_of(joint: JointValue) -> str:
@@ -43,7 +47,7 @@ def _split_at_origin(origin: JointValue, layout: Layout | None, facts: Facts) ->
     node = origin.node
     layout = layout or evidence.likeliest_split(origin, facts)
     along = f"along dimension {layout.dim}" if layout else "over the ranks"
-    if declared_layouts(node, facts.axis):
+    if declared_layout(node, facts.axis):
         return f"{origin.label} is declared to be split {along}"
     if node.is_input and origin not in facts.assumed:
         return f"the input {origin.name!r} is fed split {along}"
@@ -55,7 +59,7 @@ def _split_at_origin(origin: JointValue, layout: Layout | None, facts: Facts) ->
         return f"{origin.label} must be split {along}, going by how it is used"
     weights = [own for own in origin.operands().values() if facts.is_differing_weight(own) and len(own.shape) > 1]
     if weights:
-        weight = before_joint_copies(weights[0]).name
+        weight = weights[0].before_copies().name
         return (
             f"{origin.label} applies {weight!r}, which differs by rank, to a replicated value, so it is split {along}"
         )
@@ -66,7 +70,7 @@ def why_partial(joint: JointValue, facts: Facts) -> list[str]:
     """Say which node makes a value partial, and why its input is split."""
     origin = evidence.partial_origin(joint, facts)
     node = origin.node
-    if declared_layouts(node, facts.axis):
+    if declared_layout(node, facts.axis):
         return [f"{origin.label} is declared to be a partial sum"]
     if origin in facts.assumed:
         return [f"{origin.label} must be a partial sum, going by how it is used"]

@@ -1,7 +1,9 @@
 """Collectives that run over another group than they should. It takes two axes to see that."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts import AxisLayouts, evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.axes import Reach
@@ -9,88 +11,90 @@ from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, partial_layout
 from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_partial, why_split
 from graphsdk.ir import Node
-from graphsdk.ir.layout import REPLICATED, UNKNOWN
+from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout
+
+
+class _Misfit(NamedTuple):
+    """Why a collective does no good along the axis of its own group."""
+
+    reason: str
+    joined_dim: int | None = None  # where an all-gather's blocks are put, if that is known
 
 
 def wrong_groups(axes: Sequence[AxisLayouts]) -> dict[int, list[Diagnosis]]:
-    """Return the collectives that have nothing to do along their own axis, but are missed along another.
+    """Return the collectives that do no good along their own axis, but are missed along another.
 
     They are listed under the number of that other axis.
     """
-    idle: dict[Node, str] = {}
-    for axis in axes if len(axes) > 1 else ():
-        for joint in axis.inference.joints:
-            if reason := _why_idle(joint, axis.inference):
-                idle.update({value.node: reason for value in joint.values})
+    if len(axes) == 1:
+        return {}
+    misfits: dict[Node, _Misfit] = {}
+    for inference, _ in axes:
+        for joint in inference.joints:
+            if misfit := _misfit(joint, inference):
+                misfits.update({value.node: misfit for value in joint.values})
     found: dict[int, list[Diagnosis]] = {}
-    for number, axis in enumerate(axes if idle else ()):
-        for joint in axis.inference.joints:
-            if joint.node in idle and joint.inputs and (own := _diagnose(joint, axis.inference, idle[joint.node])):
-                found.setdefault(number, []).append(own)
+    for number, (inference, _) in enumerate(axes):
+        for joint in (own for own in inference.joints if own.node in misfits and own.inputs):
+            diagnose = _wrong_reduction if reduction_of(joint.node) else _wrong_gather
+            if diagnosis := diagnose(joint, inference, misfits[joint.node]):
+                found.setdefault(number, []).append(diagnosis)
     return found
 
 
-def _why_idle(joint: JointValue, inference: Inference) -> str | None:
-    """Say what the input of a reduction or an all-gather is along its own axis, if that is nothing that it can join."""
+def _misfit(joint: JointValue, inference: Inference) -> _Misfit | None:
     facts = inference.facts
     if not facts.joins_axis(joint) or len(joint.inputs) != 1:
         return None
-    collective = joint.node.traits.collective
     operand = joint.operands()[0]
+    subject = f"over {facts.axis.name!r}, {name_of(operand)} is"
+    for mistake in (own for own in inference.mistakes if own.at is joint):
+        if mistake.kind is Kind.SPLIT_SUMMED:
+            return _Misfit(f"{subject} {mistake.layout}")
+        if mistake.kind is Kind.WRONG_JOIN and mistake.other and not mistake.other.node.traits.reshapes:
+            return _Misfit(f"{subject} {mistake.layout}", mistake.dim)
     layouts = facts.possible[operand]
-    if (
-        collective is None
-        or UNKNOWN in layouts
-        or (not joint.node.provenance.is_forward and not _has_mistake(joint, inference))
-    ):
+    is_replicated = REPLICATED in layouts and not any(own == UNKNOWN or own.is_partial for own in layouts)
+    if not is_replicated or not joint.node.provenance.is_forward:
         return None
-    if collective.gathers:
-        is_idle = REPLICATED in layouts or _has_mistake(joint, inference)
-    else:
-        is_averaged = intent.is_mean(joint, facts) or facts.is_divided(operand.value)
-        is_whole = REPLICATED in layouts and not any(layout.is_partial for layout in layouts) and not is_averaged
-        is_split = not facts.is_open(operand) and not partial_layout(operand, facts)
-        reduces = collective.all_reduces or collective.scatters
-        is_idle = reduces and (
-            is_whole or (is_split and (_has_mistake(joint, inference) or not intent.is_sum(joint, facts)))
-        )
-    layout = REPLICATED if REPLICATED in layouts else evidence.likeliest_split(operand, facts)
-    return f"over {facts.axis.name!r}, {name_of(operand)} is {layout}" if is_idle and layout else None
+    is_averaged = intent.is_mean(joint, facts) or facts.is_divided(operand.value)
+    return None if is_averaged else _Misfit(f"{subject} replicated")
 
 
-def _has_mistake(joint: JointValue, inference: Inference) -> bool:
-    return any(own.at is joint and own.kind in (Kind.SPLIT_SUMMED, Kind.WRONG_JOIN) for own in inference.mistakes)
-
-
-def _diagnose(joint: JointValue, inference: Inference, why_idle: str) -> Diagnosis | None:
+def _wrong_gather(joint: JointValue, inference: Inference, misfit: _Misfit) -> Diagnosis | None:
     facts, node = inference.facts, joint.node
-    collective = node.traits.collective
     operand = joint.operands()[0]
-    reach = facts.axis.reaches.get(node.attrs["group"])
-    if collective is None or facts.is_open(operand):
+    layout = None if facts.is_open(operand) else evidence.likeliest_split(operand, facts)
+    is_across = facts.axis.reaches.get(node.attrs["group"]) is Reach.ACROSS
+    would_fit = node.attrs.get("rank_size") == len(facts.axis.ranks) and is_across
+    if layout is None or not would_fit or misfit.joined_dim not in (None, layout.dim):
         return None
-    if collective.gathers:
-        layout = evidence.likeliest_split(operand, facts)
-        fits = reach is Reach.ACROSS and node.attrs["rank_size"] == len(facts.axis.ranks)
-        if layout is None or not fits:
-            return None
-        # Of two all-gathers in a row with one group, it is the first that has nothing else to show for its order.
-        if operand.node.op is node.op and operand.node.attrs["group"] == node.attrs["group"]:
-            why_idle = f"{joint.name} gathers over {node.attrs['group']!r} right after it"
-            joint, operand = operand, operand.operands()[0]
-        lines = why_split(operand, layout, facts)
-    else:
-        layout = partial_layout(operand, facts)
-        is_too_wide = reach is Reach.WIDER and intent.is_sum(joint, facts)
-        if layout is None or not (is_too_wide or _stays_partial(joint, inference)):
-            return None
-        lines = why_partial(operand, facts)
-    group = facts.axis.name
-    message = f"{joint.name} runs over {node.attrs['group']!r}, but {name_of(operand)} is {layout} over {group!r}"
-    return Diagnosis("wrong-group", message, [*lines, why_idle], f"give {joint.name} the group {group!r}", joint, joint)
+    reason = misfit.reason
+    # Of two all-gathers in a row over one group, the second finds nothing to join, but the first is out of place.
+    if operand.node.op is node.op and operand.node.attrs["group"] == node.attrs["group"]:
+        reason = f"{joint.name} gathers over {node.attrs['group']!r} right after it"
+        joint, operand = operand, operand.operands()[0]
+    return _diagnosis(joint, layout, [*why_split(operand, layout, facts), reason], facts.axis.name)
+
+
+def _wrong_reduction(joint: JointValue, inference: Inference, misfit: _Misfit) -> Diagnosis | None:
+    facts = inference.facts
+    operand = joint.operands()[0]
+    layout = partial_layout(operand, facts)
+    sums_too_many = facts.axis.reaches.get(joint.node.attrs["group"]) is Reach.WIDER and intent.is_sum(joint, facts)
+    if layout is None or not (sums_too_many or _stays_partial(joint, inference)):
+        return None
+    return _diagnosis(joint, layout, [*why_partial(operand, facts), misfit.reason], facts.axis.name)
 
 
 def _stays_partial(joint: JointValue, inference: Inference) -> bool:
     """Return whether a collective's result is the partial value of a later mistake."""
     partial_operands = [own.operand for own in inference.mistakes if own.layout.is_partial]
     return any(joint in evidence.partial_lineage(own, inference.facts) for own in partial_operands)
+
+
+def _diagnosis(joint: JointValue, layout: Layout, lines: list[str], group: str) -> Diagnosis:
+    operand = name_of(joint.operands()[0])
+    message = f"{joint.name} runs over {joint.node.attrs['group']!r}, but {operand} is {layout} over {group!r}"
+    remedy = f"give {joint.name} the group {group!r}"
+    return Diagnosis("wrong-group", message, lines, remedy, blamed=joint, cause=joint)
