@@ -1,5 +1,6 @@
 """Planting one fault in a sharded graph, from which every trace of the plan has been removed."""
 
+import collections
 import contextlib
 import itertools
 import re
@@ -17,6 +18,7 @@ from graphsdk.errors import SourceLocation
 from graphsdk.ir import Graph, Node
 
 MESH = {"dp": 2, "tp": 2}
+ROUNDING = 1e-4  # A smaller relative error does not count as a change.
 
 
 def rebuilt(graph, describe):
@@ -51,14 +53,18 @@ class Subject(NamedTuple):
     name: str
     reference: Graph
     feeds: dict
+    expected: list
     graphs: list
 
 
 def subjects_of(name, graph, feeds, ways):
     reference = with_a_line_for_each_node(graph)
+    (expected,) = gs.simulate(reference, feeds)
     for way in ways:
         with contextlib.suppress(gs.GraphError):  # A hint may not fit this graph.
-            yield Subject(f"{name} {way}", reference, feeds, list(map(stripped, gs.shard(reference, **way).graphs)))
+            yield Subject(
+                f"{name} {way}", reference, feeds, expected, list(map(stripped, gs.shard(reference, **way).graphs))
+            )
 
 
 def random_subjects(seed):
@@ -87,7 +93,7 @@ class Unfit(Exception):
 
 
 def edited(graph, changes):
-    """The graph with `changes[node](replay, node)` in place of some nodes. Each gives the tensor of the first output."""
+    """The graph with `changes[node](replay, node)` in place of some nodes. Each gives the first output."""
     replay = Replay(graph)
     for node in graph.nodes:
         if node in changes:
@@ -240,11 +246,10 @@ def planted(subject, kind, plant, nodes):
 def error_of(subject, graphs):
     """The largest error of any output relative to its size, whole or concatenated. It is None if the ranks fail."""
     try:
-        (expected,) = gs.simulate(subject.reference, subject.feeds)
         results = gs.simulate(graphs, subject.feeds)
     except gs.GraphSDKError:
         return None
-    return max(output_error(want, parts) for want, *parts in zip(expected, *results, strict=True))
+    return max(output_error(want, parts) for want, *parts in zip(subject.expected, *results, strict=True))
 
 
 def output_error(want, parts):
@@ -324,3 +329,37 @@ def paired_nodes(first, graph):
     for node in reversed(first.nodes):
         if positions.get((node.op, node.source)):
             yield node, positions[node.op, node.source].pop()
+
+
+class Tally:
+    """How `check` and `compare` fare on the mutants whose numbers really change, by kind of fault."""
+
+    def __init__(self):
+        self.counts = collections.defaultdict(collections.Counter)
+        self.unmutated = 0
+        self.false_alarms, self.harmful_advice = [], []
+
+    def add(self, subject, rng, count, compared=None):
+        """Try `count` mutants of a subject. Only the first `compared` of them go to `compare`, which takes longer."""
+        self.unmutated += 1
+        self.false_alarms += [f"{subject.name}: {finding}" for finding in gs.check(subject.graphs)]
+        errors = ((mutant, error_of(subject, mutant.graphs)) for mutant in mutants_of(subject, rng, count))
+        changed = [(mutant, error) for mutant, error in errors if error is not None and error > ROUNDING]
+        for mutant, _ in changed:
+            self.counts[mutant.kind].update(mutants=1, flagged=bool(gs.check(mutant.graphs)))
+        for mutant, error in changed[:compared]:
+            self._compare(subject, mutant, error)
+
+    def _compare(self, subject, mutant, error):
+        report = gs.compare(subject.reference, mutant.graphs, subject.feeds)
+        counts = self.counts[mutant.kind]
+        counts.update(compared=1, right_line=names_the_line(report, mutant), nearest="nearest to" in str(report))
+        mended = with_advice_followed(report, mutant.graphs)
+        if mended is not None:
+            error_after = error_of(subject, mended)
+            counts.update(followed=1, mended=error_after is not None and error_after <= ROUNDING)
+            if error_after is None or error_after > error * (1 + ROUNDING):
+                self.harmful_advice.append(f"{mutant.name}: {report}")
+
+    def total(self, name):
+        return sum(counts[name] for counts in self.counts.values())

@@ -68,8 +68,9 @@ def combinations(arrays: Mapping[int, Array], groups: Mapping[str, RankSets] | N
     if len(parts) > 1:
         yield from _concatenations(Combined.CONCATENATED, parts)
     for group, rank_sets in {WORLD_GROUP: (tuple(by_rank),), **(groups or {})}.items():
-        if all(len(ranks) > 1 and by_rank.keys() >= set(ranks) for ranks in rank_sets):
-            parts_by_set = [[by_rank[rank] for rank in ranks] for ranks in rank_sets]
+        present = [ranks for ranks in rank_sets if len(ranks) > 1 and by_rank.keys() >= set(ranks)]
+        if sum(map(len, present)) == len(by_rank):
+            parts_by_set = [[by_rank[rank] for rank in ranks] for ranks in present]
             yield from (own._replace(group=group) for own in _within_sets(parts_by_set))
 
 

@@ -7,8 +7,9 @@ from graphsdk.comparison.expected import TOLERANCE_AS_WRITTEN
 from graphsdk.comparison.fed_graphs import FedGraphs
 from graphsdk.comparison.inferred_causes import InferredCauses
 from graphsdk.comparison.matches import Matches
-from graphsdk.comparison.search import find_cause, find_near_tie
-from graphsdk.comparison.wrong_settings import chooses
+from graphsdk.comparison.near_ties import chooses
+from graphsdk.comparison.search import find_cause, find_near_tie, wrongly_received
+from graphsdk.comparison.stages import sent_value
 from graphsdk.ir import dtypes
 
 
@@ -24,12 +25,18 @@ def diagnose(reference: FedGraphs, ranks: FedGraphs, index: int, *, use_float64:
         if array.shape != right.exact.shape or not right.accepts(array.astype(np.float64), tolerance)
     ]
     rank = (wrong_ranks or list(arrays))[0]
-    matches = Matches(reference.graphs[0], expected, ranks.graphs, results, rank=rank, tolerance=tolerance)
-    output = ranks.graphs[rank].outputs[index]
-    tie = None if use_float64 else find_near_tie([output], matches)
-    if tie is not None:
-        return tie
-    cause = find_cause(output, matches, InferredCauses(ranks.graphs, results, expected))
+    wrong = ranks.graphs[rank].outputs[index]
+    is_pipeline = not all(graph.outputs for graph in ranks.graphs)
+    while True:  # Each step goes back to an earlier send, so it ends.
+        matches = Matches(reference.graphs[0], expected, ranks.graphs, results, rank=rank, tolerance=tolerance)
+        tie = None if use_float64 else find_near_tie([wrong], matches)
+        if tie is not None:
+            return tie
+        receive = wrongly_received(wrong, matches) if is_pipeline else None
+        if receive is None:
+            break
+        rank, wrong = sent_value(ranks.graphs, rank, receive)
+    cause = find_cause(wrong, matches, InferredCauses(ranks.graphs, results, expected))
     return cause if use_float64 or cause.code == "not-finite" else Cause("rounding", cause.node, cause.message)
 
 

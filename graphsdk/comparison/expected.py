@@ -61,6 +61,22 @@ class Expected(NamedTuple):
         error = self.error(array)
         return rms(error) <= tolerance * self.rms_rounding and np.abs(error).max(initial=0) <= max_error
 
+    def locate(self, part: Array, dim: int, tolerance: float, *, width: int = 1) -> list[list[int]]:
+        """Find each unit of a part, such as a head, among this value's. A unit is `width` entries of a dimension.
+
+        Return the positions at which each unit is found. The list is empty if one of them is found nowhere.
+        """
+        whole = self.exact
+        other_sizes = {(own.ndim, *own.shape[:dim], *own.shape[dim + 1 :]) for own in (part, whole)}
+        if len(other_sizes) > 1 or not part.size or not whole.size or part.shape[dim] % width:
+            return []
+        whole_units = [self._replace(exact=own) for own in np.split(whole, whole.shape[dim] // width, dim)]
+        found = [
+            [place for place, own in enumerate(whole_units) if own.accepts(unit, tolerance)]
+            for unit in np.split(part.astype(np.float64), part.shape[dim] // width, dim)
+        ]
+        return found if all(found) else []
+
     def is_distinctive(self) -> bool:
         """Return whether equality with this value can hardly be chance, as it can with integers, masks and counts."""
         if self.value is not None and self.value.type.dtype not in dtypes.FLOATS:

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.axes import Axis
-from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, any_split
+from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, any_split
 from graphsdk.analysis.layouts.solver import Layouts
 from graphsdk.checker.check import locate_findings
 from graphsdk.comparison.causes import Cause
@@ -14,18 +14,17 @@ from graphsdk.comparison.expected import Expected
 from graphsdk.comparison.matches import Results
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
-from graphsdk.ir.layout import PARTIAL_SUM, split
+from graphsdk.ir.layout import PARTIAL_SUM, UNKNOWN, split
 
 
 class InferredCauses:
     """The checker's findings, those that the user silenced too, by the nodes that they concern."""
 
     def __init__(self, graphs: Sequence[Graph], results: Sequence[Results], expected: Mapping[Value, Expected]) -> None:
-        sources = [
+        self._sources_by_rank = [
             {node.name: own[node.outputs[0]] for node in graph.nodes if node.is_input or node.is_variable}
             for graph, own in zip(graphs, results, strict=True)
         ]
-        self._sources_by_rank = sources
         self._whole_shapes = {
             value.node.name: own.exact.shape for value, own in expected.items() if not value.node.inputs
         }
@@ -54,13 +53,13 @@ class InferredCauses:
             return None
         first, *others = (self._sources_by_rank[rank][node.name] for rank in axis.ranks)
         whole = self._whole_shapes.get(node.name)
-        cut_dims = [
-            dim for dim, size in enumerate(whole or ()) if first.ndim == len(whole or ()) and first.shape[dim] != size
-        ]
-        splits = frozenset(map(split, cut_dims))
+        splits = any_split(joint)
+        if whole is not None and len(whole) == first.ndim:
+            splits = frozenset(split(dim) for dim, size in enumerate(whole) if size != first.shape[dim])
         if all(np.array_equal(first, other) for other in others):
-            is_uniform = first.size > 0 and bool((first == first.flat[0]).all())
-            return ONLY_REPLICATED | (splits if whole else any_split(joint)) if is_uniform else ONLY_REPLICATED
+            is_uniform = first.size > 0 and bool((first == first.flat[0]).all())  # Its parts would be equal too.
+            return ONLY_REPLICATED | splits if is_uniform else ONLY_REPLICATED
         if node.is_variable:
             return None
-        return splits or (ONLY_UNKNOWN | {PARTIAL_SUM} | (frozenset() if whole else any_split(joint)))
+        is_part_of_known_whole = bool(splits) and whole is not None and len(whole) == first.ndim
+        return splits if is_part_of_known_whole else splits | {PARTIAL_SUM, UNKNOWN}

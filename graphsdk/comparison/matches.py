@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphsdk.comparison.combinations import Combination, Combined, combinations
 from graphsdk.comparison.expected import Expected
+from graphsdk.comparison.stages import ranks_of_stage
 from graphsdk.ir import Node, PortKind, Value
 from graphsdk.ir.dtypes import BLOCKS, Array
 from graphsdk.ir.graph import Graph
@@ -81,7 +82,7 @@ class Matches:
         for graph in graphs:  # Each rank may declare only its own set of a group.
             for name, rank_sets in graph.groups.items():
                 self._groups[name] = tuple(dict.fromkeys((*self._groups.get(name, ()), *rank_sets)))
-        self._counterparts = _counterparts(self.graph, graphs)
+        self._counterparts = _counterparts(self.graph, {own: graphs[own] for own in ranks_of_stage(graphs, rank)})
         # The latest values come first, so that an addend which counts too often is measured against the value that
         # already holds it once.
         self._expected_by_shape: dict[tuple[int, ...], list[Expected]] = {}
@@ -158,7 +159,7 @@ def _with_bare_products(expected: Mapping[Value, Expected]) -> Iterator[Expected
         yield own
 
 
-def _counterparts(searched: Graph, graphs: Sequence[Graph]) -> dict[Node, dict[int, Node]]:
+def _counterparts(searched: Graph, graphs: Mapping[int, Graph]) -> dict[Node, dict[int, Node]]:
     """Pair a graph's nodes with each rank's, by operator and source line. Names shift if a rank has an extra node."""
 
     def keys_of(graph: Graph) -> list[object]:
@@ -166,7 +167,7 @@ def _counterparts(searched: Graph, graphs: Sequence[Graph]) -> dict[Node, dict[i
 
     searched_keys = keys_of(searched)
     counterparts: dict[Node, dict[int, Node]] = {}
-    for rank, graph in enumerate(graphs):
+    for rank, graph in graphs.items():
         keys = keys_of(graph)
         if keys == searched_keys:
             blocks = [difflib.Match(0, 0, len(keys))]

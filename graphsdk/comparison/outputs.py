@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,6 @@ from graphsdk.ir.opdef import Effect
 from graphsdk.runtime.feeds import Feed, Feeds
 from graphsdk.support import notebook
 from graphsdk.topology.table import checked_nproc
-
-_ONLY_ROUNDING = "\n  in float64 the two agree, so the cause is rounding or overflow"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,18 +137,8 @@ def _compare_outputs(reference: Reference, ranks: FedGraphs, names: Sequence[str
             outputs = {rank: own.outputs[index] for rank, own in enumerate(ranks.graphs) if own.outputs}
             match = next((own for own in _whole_values(runs, outputs) if own.matches(expected, tolerance)), None)
             if match is None:
-                wrong = f"the output {name!r} is wrong"
-                try:
-                    cause = diagnose(reference.as_graph(), ranks, index, use_float64=use_float64, tolerance=tolerance)
-                except NoInnerValues as reason:
-                    error = _describe_error(_whole_values(runs, outputs), expected)
-                    message = f"{wrong}. {error}.\n  No node can be named, because {reason}"
-                    return Comparison(
-                        ok=False, message=message + ("" if use_float64 else _ONLY_ROUNDING), code="unexplained"
-                    )
-                message = f"{wrong}. The ranks first leave the reference at {cause.node.label}:\n  {cause}"
-                message += "" if use_float64 else _ONLY_ROUNDING
-                return Comparison(False, message, node=cause.node.name, code=cause.code, remedy=cause.remedy)
+                failure = _Failure(index, name, _whole_values(runs, outputs), use_float64, tolerance)
+                return _report_failure(reference, ranks, failure)
             if not use_float64:
                 lines.append(
                     f"  {name}: {match.how.value}; rms error {match.rms_error(expected):.1e}, "
@@ -159,8 +147,32 @@ def _compare_outputs(reference: Reference, ranks: FedGraphs, names: Sequence[str
     tie = harmless_near_tie(reference.as_graph(), ranks) if isinstance(reference, GraphReference) else None
     if tie is not None:
         lines.append(f"but they part from one device at {tie.node.label}:\n  {tie}")
-        return Comparison(True, "\n".join(lines), code=tie.code, remedy=tie.remedy)
+        return Comparison(ok=True, message="\n".join(lines), code=tie.code, remedy=tie.remedy)
     return Comparison(ok=True, message="\n".join(lines))
+
+
+class _Failure(NamedTuple):
+    """An output that is wrong, and the comparison that showed it."""
+
+    position: int
+    name: str
+    whole_values: Iterable[Combination]
+    use_float64: bool
+    tolerance: float
+
+
+def _report_failure(reference: Reference, ranks: FedGraphs, failure: _Failure) -> Comparison:
+    opening = f"the output {failure.name!r} is wrong"
+    ending = "" if failure.use_float64 else "\n  in float64 the two agree, so the cause is rounding or overflow"
+    try:
+        graph = reference.as_graph()
+    except NoInnerValues as reason:
+        error = _describe_error(failure.whole_values, reference.outputs[failure.position])
+        message = f"{opening}. {error}.\n  No node can be named, because {reason}{ending}"
+        return Comparison(ok=False, message=message, code="unexplained")
+    cause = diagnose(graph, ranks, failure.position, use_float64=failure.use_float64, tolerance=failure.tolerance)
+    message = f"{opening}. The ranks first leave the reference at {cause.node.label}:\n  {cause}{ending}"
+    return Comparison(ok=False, message=message, node=cause.node.name, code=cause.code, remedy=cause.remedy)
 
 
 def _whole_values(runs: Sequence[Sequence[Results]], outputs: dict[int, Value]) -> Iterator[Combination]:

@@ -1,95 +1,19 @@
-"""Causes in which a rank holds another part of a value than it should. Its slices are looked up in the reference."""
+"""Causes in which a rank holds another part of a value than it should."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphsdk.analysis.labels import NodeLabel, labels_of
+from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.comparison.causes import Cause
 from graphsdk.comparison.combinations import Combined
 from graphsdk.comparison.expected import Expected
 from graphsdk.comparison.matches import Matches, data_inputs
 from graphsdk.ir import Node, Value
-from graphsdk.ir.dtypes import Array
 
 _MAX_PARTS_IN_ALL_ORDERS = 5
 _MAX_PARTS_SWAPPED_IN_PAIRS = 16
-
-
-def _positions(part: Array, whole: Expected, dim: int, width: int, tolerance: float) -> list[list[int]] | None:
-    """Find each unit of a part, such as a head, among those of the whole. A unit is `width` entries of a dimension.
-
-    Return the positions at which each unit is found, or None if one is found nowhere.
-    """
-    other_sizes = [(*array.shape[:dim], *array.shape[dim + 1 :]) for array in (part, whole.exact)]
-    if (
-        part.ndim != whole.exact.ndim
-        or other_sizes[0] != other_sizes[1]
-        or not part.size
-        or whole.exact.shape[dim] % width
-    ):
-        return None
-    whole_units = np.split(whole.exact, whole.exact.shape[dim] // width, dim)
-    found = []
-    for unit in np.split(part.astype(np.float64), part.shape[dim] // width, dim):
-        places = [place for place, own in enumerate(whole_units) if whole._replace(exact=own).accepts(unit, tolerance)]
-        if not places:
-            return None
-        found.append(places)
-    return found
-
-
-def wrong_kv_head(value: Value, matches: Matches) -> Cause | None:
-    """Return the cause if a rank's query heads meet the keys or values of other heads than on one device."""
-    node = value.node
-    if not node.traits.matmul and not any(label.follows is not None for label in labels_of(node)):
-        return None
-    if not all(own.node in matches.from_feeds for own in data_inputs(node).values() if node.traits.matmul):
-        return None
-    for reference in (own for own in matches.reference.nodes if own.op is node.op):
-        for queries, keys in _head_labels(reference):
-            for rank, own in matches.nodes(node).items():
-                if mismatch := _head_mismatch(own, reference, queries, keys, rank, node, matches):
-                    remedy = "give each rank the KV heads of its own query heads; consecutive query heads share one"
-                    return Cause("wrong-kv-head", node, f"on rank {rank}, {mismatch}", remedy)
-    return None
-
-
-def _head_labels(node: Node) -> Iterator[tuple[NodeLabel, NodeLabel]]:
-    """Yield the label of the query heads with that of the KV heads. In a plain product they are a batch dimension."""
-    labels = labels_of(node)
-    for label in labels:
-        if label.follows is not None:
-            yield labels[label.follows], label
-        elif node.traits.matmul and len(node.type.shape or ()) > 3 and label.outputs.get(0) == 1 and 1 in label.inputs:
-            yield label, label._replace(inputs={1: label.inputs[1]})
-
-
-def _head_mismatch(
-    own: Node, reference: Node, queries: NodeLabel, keys: NodeLabel, rank: int, node: Node, matches: Matches
-) -> str | None:
-    def heads_at(index: int, label: NodeLabel) -> list[list[int]] | None:
-        operand, whole = node.inputs[index], reference.inputs[index]
-        if operand is None or whole is None or index not in label.inputs or rank not in matches.nodes(operand.node):
-            return None
-        expected, dim = matches.expected[whole], label.inputs[index]
-        width = expected.exact.shape[dim] // int(label.units)
-        part = matches.arrays(operand)[rank]
-        fits = part.ndim == expected.exact.ndim and part.shape[dim] % width == 0
-        return _positions(part, expected, dim, width, matches.tolerance) if fits else None
-
-    query_heads = heads_at(0, queries) if len(own.inputs) == len(reference.inputs) else None
-    for index in keys.inputs if query_heads else ():
-        kv_heads = heads_at(index, keys)
-        for place, found in enumerate(query_heads if query_heads and kv_heads else ()):
-            assert query_heads and kv_heads
-            met = kv_heads[place * len(kv_heads) // len(query_heads)]
-            wanted = [head * int(keys.units) // int(queries.units) for head in found]
-            if not set(wanted) & set(met):
-                name = node.op.port_of_each(len(node.inputs))[index].name
-                return f"query head {found[0]} meets head {met[0]} of the reference's {name}, and should meet head {wanted[0]}"
-    return None
 
 
 def fused_weight(value: Value, matches: Matches) -> Cause | None:
@@ -136,7 +60,7 @@ def _piece_of_slice(value: Value, matches: Matches) -> str | None:
         holders = [
             own
             for own in matches.expected.values()
-            if own.from_feeds and _positions(column, own, dim, 1, matches.tolerance) and own.is_distinctive()
+            if own.from_feeds and own.locate(column, dim, matches.tolerance) and own.is_distinctive()
         ]
         return min(holders, key=lambda own: own.exact.size, default=None)
 
@@ -160,12 +84,8 @@ def _piece_of_reshape(node: Node, matches: Matches) -> str | None:
                 continue
             whole, own = matches.expected[reader.outputs[0]].exact.shape, node.type.sizes
             dim = match.combination.dim
-            if (
-                len(whole) == len(own) > dim + 1
-                and whole[: dim + 1] == own[: dim + 1]
-                and whole[dim] > 1
-                and whole != own
-            ):
+            has_same_parts = len(whole) == len(own) > dim + 1 and whole[: dim + 1] == own[: dim + 1]
+            if has_same_parts and whole[dim] > 1 and whole != own:
                 return f"in the reference's {reader.label}, that dimension holds {whole[dim]} parts one after the other"
     return None
 
@@ -199,29 +119,28 @@ def _orders(count: int) -> Iterator[Sequence[int]]:
         yield order
 
 
-def reordered_gather(value: Value, matches: Matches) -> Cause | None:
-    """Return the cause if gathered blocks end up with a reference value's shape and elements, in another order."""
-    readers = matches.graph.users[value]
-    if all(reader is not None and _only_moves(reader) for reader in readers):
-        return None
-    gather = value.node
-    while _only_moves(gather):
-        gather = next(iter(data_inputs(gather).values()), value).node
-        if gather is value.node:
-            return None
-    match = matches.first(gather.input("x")) if gather.traits.collective and gather.traits.collective.gathers else None
-    array = next(iter(matches.arrays(value).values()))
-    if match is None or match.how is not Combined.CONCATENATED or array.shape != match.expected.exact.shape:
-        return None
-    dim = match.combination.dim
-    message = f"its input is split along dimension {dim}, but {value.node.name} has the blocks in another order"
-    return Cause(
-        "wrong-dimension", gather, message, f"join the blocks along dimension {dim}, in the order of the ranks"
-    )
+def reordered_gather(suspects: Sequence[Value], matches: Matches) -> Cause | None:
+    """Return the cause if gathered blocks are used in a reference value's shape, but in another order."""
+    collectives = [own.node for own in suspects if own.node.traits.collective]
+    if any(node.traits.collective and node.traits.collective.scatters for node in collectives):
+        return None  # It may hand the blocks back in that same order.
+    gather_of = {node: node for node in collectives if node.traits.collective and node.traits.collective.gathers}
+    for value in suspects:
+        sources = [own.node for own in data_inputs(value.node).values() if own.node in gather_of]
+        if sources and _only_moves(value):
+            gather_of[value.node] = gather_of[sources[0]]
+        readers = matches.graph.users[value]
+        is_used = any(reader is None or not (reader.types and _only_moves(reader.outputs[0])) for reader in readers)
+        match = matches.first(gather_of[value.node].input("x")) if value.node in gather_of and is_used else None
+        if match and match.how is Combined.CONCATENATED and value.type.shape == match.expected.exact.shape:
+            dim = match.combination.dim
+            message = f"its input is split along dimension {dim}, but {value.node.name} has the blocks in another order"
+            remedy = f"join the blocks along dimension {dim}, in the order of the ranks"
+            return Cause("wrong-dimension", gather_of[value.node], message, remedy)
+    return None
 
 
-def _only_moves(node: Node) -> bool:
-    is_concatenation = (
-        node.op.has_lists and not node.effect and not node.traits.whole_ports and not node.traits.weight_ports
-    )
+def _only_moves(value: Value) -> bool:
+    node = value.node
+    is_concatenation = node.op.has_lists and linear_inputs(value) == [tuple(data_inputs(node))]
     return node.traits.copies_input or node.op.rules.slicing is not None or is_concatenation

@@ -1,11 +1,8 @@
 """Causes in which a node reads the same data as the reference's does, and does something else with it."""
 
-import numpy as np
-
 from graphsdk.analysis.labels import labels_of
 from graphsdk.analysis.linearity import before_copies, constant_scalar
 from graphsdk.comparison.causes import Cause
-from graphsdk.comparison.combinations import Combined
 from graphsdk.comparison.matches import Matches, data_inputs
 from graphsdk.ir import Node, PortKind, Value, dtypes
 
@@ -18,7 +15,7 @@ def different_attribute(value: Value, matches: Matches) -> Cause | None:
     if node.traits.copies_input or node.op.rules.slicing or any(own and own.how.is_partial for own in inputs):
         return None
     by_reference = {
-        own: _differences(node, own, matches) for own in matches.readers_in_reference(node) if own.op is node.op
+        own: different_settings(node, own, matches) for own in matches.readers_in_reference(node) if own.op is node.op
     }
     if not by_reference or not all(by_reference.values()):
         return None
@@ -28,7 +25,7 @@ def different_attribute(value: Value, matches: Matches) -> Cause | None:
     return Cause("different-attribute", node, message, f"make it {right_setting}; a split does not change it")
 
 
-def _differences(node: Node, reference: Node, matches: Matches) -> list[tuple[str, str, str]]:
+def different_settings(node: Node, reference: Node, matches: Matches) -> list[tuple[str, str, str]]:
     """Return the name of each setting in which some rank differs, with its value there and in the reference."""
     counts = {name for label in labels_of(reference) for name in label.declared.counts}
     found = []
@@ -49,13 +46,11 @@ def _setting_at(kind: PortKind, node: Node, value: Value) -> str | None:
     if kind is not PortKind.STATIC:
         number = constant_scalar(value) if value.type.dtype in dtypes.FLOATS else None
         return None if number is None else _shown(number)
-    is_axis = bool(node.traits.whole_ports) or any(label.reduction for label in labels_of(node))
-    rank = (
-        len(next(iter(data_inputs(node).values())).type.shape or ()) if is_axis and not node.traits.weight_ports else 0
-    )
-    if not rank or value.type.ints is None:
+    takes_axes = bool(node.traits.whole_ports) or any(label.reduction for label in labels_of(node))
+    if not takes_axes or node.traits.weight_ports or value.type.ints is None:
         return None
-    return str([number + rank if number < 0 else number for number in value.type.ints])
+    dim_count = len(next(iter(data_inputs(node).values())).type.shape or ())
+    return str([number + dim_count if number < 0 else number for number in value.type.ints])
 
 
 def _shown(setting: object) -> str:
@@ -66,61 +61,8 @@ def different_masks(value: Value, matches: Matches) -> Cause | None:
     """Return the cause if a node drops other elements of the right data than the reference does."""
     node = value.node
     masks = [own for own in data_inputs(node).values() if before_copies(own).node.traits.random]
-    if (
-        not masks
-        or value.type.dtype not in dtypes.FLOATS
-        or not matches.has_right_data(node)
-        or matches.first(masks[0])
-    ):
+    if not masks or value.type.dtype not in dtypes.FLOATS or matches.first(masks[0]):
         return None
     message = "its dropout masks are not the reference's, so the results cannot be compared, though both may be right"
-    remedy = (
-        "compare with p=0, or draw the whole mask from the reference's seed on each rank and slice it, as shard does"
-    )
+    remedy = "compare with p=0, or let each rank draw the reference's whole mask and slice it, as shard does"
     return Cause("dropout-masks", node, message, remedy)
-
-
-def chooses(node: Node) -> bool:
-    """Return whether a node picks indices by comparing floats, as a router or an argmax does."""
-    scores = next(iter(data_inputs(node).values()), None)
-    gives_indices = any(type.dtype in dtypes.INDICES for type in node.types) and not node.traits.reads_only_shape
-    return gives_indices and scores is not None and scores.type.dtype in dtypes.FLOATS and not node.traits.elementwise
-
-
-def near_tie(node: Node, matches: Matches) -> Cause | None:
-    """Return the cause if a node chooses otherwise than on one device, from scores that differ only by rounding."""
-    if not chooses(node):
-        return None
-    index = next(value.index for value in node.outputs if value.type.dtype in dtypes.INDICES)
-    scores = next(iter(data_inputs(node).values()))
-    for reference in matches.readers_in_reference(node):
-        match = next(own for own in matches.all(scores) if own.expected.value in reference.inputs)
-        if reference.op is not node.op or _differences(node, reference, matches) or match.how.is_partial:
-            continue
-        expected = matches.expected[reference.outputs[index]]
-        arrays = list(matches.arrays(node.outputs[index]).values())
-        chosen = _joined(arrays, match.combination.dim if match.how is Combined.CONCATENATED else None)
-        right = expected.rounded
-        if chosen is not None and right is not None and chosen.shape == right.shape and (chosen != right).any():
-            return _tie(node, chosen, right, match.expected.exact)
-    return None
-
-
-def _joined(arrays: list[dtypes.Array], dim: int | None) -> dtypes.Array | None:
-    if dim is None:
-        return arrays[0]
-    distinct = list({(array.shape, array.tobytes()): array for array in arrays}.values())
-    return np.concatenate(distinct, dim) if dim < arrays[0].ndim - 1 or dim == 0 < arrays[0].ndim else None
-
-
-def _tie(node: Node, chosen: dtypes.Array, right: dtypes.Array, scores: dtypes.Array) -> Cause:
-    place = tuple(int(own) for own in np.argwhere(chosen != right)[0])
-    own_choice, right_choice = int(chosen[place]), int(right[place])
-    changed = (chosen != right).any(-1) if chosen.ndim == scores.ndim else chosen != right
-    message = f"rounding broke a near-tie the other way than on one device, which changed the choice in {changed.sum()} of {changed.size} rows"
-    evidence = [f"at {list(place)} the ranks choose {own_choice}, and the reference {right_choice}"]
-    row = place[: scores.ndim - 1]
-    if chosen.shape[: len(row)] == scores.shape[:-1] and max(own_choice, right_choice) < scores.shape[-1]:
-        evidence.append(f"their scores are {scores[row][own_choice]:.6g} and {scores[row][right_choice]:.6g}")
-    remedy = "the split is not at fault; compute the scores, and the sum before them, in float32 to make this rarer"
-    return Cause("near-tie", node, message, remedy, evidence)

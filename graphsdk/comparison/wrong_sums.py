@@ -1,4 +1,4 @@
-"""Causes that show in the numbers of a sum: a missing all-reduce, a factor, a term counted too often, a mean of means."""
+"""Causes that show in a sum's numbers: a missing all-reduce, a factor, a term counted too often, a mean of means."""
 
 from collections.abc import Mapping
 
@@ -85,7 +85,7 @@ def miscount(value: Value, matches: Matches) -> Cause | None:
         reference = f"the reference's {expected.label}"
         factor = _factor(candidate, matches)
         if factor is not None:
-            remedy = f"look for what scales it, such as a sum over the ranks where their mean was due, or multiply it by {1 / factor:g}"
+            remedy = f"multiply it by {1 / factor:g}, or mend what scales it, such as a sum where a mean was due"
             return Cause("wrong-factor", node, f"{subject} is exactly {factor:g} times {reference}", remedy)
         extras = _extra_copies(combination, expected, matches.tolerance, addends)
         if extras is not None:
@@ -157,24 +157,19 @@ def _counts_of_mean(node: Node, matches: Matches) -> list[float] | None:
 
 
 def _counts_of_quotient(node: Node, matches: Matches) -> list[float] | None:
-    """Return each rank's count, if the node divides a rank's own sum by its own count of the elements that matter."""
-    if not is_division(node):
-        return None
-    match = matches.first(node.input("x1"))
-    divisors = list(matches.arrays(node.input("x2")).values())
+    """Return each rank's count, if the node divides its own sum by its own count, as a loss with padding does."""
+    match = matches.first(node.input("x1")) if is_division(node) else None
     if match is None or match.how is not Combined.SUMMED or match.expected.value is None:
         return None
-    whole_divisors = [
-        matches.expected[reader.input("x2")].exact
-        for reader in matches.reference.users[match.expected.value]
-        if reader is not None and is_division(reader)
-    ]
-    is_count = any(
-        own.size == 1
-        and any(np.allclose(np.sum(divisors) * own.size, own * copies) for copies in matches.group_sizes() | {1})
-        for own in whole_divisors
-    )
-    return [float(own.item()) for own in divisors] if is_count and all(own.size == 1 for own in divisors) else None
+    own_counts = list(matches.arrays(node.input("x2")).values())
+    divisions = [own for own in matches.reference.users[match.expected.value] if own and is_division(own)]
+    whole_counts = [matches.expected[own.input("x2")].exact for own in divisions]
+    if any(own.size != 1 for own in (*own_counts, *whole_counts)):
+        return None
+    counts = [float(own.item()) for own in own_counts]
+    # On a mesh, several ranks have each count.
+    totals = [whole.item() * copies for whole in whole_counts for copies in {1, *matches.group_sizes()}]
+    return counts if np.isclose(sum(counts), totals).any() else None
 
 
 def _is_weighted_alike(mean: Value, term: Value, matches: Matches) -> bool:

@@ -260,3 +260,24 @@ def test_dropout_of_a_ranks_own_features_may_have_any_seed_and_hides_nothing(has
 
     assert codes(per_rank(function)) == ["partial-output"]
     assert codes(per_rank(lambda b, x, r: total(function(b, x, r)))) == []
+
+
+@pytest.mark.parametrize(("has_own_seed", "expected"), [(True, []), (False, ["dropout-repeats"])])
+def test_dropout_in_data_parallel_training(has_own_seed, expected):
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=X.shape) @ b.create_variable(UP, name="up", replicated=True)
+    seed = b.create_input(1, name="step", data_type=DataType.DT_INT64, shape=[], replicated=True)
+    seed = seed * 2 + ops.HcomRankId(b, WORLD) if has_own_seed else seed
+    y = ops.Dropout(ops.SoftmaxV2(ops.BatchMatMul(x, x, adj_x2=True)), seed, p=0.1) @ x
+    loss = ops.ReduceMean(y, [0, 1, 2])
+    training.minimize(loss, training.SGD(0.1), sum_over=WORLD)
+    assert codes(b.build_and_reset([loss]), 2) == expected
+
+
+def test_each_ranks_own_loss_may_leave_the_graph():
+    def function(b, x, r):
+        loss = ops.ReduceMean(ops.Sin(own_tokens(x, r)), [0, 1, 2])
+        b.set_graph_output(loss, 0)
+        b.set_graph_output(gs.grad(loss, [x], sum_over=WORLD)[0], 1)
+
+    assert codes(per_rank(function, replicated=True)) == []

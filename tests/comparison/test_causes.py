@@ -197,3 +197,39 @@ def test_nothing_is_concluded_from_values_that_add_up_by_chance(bystander):
 def test_an_error_of_the_checker_gives_its_code():
     report = compared(lambda x, rank, ranks: total(x, ranks) if rank else x)
     assert (report.ok, report.code, report.node) == (False, "missing-collective", None)
+
+
+def test_a_rank_with_the_wrong_part_of_a_weight():
+    report = compared(lambda x, rank, ranks: ops.Tanh(x @ np.split(WQ, ranks, 1)[0]))
+    assert (report.code, report.node) == ("wrong-weight", "BatchMatMul_0"), report
+
+
+def test_blocks_that_are_joined_in_another_order():
+    def function(x, rank, ranks):
+        y = x @ np.split(WQ, ranks, 1)[rank]
+        if ranks > 1:
+            y = ops.ConcatV2(ops.Split(0, ops.HcomAllGather(y, 2, WORLD), 2, num_split=2)[::-1], 2)
+        return ops.Cumsum(y, 2)
+
+    report = compared(function)
+    assert (report.code, report.node) == ("wrong-dimension", "HcomAllGather_0"), report
+
+
+@pytest.mark.parametrize("faulty_stage", [0, 1, 2])
+def test_a_fault_is_followed_back_through_the_stages_of_a_pipeline(faulty_stage):
+    def layer(x, stage, slope=0.1):
+        return ops.LeakyRelu(x @ (WK + stage), negative_slope=slope).named(f"activation{stage}")
+
+    def stage_graph(stage):
+        b = gs.GraphBuilder()
+        x = b.create_input(0, name="x", shape=X.shape)
+        x = ops.HcomReceive(b, WORLD, 0, stage - 1, X.shape, x.data_type) if stage else x
+        y = layer(x, stage, 0.3 if stage == faulty_stage else 0.1)
+        if stage < 2:
+            ops.HcomSend(y, WORLD, 0, stage + 1)
+        return b.build_and_reset([y] if stage == 2 else [])
+
+    b = gs.GraphBuilder()
+    reference = b.build_and_reset([layer(layer(layer(b.create_input(0, name="x"), 0), 1), 2)])
+    report = gs.compare(reference, [stage_graph(stage) for stage in range(3)], {"x": X})
+    assert (report.code, report.node) == ("different-attribute", f"activation{faulty_stage}"), report

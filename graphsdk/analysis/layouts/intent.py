@@ -42,10 +42,10 @@ def sum_downstream(start: JointValue, facts: Facts) -> JointValue | None:
 
 
 def keeps_term(reader: JointValue, operand: JointValue) -> bool:
-    """Return whether all ranks take a term of a sum through a node alike. A new layer or a rank's own slice does not."""
-    if reader.pairing is Pairing.ALIKE and not reader.node.traits.collective:
-        if is_product(reader.node) or (reader.node.op.rules.slicing and reader.has_own_settings()):
-            return False
+    """Return whether all ranks take a term of a sum through a node alike. They do not through a new layer."""
+    is_own_slice = reader.node.op.rules.slicing is not None and reader.has_own_settings()
+    if reader.pairing is Pairing.ALIKE and (is_product(reader.node) or is_own_slice):
+        return False
     return is_linear_in(reader, operand)
 
 

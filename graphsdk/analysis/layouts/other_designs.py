@@ -1,4 +1,4 @@
-"""Ranks whose weights differ need not hold the parts of one layer. They may run separate experts, or separate models."""
+"""Ranks whose weights differ need not hold the parts of one layer. They may run separate experts or models."""
 
 from collections.abc import Sequence
 

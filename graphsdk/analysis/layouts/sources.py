@@ -68,7 +68,7 @@ def _is_cheap_to_read(weight: Weight) -> bool:
 
 
 def _constant_dims(weight: Weight) -> list[int]:
-    """Return the dimensions along which a weight in memory is constant. Its parts along those are equal on all ranks."""
+    """Return the dimensions along which a weight in memory is constant, so that its parts are all equal."""
     if math.prod(weight.shape) < 2 or not isinstance(weight, ArrayWeight):
         return []
     array = weight.read()

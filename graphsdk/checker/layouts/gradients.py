@@ -4,6 +4,7 @@ from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
+from graphsdk.analysis.layouts.node_options import is_product
 from graphsdk.checker.findings import REMEDIES
 from graphsdk.checker.layouts.explanation import Diagnosis, why_partial
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED
@@ -31,13 +32,20 @@ class BackwardPasses:
 
     def concerns(self, mistake: Mistake) -> bool:
         node = mistake.at.node
-        if mistake.kind is Kind.CONTRADICTION or not self._is_across_ranks:
+        if mistake.kind is Kind.CONTRADICTION:
             return False
-        is_own_loss = mistake.kind is Kind.PARTIAL_OUTPUT and not mistake.at.shape and node.name in self._differentiated
-        return is_own_loss or not node.provenance.is_forward or self._is_of_gradient(mistake)
+        is_in_backward = not node.provenance.is_forward or self._is_of_gradient(mistake)
+        return self._is_own_loss(mistake) or (self._is_across_ranks and is_in_backward)
+
+    def _is_own_loss(self, mistake: Mistake) -> bool:
+        """Return whether an output is the loss over a rank's own examples, as `sum_over` takes it."""
+        is_loss = (
+            mistake.kind is Kind.PARTIAL_OUTPUT and not mistake.at.shape and mistake.at.name in self._differentiated
+        )
+        return is_loss and not is_product(evidence.partial_origin(mistake.operand, self._facts).node)
 
     def _is_of_gradient(self, mistake: Mistake) -> bool:
-        """Return whether the value with the wrong layout comes from a backward pass, perhaps through the user's nodes."""
+        """Return whether the mistake's operand comes from a backward pass, perhaps through the user's nodes."""
         return not all(own.node.provenance.is_forward for own in evidence.partial_lineage(mistake.operand, self._facts))
 
     def diagnose(self, mistake: Mistake) -> Diagnosis | None:
