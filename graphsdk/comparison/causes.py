@@ -7,7 +7,7 @@ from graphsdk.checker.findings import evidence_lines
 from graphsdk.ir import Node
 
 
-class Cause(NamedTuple):
+class RootCause(NamedTuple):
     """The node that is to blame, and what is wrong with it."""
 
     code: str

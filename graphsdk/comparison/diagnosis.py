@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.expected import TOLERANCE_AS_WRITTEN
 from graphsdk.comparison.fed_graphs import FedGraphs
 from graphsdk.comparison.inferred_causes import InferredCauses
@@ -13,7 +13,7 @@ from graphsdk.comparison.stages import sent_value
 from graphsdk.ir import dtypes
 
 
-def diagnose(reference: FedGraphs, ranks: FedGraphs, index: int, *, use_float64: bool, tolerance: float) -> Cause:
+def diagnose(reference: FedGraphs, ranks: FedGraphs, index: int, *, use_float64: bool, tolerance: float) -> RootCause:
     """Return why an output is wrong, in float64 or else only in the graphs' own dtypes."""
     expected = reference.expected_values(all_values=True)
     results = ranks.run(use_float64=use_float64, all_values=True)
@@ -37,10 +37,10 @@ def diagnose(reference: FedGraphs, ranks: FedGraphs, index: int, *, use_float64:
             break
         rank, wrong = sent_value(ranks.graphs, rank, receive)
     cause = find_cause(wrong, matches, InferredCauses(ranks.graphs, results, expected))
-    return cause if use_float64 or cause.code == "not-finite" else Cause("rounding", cause.node, cause.message)
+    return cause if use_float64 or cause.code == "not-finite" else RootCause("rounding", cause.node, cause.message)
 
 
-def harmless_near_tie(reference: FedGraphs, ranks: FedGraphs) -> Cause | None:
+def harmless_near_tie(reference: FedGraphs, ranks: FedGraphs) -> RootCause | None:
     """Return a choice that rounding in a 16-bit type has changed, although the ranks' results are right.
 
     The reference's own rounding changes such choices too, so its error, and with it the tolerance, can be large.

@@ -9,7 +9,7 @@ from graphsdk.analysis.layouts.axes import Axis
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, any_split
 from graphsdk.analysis.layouts.solver import Layouts
 from graphsdk.checker.check import locate_findings
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.expected import Expected
 from graphsdk.comparison.matches import Results
 from graphsdk.ir import Node, Value
@@ -30,14 +30,14 @@ class InferredCauses:
         }
         # The checker sees composite operators decomposed, with inner nodes such as "Mish_0/Tanh_0".
         self._nodes = {(node.name, node.source): node for graph in reversed(graphs) for node in graph.nodes}
-        self._causes: dict[tuple[str, object], Cause] = {}
+        self._causes: dict[tuple[str, object], RootCause] = {}
         for found, nodes in locate_findings(graphs, observer=self._observe):
             own_nodes = [own for own in map(self._undecomposed, nodes) if own is not None]
             for node in own_nodes:
-                cause = Cause(found.code, own_nodes[0], found.message, found.remedy, found.evidence)
+                cause = RootCause(found.code, own_nodes[0], found.message, found.remedy, found.evidence)
                 self._causes.setdefault((node.name, node.source), cause)
 
-    def at(self, node: Node) -> Cause | None:
+    def at(self, node: Node) -> RootCause | None:
         return self._causes.get((node.name, node.source))
 
     def _undecomposed(self, node: Node) -> Node | None:

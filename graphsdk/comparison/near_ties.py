@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combination, Combined
 from graphsdk.comparison.matches import Matches, data_inputs
 from graphsdk.comparison.wrong_settings import different_settings
@@ -19,7 +19,7 @@ def chooses(node: Node) -> bool:
     return gives_indices and scores is not None and scores.type.dtype in dtypes.FLOATS and not node.traits.elementwise
 
 
-def near_tie(node: Node, matches: Matches) -> Cause | None:
+def near_tie(node: Node, matches: Matches) -> RootCause | None:
     """Return the cause if a node chooses otherwise than on one device, from scores that differ only by rounding."""
     if not chooses(node):
         return None
@@ -49,7 +49,7 @@ def _whole_choice(choices: list[Array], scores: Combination) -> Array | None:
     return np.concatenate(choices[::copies], scores.dim)
 
 
-def _describe(node: Node, chosen: Array, right: Array, scores: Array) -> Cause:
+def _describe(node: Node, chosen: Array, right: Array, scores: Array) -> RootCause:
     differs = chosen != right
     place = tuple(int(index) for index in np.argwhere(differs)[0])
     own_choice, right_choice = int(chosen[place]), int(right[place])
@@ -62,4 +62,4 @@ def _describe(node: Node, chosen: Array, right: Array, scores: Array) -> Cause:
     row = place[: scores.ndim - 1]
     if chosen.shape[: len(row)] == scores.shape[:-1] and max(own_choice, right_choice) < scores.shape[-1]:
         evidence.append(f"their scores are {scores[row][own_choice]:.6g} and {scores[row][right_choice]:.6g}")
-    return Cause("near-tie", node, message, _REMEDY, evidence)
+    return RootCause("near-tie", node, message, _REMEDY, evidence)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from graphsdk.comparison import wrong_parts, wrong_settings, wrong_sums
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.inferred_causes import InferredCauses
 from graphsdk.comparison.matches import Matches, data_inputs, readable
 from graphsdk.comparison.near_ties import near_tie
@@ -12,7 +12,7 @@ from graphsdk.comparison.wrong_heads import wrong_kv_head
 from graphsdk.ir import Node, Value
 
 # Each of these is tried at a node that has a right input. The more specific ones come first.
-_EXPLANATIONS: Sequence[Callable[[Value, Matches], Cause | None]] = (
+_EXPLANATIONS: Sequence[Callable[[Value, Matches], RootCause | None]] = (
     wrong_settings.different_masks,
     wrong_sums.mean_of_means,
     wrong_settings.different_attribute,
@@ -28,7 +28,7 @@ _PLAIN_AT_THEIR_NODE = ("split-dimension", "split-mismatch", "dropout-differs", 
 _SHOWN_IN_NUMBERS = ("already-reduced", "counted-n-times", "different-attribute")
 
 
-def find_cause(output: Value, matches: Matches, inferred: InferredCauses) -> Cause:
+def find_cause(output: Value, matches: Matches, inferred: InferredCauses) -> RootCause:
     """Return why an output is wrong.
 
     A value that is none of the reference's need not be wrong: the steps of a gather are not. So the first one for which
@@ -54,7 +54,7 @@ def find_cause(output: Value, matches: Matches, inferred: InferredCauses) -> Cau
     )
 
 
-def _earlier_finding(value: Value, matches: Matches, inferred: InferredCauses) -> Cause | None:
+def _earlier_finding(value: Value, matches: Matches, inferred: InferredCauses) -> RootCause | None:
     """Return a finding behind a value. Its own node may look right, as a norm does on rows that one rank holds."""
     for node in _ancestors(value, matches):
         cause = inferred.at(node) if node is not value.node else None
@@ -70,12 +70,12 @@ def wrongly_received(value: Value, matches: Matches) -> Node | None:
     return next((own.node for own in _suspects(value, matches) if own.node.direction == "receive"), None)
 
 
-def find_near_tie(outputs: Iterable[Value], matches: Matches) -> Cause | None:
+def find_near_tie(outputs: Iterable[Value], matches: Matches) -> RootCause | None:
     """Return the first choice behind these outputs that rounding has changed, if there is one."""
     return _first(near_tie(node, matches) for output in outputs for node in _ancestors(output, matches))
 
 
-def _first(causes: Iterable[Cause | None]) -> Cause | None:
+def _first(causes: Iterable[RootCause | None]) -> RootCause | None:
     return next((cause for cause in causes if cause is not None), None)
 
 
@@ -103,7 +103,7 @@ def _suspects(output: Value, matches: Matches) -> list[Value]:
     return [value for node in matches.graph.nodes for value in node.outputs if value in suspects]
 
 
-def _explained(value: Value, matches: Matches, inferred: InferredCauses) -> Cause | None:
+def _explained(value: Value, matches: Matches, inferred: InferredCauses) -> RootCause | None:
     node = value.node
     cause = inferred.at(node)
     if cause is not None:

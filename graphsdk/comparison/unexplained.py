@@ -4,28 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.expected import rms
 from graphsdk.comparison.matches import Match, Matches, readable
 from graphsdk.errors import name_ranks
 from graphsdk.ir import Node, Value
 
 
-def unexplained(suspects: Sequence[Value], output: Value, matches: Matches) -> Cause:
+def unexplained(suspects: Sequence[Value], output: Value, matches: Matches) -> RootCause:
     """Blame the first suspect that computes something from right data, or else the output."""
     value = _first_to_compute(suspects, len(matches.nodes(output.node)), matches) or output
     node, arrays = value.node, matches.arrays(value)
     not_finite = [rank for rank, array in arrays.items() if not np.isfinite(array).all()]
     if not_finite:
-        return Cause("not-finite", node, f"it holds inf or NaN on {name_ranks(not_finite)}")
+        return RootCause("not-finite", node, f"it holds inf or NaN on {name_ranks(not_finite)}")
     readers = [own for own in matches.readers_in_reference(node) if not own.traits.copies_input]
     only_moves = node.traits.collective or node.traits.copies_input
     if len(readers) == 1 and readers[0].op is not node.op and not only_moves:
-        return Cause("different-operator", node, f"the reference gives the same data to {readers[0].label}")
+        return RootCause("different-operator", node, f"the reference gives the same data to {readers[0].label}")
     candidates = [own for own in matches.candidates(value) if own.expected.from_feeds]
     if not candidates:
         shape = next(iter(arrays.values())).shape
-        return Cause("unexplained", node, f"its shape {list(shape)} fits no value of the reference")
+        return RootCause("unexplained", node, f"its shape {list(shape)} fits no value of the reference")
     of_readers = [own for own in candidates if own.expected.value and own.expected.value.node in readers]
     combination, expected = min(of_readers or candidates, key=_relative_error)
     if of_readers:
@@ -34,7 +34,7 @@ def unexplained(suspects: Sequence[Value], output: Value, matches: Matches) -> C
         message = f"{combination.how.value}, it is nearest to the reference's {expected.label}"
     message += f", with an rms error of {combination.rms_error(expected):.1e}"
     message += f" where rounding explains {expected.rms_rounding:.1e}"
-    return _with_weights(Cause("unexplained", node, message), matches)
+    return _with_weights(RootCause("unexplained", node, message), matches)
 
 
 def _first_to_compute(suspects: Sequence[Value], rank_count: int, matches: Matches) -> Value | None:
@@ -50,7 +50,7 @@ def _relative_error(candidate: Match) -> float:
     return candidate.combination.rms_error(candidate.expected) / (rms(candidate.expected.exact) or 1)
 
 
-def _with_weights(cause: Cause, matches: Matches) -> Cause:
+def _with_weights(cause: RootCause, matches: Matches) -> RootCause:
     """Name the matrices that the node reads. In a deep model, only they tell in which layer it is."""
     matrices = _matrices_of(cause.node)
     if not matrices:
@@ -60,7 +60,7 @@ def _with_weights(cause: Cause, matches: Matches) -> Cause:
     if not wrong:
         return cause._replace(message=message)
     evidence = [f"the ranks' {wrong[0]!r} is no weight of the reference, neither whole nor put together"]
-    return Cause("wrong-weight", cause.node, message, f"check which part of {wrong[0]!r} each rank loads", evidence)
+    return RootCause("wrong-weight", cause.node, message, f"check which part of {wrong[0]!r} each rank loads", evidence)
 
 
 def _matrices_of(node: Node) -> list[Value]:

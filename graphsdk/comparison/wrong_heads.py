@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphsdk.analysis.labels import NodeLabel, labels_of
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.matches import Matches
 from graphsdk.ir import Node, Value
 
@@ -16,7 +16,7 @@ class _HeadLabels(NamedTuple):
     keys: NodeLabel  # It has the values too.
 
 
-def wrong_kv_head(value: Value, matches: Matches) -> Cause | None:
+def wrong_kv_head(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if attention, or one of its two products, pairs heads that do not belong together."""
     node = value.node
     if not _may_be_attention(node, matches):
@@ -27,7 +27,7 @@ def wrong_kv_head(value: Value, matches: Matches) -> Cause | None:
             for rank in matches.nodes(node):
                 if mismatch := _mismatch(node, reference, labels, rank, matches):
                     remedy = "give each rank the KV heads of its own query heads; consecutive query heads share one"
-                    return Cause("wrong-kv-head", node, f"on rank {rank}, {mismatch}", remedy)
+                    return RootCause("wrong-kv-head", node, f"on rank {rank}, {mismatch}", remedy)
     return None
 
 

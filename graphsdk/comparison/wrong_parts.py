@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from graphsdk.analysis.linearity import linear_inputs
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combined
 from graphsdk.comparison.expected import Expected
 from graphsdk.comparison.matches import Matches, data_inputs
@@ -16,7 +16,7 @@ _MAX_PARTS_IN_ALL_ORDERS = 5
 _MAX_PARTS_SWAPPED_IN_PAIRS = 16
 
 
-def fused_weight(value: Value, matches: Matches) -> Cause | None:
+def fused_weight(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if a node takes a fused product apart, although each rank has one plain slice of it."""
     node = value.node
     if not (node.op.rules.slicing or node.traits.reshapes):
@@ -31,7 +31,9 @@ def fused_weight(value: Value, matches: Matches) -> Cause | None:
         f"it takes {operand.node.name} apart as if each rank had its share of every part, but the fused weight was "
         f"cut across its parts: {piece}"
     )
-    return Cause("fused-weight", node, message, "split each part of the weight by itself, and fuse each rank's slices")
+    return RootCause(
+        "fused-weight", node, message, "split each part of the weight by itself, and fuse each rank's slices"
+    )
 
 
 def _is_from_product(value: Value) -> bool:
@@ -90,7 +92,7 @@ def _piece_of_reshape(node: Node, matches: Matches) -> str | None:
     return None
 
 
-def swapped_shards(value: Value, matches: Matches) -> Cause | None:
+def swapped_shards(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if the ranks' parts give a value of the reference in another order."""
     for combination, expected in matches.candidates(value):
         if combination.parts and expected.is_distinctive():
@@ -101,7 +103,7 @@ def swapped_shards(value: Value, matches: Matches) -> Cause | None:
                         f"its shards are swapped: they make the reference's {expected.label} "
                         f"in the order {list(order)}, along dimension {combination.dim}"
                     )
-                    return Cause("swapped-shards", value.node, message, "give each rank the part of its own number")
+                    return RootCause("swapped-shards", value.node, message, "give each rank the part of its own number")
     return None
 
 
@@ -119,7 +121,7 @@ def _orders(count: int) -> Iterator[Sequence[int]]:
         yield order
 
 
-def reordered_gather(suspects: Sequence[Value], matches: Matches) -> Cause | None:
+def reordered_gather(suspects: Sequence[Value], matches: Matches) -> RootCause | None:
     """Return the cause if gathered blocks are used in a reference value's shape, but in another order."""
     collectives = [own.node for own in suspects if own.node.traits.collective]
     if any(node.traits.collective and node.traits.collective.scatters for node in collectives):
@@ -136,7 +138,7 @@ def reordered_gather(suspects: Sequence[Value], matches: Matches) -> Cause | Non
             dim = match.combination.dim
             message = f"its input is split along dimension {dim}, but {value.node.name} has the blocks in another order"
             remedy = f"join the blocks along dimension {dim}, in the order of the ranks"
-            return Cause("wrong-dimension", gather_of[value.node], message, remedy)
+            return RootCause("wrong-dimension", gather_of[value.node], message, remedy)
     return None
 
 

@@ -2,12 +2,12 @@
 
 from graphsdk.analysis.labels import labels_of
 from graphsdk.analysis.linearity import before_copies, constant_scalar
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.matches import Matches, data_inputs
 from graphsdk.ir import Node, PortKind, Value, dtypes
 
 
-def different_attribute(value: Value, matches: Matches) -> Cause | None:
+def different_attribute(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if the node differs from the reference's in an attribute, an axis or a constant number."""
     node = value.node
     inputs = [matches.first(own) for own in data_inputs(node).values() if own.node in matches.from_feeds]
@@ -22,7 +22,7 @@ def different_attribute(value: Value, matches: Matches) -> Cause | None:
     reference, differences = min(by_reference.items(), key=lambda item: len(item[1]))
     name, own_setting, right_setting = differences[0]
     message = f"its {name} is {own_setting}, but that of the reference's {reference.label} is {right_setting}"
-    return Cause("different-attribute", node, message, f"make it {right_setting}; a split does not change it")
+    return RootCause("different-attribute", node, message, f"make it {right_setting}; a split does not change it")
 
 
 def different_settings(node: Node, reference: Node, matches: Matches) -> list[tuple[str, str, str]]:
@@ -57,7 +57,7 @@ def _shown(setting: object) -> str:
     return f"{setting:.6g}" if isinstance(setting, float) else repr(setting)
 
 
-def different_masks(value: Value, matches: Matches) -> Cause | None:
+def different_masks(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if a node drops other elements of the right data than the reference does."""
     node = value.node
     masks = [own for own in data_inputs(node).values() if before_copies(own).node.traits.random]
@@ -65,4 +65,4 @@ def different_masks(value: Value, matches: Matches) -> Cause | None:
         return None
     message = "its dropout masks are not the reference's, so the results cannot be compared, though both may be right"
     remedy = "compare with p=0, or let each rank draw the reference's whole mask and slice it, as shard does"
-    return Cause("dropout-masks", node, message, remedy)
+    return RootCause("dropout-masks", node, message, remedy)

@@ -7,7 +7,7 @@ import numpy as np
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.labels import labels_of
 from graphsdk.analysis.linearity import first_input, is_division, linear_inputs
-from graphsdk.comparison.causes import Cause
+from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combination, Combined
 from graphsdk.comparison.expected import Expected, rms
 from graphsdk.comparison.matches import Match, Matches, data_inputs
@@ -18,7 +18,7 @@ from graphsdk.ir.dtypes import Array
 _MIN_ELEMENTS_FOR_ANY_FACTOR = 8
 
 
-def missing_all_reduce(value: Value, matches: Matches) -> Cause | None:
+def missing_all_reduce(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if a node needs the whole of an input that the ranks hold terms of."""
     node = value.node
     for index, operand in data_inputs(node).items():
@@ -33,9 +33,9 @@ def missing_all_reduce(value: Value, matches: Matches) -> Cause | None:
         code = "partial-plus-whole" if is_term else "partial-nonlinear"
         message = f"its input {operand.node.label} is only a partial sum of the reference's {match.expected.label}"
         if later is not None:
-            return Cause(code, node, message, f"move {later.name} up, so that it reduces {operand.node.name}")
+            return RootCause(code, node, message, f"move {later.name} up, so that it reduces {operand.node.name}")
         remedy = f"all-reduce {operand.node.name} over {match.combination.group!r}"
-        return Cause(code, node, f"{message}; an all-reduce is missing before this node", remedy)
+        return RootCause(code, node, f"{message}; an all-reduce is missing before this node", remedy)
     return None
 
 
@@ -53,7 +53,7 @@ def _next_sum(start: Value, matches: Matches) -> Node | None:
     return None
 
 
-def partial_output(output: Value, matches: Matches) -> Cause | None:
+def partial_output(output: Value, matches: Matches) -> RootCause | None:
     """Return the cause if the ranks' outputs add up to a value of the reference."""
     match = matches.first(output)
     if match is None or match.how is not Combined.SUMMED:
@@ -61,14 +61,14 @@ def partial_output(output: Value, matches: Matches) -> Cause | None:
     node, group = output.node, match.combination.group
     message = f"it is only a partial sum of the reference's {match.expected.label}"
     if node.traits.collective:
-        return Cause("partial-output", node, message, f"reduce over the ranks of {group!r} too")
+        return RootCause("partial-output", node, message, f"reduce over the ranks of {group!r} too")
     remedy = f"all-reduce {node.name} over {group!r}"
     if not node.provenance.is_forward:
         remedy += "; if it is the gradient of a variable that the ranks share, create that with replicated=True"
-    return Cause("partial-output", node, f"{message}; an all-reduce is missing", remedy)
+    return RootCause("partial-output", node, f"{message}; an all-reduce is missing", remedy)
 
 
-def miscount(value: Value, matches: Matches) -> Cause | None:
+def miscount(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if a value is one of the reference's times a factor, or with extra copies of an input."""
     node = value.node
     addends = {}
@@ -86,11 +86,11 @@ def miscount(value: Value, matches: Matches) -> Cause | None:
         factor = _factor(candidate, matches)
         if factor is not None:
             remedy = f"multiply it by {1 / factor:g}, or mend what scales it, such as a sum where a mean was due"
-            return Cause("wrong-factor", node, f"{subject} is exactly {factor:g} times {reference}", remedy)
+            return RootCause("wrong-factor", node, f"{subject} is exactly {factor:g} times {reference}", remedy)
         extras = _extra_copies(combination, expected, matches.tolerance, addends)
         if extras is not None:
             message = f"{subject} is {reference} with {extras[0]} counted {extras[1] + 1:g} times, not once"
-            return Cause("counted-n-times", node, message, f"add {extras[0]} once, after the sum over the ranks")
+            return RootCause("counted-n-times", node, message, f"add {extras[0]} once, after the sum over the ranks")
     return None
 
 
@@ -136,7 +136,7 @@ def _before_casts(value: Value) -> Node:
     return node
 
 
-def mean_of_means(value: Value, matches: Matches) -> Cause | None:
+def mean_of_means(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if the ranks each take a mean over another number of elements, and then count them alike."""
     node = value.node
     counts = _counts_of_mean(node, matches) if node.traits.averages else _counts_of_quotient(node, matches)
@@ -145,7 +145,7 @@ def mean_of_means(value: Value, matches: Matches) -> Cause | None:
         return None
     listed = ", ".join(f"{count:g}" for count in counts)
     message = f"it is each rank's own mean, over {listed} elements, and {total.name} counts those means alike"
-    return Cause("mean-of-means", node, message, "all-reduce the sums and the counts, and divide only then")
+    return RootCause("mean-of-means", node, message, "all-reduce the sums and the counts, and divide only then")
 
 
 def _counts_of_mean(node: Node, matches: Matches) -> list[float] | None:

@@ -92,6 +92,14 @@ def test_a_bad_layout_is_refused_and_adds_no_node(settings, words):
     assert len(b.build_and_reset([b.create_input(0, name="x")]).nodes) == 1
 
 
+def test_a_table_that_repeats_for_each_part_contradicts_only_its_own_declaration():
+    def scaled(layout):
+        return per_rank(lambda b, x, r: x * b.create_const(GAMMA, layout=layout), layout=2)
+
+    assert codes(scaled(None)) == []
+    assert codes(scaled("replicated")) == ["layout-contradicted"]
+
+
 def test_shard_refuses_a_declared_layout():
     with pytest.raises(gs.GraphError, match="has a layout=.*hints="):
         gs.shard(fed_mlp(ops.Tanh), nproc=2)

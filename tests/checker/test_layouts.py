@@ -77,6 +77,9 @@ def test_a_finding_has_its_evidence_and_a_remedy():
         (lambda b, x, r: (y := partial(x, r)) * y, "partial-nonlinear"),
         (lambda b, x, r: partial(x, r) @ np.split(UP, 2, 1)[r], "partial-nonlinear"),
         (lambda b, x, r: ops.Tanh(ops.HcomAllGather(partial(x, r), 2, WORLD)), "partial-nonlinear"),
+        (lambda b, x, r: ops.HcomBroadcast([partial(x, r)], 1, 0, WORLD)[0], "partial-nonlinear"),
+        (lambda b, x, r: total(ops.Dropout(partial(x, r), r, p=0.5)), "dropout-differs"),
+        (lambda b, x, r: total(partial(ops.Dropout(x, r, p=0.5), r)), "dropout-differs"),
         (lambda b, x, r: ops.LogSoftmaxV2(hidden(x, r)), "split-dimension"),
         (
             lambda b, x, r: (
@@ -123,6 +126,25 @@ def test_a_finding_has_its_evidence_and_a_remedy():
 )
 def test_each_kind_of_mistake(function, code):
     assert codes(per_rank(function)) == [code]
+
+
+@pytest.mark.parametrize(
+    ("finish", "expected"),
+    [
+        (lambda y: ops.RmsNorm(y, GAMMA).y, []),
+        (lambda y: ops.ReduceMean(y, [1]), []),
+        (lambda y: ops.ReduceMean(y, [0]), ["split-dimension"]),
+        (total, ["split-summed"]),
+    ],
+)
+def test_sequence_parallelism_with_tokens_that_are_fed_split(finish, expected):
+    def function(b, x, r):
+        whole = ops.HcomAllGather(ops.RmsNorm(x, GAMMA).y, 2, WORLD)
+        heads = ops.Transpose(hidden(whole, r), [1, 0, 2])
+        attended = ops.Transpose(ops.PromptFlashAttention(heads, heads, heads, num_heads=2), [1, 0, 2])
+        return finish(x + ops.HcomReduceScatter(attended @ np.split(DOWN, 2)[r], "sum", WORLD, 2))
+
+    assert codes(per_rank(function)) == expected
 
 
 def test_a_reshape_of_the_heads_where_a_transpose_was_due():

@@ -368,6 +368,20 @@ def test_so_is_its_gradient(name, is_declared):
     assert gs.check([build(Rank(rank, 2, is_declared)) for rank in range(2)]) == []
 
 
+@pytest.mark.parametrize("flattens", [False, True])
+def test_tokens_that_are_fed_split_and_gathered_out_of_order(flattens):
+    def build(rank):
+        r = Rank(rank, 2, is_declared=False)
+        own = ops.Reshape(r.x, [-1, 12]) if flattens else r.x
+        y = r.x + ops.Reshape(r.scatter(r.partial(r.gather(own))), X.shape)
+        return r.b.build_and_reset([r.gather_along(y, 1), ops.ReduceMean(y, [0])])
+
+    graphs = [build(0), build(1)]
+    assert gs.check(graphs) == []
+    (result, _), _ = gs.simulate(graphs, [{"x": X}, {"x": -X}])
+    np.testing.assert_allclose(result, np.concatenate([X + MLP, -X - MLP], 1), atol=1e-9)
+
+
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("count", [2, 4])
 def test_a_whole_layer_is_clean(count, sequence_parallel):

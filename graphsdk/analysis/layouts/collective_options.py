@@ -1,6 +1,6 @@
 """The options of a collective, which are not in any sharding rule: `shard` adds collectives and never splits one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts import intent
@@ -49,6 +49,8 @@ class CollectiveOptions:
             yield Option({0: self._gathered(joint)}, ONLY_REPLICATED)
         elif reduction_of(node) and len(node.inputs) == 1:
             yield Option({0: self._reduced(joint)}, self.result(joint))
+        elif collective.same_result and len(node.inputs) == 1 and self._is_partial_product(joint.operands()[0]):
+            return  # A broadcast of one rank's term drops the others.
         else:
             yield Option({}, self.result(joint))
 
@@ -61,7 +63,7 @@ class CollectiveOptions:
         if joint in self._restored:
             return frozenset(self._restored[joint])
         if self._may_be_reordered or self._facts.axis.reaches[joint.node.attrs["group"]] is Reach.WIDER:
-            return any_split(joint) | ONLY_UNKNOWN
+            return any_split(joint) or ONLY_UNKNOWN
         return frozenset({split(0, is_ordered=True)}) if joint.shape else ONLY_UNKNOWN
 
     def _reduced(self, joint: JointValue) -> Layouts:
@@ -87,17 +89,20 @@ class CollectiveOptions:
         layouts = facts.possible[operand]
         fates = self.fates[joint] = {own: fate_of_blocks(joint, own, facts) for own in layouts if own.is_split}
         right = {layout: fate for layout, fate in fates.items() if fate.wrong_at is None}
-        for layout, fate in right.items():
-            for scatter, restored in fate.scatters.items():
-                self._restored.setdefault(scatter, set()).update({restored, *layouts & ONLY_UNKNOWN})
-                if split(0) in {split(own.dim, own.runs) for own in right} - {split(layout.dim, layout.runs)}:
-                    self._restored[scatter].add(split(0))
-        is_unknown = UNKNOWN in layouts and len(operand.shape) > 1
-        self._may_be_reordered = any(fate.is_lost for fate in right.values()) or is_unknown
+        self._note_order(operand, list(right.values()))
         allowed = {REPLICATED, UNKNOWN, *right}
         if not self._is_partial_product(operand) or intent.are_blocks_added(joint):
             allowed.update(own for own in layouts if own.is_partial)
         return frozenset(allowed)
+
+    def _note_order(self, gathered: JointValue, fates: Sequence[Fate]) -> None:
+        """Note which splits a later reduce-scatter gives, from the fates that an all-gather's blocks can have."""
+        are_in_place = any(not fate.scatters and not fate.is_lost for fate in fates)
+        for fate in fates:
+            for scatter, restored in fate.scatters.items():
+                self._restored.setdefault(scatter, {split(0)} if are_in_place else set()).add(restored)
+        are_lost = bool(fates) and all(fate.is_lost for fate in fates)
+        self._may_be_reordered = are_lost or (self._facts.is_unknown(gathered) and len(gathered.shape) > 1)
 
     def _is_partial_product(self, joint: JointValue) -> bool:
         facts = self._facts

@@ -166,7 +166,8 @@ class Inference:
         if (has_own_settings or has_own_indices) and (part := own_part(joint, facts, self._numbers)):
             self._visit_own_part(joint, part)
         elif joint.node.traits.random and (has_own_settings or any(map(facts.is_unknown, operands))):
-            self._define(joint, any_split(joint) | ONLY_UNKNOWN)  # Each rank's own numbers suit any split.
+            # A rank's own mask says nothing of the data. Whether it suits them is checked once they are known.
+            self._define(joint, any_split(joint) | {REPLICATED, UNKNOWN})
         elif has_own_settings and not _settings_follow_sizes(joint):
             self._define(joint, ONLY_UNKNOWN)
         elif mistake := mistakes.misplaced_step(joint, facts):
@@ -207,12 +208,10 @@ class Inference:
         elif mistake := mistakes.partial_mistake(joint, facts):
             is_reported = not mistakes.is_intended_partial(mistake, facts) and self._report(mistake)
             self._define(joint, self._after_partial_mistake(mistake) if is_reported else ONLY_UNKNOWN)
-        elif self._report(mistakes.contradiction_at_reader(joint, facts)):
-            self._define(joint, ONLY_UNKNOWN)
         elif options := NodeOptions(joint, facts, tiles=True).all():
             self._add(joint, options)
         else:
-            self._report(mistakes.mismatch(joint, facts))
+            self._report(mistakes.contradiction_at_reader(joint, facts) or mistakes.mismatch(joint, facts))
             self._define(joint, ONLY_UNKNOWN)
 
     def _after_partial_mistake(self, mistake: Mistake) -> Layouts:

@@ -11,6 +11,7 @@ from graphsdk.analysis.layouts import lookups, reshapes
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
 from graphsdk.analysis.layouts.solver import Layouts, Option
+from graphsdk.analysis.layouts.sources import declared_layout
 from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.ir import Node, dims
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, Layout, split
@@ -83,7 +84,7 @@ class NodeOptions:
             for index, dim in dims_by_input.items():
                 fitting = frozenset(own for own in splits[index] if own.runs == runs or not own.is_ordered)
                 may_be_whole = index in following or self._operands[index].shape[dim] == 1
-                may_be_whole |= self._tiles and not label.reduction
+                may_be_whole |= self._tiles and not label.reduction and not self._is_declared(index)
                 inputs[index] = fitting | ONLY_REPLICATED if may_be_whole else fitting
                 is_ordered |= bool(fitting) and all(own.is_ordered for own in fitting)
             outputs = self._outputs_of(label, split(0, runs, is_ordered=is_ordered))
@@ -96,6 +97,9 @@ class NodeOptions:
                 yield from (Option({**inputs, i: inputs[i] - ONLY_REPLICATED}, outputs) for i in splits)
             else:
                 yield Option(inputs, outputs)
+
+    def _is_declared(self, index: int) -> bool:
+        return declared_layout(self._operands[index].before_copies().node, self._facts.axis) is not None
 
     def _outputs_of(self, label: NodeLabel, order: Layout) -> Layouts:
         joint = self._joint

@@ -1,6 +1,6 @@
 """Nodes with which each rank takes its own part of a value, by bounds that are constants or come from HcomRankId."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.labels import shape
@@ -27,15 +27,19 @@ class RankNumbers:
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
+        self._places: dict[str, list[TensorType]] = {}  # by group: what HcomRankId gives on each rank
         self._types: dict[JointValue, list[TensorType]] = {}
+        self._nodes: dict[Hashable, Node] = {}  # Each layer of a model computes the same numbers.
 
     def are_equal(self, joint: JointValue) -> bool | None:
         """Return whether an integer is the same on all ranks, or None if its elements are not known."""
         collective = joint.node.traits.collective
         if collective is not None and collective.tells == "rank" and joint.pairing is Pairing.ALIKE:
             group, axis = joint.node.attrs["group"], self._facts.axis
-            places = [axis.members(group, rank).index(rank) for rank in axis.ranks]
-            self._types[joint] = [joint.value.type.with_known((place,)) for place in places]
+            if group not in self._places:
+                places = [axis.members(group, rank).index(rank) for rank in axis.ranks]
+                self._places[group] = [joint.value.type.with_known((place,)) for place in places]
+            self._types[joint] = self._places[group]
         elif not joint.is_float and self._depends_on_rank(joint):
             types = [value.type for value in self.values_by_rank(joint)]
             if types and all(type.known is not None for type in types):
@@ -64,7 +68,10 @@ class RankNumbers:
             own._replace(type=self._types[operand][place]) if own and operand and operand in self._types else own
             for own, operand in zip(node.inputs, joint.inputs, strict=True)
         ]
-        return Node(node.op, node.name, tuple(inputs), node.attrs).outputs[value.index]
+        key = (node.op, *node.attrs.values(), *[own and own.type for own in inputs])
+        if key not in self._nodes:
+            self._nodes[key] = Node(node.op, node.name, tuple(inputs), node.attrs)
+        return self._nodes[key].outputs[value.index]
 
 
 def keeps_difference(joint: JointValue, facts: Facts) -> bool:

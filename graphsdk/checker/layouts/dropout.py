@@ -2,10 +2,10 @@
 
 from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
-from graphsdk.analysis.layouts.facts import Facts
+from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, Facts
 from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.node_options import is_product
-from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_replicated, why_split
+from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_partial, why_replicated, why_split
 from graphsdk.ir.layout import REPLICATED, UNKNOWN
 
 
@@ -23,9 +23,11 @@ def dropout_diagnoses(inference: Inference) -> list[Diagnosis]:
 def _diagnose(mask: JointValue, dropout: JointValue, own_data: JointValue | None, facts: Facts) -> Diagnosis | None:
     data = dropout.operands()[0]
     layouts, group = facts.possible[data], facts.axis.name
-    if mask in facts.differing and REPLICATED in layouts and UNKNOWN not in layouts:
+    is_one_value = UNKNOWN not in layouts and (REPLICATED in layouts or layouts == ONLY_PARTIAL)
+    if mask in facts.differing and is_one_value:
         message = f"{dropout.name} drops other elements on each rank of {group!r}, although they hold one value"
-        lines = [why_replicated(data, facts), "the mask's seed or stream differs between those ranks"]
+        reason = why_replicated(data, facts) if REPLICATED in layouts else why_partial(data, facts)[-1]
+        lines = [reason, "the mask's seed or stream differs between those ranks"]
         remedy = f"give the ranks of {group!r} one seed; add HcomRankId only of the groups that split the data"
         return Diagnosis("dropout-differs", message, lines, remedy, blamed=dropout, cause=mask)
     if mask in facts.equal and (lines := _why_examples_differ(data, own_data, facts)):
