@@ -59,6 +59,7 @@ def test_the_sample_notices_a_missing_all_reduce(monkeypatch, capsys):
 def test_the_other_samples(target):
     result = run_sample("-t", target)
     assert result.stdout.splitlines()[-1].startswith("[Success]"), result.stderr
+    assert "CheckWarning" not in result.stderr
     assert target != "moe" or "rank 1 got 0 rows" in result.stdout
 
 

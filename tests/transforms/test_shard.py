@@ -154,6 +154,7 @@ def test_every_operator_with_every_dimension_of_every_input_split(case):
     for name, array in feed_of(arrays).items():
         for dim in (dim for dim, size in enumerate(array.shape) if size > 1):
             program = gs.shard(graph, nproc=3, hints={name: dim})
+            assert gs.check(program) == []
             for results in gs.simulate(program, feed_of(arrays)):
                 for got, want in zip(
                     results, expected if isinstance(expected, tuple | list) else [expected], strict=True

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts import AxisLayouts, evidence, intent
-from graphsdk.analysis.layouts.alignment import JointValue
+from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.axes import Reach
+from graphsdk.analysis.layouts.gathers import fate_of_blocks
 from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, partial_layout
 from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_partial, why_split
@@ -18,7 +19,7 @@ class _Misfit(NamedTuple):
     """Why a collective does no good along the axis of its own group."""
 
     reason: str
-    joined_dim: int | None = None  # where an all-gather's blocks are put, if that is known
+    is_harmless: bool = False  # It averages equal values, which changes nothing.
 
 
 def wrong_groups(axes: Sequence[AxisLayouts]) -> dict[int, list[Diagnosis]]:
@@ -35,7 +36,7 @@ def wrong_groups(axes: Sequence[AxisLayouts]) -> dict[int, list[Diagnosis]]:
                 misfits.update({value.node: misfit for value in joint.values})
     found: dict[int, list[Diagnosis]] = {}
     for number, (inference, _) in enumerate(axes):
-        for joint in (own for own in inference.joints if own.node in misfits and own.inputs):
+        for joint in (own for own in inference.joints if own.node in misfits and own.pairing is Pairing.ALIKE):
             diagnose = _wrong_reduction if reduction_of(joint.node) else _wrong_gather
             if diagnosis := diagnose(joint, inference, misfits[joint.node]):
                 found.setdefault(number, []).append(diagnosis)
@@ -52,13 +53,13 @@ def _misfit(joint: JointValue, inference: Inference) -> _Misfit | None:
         if mistake.kind is Kind.SPLIT_SUMMED:
             return _Misfit(f"{subject} {mistake.layout}")
         if mistake.kind is Kind.WRONG_JOIN and mistake.other and not mistake.other.node.traits.reshapes:
-            return _Misfit(f"{subject} {mistake.layout}", mistake.dim)
+            return _Misfit(f"{subject} {mistake.layout}")
     layouts = facts.possible[operand]
     is_replicated = REPLICATED in layouts and not any(own == UNKNOWN or own.is_partial for own in layouts)
     if not is_replicated or not joint.node.provenance.is_forward:
         return None
     is_averaged = intent.is_mean(joint, facts) or facts.is_divided(operand.value)
-    return None if is_averaged else _Misfit(f"{subject} replicated")
+    return _Misfit(f"{subject} replicated", is_harmless=is_averaged)
 
 
 def _wrong_gather(joint: JointValue, inference: Inference, misfit: _Misfit) -> Diagnosis | None:
@@ -67,13 +68,17 @@ def _wrong_gather(joint: JointValue, inference: Inference, misfit: _Misfit) -> D
     layout = None if facts.is_open(operand) else evidence.likeliest_split(operand, facts)
     is_across = facts.axis.reaches.get(node.attrs["group"]) is Reach.ACROSS
     would_fit = node.attrs.get("rank_size") == len(facts.axis.ranks) and is_across
-    if layout is None or not would_fit or misfit.joined_dim not in (None, layout.dim):
+    if layout is None or not would_fit:
         return None
     reason = misfit.reason
-    # Of two all-gathers in a row over one group, the second finds nothing to join, but the first is out of place.
-    if operand.node.op is node.op and operand.node.attrs["group"] == node.attrs["group"]:
+    # Of two all-gathers in a row over one group, the second finds nothing to join. If the blocks belong along
+    # dimension 0, it is the first that is out of place, as nothing moves them before the second.
+    if layout.dim == 0 and operand.node.op is node.op and operand.node.attrs["group"] == node.attrs["group"]:
         reason = f"{joint.name} gathers over {node.attrs['group']!r} right after it"
         joint, operand = operand, operand.operands()[0]
+    fate = fate_of_blocks(joint, layout, facts)
+    if fate.wrong_at is not None or fate.is_lost:
+        return None  # The other group would not mend it.
     return _diagnosis(joint, layout, [*why_split(operand, layout, facts), reason], facts.axis.name)
 
 
@@ -82,7 +87,7 @@ def _wrong_reduction(joint: JointValue, inference: Inference, misfit: _Misfit) -
     operand = joint.operands()[0]
     layout = partial_layout(operand, facts)
     sums_too_many = facts.axis.reaches.get(joint.node.attrs["group"]) is Reach.WIDER and intent.is_sum(joint, facts)
-    if layout is None or not (sums_too_many or _stays_partial(joint, inference)):
+    if layout is None or not ((sums_too_many and not misfit.is_harmless) or _stays_partial(joint, inference)):
         return None
     return _diagnosis(joint, layout, [*why_partial(operand, facts), misfit.reason], facts.axis.name)
 

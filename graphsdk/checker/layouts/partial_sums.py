@@ -175,7 +175,7 @@ def _is_weighted(joint: JointValue, facts: Facts) -> bool:
 def _earliest_to_reduce(lineage: list[JointValue], facts: Facts) -> JointValue:
     """Return the earliest value whose all-reduce would mend the last one. That mends its other readers too."""
     for later, earlier in itertools.pairwise(lineage):
-        others = [own for own in later.operands().values() if own is not earlier]
+        others = [own for own in later.operands().values() if not _are_one_value(own, earlier)]
         is_alike = later.pairing is Pairing.ALIKE and all(REPLICATED in facts.possible[own] for own in others)
         # A term that every rank may add to a partial sum is a share, unless it is zeros.
         adds_shares = bool(later.node.traits.addends) and any(facts.is_divided(own.value) for own in others)
@@ -183,6 +183,12 @@ def _earliest_to_reduce(lineage: list[JointValue], facts: Facts) -> JointValue:
         if not is_alike or adds_shares or is_weighting or _is_summed_elsewhere(earlier, later, facts):
             return later
     return lineage[-1]
+
+
+def _are_one_value(first: JointValue, second: JointValue) -> bool:
+    """Return whether two values are the same, or one only passes the other on, as StopGradient does."""
+    pairs = ((first, second), (second, first))
+    return first is second or any(own.node.traits.copies_input and other in own.inputs for own, other in pairs)
 
 
 def _is_summed_elsewhere(partial: JointValue, reader: JointValue, facts: Facts) -> bool:

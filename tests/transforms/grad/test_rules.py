@@ -245,7 +245,9 @@ def test_a_backward_graph_dumps_exports_and_shards(case):
     others = [in_stock_onnxruntime(graph, feeds)]
     for name, array in feeds.items():
         for dim in (dim for dim, size in enumerate(array.shape) if size > 1 and array.dtype.kind == "f"):
-            others += gs.simulate(gs.shard(graph, nproc=2, hints={name: dim}), feeds)
+            program = gs.shard(graph, nproc=2, hints={name: dim})
+            assert gs.check(program) == []
+            others += gs.simulate(program, feeds)
     for results in others:
         for got, want in zip(results, expected, strict=True):
             assert_close(got, want, 10)
