@@ -87,3 +87,8 @@ def divides_by(node: Node, rank_count: int) -> bool:
         return True
     scaling = scaling_of(node)
     return scaling is not None and math.isclose(scaling.factor * rank_count, 1, rel_tol=1e-2)
+
+
+def is_product(node: Node) -> bool:
+    """Return whether a node is a matrix product, a convolution or another layer that multiplies by weights."""
+    return node.traits.matmul or bool(node.traits.weight_ports)

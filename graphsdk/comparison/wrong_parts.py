@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphsdk.analysis.linearity import linear_inputs
+from graphsdk.analysis.linearity import is_product, linear_inputs
 from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combined
 from graphsdk.comparison.expected import Expected
@@ -38,7 +38,7 @@ def fused_weight(value: Value, matches: Matches) -> RootCause | None:
 
 def _is_from_product(value: Value) -> bool:
     node = value.node
-    while not node.traits.matmul and not node.traits.weight_ports:
+    while not is_product(node):
         computed = [own for own in data_inputs(node).values() if own.node.inputs]
         if not (node.traits.copies_input or node.traits.addends) or not computed:
             return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.labels import labels_of
-from graphsdk.analysis.linearity import first_input, is_division, linear_inputs
+from graphsdk.analysis.linearity import first_input, is_division, is_product, linear_inputs
 from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combination, Combined
 from graphsdk.comparison.expected import Expected, rms
@@ -49,7 +49,7 @@ def _next_sum(start: Value, matches: Matches) -> Node | None:
         if node not in seen and not node.traits.collective:
             seen.add(node)
             readers = (reader for value in node.outputs for reader in matches.graph.users[value] if reader)
-            pending += [reader for reader in readers if not reader.traits.matmul and not reader.traits.weight_ports]
+            pending += [reader for reader in readers if not is_product(reader)]
     return None
 
 

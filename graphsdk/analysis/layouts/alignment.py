@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from graphsdk.analysis.linearity import linear_inputs
+from graphsdk.analysis.linearity import is_product, linear_inputs
 from graphsdk.ir import Node, PortKind, Value, dtypes
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import variable_of
@@ -224,7 +224,7 @@ def _earlier_values(value: Value) -> dict[Hashable, Value]:
 
 def _linear_operands(value: Value) -> list[Value]:
     node = value.node
-    if node.traits.matmul or node.traits.weight_ports:
+    if is_product(node):
         return []
     if node.traits.elementwise and node.traits.stops_gradient:  # ZerosLike, by which a rank gives up its term
         return list(node.operands)

@@ -6,10 +6,9 @@ from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts import intent
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.axes import Reach
-from graphsdk.analysis.layouts.evidence import partial_origin
+from graphsdk.analysis.layouts.evidence import is_from_layer
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
 from graphsdk.analysis.layouts.gathers import Fate, fate_of_blocks
-from graphsdk.analysis.layouts.node_options import is_product_or_lookup
 from graphsdk.analysis.layouts.solver import Layouts, Option
 from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout, split
 
@@ -107,10 +106,7 @@ class CollectiveOptions:
     def _is_partial_product(self, joint: JointValue) -> bool:
         facts = self._facts
         is_partial = not facts.is_open(joint) and any(own.is_partial for own in facts.possible[joint])
-        if not is_partial:
-            return False
-        origin = partial_origin(joint, facts).node
-        return is_product_or_lookup(origin)
+        return is_partial and is_from_layer(joint, facts)
 
     def _across(self, joint: JointValue) -> Iterator[Option]:
         """Yield the options of a collective along another axis, which is an ordinary node as seen from this one."""
@@ -131,8 +127,6 @@ class CollectiveOptions:
             else:
                 result = REPLICATED if layout == REPLICATED else UNKNOWN
             yield Option({**others, index: frozenset({layout})}, frozenset({result}))
-        yield from (
-            Option({i: self._facts.possible[own] - ONLY_REPLICATED}, ONLY_UNKNOWN)
-            for i, own in enumerate(joint.inputs)
-            if own and i in others
-        )
+        for other, own in enumerate(joint.inputs):
+            if own and other in others:
+                yield Option({other: self._facts.possible[own] - ONLY_REPLICATED}, ONLY_UNKNOWN)

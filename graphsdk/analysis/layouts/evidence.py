@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.facts import Facts
+from graphsdk.analysis.linearity import is_product
 from graphsdk.ir.layout import Layout
 
 
@@ -40,3 +41,10 @@ def likeliest_split(joint: JointValue, facts: Facts) -> Layout | None:
     """Return one of the splits that a value can have. Weights are most often split by their last dimension."""
     splits = [layout for layout in facts.possible[joint] if layout.is_split]
     return max(splits, key=lambda layout: (layout.runs == 1, layout.dim, str(layout.runs)), default=None)
+
+
+def is_from_layer(partial: JointValue, facts: Facts) -> bool:
+    """Return whether a value is partial because of a product or a lookup, and not of a statistic such as a mean."""
+    origin = partial_origin(partial, facts).node
+    is_mask_after_lookup = origin.traits.elementwise
+    return is_product(origin) or origin.traits.lookup or is_mask_after_lookup

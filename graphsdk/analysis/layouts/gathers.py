@@ -11,8 +11,8 @@ from typing import NamedTuple
 from graphsdk.analysis.layouts import reshapes
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import Facts
-from graphsdk.analysis.layouts.node_options import dims_needed_whole
 from graphsdk.analysis.layouts.reshapes import CutPosition
+from graphsdk.analysis.layouts.uncovered import dims_needed_whole
 from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.ir import dims
 from graphsdk.ir.layout import Layout, split

@@ -12,10 +12,10 @@ from graphsdk.analysis.layouts.axes import Axis
 from graphsdk.analysis.layouts.collective_options import CollectiveOptions
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
-from graphsdk.analysis.layouts.node_options import NodeOptions, is_product
+from graphsdk.analysis.layouts.node_options import NodeOptions
 from graphsdk.analysis.layouts.own_parts import OwnPart, RankNumbers, keeps_difference, own_part
 from graphsdk.analysis.layouts.solver import Layouts, Option
-from graphsdk.analysis.linearity import linear_inputs
+from graphsdk.analysis.linearity import is_product, linear_inputs
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout, split
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, Facts
-from graphsdk.analysis.layouts.node_options import is_product
-from graphsdk.analysis.linearity import divides_by, linear_inputs
+from graphsdk.analysis.linearity import divides_by, is_product, linear_inputs
 from graphsdk.ir import dims
 
 _MAX_VALUES_VISITED = 200

@@ -8,18 +8,14 @@ from typing import NamedTuple
 
 from graphsdk.analysis.layouts import intent, lookups, reshapes
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
-from graphsdk.analysis.layouts.evidence import likeliest_split, partial_origin, split_lineage
+from graphsdk.analysis.layouts.evidence import is_from_layer, likeliest_split, partial_origin, split_lineage
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
 from graphsdk.analysis.layouts.gathers import Fate, is_concatenation
-from graphsdk.analysis.layouts.node_options import (
-    NodeOptions,
-    dims_needed_whole,
-    is_product,
-    is_product_or_lookup,
-)
+from graphsdk.analysis.layouts.node_options import NodeOptions
 from graphsdk.analysis.layouts.solver import Layouts
 from graphsdk.analysis.layouts.sources import declared_layout
-from graphsdk.analysis.linearity import linear_inputs
+from graphsdk.analysis.layouts.uncovered import dims_needed_whole
+from graphsdk.analysis.linearity import is_product, linear_inputs
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, Layout
 
 
@@ -97,7 +93,7 @@ def is_intended_partial(mistake: Mistake, facts: Facts) -> bool:
     origin = partial_origin(mistake.operand, facts)
     if is_product(origin.node):
         return intent.may_be_scores_of_own_head(origin, facts)
-    return not is_product_or_lookup(origin.node) and intent.is_exchanged(origin, facts)
+    return not is_from_layer(origin, facts) and intent.is_exchanged(origin, facts)
 
 
 def split_dimension_mistake(joint: JointValue, facts: Facts) -> Mistake | None:

@@ -1,30 +1,22 @@
 """The options of a node that computes, read from its operator's sharding rule and traits.
 
-A layout is ruled out only where it would be a known mistake or would not fit the other inputs. Whatever the rules do
-not cover gets an option whose result is unknown, so that nothing is concluded from it.
+A layout is ruled out only where it would be a known mistake or would not fit the other inputs. `uncovered.py` has the
+options for the rest.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from graphsdk.analysis.labels import NodeLabel, has_sharding_rule
+from graphsdk.analysis.labels import NodeLabel
 from graphsdk.analysis.layouts import lookups, reshapes
 from graphsdk.analysis.layouts.alignment import JointValue
-from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
+from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, ONLY_REPLICATED, ONLY_UNKNOWN, Facts
 from graphsdk.analysis.layouts.solver import Layouts, Option
 from graphsdk.analysis.layouts.sources import declared_layout
-from graphsdk.analysis.linearity import linear_inputs
-from graphsdk.ir import Node, dims
-from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, Layout, split
-
-
-def is_product(node: Node) -> bool:
-    return node.traits.matmul or bool(node.traits.weight_ports)
-
-
-def is_product_or_lookup(origin: Node) -> bool:
-    """Return whether the node at which a value becomes partial is a layer, and not a statistic such as a mean."""
-    is_mask_after_lookup = origin.traits.elementwise
-    return is_product(origin) or origin.traits.lookup or is_mask_after_lookup
+from graphsdk.analysis.layouts.uncovered import options_despite_unknown, uncovered_options
+from graphsdk.analysis.linearity import is_product, linear_inputs
+from graphsdk.ir import dims
+from graphsdk.ir.dims import Dim
+from graphsdk.ir.layout import PARTIAL_SUM, Layout, split
 
 
 class NodeOptions:
@@ -50,13 +42,16 @@ class NodeOptions:
         ]
 
     def all(self) -> list[Option]:
-        facts = self._facts
+        """Return the options for which each input can still have an allowed layout."""
+        joint, facts = self._joint, self._facts
         if ONLY_UNKNOWN in self._layouts.values():
-            return facts.feasible(self._joint, self._despite_unknown()) or [Option({}, ONLY_UNKNOWN)]
-        options = [Option(dict.fromkeys(self._operands, ONLY_REPLICATED), ONLY_REPLICATED), *self._through_linear()]
-        options += self._through_reshape() if self._node.traits.reshapes else self._through_labels()
-        options = facts.feasible(self._joint, options)
-        return options + facts.feasible(self._joint, self._not_covered(has_other_options=bool(options)))
+            is_partial = ONLY_PARTIAL in self._layouts.values()
+            options = self._through_linear() if is_partial else options_despite_unknown(joint, facts)
+            return facts.feasible(joint, options) or [Option({}, ONLY_UNKNOWN)]
+        replicated = Option(self._whole_others(), ONLY_REPLICATED)
+        splits = self._through_reshape() if self._node.traits.reshapes else self._through_labels()
+        covered = facts.feasible(joint, [replicated, *self._through_linear(), *splits])
+        return covered + facts.feasible(joint, uncovered_options(joint, facts, has_covered_options=bool(covered)))
 
     def _whole_others(self, *given: int) -> dict[int, Layouts]:
         return {index: ONLY_REPLICATED for index in self._operands if index not in given}
@@ -75,31 +70,35 @@ class NodeOptions:
             index: [own for own in self._layouts[index] if own.is_split and own.dim == dim]
             for index, dim in dims_by_input.items()
         }
-        candidates = [own for index in splits if index not in following for own in splits[index]]
-        if not label.inputs:
-            candidates = [split(0)]
-        for runs in {own.runs for own in candidates}:
-            inputs = self._whole_others(*dims_by_input)
-            is_ordered = False
-            for index, dim in dims_by_input.items():
-                fitting = frozenset(own for own in splits[index] if own.runs == runs or not own.is_ordered)
-                may_be_whole = index in following or self._operands[index].shape[dim] == 1
-                may_be_whole |= self._tiles and not label.reduction and not self._is_declared(index)
-                inputs[index] = fitting | ONLY_REPLICATED if may_be_whole else fitting
-                is_ordered |= bool(fitting) and all(own.is_ordered for own in fitting)
+        may_be_whole = {index for index, dim in dims_by_input.items() if self._may_be_whole(index, dim, label)}
+        may_be_whole.update(following.keys() & splits.keys())
+        # A label with no inputs is a new dimension, as a broadcast makes one.
+        run_counts = {own.runs for index in label.inputs for own in splits.get(index, ())} if label.inputs else {1}
+        for runs in run_counts:
+            inputs = {index: _with_runs(own, runs) for index, own in splits.items()}
+            is_ordered = any(own and all(layout.is_ordered for layout in own) for own in inputs.values())
             outputs = self._outputs_of(label, split(0, runs, is_ordered=is_ordered))
-            without_terms = {index: inputs[index] for index in dims_by_input}
-            # Judging a term may mean reading a weight, so that is left until the rest fits.
-            if label.reduction and self._facts.feasible(self._joint, [Option(without_terms, outputs)]):
-                terms = {index for own in self._linear_sets for index in own if not label.inputs.keys().isdisjoint(own)}
-                inputs = self._with_terms(inputs, terms - label.inputs.keys())
-            if all(REPLICATED in inputs[index] for index in splits) and label.inputs:  # One at least must be split.
-                yield from (Option({**inputs, i: inputs[i] - ONLY_REPLICATED}, outputs) for i in splits)
-            else:
-                yield Option(inputs, outputs)
+            allowed = {index: own | ONLY_REPLICATED if index in may_be_whole else own for index, own in inputs.items()}
+            # Judging the other inputs may mean reading a weight, so that is left until these fit.
+            if self._facts.feasible(self._joint, [Option(allowed, outputs)]):
+                allowed = self._with_terms({**self._whole_others(), **allowed}, self._terms_added_to(label))
+                if inputs and may_be_whole == inputs.keys():  # One of them at least must be split.
+                    yield from (Option({**allowed, index: own}, outputs) for index, own in inputs.items())
+                else:
+                    yield Option(allowed, outputs)
 
-    def _is_declared(self, index: int) -> bool:
-        return declared_layout(self._operands[index].before_copies().node, self._facts.axis) is not None
+    def _may_be_whole(self, index: int, dim: int, label: NodeLabel) -> bool:
+        """Return whether an input may be replicated although a label runs through it. One of size 1 broadcasts."""
+        operand = self._operands[index]
+        if operand.shape[dim] == 1:
+            return True
+        may_tile = self._tiles and not label.reduction
+        return may_tile and declared_layout(operand.before_copies().node, self._facts.axis) is None
+
+    def _terms_added_to(self, label: NodeLabel) -> set[int]:
+        """Return the inputs that the node adds to the partial sum of a label, such as a product's bias."""
+        sums = [own for own in self._linear_sets if label.reduction and not label.inputs.keys().isdisjoint(own)]
+        return {index for own in sums for index in own} - label.inputs.keys()
 
     def _outputs_of(self, label: NodeLabel, order: Layout) -> Layouts:
         joint = self._joint
@@ -110,8 +109,7 @@ class NodeOptions:
         if not label.reduction:
             return frozenset()
         if self._node.traits.lookup:
-            # A lookup gives a partial sum only with a mask. But indices that are fed may have been
-            # shifted into this rank's rows already.
+            # A lookup gives a partial sum only with a mask. But fed indices may be each rank's own already.
             table, indices = self._operands.values()
             is_fed = indices.before_copies().node.is_input and indices not in self._facts.equal
             may_be_shifted = table in self._facts.from_weights and is_fed
@@ -154,95 +152,7 @@ class NodeOptions:
                 is_certain = layout.is_ordered and all(map(dims.is_static, operand.shape))
                 yield Option({index: frozenset({layout})}, after if after or is_certain else ONLY_UNKNOWN)
 
-    def _not_covered(self, *, has_other_options: bool) -> Iterator[Option]:
-        """Yield the options of which the rules say nothing."""
-        facts, node = self._facts, self._node
-        are_all_open = all(map(facts.is_open, self._operands.values()))
-        unknown = any_layout(self._joint) - ONLY_REPLICATED if are_all_open else ONLY_UNKNOWN
-        if not has_sharding_rule(node) or any(value.type.shape is None for value in (*node.operands, *node.outputs)):
-            for index, layouts in self._layouts.items():
-                is_linear_in_it = any(index in indexes for indexes in self._linear_sets)
-                yield Option({index: layouts - {REPLICATED, *(ONLY_PARTIAL if is_linear_in_it else ())}}, unknown)
-            return
-        harmless = {index: self._harmless_layouts(index) for index in self._operands}
-        commits = self._shows_split_weight()
-        for index, operand in self._operands.items():
-            if are_all_open and not commits:
-                yield Option({index: ONLY_UNKNOWN}, ONLY_UNKNOWN)
-            is_guess = facts.is_open(operand) and (commits or not are_all_open)
-            if node.traits.reshapes or (is_guess and has_other_options):
-                continue
-            for dim in self._dims_without_label(index):
-                layouts = frozenset(own for own in harmless[index] if own.is_split and own.dim == dim)
-                if layouts:
-                    still_split = facts.feasible(self._joint, self._rearranged(index, dim))
-                    yield from still_split
-                    # A split that the rules do cover is far likelier, such as that of the heads over that of each head.
-                    if not still_split and (are_all_open or not has_other_options):
-                        yield Option({**harmless, index: layouts}, unknown)
 
-    def _dims_without_label(self, index: int) -> list[int]:
-        unlabelled = self._facts.unlabelled_dims(self._node, index)
-        if self._node.traits.lookup:
-            labels = self._facts.labels(self._node)
-            unlabelled += [own.inputs[index] for own in labels if own.reduction and index in own.inputs]
-        return unlabelled
-
-    def _harmless_layouts(self, index: int) -> Layouts:
-        """Return the layouts of an input that are no mistake in themselves."""
-        needed_whole = dims_needed_whole(self._joint, index, self._facts)
-        layouts = self._layouts[index]
-        return frozenset(
-            own for own in layouts if not own.is_partial and not (own.is_split and own.dim in needed_whole)
-        )
-
-    def _rearranged(self, index: int, dim: int) -> Iterator[Option]:
-        """Yield the option of a node that slices, joins or repeats along a split dimension, which stays split."""
-        node = self._node
-        keeps_dims = len(self._joint.shape) == len(self._operands[index].shape)
-        indexes = next((own for own in self._linear_sets if index in own), None)
-        if indexes is None or not keeps_dims or node.traits.elementwise or is_product(node):
-            return
-        if any(self._facts.output_dim(self._joint, index, own) not in (own, None) for own in range(dim)):
-            return
-        if self._joint.has_one_shape and not all(own.has_one_shape for own in self._operands.values()):
-            return  # Each rank pads its part to the whole.
-        inputs = self._whole_others(*indexes)
-        for other in indexes:
-            along_dim = frozenset(own for own in self._layouts[other] if own.is_split and own.dim == dim)
-            inputs[other] = along_dim if other == index or self._operands[other].shape else ONLY_REPLICATED
-        yield Option(inputs, frozenset({split(dim)}))
-
-    def _shows_split_weight(self) -> bool:
-        """Return whether the node applies a weight that differs by rank to data, so that the weight is a part."""
-        if not is_product(self._node) and not self._node.traits.lookup:
-            return False
-        operands = self._operands.values()
-        has_data = not self._facts.from_weights.issuperset(operands)
-        return has_data and any(self._facts.is_differing_weight(own) and len(own.shape) > 1 for own in operands)
-
-    def _despite_unknown(self) -> Iterator[Option]:
-        """Yield what can be said of a node although nothing is known of one of its inputs."""
-        facts, traits = self._facts, self._node.traits
-        if ONLY_PARTIAL in self._layouts.values():
-            yield from self._through_linear()
-        elif lookups.is_lookup_in_own_rows(lookups.masked_value(self._joint, facts), facts):
-            yield Option({}, ONLY_PARTIAL)
-        elif traits.elementwise and traits.addends:
-            # What is added to a residual must be split as that is, whichever exchanges it came through.
-            for index, operand in self._operands.items():
-                is_residual = operand.shape == self._joint.shape and operand not in facts.from_weights
-                if is_residual and not facts.is_open(operand):
-                    splits = [own for own in self._layouts[index] if own.is_split]
-                    yield from (Option({index: frozenset({own})}, frozenset({own})) for own in splits)
-
-
-def dims_needed_whole(joint: JointValue, index: int, facts: Facts) -> list[int]:
-    """Return the dimensions of an input along which the node normalizes or ranks floats."""
-    node = joint.node
-    operand = joint.inputs[index]
-    is_whole_port = any(index in node.input_indexes(port) for port in node.traits.whole_ports)
-    if operand is None or not is_whole_port or not operand.is_float:
-        return []
-    # Without labels, the axis is not known before the run. A vector has none in any case.
-    return facts.unlabelled_dims(node, index) if facts.labels(node) or len(operand.shape) == 1 else []
+def _with_runs(splits: Iterable[Layout], runs: Dim) -> Layouts:
+    """Return the splits that fit a number of runs. One whose order is not known fits any."""
+    return frozenset(own for own in splits if own.runs == runs or not own.is_ordered)

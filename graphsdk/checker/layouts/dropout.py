@@ -4,7 +4,7 @@ from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import ONLY_PARTIAL, Facts
 from graphsdk.analysis.layouts.inference import Inference
-from graphsdk.analysis.layouts.node_options import is_product
+from graphsdk.analysis.linearity import is_product
 from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_partial, why_replicated, why_split
 from graphsdk.ir.layout import REPLICATED, UNKNOWN
 

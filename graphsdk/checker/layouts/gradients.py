@@ -4,7 +4,7 @@ from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue
 from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
-from graphsdk.analysis.layouts.node_options import is_product
+from graphsdk.analysis.linearity import is_product
 from graphsdk.checker.findings import REMEDIES
 from graphsdk.checker.layouts.explanation import Diagnosis, why_partial
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED

@@ -9,8 +9,7 @@ from graphsdk.analysis.layouts import evidence, intent
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import Facts
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake, overcounting_sum, partial_layout
-from graphsdk.analysis.layouts.node_options import is_product
-from graphsdk.analysis.linearity import divides_by
+from graphsdk.analysis.linearity import divides_by, is_product
 from graphsdk.checker.findings import REMEDIES
 from graphsdk.checker.layouts.explanation import Diagnosis, name_of, why_partial, why_replicated
 from graphsdk.ir.layout import REPLICATED

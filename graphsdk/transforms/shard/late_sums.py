@@ -6,7 +6,7 @@ are linear, so each rank can take them on its own part, and only a row for each 
 
 from collections.abc import Iterator
 
-from graphsdk.analysis.linearity import is_zeros, linear_inputs
+from graphsdk.analysis.linearity import is_product, is_zeros, linear_inputs
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.transforms.shard.planner import AxisPlan, element_count
 
@@ -40,7 +40,7 @@ def _linear_steps(graph: Graph, partial: Value, plan: AxisPlan) -> Iterator[Node
 def _is_linear_in(node: Node, value: Value) -> bool:
     if len(node.types) != 1 or node.type.dtype not in dtypes.FLOATS or node.type.shape is None:
         return False
-    if node.traits.matmul or node.traits.weight_ports:  # In fixed point, that would change where a product is rounded.
+    if is_product(node):  # In fixed point, that would change where a product is rounded.
         return False
     for indexes in linear_inputs(node.outputs[0]):
         others = [other for index in indexes if (other := node.inputs[index]) and other != value]

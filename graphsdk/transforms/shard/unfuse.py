@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, labels_of, shape
+from graphsdk.analysis.linearity import is_product
 from graphsdk.builder import Replay, TensorHolder, node_of, rewrite, value_of
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.placement import WHOLE
@@ -88,10 +89,6 @@ def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> Nod
     return None
 
 
-def _is_product(node: Node) -> bool:
-    return node.traits.matmul or bool(node.traits.weight_ports)
-
-
 def _comes_from_weight(
     value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], hinted: set[Value]
 ) -> bool:
@@ -102,7 +99,7 @@ def _comes_from_weight(
             return False
         input_dims = {value.node.inputs[index]: own for index, own in label.inputs.items()}
         activations = [other for other in input_dims if other and other.node not in constant]
-        if _is_product(value.node):
+        if is_product(value.node):
             return not activations and hinted.isdisjoint(input_dims)
         if len(activations) != 1 or len(readers[activations[0]]) != 1:
             return False
@@ -123,7 +120,7 @@ def _compute_piece(replay: Replay, value: Value, dim: int, interval: Interval, r
     if label is None:
         return slice_of(replay.tensor_for(value), dim, interval)
     inputs = list(replay.inputs(node))
-    remaining = reach if _is_product(node) else reach - 1
+    remaining = reach if is_product(node) else reach - 1
     for index, input_dim in label.inputs.items():
         operand = node.inputs[index]
         assert operand is not None
