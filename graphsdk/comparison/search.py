@@ -50,6 +50,7 @@ def find_cause(output: Value, matches: Matches, inferred: InferredCauses) -> Roo
         or _earlier_finding(output, matches, inferred)
         or wrong_sums.partial_output(output, matches)
         or wrong_parts.reordered_gather(suspects, matches)
+        or wrong_parts.unmasked_lookup(suspects, matches)
         or unexplained(suspects, output, matches)
     )
 

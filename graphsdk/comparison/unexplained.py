@@ -8,7 +8,7 @@ from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.expected import rms
 from graphsdk.comparison.matches import Match, Matches, readable
 from graphsdk.errors import name_ranks
-from graphsdk.ir import Node, Value
+from graphsdk.ir import Node, Value, dtypes
 
 
 def unexplained(suspects: Sequence[Value], output: Value, matches: Matches) -> RootCause:
@@ -51,18 +51,23 @@ def _relative_error(candidate: Match) -> float:
 
 
 def _with_weights(cause: RootCause, matches: Matches) -> RootCause:
-    """Name the matrices that the node reads. In a deep model, only they tell in which layer it is."""
-    matrices = _matrices_of(cause.node)
-    if not matrices:
+    """Name the weights that the node reads. In a deep model, only they tell in which layer it is."""
+    weights = _weights_of(cause.node)
+    if not weights:
         return cause
-    message = f"{cause.message}; it reads {' and '.join(repr(own.node.name) for own in matrices)}"
-    wrong = [own.node.name for own in readable(matrices) if matches.first(own) is None]
+    message = f"{cause.message}; it reads {' and '.join(repr(own.node.name) for own in weights)}"
+    wrong = [own.node.name for own in readable(weights) if matches.first(own) is None]
     if not wrong:
         return cause._replace(message=message)
     evidence = [f"the ranks' {wrong[0]!r} is no weight of the reference, neither whole nor put together"]
     return RootCause("wrong-weight", cause.node, message, f"check which part of {wrong[0]!r} each rank loads", evidence)
 
 
-def _matrices_of(node: Node) -> list[Value]:
-    weights = [value for value in node.operands if value.node.is_constant or value.node.is_variable]
-    return [value for value in weights if len(value.type.sizes) > 1]
+def _weights_of(node: Node) -> list[Value]:
+    """Return the node's matrices, and its vectors of floats. Other constants are settings, such as axes or a scale."""
+    stored = [value for value in node.operands if value.node.is_constant or value.node.is_variable]
+    return [
+        value
+        for value in stored
+        if len(value.type.sizes) > 1 or (value.type.dtype in dtypes.FLOATS and value.type.sizes not in ((), (1,)))
+    ]

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from graphsdk.analysis.linearity import is_product, linear_inputs
+from graphsdk.analysis.communication import reduction_of
+from graphsdk.analysis.linearity import first_input, is_product, linear_inputs
 from graphsdk.comparison.causes import RootCause
 from graphsdk.comparison.combinations import Combined
 from graphsdk.comparison.expected import Expected
@@ -19,12 +20,15 @@ _MAX_PARTS_SWAPPED_IN_PAIRS = 16
 def fused_weight(value: Value, matches: Matches) -> RootCause | None:
     """Return the cause if a node takes a fused product apart, although each rank has one plain slice of it."""
     node = value.node
-    if not (node.op.rules.slicing or node.traits.reshapes):
-        return None
-    operand = node.input("x")
+    operand = next(iter(data_inputs(node).values()))
     if not _is_from_product(operand):
         return None
-    piece = _piece_of_reshape(node, matches) if node.traits.reshapes else _piece_of_slice(value, matches)
+    if node.traits.reshapes:
+        piece = _piece_of_reshape(node, matches)
+    elif node.op.rules.slicing:
+        piece = _piece_of_slice(value, matches)
+    else:
+        piece = _piece_of_gated_activation(value, matches)
     if piece is None:
         return None
     message = (
@@ -89,6 +93,42 @@ def _piece_of_reshape(node: Node, matches: Matches) -> str | None:
             has_same_parts = len(whole) == len(own) > dim + 1 and whole[: dim + 1] == own[: dim + 1]
             if has_same_parts and whole[dim] > 1 and whole != own:
                 return f"in the reference's {reader.label}, that dimension holds {whole[dim]} parts one after the other"
+    return None
+
+
+def _piece_of_gated_activation(value: Value, matches: Matches) -> str | None:
+    """Say so if the node halves the split dimension, as SwiGlu does, and the ranks hold plain slices of it."""
+    operands = list(data_inputs(value.node).values())
+    match = matches.first(operands[0]) if len(operands) == 1 and value.node.op.rules.decomposition else None
+    if match is None or match.how is not Combined.CONCATENATED:
+        return None
+    dim, own = match.combination.dim, next(iter(matches.arrays(value).values()))
+    fused = next(iter(matches.arrays(operands[0]).values()))
+    if own.shape != (*fused.shape[:dim], fused.shape[dim] / 2, *fused.shape[dim + 1 :]):
+        return None
+    return f"the reference's {match.expected.label} has two halves along dimension {dim}, one after the other"
+
+
+def unmasked_lookup(suspects: Sequence[Value], matches: Matches) -> RootCause | None:
+    """Return the cause if each rank looks up every index in its own rows of a table, and a sum takes them all."""
+    for value in suspects:
+        table = matches.first(first_input(value.node)) if value.node.traits.lookup else None
+        has_own_rows = table is not None and table.how is Combined.CONCATENATED and table.combination.dim == 0
+        total = _sum_of_copies(value, matches) if has_own_rows else None
+        if total is not None:
+            message = f"each rank has only some rows of the table, but gives {total.name} a row for every index"
+            remedy = "zero the rows whose indices belong to other ranks, before the sum"
+            return RootCause("unmasked-lookup", value.node, message, remedy)
+    return None
+
+
+def _sum_of_copies(value: Value, matches: Matches) -> Node | None:
+    """Return a collective that sums a value as it is."""
+    for reader in filter(None, matches.graph.users[value]):
+        if reader.traits.collective and reduction_of(reader) == "sum":
+            return reader
+        if reader.traits.copies_input and (total := _sum_of_copies(reader.outputs[0], matches)):
+            return total
     return None
 
 

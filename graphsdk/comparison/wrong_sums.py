@@ -30,6 +30,8 @@ def missing_all_reduce(value: Value, matches: Matches) -> RootCause | None:
         is_term = is_linear and bool(node.traits.addends)
         if node.traits.collective or (is_linear and (later is not None or not is_term)):
             continue
+        if later is None and (divided := _divided_by_rank_count(operand, matches)):
+            return divided
         code = "partial-plus-whole" if is_term else "partial-nonlinear"
         message = f"its input {operand.node.label} is only a partial sum of the reference's {match.expected.label}"
         if later is not None:
@@ -37,6 +39,24 @@ def missing_all_reduce(value: Value, matches: Matches) -> RootCause | None:
         remedy = f"all-reduce {operand.node.name} over {match.combination.group!r}"
         return RootCause(code, node, f"{message}; an all-reduce is missing before this node", remedy)
     return None
+
+
+def _divided_by_rank_count(value: Value, matches: Matches) -> RootCause | None:
+    """Return the cause if the ranks' arrays add up to the reference's only because each is the same fraction of it."""
+    match = matches.first(value)
+    first, *others = matches.arrays(value).values()
+    if match is None or match.how is not Combined.SUMMED or not all(np.array_equal(first, own) for own in others):
+        return None
+    for operand in data_inputs(value.node).values():
+        if operand.node in matches.from_feeds and (earlier := _divided_by_rank_count(operand, matches)):
+            return earlier
+    return _wrong_factor(value.node, "it", 1 / (len(others) + 1), match.expected)
+
+
+def _wrong_factor(node: Node, subject: str, factor: float, expected: Expected) -> RootCause:
+    message = f"{subject} is exactly {factor:g} times the reference's {expected.label}"
+    remedy = f"multiply it by {1 / factor:g}, or mend what scales it, such as a sum taken for a mean or the reverse"
+    return RootCause("wrong-factor", node, message, remedy)
 
 
 def _next_sum(start: Value, matches: Matches) -> Node | None:
@@ -58,6 +78,8 @@ def partial_output(output: Value, matches: Matches) -> RootCause | None:
     match = matches.first(output)
     if match is None or match.how is not Combined.SUMMED:
         return None
+    if divided := _divided_by_rank_count(output, matches):
+        return divided
     node, group = output.node, match.combination.group
     message = f"it is only a partial sum of the reference's {match.expected.label}"
     if node.traits.collective:
@@ -82,13 +104,12 @@ def miscount(value: Value, matches: Matches) -> RootCause | None:
         if not is_plain or not expected.from_feeds or not rms(expected.exact) or not expected.is_distinctive():
             continue
         subject = "it" if candidate.how is Combined.WHOLE else f"{candidate.how.value} over the ranks, it"
-        reference = f"the reference's {expected.label}"
         factor = _factor(candidate, matches)
         if factor is not None:
-            remedy = f"multiply it by {1 / factor:g}, or mend what scales it, such as a sum where a mean was due"
-            return RootCause("wrong-factor", node, f"{subject} is exactly {factor:g} times {reference}", remedy)
+            return _wrong_factor(node, subject, factor, expected)
         extras = _extra_copies(combination, expected, matches.tolerance, addends)
         if extras is not None:
+            reference = f"the reference's {expected.label}"
             message = f"{subject} is {reference} with {extras[0]} counted {extras[1] + 1:g} times, not once"
             return RootCause("counted-n-times", node, message, f"add {extras[0]} once, after the sum over the ranks")
     return None

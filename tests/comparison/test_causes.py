@@ -233,3 +233,61 @@ def test_a_fault_is_followed_back_through_the_stages_of_a_pipeline(faulty_stage)
     reference = b.build_and_reset([layer(layer(layer(b.create_input(0, name="x"), 0), 1), 2)])
     report = gs.compare(reference, [stage_graph(stage) for stage in range(3)], {"x": X})
     assert (report.code, report.node) == ("different-attribute", f"activation{faulty_stage}"), report
+
+
+def hidden_part(x, rank, ranks):
+    return ops.Tanh(x @ np.split(WQ, ranks, 1)[rank])
+
+
+def mlp_term(x, rank, ranks):
+    return hidden_part(x, rank, ranks) @ np.split(WQ.T, ranks)[rank]
+
+
+def test_a_mean_where_a_sum_was_due_is_no_missing_all_reduce():
+    """The ranks' equal values do add up to the reference's, but they are no terms of it."""
+
+    def mean(x, rank, ranks):
+        summed = total(mlp_term(x, rank, ranks), ranks)
+        return (summed / ranks).named("mean") if ranks > 1 else summed
+
+    for finish in (lambda x, y: x + y, lambda x, y: ops.Tanh(y), lambda x, y: y):
+        report = compared(lambda x, rank, ranks, finish=finish: finish(x, mean(x, rank, ranks)))
+        assert (report.node, report.code) == ("mean", "wrong-factor"), report
+        assert "exactly 0.5 times" in str(report) and "missing" not in str(report)
+
+
+def test_a_second_all_reduce_before_a_division_is_named():
+    def function(x, rank, ranks):
+        mean = total(ops.ReduceMean(hidden_part(x, rank, ranks), [-1]), ranks)
+        return ops.Tanh((total(mean, ranks).named("second") if ranks > 1 else mean) / ranks)
+
+    report = compared(function)
+    assert report.code in ("already-reduced", "wrong-factor") and "exactly 2 times" in str(report), report
+
+
+def test_a_bias_of_which_every_rank_loads_the_first_part():
+    def function(x, rank, ranks):
+        bias = np.split(FUSED[0, :16], ranks)[0]
+        return total(ops.Tanh(x @ np.split(WQ, ranks, 1)[rank] + bias) @ np.split(WQ.T, ranks)[rank], ranks)
+
+    report = compared(function)
+    assert (report.code, report.remedy) == ("wrong-weight", "check which part of 'Const_1' each rank loads"), report
+
+
+def test_a_vocabulary_parallel_embedding_with_no_mask():
+    def function(tokens, rank, ranks):
+        table = np.split(WQ.T, ranks)[rank]
+        own = ops.ClipByValue(tokens - rank * len(table), 0, len(table) - 1) if ranks > 1 else tokens
+        return ops.Tanh(total(ops.GatherV2(table, own, 0).named("rows"), ranks))
+
+    report = compared(function, feeds={"tokens": np.arange(12).reshape(2, 6) + 2})
+    assert (report.node, report.code) == ("rows", "unmasked-lookup"), report
+
+
+def test_a_fused_weight_that_an_operator_takes_apart():
+    def function(x, rank, ranks):
+        gated = ops.SwiGlu(x @ np.split(WQ, ranks, 1)[rank]).named("gated")
+        return total(gated @ np.split(WK, ranks)[rank], ranks)
+
+    report = compared(function)
+    assert (report.node, report.code) == ("gated", "fused-weight"), report
