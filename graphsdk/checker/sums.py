@@ -184,7 +184,10 @@ class _CommunicatorCheck:
                 pending.append((first_input(source), adder))
             else:
                 scaling = scaling_of(source)
-                if scaling is not None and not self._divides_by_size(source):
+                # A factor that differs by rank, such as 1 on the first and 0 on the others, may count a term once.
+                factors = [own for own in source.operands if scaling is not None and own != scaling.value]
+                is_factor_equal = all(self._is_equal(variance, own) for own in factors)
+                if scaling is not None and is_factor_equal and not self._divides_by_size(source):
                     pending.append((scaling.value, adder))
         return terms
 

@@ -128,6 +128,64 @@ def test_each_kind_of_mistake(function, code):
     assert codes(per_rank(function)) == [code]
 
 
+def scattered(y, dim):
+    return ops.HcomReduceScatter(ops.ConcatV2(ops.Split(dim, y, 2, num_split=2), 0), "sum", WORLD, 2)
+
+
+def test_a_reduce_scatter_of_concatenated_blocks_splits_the_dimension_that_they_came_from():
+    assert gs.infer_layouts(per_rank(lambda b, x, r: scattered(partial(x, r), 1).named("own")))["own"] == {WORLD: 1}
+    assert codes(per_rank(lambda b, x, r: ops.SoftmaxV2(scattered(partial(x, r), 1)))) == []
+    assert codes(per_rank(lambda b, x, r: ops.SoftmaxV2(scattered(partial(x, r), 2)))) == ["split-dimension"]
+
+
+def own_label(x, rank, mask):
+    """The logit of class 11 on the rank that has it, and zero on the other."""
+    index = ops.Cast(x[..., :1] * 0 + 11, dst_type=DataType.DT_INT64) - 8 * rank
+    is_foreign = ops.LogicalOr(index < 0, index >= 8)
+    return mask(ops.GatherElements(ops.Tanh(hidden(x, rank)), ops.SelectV2(is_foreign, 0, index), dim=-1), is_foreign)
+
+
+def own_row(x, rank, mask):
+    index = ops.Cast(x * x, dst_type=DataType.DT_INT64) - 8 * rank
+    is_foreign = ops.LogicalOr(index < 0, index >= 8)
+    return mask(ops.GatherV2(np.split(DOWN, 2)[rank], ops.SelectV2(is_foreign, 0, index), 0), is_foreign[..., None])
+
+
+@pytest.mark.parametrize("lookup", [own_label, own_row])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda y, is_foreign: ops.SelectV2(is_foreign, 0, y),
+        lambda y, is_foreign: ops.MaskedFill(y, is_foreign, 0),
+        lambda y, is_foreign: y * (1 - ops.Cast(is_foreign, dst_type=y.data_type)),
+    ],
+)
+def test_a_masked_lookup_in_each_ranks_own_vocabulary_is_partial(lookup, mask):
+    assert codes(per_rank(lambda b, x, r: ops.Tanh(lookup(x, r, mask)))) == ["partial-nonlinear"]
+    assert codes(per_rank(lambda b, x, r: ops.Tanh(total(lookup(x, r, mask))))) == []
+
+
+def test_heads_with_a_part_that_they_all_share():
+    def function(b, x, r):
+        own = ops.Reshape(hidden(x, r), [4, 6, 2, 4])
+        shared = ops.Tile(ops.Reshape(x @ UP[:, :4], [4, 6, 1, 4]), [1, 1, 2, 1])
+        return ops.Reshape(ops.Tanh(ops.ConcatV2([own, shared], 3)), [4, 6, 16]) @ (DOWN + r)
+
+    assert codes(per_rank(function)) == ["partial-output"]
+    assert codes(per_rank(lambda b, x, r: total(function(b, x, r)))) == []
+
+
+def test_the_remedy_for_a_variance_names_the_mean_that_is_not_reduced():
+    def function(b, x, r):
+        own = ops.Tanh(hidden(x, r))
+        mean = total(ops.ReduceMean(own, [-1], keep_dims=True)) / 2
+        squares = (ops.ReduceMean(own * own, [-1], keep_dims=True) / 2).named("squares")
+        return (own - mean) * ops.Rsqrt(squares - mean * mean)
+
+    (finding,) = gs.check(per_rank(function))
+    assert finding.remedy == f"all-reduce squares over '{WORLD}'"
+
+
 @pytest.mark.parametrize(
     ("finish", "expected"),
     [

@@ -55,6 +55,9 @@ class Rank:
     def gather_along(self, x, dim):
         return ops.ConcatV2(ops.Split(0, self.gather(x), self.count, num_split=self.count), dim)
 
+    def scatter_along(self, x, dim):
+        return self.scatter(ops.ConcatV2(ops.Split(dim, x, self.count, num_split=self.count), 0))
+
     def pass_round(self, x):
         """Send to the next rank and receive from the one before. Even ranks send first."""
         if self.rank % 2 == 0:
@@ -88,6 +91,23 @@ def bias_in_the_product_of_the_first_rank(r):
 
 
 @design(np.tanh(MLP + BIAS))
+def bias_times_one_or_zero(r):
+    return ops.Tanh(total(r.partial() + r.b.create_const(BIAS) * float(r.rank == 0)))
+
+
+@design(np.tanh(MLP + BIAS))
+def bias_chosen_by_rank_id(r):
+    partial = r.partial()
+    return ops.Tanh(total(ops.SelectV2(ops.Equal(ops.HcomRankId(r.b, WORLD), 0), partial + BIAS, partial)))
+
+
+@design(np.tanh(MLP + BIAS))
+def bias_masked_by_rank_id(r):
+    is_first = ops.Cast(ops.Equal(ops.HcomRankId(r.b, WORLD), 0), dst_type=DataType.DT_DOUBLE)
+    return ops.Tanh(total(r.partial() + is_first * BIAS))
+
+
+@design(np.tanh(MLP + BIAS))
 def fused_product_and_all_reduce(r):
     return ops.Tanh(
         ops.MatmulAllReduce(r.hidden(), r.part(DOWN, 0).T, BIAS * (r.rank == 0), group=WORLD, is_trans_b=True)
@@ -108,6 +128,25 @@ def linear_steps_before_the_sum(r):
 @design(MLP)
 def all_gather_and_sum_for_an_all_reduce(r):
     return ops.ReduceSum(ops.Reshape(r.gather(r.partial()), [r.count, *X.shape]), [0])
+
+
+@design(np.tanh(X + MLP))
+def gathered_terms_added_to_the_residual_one_by_one(r):
+    return ops.Tanh(sum(ops.Split(0, r.gather(r.partial()), r.count, num_split=r.count), r.x))
+
+
+@design(np.tanh(MLP))
+def activations_scaled_by_each_ranks_own_maximum(r):
+    hidden = r.hidden()
+    scale = ops.ReduceMax(ops.Abs(hidden), [-1], keep_dims=True)
+    return ops.Tanh(total((hidden / scale) @ r.part(DOWN, 0) * scale))
+
+
+@design(np.tanh(MLP))
+def activations_scaled_by_one_number_on_each_rank(r):
+    hidden = r.hidden()
+    scale = ops.ReduceMax(ops.Abs(hidden), [0, 1, 2]) / 127
+    return ops.Tanh(total((hidden / scale) @ r.part(DOWN, 0) * scale))
 
 
 @design(np.tanh(MLP))
@@ -159,6 +198,12 @@ def local_softmax_weighted_by_its_log_sum_exp(r):
     log_sum = ops.Log(ops.ReduceSum(ops.Exp(hidden), [-1], keep_dims=True))
     share = ops.SoftmaxV2(r.gather_along(log_sum, 2))[..., r.rank : r.rank + 1]
     return r.gather_along(ops.SoftmaxV2(hidden) * share, 2)
+
+
+@design(np.log(np.exp(HIDDEN).sum(-1)))
+def log_sum_exp_from_a_local_log_softmax(r):
+    hidden = r.hidden()
+    return ops.Log(total(ops.Exp((hidden - ops.LogSoftmaxV2(hidden))[..., 0])))
 
 
 @design(-np.sort(-HIDDEN)[..., :2])
@@ -232,6 +277,36 @@ def one_head_on_each_rank_with_a_mask(r):
 def sequence_parallel_with_the_tokens_out_of_order(r):
     own = r.x[:, r.own(8)]
     return r.gather_along(own + r.scatter(r.partial(r.gather(own))), 1)
+
+
+@design(X + MLP)
+def sequence_parallel_by_split_and_concatenation(r):
+    own = r.x[:, r.own(8)]
+    return r.gather_along(own + r.scatter_along(r.partial(r.gather_along(own, 1)), 1), 1)
+
+
+@design(np.tanh(MLP + BIAS) @ UP)
+def reduce_scatter_along_the_features(r):
+    return total(ops.Tanh(r.scatter_along(r.partial(), 2) + r.part(BIAS, 0)) @ r.part(UP, 0))
+
+
+@design(X + MLP)
+def reduce_scatter_of_stacked_slices(r):
+    partial, size = r.partial(), 8 // r.count
+    stacked = ops.ConcatV2([partial[:, start : start + size][None] for start in range(0, 8, size)], 0)
+    return r.gather_along(r.x[:, r.own(8)] + r.scatter(stacked)[0], 1)
+
+
+@design(X + MLP)
+def reduce_scatter_by_reshape_and_transpose(r):
+    stacked = ops.Transpose(ops.Reshape(r.partial(), [4, r.count, -1, 12]), [1, 0, 2, 3])
+    return r.gather_along(r.x[:, r.own(8)] + ops.Reshape(r.scatter(stacked), [4, -1, 12]), 1)
+
+
+@design(X + MLP)
+def reduce_scatter_by_transpose_with_the_blocks_in_the_batch(r):
+    stacked = ops.Transpose(ops.Reshape(r.partial(), [4, r.count, -1, 12]), [1, 0, 2, 3])
+    return r.gather_along(r.x[:, r.own(8)] + r.scatter(ops.Reshape(stacked, [4 * r.count, -1, 12])), 1)
 
 
 @design(X + MLP)
@@ -338,6 +413,11 @@ def table_that_repeats_for_each_head(r):
     return total((r.hidden() * np.tile(GAMMA, 4 // r.count)) @ r.part(DOWN, 0))
 
 
+@design(np.tanh(X @ UP + np.tile(GAMMA, 4)) @ DOWN)
+def bias_that_repeats_for_each_head(r):
+    return total(ops.Tanh(r.x @ r.part(UP, 1) + np.tile(GAMMA, 4 // r.count)) @ r.part(DOWN, 0))
+
+
 @design(UP @ np.tanh(DOWN @ X.swapaxes(1, 2)))
 def weights_on_the_left(r):
     return total(
@@ -421,6 +501,17 @@ def test_optimiser_state_that_is_split_by_hand():
         return r.b.build_and_reset([loss])
 
     assert gs.check([build(0), build(1)]) == []
+
+
+@pytest.mark.parametrize("gamma_is_fed", [False, True])
+def test_the_norm_of_a_kv_head_that_all_ranks_share_in_a_fused_weight(gamma_is_fed):
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=X.shape, layout="replicated")
+    fused, down = b.create_input(1, shape=[12, 16], layout=1), b.create_input(2, shape=[8, 12], layout=0)
+    gamma = b.create_input(3, shape=[4], layout="replicated") if gamma_is_fed else np.float32(GAMMA)
+    q, k, v = ops.SplitV(x @ fused, [8, 4, 4], -1, 3, num_split=3)
+    heads = ops.PromptFlashAttention(q, ops.RmsNorm(k, gamma).y, v, num_heads=2, num_key_value_heads=1)
+    assert gs.check(b.build_and_reset([total(heads @ down)]), 2) == []
 
 
 def test_ranks_that_run_separate_models():

@@ -9,6 +9,7 @@ from graphsdk.analysis.layouts.axes import Reach
 from graphsdk.analysis.layouts.evidence import is_from_layer
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout, any_split
 from graphsdk.analysis.layouts.gathers import Fate, fate_of_blocks
+from graphsdk.analysis.layouts.scatters import scattered_layouts
 from graphsdk.analysis.layouts.solver import Layouts, Option
 from graphsdk.ir.layout import REPLICATED, UNKNOWN, Layout, split
 
@@ -63,7 +64,7 @@ class CollectiveOptions:
             return frozenset(self._restored[joint])
         if self._may_be_reordered or self._facts.axis.reaches[joint.node.attrs["group"]] is Reach.WIDER:
             return any_split(joint) or ONLY_UNKNOWN
-        return frozenset({split(0, is_ordered=True)}) if joint.shape else ONLY_UNKNOWN
+        return scattered_layouts(joint, self._facts) if joint.shape else ONLY_UNKNOWN
 
     def _reduced(self, joint: JointValue) -> Layouts:
         """Return the layouts that a reduction over the ranks may be given."""

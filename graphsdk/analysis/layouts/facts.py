@@ -91,7 +91,8 @@ class Facts(Solver):
             if divides_by(value.node, len(self.axis.ranks)):
                 return True
             sets = linear_inputs(value)
-            if not sets:
+            is_square = len(set(value.node.operands)) < len(value.node.operands)
+            if not sets or is_square:
                 return False
             value = value.node.inputs[sets[0][0]] or value
         return False

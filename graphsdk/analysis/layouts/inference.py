@@ -205,7 +205,7 @@ class Inference:
             is_reported = not mistakes.is_intended_along_split(mistake, facts) and self._report(mistake)
             stays_split = is_reported and mistake.at is joint and joint.shape == mistake.operand.shape
             self._define(joint, frozenset({mistake.layout}) if stays_split else ONLY_UNKNOWN)
-        elif mistake := mistakes.partial_mistake(joint, facts):
+        elif (mistake := mistakes.partial_mistake(joint, facts)) and not mistakes.may_be_repeating_bias(mistake, facts):
             is_reported = not mistakes.is_intended_partial(mistake, facts) and self._report(mistake)
             self._define(joint, self._after_partial_mistake(mistake) if is_reported else ONLY_UNKNOWN)
         elif options := NodeOptions(joint, facts, tiles=True).all():

@@ -7,7 +7,6 @@ from graphsdk.analysis.communication import reduction_of
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, Facts
 from graphsdk.analysis.linearity import divides_by, is_product, linear_inputs
-from graphsdk.ir import dims
 
 _MAX_VALUES_VISITED = 200
 _MAX_STEPS_TO_SOFTMAX = 6
@@ -59,60 +58,12 @@ def is_mean(collective: JointValue, facts: Facts) -> bool:
     return is_divided_after or any(divides_by(own.node, count) for own in collective.operands().values())
 
 
-def is_exchanged(statistic: JointValue, facts: Facts) -> bool:
-    """Return whether the ranks combine their own sums or maxima of a split dimension in some way of their own.
-
-    That is so in an online softmax, a distributed top-k, or a norm that is put together from the ranks' norms. The
-    statistic then reaches a collective before it is broadcast against the data again.
-    """
-
-    def stays_small(reader: JointValue, operand: JointValue) -> bool:
-        traits = reader.node.traits
-        if reader.pairing is not Pairing.ALIKE or traits.collective or reader.node.op.has_lists:
-            return True
-        return dims.product(reader.shape) == dims.product(operand.shape) or traits.sums_elements
-
-    reduction = next((own.reduction for own in facts.possible.get(statistic, ()) if own.is_partial), None)
-    nonlinear_steps = {statistic: 0}
-    for joint in downstream(statistic, stays_small):
-        for operand in joint.operands().values():
-            if operand in nonlinear_steps and joint not in nonlinear_steps:
-                nonlinear_steps[joint] = nonlinear_steps[operand] + (not _is_linear_step(joint, operand))
-        if joint.is_sent:
-            return True
-        if facts.joins_axis(joint) and (joint.readers or joint.output_index is not None):
-            # One step such as a square root before a sum is the usual mistake. A second one may undo it.
-            is_plain_mistake = nonlinear_steps[joint] == (1 if reduction == "sum" else 0)
-            if not is_sum(joint, facts) or not is_plain_mistake:
-                return True
-    return False
-
-
-def _is_linear_step(reader: JointValue, operand: JointValue) -> bool:
-    return is_linear_in(reader, operand) and reader.inputs.count(operand) == 1
-
-
-def is_combined_later(joint: JointValue, operand: JointValue, facts: Facts) -> bool:
-    """Return whether a node that works on each rank's part alone is the first half of a distributed algorithm."""
-    statistics = [
-        reader
-        for reader in operand.readers
-        if reader.is_float and reader.shape != operand.shape and _summarizes(reader) and not reader.node.effect
-    ]
-    is_norm = len(joint.operands()) > 1
-    return not is_norm and any(is_exchanged(statistic, facts) for statistic in statistics)
-
-
-def _summarizes(joint: JointValue) -> bool:
-    return len(joint.operands()) == 1 and (bool(joint.node.traits.whole_ports) or not linear_inputs(joint.value))
-
-
 def shares_norm_weights(joint: JointValue, operand: JointValue, facts: Facts) -> bool:
     """Return whether a norm has the same scale on each rank. It then normalizes one head, and no part of all."""
     if operand.node.traits.collective or any(own.is_ordered for own in facts.possible[operand]):
         return False
-    weights = [own for own in joint.operands().values() if own in facts.from_weights and len(own.shape) == 1]
-    return any(facts.possible[own] == ONLY_REPLICATED and not own.node.provenance.declared_layouts for own in weights)
+    vectors = [own for own in joint.operands().values() if own is not operand and len(own.shape) == 1]
+    return any(facts.possible[own] == ONLY_REPLICATED for own in vectors)
 
 
 def may_be_scores_of_own_head(product: JointValue, facts: Facts) -> bool:
@@ -155,8 +106,5 @@ def are_blocks_added(gather: JointValue) -> bool:
         return reader.node.traits.copies_input or reader.node.op.rules.slicing is not None
 
     moved = list(downstream(gather, only_moves))
-    for reader in (reader for value in moved for reader in value.readers):
-        terms = [own for own in reader.operands().values() if own in moved]
-        if reader.node.traits.sums_elements or (reader.node.traits.addends and len(terms) > 1):
-            return True
-    return False
+    terms = [value for value in moved if any(reader.node.traits.addends for reader in value.readers)]
+    return len(terms) > 1 or any(reader.node.traits.sums_elements for value in moved for reader in value.readers)

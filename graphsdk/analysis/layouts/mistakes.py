@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from graphsdk.analysis.layouts import intent, lookups, reshapes
+from graphsdk.analysis.layouts import intent, lookups, own_statistics, reshapes
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.evidence import is_from_layer, likeliest_split, partial_origin, split_lineage
 from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, ONLY_UNKNOWN, Facts, any_layout
@@ -87,13 +87,25 @@ def overcounting_sum(mistake: Mistake, facts: Facts) -> JointValue | None:
     return intent.sum_downstream(mistake.at, facts) if has_whole_term else None
 
 
+def may_be_repeating_bias(mistake: Mistake, facts: Facts) -> bool:
+    """Return whether a bias that is equal on all ranks may as well be added to a split value as to a partial sum.
+
+    That is so after a product with an undeclared input, unless a sum over the ranks shows which of the two it is.
+    """
+    is_bias = mistake.kind is Kind.PARTIAL_PLUS_WHOLE and mistake.other in facts.from_weights
+    may_be_split = any(PARTIAL_SUM not in option.outputs for option in NodeOptions(mistake.at, facts, tiles=True).all())
+    return is_bias and may_be_split and overcounting_sum(mistake, facts) is None
+
+
 def is_intended_partial(mistake: Mistake, facts: Facts) -> bool:
     if mistake.operand is mistake.at and mistake.kind is not Kind.PARTIAL_OUTPUT:
         return False
     origin = partial_origin(mistake.operand, facts)
     if is_product(origin.node):
         return intent.may_be_scores_of_own_head(origin, facts)
-    return not is_from_layer(origin, facts) and intent.is_exchanged(origin, facts)
+    if is_from_layer(origin, facts):
+        return False
+    return own_statistics.is_exchanged(origin, facts) or own_statistics.is_scale_that_is_undone(origin)
 
 
 def split_dimension_mistake(joint: JointValue, facts: Facts) -> Mistake | None:
@@ -112,7 +124,7 @@ def is_intended_along_split(mistake: Mistake, facts: Facts) -> bool:
     joint, operand = mistake.at, mistake.operand
     if mistake.kind is not Kind.ALONG_SPLIT:
         return False
-    return intent.is_combined_later(joint, operand, facts) or intent.shares_norm_weights(joint, operand, facts)
+    return own_statistics.is_combined_later(joint, operand, facts) or intent.shares_norm_weights(joint, operand, facts)
 
 
 def _reshape_behind(joint: JointValue, facts: Facts) -> Mistake | None:

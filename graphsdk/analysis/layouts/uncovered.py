@@ -29,6 +29,7 @@ def uncovered_options(joint: JointValue, facts: Facts, *, has_covered_options: b
             yield Option({index: facts.possible[operand] - covered}, result)
         return
 
+    yield from _repeated(joint, facts)
     is_undecided = are_all_open and not _applies_own_weight(joint, facts)
     for index, operand in operands.items():
         if is_undecided:
@@ -48,7 +49,8 @@ def uncovered_options(joint: JointValue, facts: Facts, *, has_covered_options: b
 def options_despite_unknown(joint: JointValue, facts: Facts) -> Iterator[Option]:
     """Yield what can be said of a node although nothing is known of one of its inputs."""
     traits = joint.node.traits
-    if lookups.is_lookup_in_own_rows(lookups.masked_value(joint, facts), facts):
+    masked = lookups.masked_value(joint, facts)
+    if lookups.is_lookup_in_own_rows(masked, facts) or lookups.is_pick_from_own_part(masked, facts):
         yield Option({}, ONLY_PARTIAL)
     elif traits.elementwise and traits.addends:
         # What is added to a residual must be split as that is, whichever exchanges it came through.
@@ -98,6 +100,15 @@ def _harmless_layouts(joint: JointValue, index: int, facts: Facts) -> Layouts:
 
 def _splits_along(layouts: Layouts, dim: int) -> Layouts:
     return frozenset(own for own in layouts if own.is_split and own.dim == dim)
+
+
+def _repeated(joint: JointValue, facts: Facts) -> Iterator[Option]:
+    """Yield the options of a node that repeats a dimension of size 1. Each rank's copies are a part of all of them."""
+    operand = joint.operands().get(0)
+    if operand is not None and joint.node.traits.copies_input and len(operand.shape) == len(joint.shape):
+        for dim in facts.unlabelled_dims(joint.node, 0):
+            if operand.shape[dim] == 1 != joint.shape[dim] and not joint.node.traits.reshapes:
+                yield Option({0: ONLY_REPLICATED}, frozenset({split(dim)}))
 
 
 def _rearranged(joint: JointValue, index: int, dim: int, facts: Facts) -> Iterator[Option]:

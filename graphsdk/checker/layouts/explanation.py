@@ -75,9 +75,7 @@ def why_partial(joint: JointValue, facts: Facts) -> list[str]:
     if origin in facts.assumed:
         return [f"{origin.label} must be a partial sum, going by how it is used"]
     if node.traits.elementwise or node.traits.lookup:
-        return [
-            f"{origin.label} keeps only the rows that each rank has in its own part of a table, and zeros elsewhere"
-        ]
+        return [f"{origin.label} keeps only what each rank has looked up in its own part, and zeros elsewhere"]
     partial = next((own for own in facts.possible[origin] if own.is_partial), "a partial sum")
     verb = "contracts" if len(origin.operands()) > 1 else "reduces"
     operands = sorted(origin.operands().values(), key=lambda own: own in facts.from_weights)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.communication import reduction_of
-from graphsdk.analysis.layouts import evidence, intent
+from graphsdk.analysis.layouts import evidence, intent, lookups
 from graphsdk.analysis.layouts.alignment import JointValue, Pairing
 from graphsdk.analysis.layouts.facts import Facts
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake, overcounting_sum, partial_layout
@@ -58,8 +58,10 @@ def diagnose_partial(mistake: Mistake, facts: Facts) -> Diagnosis | None:
 def _counted_n_times(mistake: Mistake, total: JointValue, facts: Facts) -> Diagnosis | None:
     whole, count = mistake.other, len(facts.axis.ranks)
     assert whole is not None
-    is_divided = any(divides_by(own.node, count) for own in intent.downstream(mistake.at, intent.keeps_term))
-    if is_divided or intent.is_mean(total, facts):
+    steps = list(intent.downstream(mistake.at, intent.keeps_term))
+    is_divided = any(divides_by(own.node, count) for own in steps)
+    is_masked = any(lookups.is_own_mask(own, facts) for step in steps for own in step.operands().values())
+    if is_divided or is_masked or intent.is_mean(total, facts):
         return None
     message = f"{name_of(whole)} is equal on all ranks, so {total.name} counts it {count} times"
     lines = [
