@@ -1,47 +1,25 @@
-"""The commands that only read graphs: check, info and view."""
+"""The commands that only read graphs: info and view."""
 
 import argparse
 import contextlib
-import dataclasses
-import json
 import signal
 import threading
 import webbrowser
 from pathlib import Path
 
-from graphsdk.checker import check as check_graphs
 from graphsdk.cli.common import (
     GRAPH_HELP,
-    GRAPHS_HELP,
     Commands,
     add_command,
-    add_world,
-    names_world,
-    one_for_each,
     print_table,
     printable,
 )
 from graphsdk.errors import ConfigError
-from graphsdk.formats import load
 from graphsdk.formats.kinds import is_onnx_file, refuse_torch_file
 from graphsdk.support.text import format_bytes
-from graphsdk.topology import choose_table
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "check",
-        check,
-        details="It compares the collectives that the ranks would call, infers which values are split or partial, "
-        "and prints each finding. The exit status is 1 if there is an error, or with --strict any finding, and else 0.",
-        examples=["graphsdk check model.pbtxt --nproc 4", "graphsdk check rank0.pbtxt rank1.pbtxt --json"],
-    )
-    parser.add_argument("graphs", metavar="GRAPH", nargs="+", help=GRAPHS_HELP)
-    add_world(parser, without_table="one rank for each GRAPH, if there are several", starts_ranks=False)
-    parser.add_argument("--strict", action="store_true", help="fail on warnings too, as a CI job should")
-    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list instead of text")
-
     parser = add_command(
         commands,
         "info",
@@ -64,22 +42,6 @@ def add_commands(commands: Commands) -> None:
         "--port", type=int, default=0, help="the port on 127.0.0.1 at which the page is served (default: any free port)"
     )
     parser.add_argument("--no-browser", action="store_true", help="print the page's address without opening a browser")
-
-
-def check(arguments: argparse.Namespace) -> int:
-    """Find hangs, mismatches and wrong numbers in saved graphs, without running them."""
-    world_size = len(arguments.graphs)
-    if world_size == 1 or names_world(arguments):
-        world_size = choose_table(arguments.rank_table, arguments.nproc).world_size
-    findings = check_graphs(one_for_each(arguments.graphs, load, world_size, "graphs"))
-    errors = sum(finding.severity == "error" for finding in findings)
-    if arguments.json:
-        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
-    else:
-        for finding in findings:
-            print(printable(finding))
-        print(f"{world_size} ranks checked; errors: {errors}, warnings: {len(findings) - errors}")
-    return 1 if errors or (arguments.strict and findings) else 0
 
 
 def info(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from graphsdk.cli import embedding, generating, inspecting, quantizing, rank_table, running, transforming
+from graphsdk.cli import checking, embedding, generating, inspecting, quantizing, rank_table, running, transforming
 from graphsdk.cli.common import printable
 from graphsdk.cli.streams import OutputClosed, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (running, inspecting, transforming, generating, embedding, quantizing, rank_table):
+    for module in (running, checking, inspecting, transforming, generating, embedding, quantizing, rank_table):
         module.add_commands(commands)
     return parser
 

@@ -1,0 +1,69 @@
+"""The command `check`, which takes graphs, a torch.distributed script, or GE's own dumps."""
+
+import argparse
+import dataclasses
+import json
+
+from graphsdk.checker import check as check_graphs
+from graphsdk.checker.outcome import CheckOutcome
+from graphsdk.cli import ge_dumps
+from graphsdk.cli.common import GRAPHS_HELP, Commands, add_command, add_world, names_world, one_for_each, printable
+from graphsdk.cli.streams import print_error
+from graphsdk.formats import load
+from graphsdk.topology import choose_table
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "check",
+        check,
+        details="It compares the collectives that the ranks would call, infers which values are split or partial, "
+        "and prints each finding. The exit status is 1 if there is an error, or with --strict any finding, and else 0.",
+        examples=[
+            "graphsdk check model.pbtxt --nproc 4",
+            "graphsdk check rank0.pbtxt rank1.pbtxt --json",
+            "graphsdk check $DUMP_GRAPH_PATH --rank-table table.json",
+        ],
+    )
+    parser.add_argument(
+        "graphs", metavar="GRAPH", nargs="+", help=f"{GRAPHS_HELP}; or GE's own dumps, or the folder that holds them"
+    )
+    add_world(parser, without_table="one rank for each GRAPH, if there are several", starts_ranks=False)
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too, as a CI job should")
+    parser.add_argument(
+        "--json", action="store_true", help="print the findings as a JSON list, and the notes to standard error"
+    )
+    ge_dumps.add_flags(parser)
+
+
+def check(arguments: argparse.Namespace) -> int:
+    """Find hangs, mismatches and wrong numbers in saved graphs, without running them."""
+    if ge_dumps.are_dumps(arguments.graphs):
+        outcome = ge_dumps.check(arguments)
+    else:
+        ge_dumps.refuse_flags(arguments)
+        outcome = _check_saved_graphs(arguments)
+    _print(outcome, as_json=arguments.json)
+    return 1 if outcome.error_count or (arguments.strict and outcome.findings) else 0
+
+
+def _check_saved_graphs(arguments: argparse.Namespace) -> CheckOutcome:
+    world_size = len(arguments.graphs)
+    if world_size == 1 or names_world(arguments):
+        world_size = choose_table(arguments.rank_table, arguments.nproc).world_size
+    return CheckOutcome(world_size, check_graphs(one_for_each(arguments.graphs, load, world_size, "graphs")))
+
+
+def _print(outcome: CheckOutcome, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in outcome.findings], indent=2))
+        for note in outcome.notes:
+            print_error(printable(f"note: {note}"))
+        return
+    for finding in outcome.findings:
+        print(printable(finding))
+    for note in outcome.notes:
+        print(printable(f"note: {note}"))
+    warning_count = len(outcome.findings) - outcome.error_count
+    print(f"{outcome.world_size} ranks checked; errors: {outcome.error_count}, warnings: {warning_count}")
