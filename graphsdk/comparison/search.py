@@ -45,10 +45,14 @@ def find_cause(output: Value, matches: Matches, inferred: InferredCauses) -> Roo
             return misplaced_heads if misplaced_heads and cause.code == "swapped-shards" else cause
         if misplaced_heads and misplaced_heads.node is value.node:
             return misplaced_heads
+    found = inferred.at(output.node) or _earlier_finding(output, matches, inferred)
+    in_numbers = wrong_sums.partial_output(output, matches)
+    if found and in_numbers and found.code == "unsummed-gradient":
+        # The checker goes by equal values alone. The numbers show that the gradient is partial, and over which group.
+        return found._replace(remedy=in_numbers.remedy, evidence=[f"at {output.node.label}, {in_numbers.message}"])
     return (
-        inferred.at(output.node)
-        or _earlier_finding(output, matches, inferred)
-        or wrong_sums.partial_output(output, matches)
+        found
+        or in_numbers
         or wrong_parts.reordered_gather(suspects, matches)
         or wrong_parts.unmasked_lookup(suspects, matches)
         or unexplained(suspects, output, matches)
