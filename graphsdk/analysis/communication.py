@@ -15,6 +15,7 @@ MAX_FUSED_BATCH_BYTES = 4 << 20
 # Two values of HcomAllReduce's attribute `fusion`. The third, 1, lets it share a message with any other.
 _NEVER_FUSE = 0
 _FUSE_BY_ID = 2
+UNKNOWN_DTYPE = "?"  # in the events of GE's dumps, which need not tell it
 
 
 class Event(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from graphsdk.analysis.communication import CommunicationTrace, Event
+from graphsdk.analysis.communication import UNKNOWN_DTYPE, CommunicationTrace, Event
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.checker.groups import check_groups, check_ties
 from graphsdk.errors import name_ranks
@@ -10,7 +10,7 @@ from graphsdk.ir import dims
 
 _MAX_VARIANTS_SHOWN = 4
 # By the direction of an event that would wait for ever: the finding's code, and what the other ranks lack.
-_UNMATCHED = {
+UNMATCHED = {
     "send": ("unmatched-send", "no HcomReceive for it"),
     "receive": ("unmatched-receive", "no HcomSend for it"),
     None: ("missing-collective", "no further collective"),
@@ -39,7 +39,7 @@ def mismatches(events: Mapping[int, Event]) -> list[Finding]:
         return finding(code, f"at {first.name} the ranks disagree on the {subject}: {listed}", places)
 
     def differ(field: str) -> bool:
-        return len({getattr(event, field) for event in distinct}) > 1
+        return len({getattr(event, field) for event in distinct} - {None}) > 1  # A dump may not tell a field.
 
     if first.direction is None and differ("op"):
         return [report("operator-mismatch", "operator", lambda event: event.op)]
@@ -52,7 +52,8 @@ def mismatches(events: Mapping[int, Event]) -> list[Finding]:
     shapes_by_tensor = zip(*(event.shapes for event in distinct), strict=True)
     if not has_same_tensor_count or any(map(_shapes_conflict, shapes_by_tensor)):
         findings.append(report("shape-mismatch", "shape", lambda event: event.payload))
-    if has_same_tensor_count and differ("dtypes"):
+    dtypes_by_tensor = zip(*(event.dtypes for event in distinct), strict=True)
+    if has_same_tensor_count and any(len(set(dtypes) - {UNKNOWN_DTYPE}) > 1 for dtypes in dtypes_by_tensor):
         findings.append(report("dtype-mismatch", "dtype", lambda event: ", ".join(event.dtypes)))
     if differ("reduction"):
         findings.append(report("reduction-mismatch", "reduction", lambda event: event.reduction))
@@ -206,7 +207,7 @@ class _DeadlockCheck:
             if not absent:
                 continue
             event = self._waiting_at[ranks[0]]
-            code, lacking = _UNMATCHED[event.direction]
+            code, lacking = UNMATCHED[event.direction]
             message = (
                 f"{name_ranks(ranks)} would wait for ever at {event.name}: "
                 f"there is {lacking} in the group {event.group!r} on {name_ranks(absent)}"

@@ -93,7 +93,7 @@ def _faults(use: _GroupUse, world_size: int) -> Iterator[_Fault]:
         for event in use.events:
             for code, problem in size_faults(event, size):
                 yield _Fault(code, f"{event.name} {problem}, but {group} has {size} ranks", event, use.ranks)
-            if event.peer is not None and event.peer < size and use.members[event.peer] in use.ranks:
+            if event.peer is not None and 0 <= event.peer < size and use.members[event.peer] in use.ranks:
                 message = f"{event.name} waits for the rank that runs it; give each side of an exchange its own graph"
                 yield _Fault("wait-cycle", message, event, [use.members[event.peer]])
 
@@ -103,7 +103,7 @@ def size_faults(event: Event, size: int) -> Iterator[tuple[str, str]]:
     if event.rank_size not in (None, size):
         yield "wrong-rank-size", f"has rank_size={event.rank_size}"
     for rank in (event.root, event.peer):
-        if rank is not None and rank >= size:
+        if rank is not None and not 0 <= rank < size:
             yield "outside-group", f"names rank {rank}"
     counts = event.send_counts or event.recv_counts
     if counts is not None and len(counts) != size:
