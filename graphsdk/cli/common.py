@@ -68,7 +68,11 @@ def add_world(parser: argparse.ArgumentParser, *, without_table: str = "", start
             "servers, on each of which you run the same command (default: run all ranks here)"
         )
     else:
-        local_help = server_help = "has no effect, as no rank is started; `graphsdk run` takes the same flag"
+        local_help = "has no effect, as no rank is started; `graphsdk run` takes the same flag"
+        server_help = (
+            "the server_id of the server that GE's dumps are from; it has no effect on graph files (default: the "
+            "server that a dump's folder or device tells)"
+        )
 
     world = parser.add_argument_group("which ranks", "A rank is one process, and stands for one NPU.")
     size = world.add_mutually_exclusive_group()

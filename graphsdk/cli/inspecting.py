@@ -7,16 +7,15 @@ import threading
 import webbrowser
 from pathlib import Path
 
+from graphsdk.cli import ge_dumps
 from graphsdk.cli.common import (
     GRAPH_HELP,
     Commands,
     add_command,
-    print_table,
     printable,
 )
 from graphsdk.errors import ConfigError
 from graphsdk.formats.kinds import is_onnx_file, refuse_torch_file
-from graphsdk.support.text import format_bytes
 
 
 def add_commands(commands: Commands) -> None:
@@ -24,11 +23,24 @@ def add_commands(commands: Commands) -> None:
         commands,
         "info",
         info,
-        details="It also reads the dumps of GE, the graph engine of Ascend NPUs. For an ONNX model it describes the "
-        "imported graph, or lists what cannot be imported.",
-        examples=["graphsdk info model.pbtxt", "graphsdk info model.onnx"],
+        details="Given a file for each rank, it shows their collectives side by side, with the first difference. It "
+        "also reads the dumps of GE, the graph engine of Ascend NPUs. For an ONNX model it describes the imported "
+        "graph, or lists what cannot be imported.",
+        examples=[
+            "graphsdk info model.pbtxt",
+            "graphsdk info model.onnx --json",
+            "graphsdk info rank0.pbtxt rank1.pbtxt",
+            "graphsdk info $DUMP_GRAPH_PATH --rank-table table.json",
+        ],
     )
-    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, or a .pbtxt dump by GE")
+    parser.add_argument(
+        "graphs",
+        metavar="GRAPH",
+        nargs="+",
+        help=f"{GRAPH_HELP}, or a .pbtxt dump by GE; or one for each rank; or the folder that holds GE's dumps",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+    ge_dumps.add_flags(parser, for_check=False)
 
     parser = add_command(
         commands,
@@ -46,25 +58,9 @@ def add_commands(commands: Commands) -> None:
 
 def info(arguments: argparse.Namespace) -> None:
     """Print a graph's inputs, outputs, operators, weights and collectives."""
-    # These import onnx, which is slow.
-    from graphsdk.formats.onnx.importing.summary import summarize_onnx
-    from graphsdk.formats.pbtxt.summary import summarize
+    from graphsdk.cli import info_report  # It imports onnx, which is slow.
 
-    refuse_torch_file(arguments.graph)
-    summary = summarize_onnx(arguments.graph) if is_onnx_file(arguments.graph) else summarize(arguments.graph)
-    print(printable(f"graph: {summary.name} ({summary.origin})"))
-    print_table("inputs", summary.inputs)
-    print_table("outputs", summary.outputs)
-    print_table(f"operators ({summary.op_counts.total()} nodes)", summary.op_counts.most_common())
-    weight_size = f"{summary.weight_bytes} bytes"
-    if summary.weight_bytes >= 1024:
-        weight_size += f" ({format_bytes(summary.weight_bytes)})"
-    print(f"weights: {weight_size}")
-    print_table("collectives", summary.collectives)
-    if summary.split_weights:
-        print_table("split weights", summary.split_weights)
-    if summary.added_nodes:
-        print_table("nodes added by", summary.added_nodes)
+    info_report.print_report(arguments)
 
 
 def view(arguments: argparse.Namespace) -> None:

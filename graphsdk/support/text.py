@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 _MAX_COLUMN_WIDTH = 50  # A longer cell is printed in full, but does not widen its column.
+_MAX_NAMES = 8
 
 
 def format_bytes(count: float) -> str:
@@ -25,6 +26,12 @@ def format_table(title: str, rows: Sequence[Sequence[object]]) -> str:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  " + "  ".join(padded).rstrip())
     return "\n".join(lines)
+
+
+def name_some(names: Sequence[str], separator: str = ", ") -> str:
+    """Return the names as a list in a sentence, or the first few and the number of the others."""
+    shown = separator.join(names[:_MAX_NAMES])
+    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES} more"
 
 
 def is_unicode(text: str) -> bool:

@@ -32,6 +32,11 @@ class _Line(NamedTuple):
 def read_model(path: PathLike) -> onnx.ModelProto:
     """Return the model in a pbtxt file, or raise FileError."""
     data = read_bytes(path, "graph file", schema.MAX_TEXT_BYTES)
+    return parse_model(data, path, remedy="Use a file from save() or dump_to_file()")
+
+
+def parse_model(data: bytes, path: PathLike, remedy: str) -> onnx.ModelProto:
+    """Return the model in the text that was read from this path, or raise a FileError that ends with the remedy."""
     if data.startswith(b"digraph"):
         raise FileError(f"{path} is a picture for Graphviz, which cannot be loaded; save the graph as .pbtxt")
     try:
@@ -42,7 +47,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         problem = str(error)
     if len(problem) >= _MAX_PROBLEM_LENGTH:  # protobuf quotes the whole line, which may be the whole file.
         problem = f"{problem[:80]} ... {problem[-100:]}"
-    raise FileError(f"{path} is not a whole ONNX pbtxt file: {problem}. Use a file from save() or dump_to_file()")
+    raise FileError(f"{path} is not a whole ONNX pbtxt file: {problem}. {remedy}")
 
 
 def _parse(text: str) -> onnx.ModelProto:

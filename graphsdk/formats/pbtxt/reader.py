@@ -78,7 +78,7 @@ def to_graph(model: onnx.ModelProto, path: PathLike) -> Graph:
     if is_from_ge(model):
         raise FileError(
             f"{path} was written by GE itself and cannot run: such a dump is a picture of a graph, which leaves out "
-            "weights, attributes and the outputs' edges. `graphsdk info` and `graphsdk view` read it; to run the "
+            "weights, attributes and the outputs' edges. `graphsdk check`, `info` and `view` read it; to run the "
             "graph, build it with graphsdk"
         )
     version = format_version(model, path)
