@@ -26,7 +26,7 @@ _RANKS = re.compile(r"(?P<first>\d{1,9})(?:-(?P<last>\d{1,9}))?")
 def add_flags(parser: argparse.ArgumentParser, *, for_check: bool = True) -> None:
     """Add the flags that apply only to GE's dumps. `check` has those of the world already, and `info` has no groups."""
     flags = parser.add_argument_group(
-        "GE's dumps", "GE writes ge_onnx_*.pbtxt under $DUMP_GRAPH_PATH; DUMP_GE_GRAPH=1 makes them complete."
+        "GE's dumps", "With DUMP_GE_GRAPH=1, GE writes ge_onnx_*.pbtxt under $DUMP_GRAPH_PATH."
     )
     flags.add_argument(
         "--stage",

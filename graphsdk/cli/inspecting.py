@@ -37,7 +37,7 @@ def add_commands(commands: Commands) -> None:
         "graphs",
         metavar="GRAPH",
         nargs="+",
-        help=f"{GRAPH_HELP}, or a .pbtxt dump by GE; or one for each rank; or the folder that holds GE's dumps",
+        help=f"{GRAPH_HELP}, or a .pbtxt dump by GE; pass one, or one for each rank, or the folder of GE's dumps",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
     ge_dumps.add_flags(parser, for_check=False)

@@ -60,11 +60,11 @@ def lines(rows: RowsByRank) -> Iterator[str]:
     if len(_columns(rows, positions)) > _MAX_COLUMNS:
         rows = {rank: [_with_relative_peers(row, rank) for row in own] for rank, own in rows.items()}
     yield from _table(rows, positions)
-    if difference is None:
+    if difference is not None:
+        yield f"first difference, at collective {difference + 1}:"
+        yield from _difference({rank: _at(own, difference) for rank, own in rows.items()})
+    elif len(rows) > 1:
         yield "first difference: none"
-        return
-    yield f"first difference, at collective {difference + 1}:"
-    yield from _difference({rank: _at(own, difference) for rank, own in rows.items()})
 
 
 def _at(rows: Sequence[CollectiveRow], position: int) -> CollectiveRow | None:

@@ -284,6 +284,14 @@ def test_level_3_counts_the_transfers_of_more_than_two_ranks(check):
     assert "peers of sends and receives" in check.notes
     assert check(*rank_files(lambda g, r: pipeline(g, r, last=3), size=3, level=3)) == ["error unmatched-send"]
 
+    def swapped_behind_transfers(g, rank):
+        earlier = [g.send(4, to=0), g.receive(4, source=0)]
+        for op in ["HcomAllReduce", "HcomBroadcast"][:: -1 if rank else 1]:
+            earlier = [g.add(op, [g.data(4)], after=earlier)]
+
+    assert check(*rank_files(swapped_behind_transfers, size=3, level=3)) == ["warning operator-mismatch"]
+    assert "do not name the groups" in check.findings[0]["message"]
+
 
 def test_one_dump_stands_for_all_ranks_or_is_checked_alone(check):
     (path,) = rank_files(lambda g, _: [g.all_gather(4, rank_size=8), g.all_reduce(4)], size=1)

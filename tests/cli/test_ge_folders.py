@@ -121,6 +121,9 @@ def test_the_latest_stage_that_all_ranks_have_is_chosen(run):
     device_tree(summed, IN_ORDER, stage="Build", number=2)
     device_tree(uneven, IN_ORDER, stage="Later", number=3)
     assert "stage Build" in run("dumps")
+    device_tree(summed, IN_ORDER, stage="PreRunBegin", number=4, graph_id=2)
+    assert "stage PreRunBegin" in run("dumps")
+    assert "no dump of that stage, and are left out: 2" in run("dumps", "--stage", "Build")
 
 
 def test_several_graphs_are_checked_in_order(run):
@@ -140,6 +143,17 @@ def test_ranks_that_dumped_different_graphs(run):
     device_tree(summed, {0: 0}, number=2, graph_id=3)
     text = run("dumps")
     assert "warning [missing-collective]" in text and "have not dumped the same graphs" in text
+
+
+def test_a_partner_in_a_graph_with_another_id_is_no_error(run):
+    for step in range(2):
+        for rank in range(2):
+            graph = (
+                graph_of(lambda g, own: chain(g, own, size=2), rank) if step == rank else graph_of(lambda g, _: None)
+            )
+            graph.write(f"rank{rank}", number=step, graph_id=step)
+    text = run("rank0", "rank1")
+    assert "errors: 0, warnings: 2" in text and "may meet those of a graph with another id" in text
 
 
 def test_dump_to_file_with_a_suffix_for_each_rank(run):

@@ -1,6 +1,6 @@
 """`check_dumps`, which checks the graphs that a job's ranks have dumped, one after the other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from graphsdk.analysis.dumped_calls import UNNAMED_GROUP, DumpedCommunication, in_sequence
 from graphsdk.checker.dumps import doubts
@@ -8,13 +8,14 @@ from graphsdk.checker.dumps.certainty import check_world, once_for_each_code
 from graphsdk.checker.dumps.matching import match_graphs
 from graphsdk.checker.dumps.notes import notes_on_contents, notes_on_groups
 from graphsdk.checker.dumps.transfers import check_transfer_counts, with_peers
-from graphsdk.checker.dumps.world import make_world, smallest_world
-from graphsdk.checker.findings import finding
+from graphsdk.checker.dumps.world import DumpedWorld, make_world, smallest_world
+from graphsdk.checker.findings import Finding, finding
 from graphsdk.checker.groups import size_faults
 from graphsdk.checker.outcome import CheckOutcome
 from graphsdk.errors import ConfigError, suggestion
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.support.text import name_some
+from graphsdk.topology.table import MAX_RANKS
 
 
 def check_dumps(
@@ -33,28 +34,43 @@ def check_dumps(
     if world_size is None:
         return _check_alone(every_dump, groups, notes)
     needed_size = smallest_world(call.event for dump in every_dump for call in dump.calls)
-    if ranks_are_assumed and needed_size > world_size:
+    size = world_size
+    if ranks_are_assumed and size < needed_size <= MAX_RANKS:
         notes.append(f"the calls need {needed_size} ranks or more, and those without a dump are taken to fit")
-        world_size = needed_size
-    _check_given_groups(groups, every_dump, graphs, world_size)
+        size = needed_size
+    _check_given_groups(groups, every_dump, graphs, size)
+
+    def check_together(by_rank: Mapping[int, Sequence[DumpedCommunication]]) -> tuple[DumpedWorld, list[Finding]]:
+        dumps = {rank: own[0] if len(own) == 1 else in_sequence(own) for rank, own in by_rank.items()}
+        world = make_world(with_peers(dumps, size), size, groups, ranks_are_assumed=ranks_are_assumed)
+        has_streams = all(dump.has_streams for dump in dumps.values())
+        open_order = doubts.OTHER_STREAMS if has_streams else doubts.NO_STREAMS
+        return world, check_world(world, open_order) + check_transfer_counts(dumps, size)
 
     findings = []
     worlds = []
-    for together in match_graphs(graphs, communicates=lambda dump: bool(dump.calls)):
-        dumps = {rank: own[0] if len(own) == 1 else in_sequence(own) for rank, own in together.by_rank.items()}
-        has_streams = all(dump.has_streams for dump in dumps.values())
-        without_peers = check_transfer_counts(dumps, world_size)
-        world = make_world(with_peers(dumps, world_size), world_size, groups, ranks_are_assumed=ranks_are_assumed)
+    for match in match_graphs(graphs, communicates=lambda dump: bool(dump.calls)):
+        world, found = check_together(match.by_rank)
         worlds.append(world)
-        for item in check_world(world, doubts.OTHER_STREAMS if has_streams else doubts.NO_STREAMS) + without_peers:
-            is_settled = together.is_certain or item.severity == "warning"
-            findings.append(item if is_settled else doubts.as_uncertain(item, doubts.OTHER_GRAPHS))
+        findings += found if match.is_certain else _as_warnings(found, doubts.OTHER_GRAPHS)
+    if len(worlds) > 1 and _has_errors(findings):
+        _, across_graphs = check_together({rank: [dump for _, dump in own] for rank, own in graphs.items()})
+        if not _has_errors(across_graphs):
+            findings = _as_warnings(findings, doubts.PARTNER_IN_OTHER_GRAPH)
     findings.sort(key=lambda item: item.severity != "error")
     return CheckOutcome(len(graphs), findings, [*notes, *notes_on_groups(worlds)])
 
 
+def _has_errors(findings: Sequence[Finding]) -> bool:
+    return any(item.severity == "error" for item in findings)
+
+
+def _as_warnings(findings: Sequence[Finding], doubt: doubts.Doubt) -> list[Finding]:
+    return [doubts.as_uncertain(item, doubt) if item.severity == "error" else item for item in findings]
+
+
 def _check_given_groups(
-    groups: Mapping[str, RankSets], dumps: Sequence[DumpedCommunication], ranks: Mapping[int, object], world_size: int
+    groups: Mapping[str, RankSets], dumps: Sequence[DumpedCommunication], ranks: Container[int], world_size: int
 ) -> None:
     """Refuse a group that would have no effect, or that cannot be."""
     used = sorted({call.event.group for dump in dumps for call in dump.calls} - {WORLD_GROUP})

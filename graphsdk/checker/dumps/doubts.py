@@ -26,6 +26,9 @@ ASSUMED_RANKS = Doubt("the ranks of the devices are assumed", "pass --rank-table
 OTHER_GRAPHS = Doubt(
     "the ranks have not dumped the same graphs", "name one file for each rank, of graphs that run together"
 )
+PARTNER_IN_OTHER_GRAPH = Doubt(
+    "the calls may meet those of a graph with another id", "name one file for each rank, of graphs that run together"
+)
 
 
 def assumed_members(group: str) -> Doubt:

@@ -1,5 +1,6 @@
 """Sends and receives in dumps of level 3, which do not say who is on the other side."""
 
+import functools
 from collections.abc import Mapping
 
 from graphsdk.analysis.communication import Event
@@ -34,13 +35,20 @@ def _with_peer(call: DumpedCall, peer: int) -> DumpedCall:
 
 
 def _without_transfers(dump: DumpedCommunication) -> DumpedCommunication:
-    kept = [position for position, call in enumerate(dump.calls) if call.event.direction is None]
     calls = []
-    for call in (dump.calls[position] for position in kept):
-        bits = f"{call.after:0{len(dump.calls)}b}"[::-1]
-        after = int("".join(bits[position] for position in reversed(kept)), 2)
-        calls.append(call._replace(after=after))
+    dropped: list[int] = []
+    for position, call in enumerate(dump.calls):
+        if call.event.direction:
+            dropped.append(position)
+        else:
+            calls.append(call._replace(after=functools.reduce(_without_bit, reversed(dropped), call.after)))
     return dump._replace(calls=tuple(calls))
+
+
+def _without_bit(bits: int, position: int) -> int:
+    """Remove one bit, and move the higher ones down."""
+    lower = bits & ((1 << position) - 1)
+    return (bits >> (position + 1) << position) | lower
 
 
 def check_transfer_counts(dumps: Mapping[int, DumpedCommunication], world_size: int) -> list[Finding]:

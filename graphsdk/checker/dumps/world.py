@@ -128,8 +128,9 @@ def _likeliest_members(
             return _in_blocks(ordered, absent, size), size == 1
         return (tuple(users),), False
 
-    members = _filled(users, absent, max(smallest_world(events), SMALLEST_GROUP))
-    if len(members) < max(smallest_world(events), SMALLEST_GROUP):
+    least_size = max(smallest_world(events), SMALLEST_GROUP)
+    members = _filled(users, absent, least_size)
+    if len(members) < least_size:
         return (tuple(range(world_size)),), len(users) == world_size
     # A member that neither sends nor receives would not show, but every member has each collective.
     shows_all_members = not absent and (len(users) == world_size or any(event.direction is None for event in events))

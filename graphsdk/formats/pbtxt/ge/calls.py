@@ -9,7 +9,7 @@ from graphsdk.formats import schema
 from graphsdk.formats.pbtxt.ge import collectives
 from graphsdk.formats.pbtxt.ge.graphs import Dump, DumpGraph
 from graphsdk.formats.pbtxt.ge.nodes import DumpNode
-from graphsdk.formats.pbtxt.ge.owners import find_owners, runs_once
+from graphsdk.formats.pbtxt.ge.owners import Ownership, runs_once
 
 _CONDITIONAL = "in a branch or loop"
 # In a loop that is spelled out with Switch and Merge, the edges from these lead back to its start.
@@ -43,7 +43,7 @@ class _CallLister:
     def __init__(self, dump: Dump, names_graph: bool) -> None:
         self._dump = dump
         self._names_graph = names_graph
-        self.ownership = find_owners(dump)
+        self.ownership = Ownership(dump)
         self.calls: list[DumpedCall] = []
 
     def add_graph(self, graph: DumpGraph, *, after: int, is_conditional: bool, depth: int = 0) -> int:

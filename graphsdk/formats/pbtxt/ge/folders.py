@@ -112,7 +112,10 @@ def choose_stage(processes: Mapping[int, ProcessDumps], wanted: str | None) -> S
     if others := [other for other in common if other != stage]:
         note += f"; --stage can choose {name_some(others)}"
     files = {rank: [file for file in process.files if file.stage == stage] for rank, process in processes.items()}
-    return StageChoice(files, [note])
+    chosen_ids = {file.graph_id for own in files.values() for file in own}
+    other_ids = sorted({file.graph_id for own in processes.values() for file in own.files} - chosen_ids)
+    left_out = f"these graphs have no dump of that stage, and are left out: {name_some(list(map(str, other_ids)))}"
+    return StageChoice(files, [note, left_out] if other_ids else [note])
 
 
 def _stages(files: Iterable[DumpFile]) -> list[str]:

@@ -1,7 +1,6 @@
 """Finding out which rank wrote which dumps."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,31 +59,32 @@ def _with_table(found: Sequence[Sequence[ProcessDumps]], table: RankTable, serve
     ranks = table.ranks_to_start(local=server_id is None, server_id=server_id)
     processes = [process for own in found for process in own]
     first = processes[0]
-    notes: list[str] = []
     if len(processes) == 1 and (first.device is None or first.path.is_file()):
-        if len(ranks) > 1:
-            notes.append(f"{name_ranks(ranks)} are all taken to run the graph in {first.path}")
+        notes = [f"{name_ranks(ranks)} are all taken to run the graph in {first.path}"] if len(ranks) > 1 else []
         return RankedDumps(dict.fromkeys(ranks, first), table.world_size, notes=notes)
 
-    devices_of_paths = [{process.device for process in own} for own in found]
-    is_one_for_each = len(found) == len(ranks) and all(len(devices) == 1 for devices in devices_of_paths)
     devices = {process.device for process in processes}
-    devices_tell_ranks = len(devices) == len(ranks) and devices == {table.cards[rank].device_id for rank in ranks}
-    if is_one_for_each and not devices_tell_ranks and not _named_servers(processes, table):
-        chosen = [_only_process(own, notes) for own in found]
-        by_rank = dict(zip(ranks, chosen, strict=True))
-        on_their_cards = all(own.device in (None, table.cards[rank].device_id) for rank, own in by_rank.items())
-        is_doubtful = not on_their_cards and _may_be_in_another_order(chosen)
-        if is_doubtful:
-            notes.append(
-                f"the folders are taken to be in the order of {name_ranks(ranks)}, which their devices are not"
-            )
-        return RankedDumps(by_rank, table.world_size, is_doubtful, notes)
+    has_a_device_for_each = len(devices) == len(ranks)
+    has_the_tables_devices = has_a_device_for_each and devices == {table.cards[rank].device_id for rank in ranks}
+    if has_the_tables_devices or _named_servers(processes, table):
+        return _by_cards(found, table, server_id)
+    if len(found) == len(ranks) and all(len({process.device for process in own}) == 1 for own in found):
+        return _by_order(found, table, ranks)
     if len(found) > 1 and None in devices:
         raise ConfigError(f"got {len(found)} dumps for {len(ranks)} ranks; pass one for all ranks, or one for each")
-    if table.path is None and len(devices) == len(ranks) and not devices_tell_ranks:
-        return _without_table([processes])  # --nproc says how many ranks there are, but not on which devices.
+    if table.path is None and has_a_device_for_each:  # --nproc tells the number of ranks, but not their devices.
+        return _without_table([processes])
     return _by_cards(found, table, server_id)
+
+
+def _by_order(found: Sequence[Sequence[ProcessDumps]], table: RankTable, ranks: Sequence[int]) -> RankedDumps:
+    notes: list[str] = []
+    processes = {rank: _only_process(own, notes) for rank, own in zip(ranks, found, strict=True)}
+    on_their_cards = all(own.device in (None, table.cards[rank].device_id) for rank, own in processes.items())
+    if not on_their_cards:
+        notes.append(f"the devices do not tell the ranks, so the dumps are taken to be of {name_ranks(ranks)} in turn")
+    ranks_are_assumed = not on_their_cards and _may_be_in_another_order(list(processes.values()))
+    return RankedDumps(processes, table.world_size, ranks_are_assumed, notes)
 
 
 def _may_be_in_another_order(processes: Sequence[ProcessDumps]) -> bool:
@@ -97,7 +97,9 @@ def _by_cards(found: Sequence[Sequence[ProcessDumps]], table: RankTable, server_
     notes: list[str] = []
     servers_of_paths: Sequence[str | None] = [server_id] * len(found)
     is_named = _named_servers([process for own in found for process in own], table)
-    if server_id is None and not is_named and _is_one_tree_for_each_server(found, table):
+    if is_named:
+        notes.append("each dump is taken to be from the server whose server_id is in its path")
+    elif server_id is None and _is_one_tree_for_each_server(found, table):
         servers_of_paths = table.servers
         notes.append(f"the folders are taken to be those of the servers {name_some(table.servers)}, in this order")
     placed = [
@@ -144,8 +146,7 @@ def _named_servers(processes: Sequence[ProcessDumps], table: RankTable) -> bool:
 def _server_in_path(process: ProcessDumps, table: RankTable) -> str | None:
     if len(table.servers) == 1:
         return None
-    folders = Path(os.path.abspath(process.path)).parts
-    return next((name for name in reversed(folders) if table.ranks_on(name)), None)
+    return next((name for name in reversed(process.path.parts) if table.ranks_on(name)), None)
 
 
 def _device(process: ProcessDumps) -> int:
