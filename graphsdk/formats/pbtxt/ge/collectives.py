@@ -13,7 +13,7 @@ from graphsdk.ir import dims, dtypes
 _Counts = tuple[int, ...] | None
 
 
-class _Operator(NamedTuple):
+class _GeCollective(NamedTuple):
     # What must have the same type on all ranks. After fusion, even an all-reduce can have several inputs.
     payload: Literal["inputs", "output", "gathered input", "dtype", "nothing"]
     direction: Literal["send", "receive"] | None = None
@@ -22,24 +22,24 @@ class _Operator(NamedTuple):
 
 
 _OPERATORS = {
-    "HcomAllReduce": _Operator("inputs"),
-    "HcomAllGather": _Operator("inputs"),
-    "HcomReduceScatter": _Operator("inputs"),
-    "HcomBroadcast": _Operator("inputs"),
-    "HcomReduce": _Operator("inputs"),
-    "HcomGather": _Operator("inputs"),
-    "HcomAllToAll": _Operator("inputs", equal_blocks=True),
-    "HcomAllToAllV": _Operator("dtype", counts="lists"),
-    "HcomAllToAllVC": _Operator("dtype", counts="matrix"),
-    "HcomSend": _Operator("inputs", direction="send"),
-    "HcomReceive": _Operator("output", direction="receive"),
-    "MatmulAllReduce": _Operator("output"),
-    "MatmulReduceScatter": _Operator("output"),
-    "AllGatherMatmul": _Operator("gathered input"),
+    "HcomAllReduce": _GeCollective("inputs"),
+    "HcomAllGather": _GeCollective("inputs"),
+    "HcomReduceScatter": _GeCollective("inputs"),
+    "HcomBroadcast": _GeCollective("inputs"),
+    "HcomReduce": _GeCollective("inputs"),
+    "HcomGather": _GeCollective("inputs"),
+    "HcomAllToAll": _GeCollective("inputs", equal_blocks=True),
+    "HcomAllToAllV": _GeCollective("dtype", counts="lists"),
+    "HcomAllToAllVC": _GeCollective("dtype", counts="matrix"),
+    "HcomSend": _GeCollective("inputs", direction="send"),
+    "HcomReceive": _GeCollective("output", direction="receive"),
+    "MatmulAllReduce": _GeCollective("output"),
+    "MatmulReduceScatter": _GeCollective("output"),
+    "AllGatherMatmul": _GeCollective("gathered input"),
 }
 # GE has more collectives, fused or with uneven blocks, and their names say so.
 _NAME_OF_A_COLLECTIVE = re.compile("AllReduce|AllGather|ReduceScatter|AllToAll", re.IGNORECASE)
-_OTHER_COLLECTIVE = _Operator("nothing")
+_OTHER_COLLECTIVE = _GeCollective("nothing")
 _SEND_COUNTS_PORT = 1
 _RECEIVE_COUNTS_PORT = 3
 _DTYPE_NAMES = {dtype.value: dtype.name for dtype in dtypes.DataType}
@@ -86,7 +86,7 @@ def _is_static(tensor: Descriptor) -> bool:
     return tensor.shape is not None and all(map(dims.is_static, tensor.shape))
 
 
-def _payload(dump: Dump, graph: DumpGraph, node: DumpNode, operator: _Operator) -> list[Descriptor]:
+def _payload(dump: Dump, graph: DumpGraph, node: DumpNode, operator: _GeCollective) -> list[Descriptor]:
     match operator.payload:
         case "inputs":
             return [dump.port_type(graph, node, "input", port) for port in range(len(node.inputs) or 1)]
@@ -106,7 +106,7 @@ def _declared_type(node: DumpNode) -> Descriptor:
     return make_descriptor(None if number is None else _DTYPE_NAMES.get(number), node.integers("shape"))
 
 
-def _counts(graph: DumpGraph, node: DumpNode, operator: _Operator) -> tuple[_Counts, _Counts]:
+def _counts(graph: DumpGraph, node: DumpNode, operator: _GeCollective) -> tuple[_Counts, _Counts]:
     """Return how many elements the node sends to each rank and receives from each, if those are constants."""
 
     def constant_at(port: int) -> _Counts:
