@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.checker import CheckWarning, check
 from graphsdk.comparison.combinations import Combination, combinations
 from graphsdk.comparison.diagnosis import diagnose, harmless_near_tie
@@ -87,7 +87,7 @@ def compare(
     if not is_module and not isinstance(graph, Graph):
         raise GraphError(f"compare takes the single-device Graph or a torch module first; got {graph!r:.60}")
     rank_graphs = graph_per_rank(graphs, _world_size(graphs, rank_feeds, nproc, beside_module=is_module))
-    refuse_missing_weights(rank_graphs if is_module else [graph, *rank_graphs], "compare")
+    refuse_incomplete(rank_graphs if is_module else [graph, *rank_graphs], "compare")
     if not is_module:
         _check_output_counts(rank_graphs, len(graph.outputs))
     with warnings.catch_warnings(), np.errstate(all="ignore"):

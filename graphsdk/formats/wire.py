@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from graphsdk.errors import SourceLocation
 from graphsdk.formats import node_records
 from graphsdk.formats.assemble import Assembler, input_edges
-from graphsdk.ir import ArrayWeight, FileWeight, Node, StoredTensor, Weight
+from graphsdk.ir import ArrayWeight, FileWeight, MissingWeight, Node, StoredTensor, Weight
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import DERIVED, Derived
@@ -80,6 +80,8 @@ def _encode_attribute(value: Any) -> Any:
         return {"file": [str(path), *other_fields], "dtype": value.dtype, "block": value.block}
     if isinstance(value, Derived):
         return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
+    if isinstance(value, MissingWeight):
+        return {"missing": value.identity, "dtype": value.dtype, "shape": value.shape}
     if isinstance(value, Weight):
         return {"array": value.read()}
     return value
@@ -95,6 +97,8 @@ def _decode_attribute(value: Any) -> Any:
             return FileWeight(stored, DataType(dtype), tuple(map(tuple, block)))
         case {"derived": kind, "source": source, "settings": settings}:
             return DERIVED[kind](_decode_attribute(source), *settings)
+        case {"missing": identity, "dtype": dtype, "shape": shape}:
+            return MissingWeight(DataType(dtype), shape, identity)
         case {"array": array}:
             return ArrayWeight(array)
     return value

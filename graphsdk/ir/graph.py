@@ -59,6 +59,11 @@ class Graph:
         return tuple(node for node in self.walk() if node.has_missing_weight)
 
     @functools.cached_property
+    def opaque_nodes(self) -> tuple[Node, ...]:
+        """The nodes that stand for operators which graphsdk does not know."""
+        return tuple(node for node in self.walk() if node.traits.opaque)
+
+    @functools.cached_property
     def values_by_name(self) -> Mapping[str, Value]:
         """Each value under the name `<node>:<index>`. A node's first output is also under the node's name."""
         values = {value.name: value for node in self.nodes for value in node.outputs}

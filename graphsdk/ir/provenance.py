@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from graphsdk.ir.layout import Declaration
 
+# The `gradient_of` of a backward pass that was recorded from torch. Its collectives are placed by the user.
+CAPTURED_BACKWARD = "torch.autograd"
+
 
 class Provenance(NamedTuple):
     """Which transform added a node and why, and what the checker is told of it. The fields are in the file format."""

@@ -63,6 +63,8 @@ class Traits:
     collective: Collective | None = None
     # It draws random numbers from the stream that its attribute `stream` numbers.
     random: bool = False
+    # Nothing is known of it but the types of its outputs, so it cannot run.
+    opaque: bool = False
 
     # What it computes.
     # Each output element depends only on the elements at the same place in the inputs, which broadcast.

@@ -4,7 +4,7 @@ Each module here is one family, in which an operator stands together with all it
 file from their declarations.
 """
 
-from graphsdk.ops import fixed  # noqa: F401  (graph files hold these operators)
+from graphsdk.ops import fixed, opaque  # noqa: F401  (graph files hold these operators)
 from graphsdk.ops.activations import (
     Elu,
     Gelu,

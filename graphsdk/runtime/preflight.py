@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable, Sequence
 
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.checker.check import check_ranks
 from graphsdk.checker.findings import CheckWarning, raise_errors
 from graphsdk.checker.replicas import check_feeds
@@ -33,7 +33,7 @@ class Preflight:
 
         The layouts of graphs that come straight from `shard` are right by construction, and are not inferred.
         """
-        refuse_missing_weights(graphs, "run")
+        refuse_incomplete(graphs, "run")
         arrays = _bind_each_rank(graphs, feeds)
         shapes = [tuple(array.shape for array in rank_arrays) for rank_arrays in arrays]
         # The cache must not keep a graph alive, so its keys hold weak references.

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
@@ -140,7 +140,7 @@ class Session(Runner):
             graph = graphs
         else:
             rank_graphs = graph_per_rank(graphs, self.world_size)
-            refuse_missing_weights(rank_graphs, "run")
+            refuse_incomplete(rank_graphs, "run")
             graph = rank_graphs[self.rank]
         feed = feeds if type(feeds) is dict else feed_per_rank(feeds, self.world_size)[self.rank]
         return [RunRequest(graph, bind(graph, feed), options)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.analysis.optimizers import state_owners
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Node, Placement, SplitDimension, dtypes
@@ -78,7 +78,7 @@ class VariableLocation:
 def locate_variables(graphs: Graphs, world_size: int, split: ManualSplits | None) -> dict[str, VariableLocation]:
     """Return the location of each variable by name, after checking that the ranks' parts make up all of it."""
     per_rank = graph_per_rank(graphs, world_size)
-    refuse_missing_weights(per_rank, "read or write the variables of")
+    refuse_incomplete(per_rank, "read or write the variables of")
     holders = _holders_by_name(per_rank)
     manual_splits = _checked_splits(split or {}, holders)
     owners = {graph: state_owners(graph) for graph in set(per_rank)}

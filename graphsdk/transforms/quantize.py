@@ -1,6 +1,6 @@
 """`quantize`, which stores a graph's weights in a block format."""
 
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.builder import Replay, rewrite
 from graphsdk.ir import Node, Value, dtypes, layout
 from graphsdk.ir.dtypes import BLOCK_SIZE, DataType
@@ -32,7 +32,7 @@ def quantize(graph: GraphsT, type: str | DataType) -> GraphsT:
         GraphError: The weights are missing, because the graph comes from a module on the meta device.
     """
     dtype = storage_type(type)
-    refuse_missing_weights(graph_per_rank(graph, None), "quantize")
+    refuse_incomplete(graph_per_rank(graph, None), "quantize")
     return map_graphs(lambda own: _quantized(own, dtype), graph)
 
 

@@ -8,7 +8,7 @@ import onnx
 
 import graphsdk.formats.onnx.rules  # noqa: F401  (It fills RULES.)
 from graphsdk.analysis.communication import communicates
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import GraphError
 from graphsdk.formats.onnx.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupported
@@ -50,7 +50,7 @@ def write_model(graph: Graph, path: PathLike) -> Path:
     """Do the work of `export_onnx`."""
     if not isinstance(graph, Graph):
         raise GraphError(f"export_onnx takes one Graph; got {graph!r:.60}")
-    refuse_missing_weights([graph], "export")
+    refuse_incomplete([graph], "export")
     _check_no_collectives(graph)
     graph = decompose(remove_dead_nodes(graph), lacks_onnx_rule)
     _check_ranks_are_known(graph)

@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 
 from graphsdk import ops
-from graphsdk.analysis.missing_weights import refuse_missing_weights
+from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.builder import node_of, remove_dead_nodes, value_of
 from graphsdk.errors import ConfigError, GraphError, RuleError
 from graphsdk.ir import Node, dtypes
@@ -48,7 +48,7 @@ def fixed_point(
         raise ConfigError(f"frac_bits must be even, from 2 to 30; got {frac_bits!r:.40}")
     if rounding not in get_args(fixed.Rounding):
         raise ConfigError(f"rounding must be 'stochastic' or 'nearest'; got {rounding!r:.40}")
-    refuse_missing_weights(graph_per_rank(graph, None), "compute in fixed point with")
+    refuse_incomplete(graph_per_rank(graph, None), "compute in fixed point with")
     arithmetic = Arithmetic(int(frac_bits), rounding, bool(exact_functions))
     return map_graphs(lambda own: _convert_graph(own, arithmetic, is_branch=False), graph)
 

@@ -64,6 +64,8 @@ def check_kernels_of(op: OpDef) -> None:
     def refuse(problem: str, decorator: str) -> None:
         raise DeclarationError(f"{op.name} {problem}; register one with @{decorator} in {__package__}")
 
+    if traits.opaque:
+        return  # A graph with one is refused before a run.
     if traits.collective:
         if op not in COLLECTIVE_KERNELS:
             refuse("cannot run, because it is a collective with no kernel", "collective_kernel")

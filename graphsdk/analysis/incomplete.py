@@ -1,4 +1,4 @@
-"""Refusing the graphs of a module on the meta device, wherever the values of their weights are needed."""
+"""Refusing to compute with a graph that lacks the values of its weights, or the meaning of an operator."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,17 @@ from graphsdk.ir.weights.base import WHY_MISSING
 _MAX_NAMES_SHOWN = 3
 
 
-def refuse_missing_weights(graphs: Sequence[Graph], action: str) -> None:
-    """Raise a GraphError that names the missing weights, if there are any. `action` is a verb, such as "run"."""
+def refuse_incomplete(graphs: Sequence[Graph], action: str) -> None:
+    """Raise a GraphError that names the missing weights or the opaque nodes. `action` is a verb, such as "run"."""
     for graph in graphs:
         if graph.missing_weights:
             raise GraphError(f"cannot {action} {graph.name!r}: {_describe(graph)}. {WHY_MISSING}")
+        if graph.opaque_nodes:
+            first = graph.opaque_nodes[0]
+            raise GraphError(
+                f"cannot {action} {graph.name!r}: graphsdk does not know the operator {first.attrs['op_type']} at "
+                f"{first.label}, so the graph can only be checked and saved. Write that part with other operators"
+            )
 
 
 def _describe(graph: Graph) -> str:
