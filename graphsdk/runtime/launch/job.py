@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import secrets
@@ -18,6 +19,7 @@ from typing import Any
 
 from graphsdk import errors
 from graphsdk.errors import ConfigError, GraphSDKError, PeerError, RunError
+from graphsdk.runtime.launch.forking import ForkedProcess
 from graphsdk.support.channel import Channel, ChannelClosed
 from graphsdk.support.log import logger
 from graphsdk.topology import RankTable
@@ -25,6 +27,7 @@ from graphsdk.topology.place import JOB_ID, LOCAL, SERVER_ID, Timeouts, threads_
 
 MAX_LOCAL_RANKS = 256
 _SUPERVISOR = None  # stands in place of a rank for the channel to the supervisor
+_SUPERVISOR_MODULE = "graphsdk.runtime.launch.supervisor"  # It imports this one.
 _ROOT_CAUSE_SECONDS = 1.5  # After a report that "another rank failed", how long to wait for that rank's own report.
 _STALL_GRACE_SECONDS = 3.0  # The ranks' own report of a stall says more, so the launcher waits this much longer.
 _MAX_SOCKET_TIMEOUT = 1e8  # Sockets do not take an infinite time-out.
@@ -72,8 +75,14 @@ class Job:
         local: bool,
         server_id: str | None,
         timeouts: Timeouts,
+        preloads: Sequence[str] = (),
+        forks_caller: bool = False,
     ) -> None:
-        """Start the ranks. Each calls `entry(channel_to_this_process, *arguments)`."""
+        """Start the ranks. Each calls `entry(channel_to_this_process, *arguments)`.
+
+        The modules in `preloads` are imported once for all ranks. With `forks_caller`, the supervisor is a copy of this
+        process and no new interpreter, so that the arguments can be any objects.
+        """
         self.ranks = table.ranks_to_start(local, server_id)
         if len(self.ranks) > MAX_LOCAL_RANKS:
             raise ConfigError(
@@ -86,6 +95,9 @@ class Job:
         self._stopped_since: dict[int, float] = {}
         self._inbox = {rank: collections.deque[dict[str, Any]]() for rank in self.ranks}
         self._reported_failure: set[int | None] = set()  # The exit status of these ranks adds nothing.
+        self._reports_exits = False
+        self._exit_codes: dict[int, int] = {}
+        self._closed: set[int | None] = set()  # All that these have sent has been read.
         self._selector = selectors.DefaultSelector()
         self._channels: dict[int | None, Channel] = {}
         child_ends = {}
@@ -95,17 +107,24 @@ class Job:
                 own_end.settimeout(min(self._stall_seconds, _MAX_SOCKET_TIMEOUT))
                 self._channels[key] = Channel(own_end)
                 self._selector.register(own_end, selectors.EVENT_READ, key)
-            supervisor = subprocess.Popen(
-                [*python_command("graphsdk.runtime.launch.supervisor:main"), str(child_ends[_SUPERVISOR].fileno())],
-                pass_fds=[end.fileno() for end in child_ends.values()],
-                env=_environment(table, self.ranks, local, server_id),
-                start_new_session=True,  # Ctrl-C reaches only the launcher, which then ends the ranks itself.
-            )
+            environment = _environment(table, self.ranks, local, server_id)
+            supervisor: subprocess.Popen[bytes] | ForkedProcess
+            if forks_caller:
+                supervise = functools.partial(self._supervise, child_ends[_SUPERVISOR], entry, arguments)
+                supervisor = ForkedProcess(supervise, environment)
+            else:
+                supervisor = subprocess.Popen(
+                    [*python_command(f"{_SUPERVISOR_MODULE}:main"), str(child_ends[_SUPERVISOR].fileno())],
+                    pass_fds=[end.fileno() for end in child_ends.values()],
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C reaches only the launcher, which then ends the ranks itself.
+                )
             self.stop = weakref.finalize(self, _stop, supervisor, self._channels, self._selector, os.getpid())
             job_spec = {
                 "ranks": [(rank, table.cards[rank].device_id, child_ends[rank].fileno()) for rank in self.ranks],
                 "entry": function_name(entry),
-                "arguments": arguments,
+                "arguments": [] if forks_caller else arguments,
+                "preloads": preloads,
                 "launcher_pid": os.getpid(),
                 "table": None if table.path else table.to_json(),
             }
@@ -115,6 +134,31 @@ class Job:
         finally:
             for end in child_ends.values():
                 end.close()
+
+    def _supervise(self, launcher: socket.socket, entry: Callable[..., None], arguments: Sequence[Any]) -> None:
+        """Be the supervisor, in a copy of the launcher's process."""
+        for channel in self._channels.values():
+            channel.close()
+        descriptor, _ = find_function(f"{_SUPERVISOR_MODULE}:fork_ranks")(Channel(launcher))
+        entry(Channel(socket.socket(fileno=descriptor)), *arguments)
+
+    def try_send(self, rank: int, message: dict[str, Any]) -> None:
+        """Send a message to a rank, unless it has ended."""
+        self._channels[rank].try_send(message)
+
+    def messages(self) -> list[tuple[int, dict[str, Any]]]:
+        """Return the messages that arrive within a moment, with their senders.
+
+        A rank that ends is no failure from the first call on. Its last message is then `{"exit_code": code}`.
+        """
+        self._reports_exits = True
+        self._poll()
+        received = [(rank, message) for rank, inbox in self._inbox.items() for message in inbox]
+        for rank, _ in received:
+            self._inbox[rank].clear()
+        for rank in self._exit_codes.keys() & self._closed:
+            received.append((rank, {"exit_code": self._exit_codes.pop(rank)}))
+        return received
 
     def send(self, rank: int, message: dict[str, Any]) -> None:
         """Send a message to a rank. If it has ended or stalled, raise the reason."""
@@ -193,6 +237,7 @@ class Job:
                 message = self._channels[sender].receive()
             except ChannelClosed:
                 self._selector.unregister(self._channels[sender].socket)
+                self._closed.add(sender)
                 if sender is _SUPERVISOR and self.running:
                     failures.append(RunError("the process that supervises the ranks has ended"))
                     self.running.clear()
@@ -220,12 +265,13 @@ class Job:
             case {"ended": rank, "code": code}:
                 self.running.discard(rank)
                 self._stopped_since.pop(rank, None)
-                if code and rank not in self._reported_failure:
-                    return RunError(f"rank {rank} {_describe_exit(code)}")
+                self._exit_codes[rank] = code
+                if code and rank not in self._reported_failure and not self._reports_exits:
+                    return RunError(f"rank {rank} {describe_exit(code)}")
         return None
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     """Describe an exit code. A negative one is the number of the signal that killed the process."""
     if code > 0:
         return f"exited with status {code}"
@@ -249,7 +295,7 @@ def _environment(table: RankTable, ranks: Sequence[int], local: bool, server_id:
 
 
 def _stop(
-    supervisor: "subprocess.Popen[bytes]",
+    supervisor: "subprocess.Popen[bytes] | ForkedProcess",
     channels: dict[int | None, Channel],
     selector: selectors.BaseSelector,
     owner_pid: int,

@@ -16,8 +16,7 @@ from graphsdk.topology.place import Timeouts
 
 def launch(table: RankTable, local: bool, server_id: str | None, script: Path, arguments: Sequence[str]) -> None:
     """Run the script on each rank, and return when all have ended. Raise the first failure."""
-    if not script.is_file():
-        raise FileError(f"there is no script {script}; give the path of a Python file")
+    check_is_script(script)
     timeouts = Timeouts.choose(None)
     job = Job(table, run_script, [str(script), *arguments], local=local, server_id=server_id, timeouts=timeouts)
     try:
@@ -26,12 +25,22 @@ def launch(table: RankTable, local: bool, server_id: str | None, script: Path, a
         job.stop()
 
 
-def run_script(launcher: Channel, script: str, *arguments: str) -> None:
-    """Run the script in this rank as `python script` would, and report a failure to the launcher."""
+def check_is_script(script: Path) -> None:
+    if not script.is_file():
+        raise FileError(f"there is no script {script}; give the path of a Python file")
+
+
+def run_as_main(script: str, arguments: Sequence[str]) -> None:
+    """Run a script as `python script` would."""
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
+    runpy.run_path(script, run_name="__main__")
+
+
+def run_script(launcher: Channel, script: str, *arguments: str) -> None:
+    """Run the script in this rank, and report a failure to the launcher."""
     try:
-        runpy.run_path(script, run_name="__main__")
+        run_as_main(script, arguments)
     except SystemExit as exit:
         if exit.code not in (None, 0):
             # Report this now. Python takes so long to exit that the other ranks' errors would arrive first.

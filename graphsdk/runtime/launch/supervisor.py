@@ -1,8 +1,8 @@
 """The supervisor: the process between a launcher and its ranks.
 
 It imports torch once and then forks the ranks. It reports to the launcher when a rank ends, and it ends all ranks
-when the launcher ends, however that happens. The user's own process is never forked, and the user's script is never
-imported again.
+when the launcher ends, however that happens. The user's script is never imported again, and the launcher's own
+process is forked only to record torch code, since the function of `capture` may be a closure.
 """
 
 import contextlib
@@ -34,24 +34,29 @@ _GRACE_SECONDS = 2.0  # how long the ranks get to end after each signal
 
 def main() -> None:
     """Start the ranks of the job that the launcher describes, and supervise them."""
-    launcher = Channel(socket.socket(fileno=int(sys.argv[1])))
+    descriptor, job_spec = fork_ranks(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    sys.argv[1:] = [json.dumps([descriptor, job_spec["entry"], job_spec["arguments"]])]
+    if not _CAN_FORK_TORCH:
+        os.execv(sys.executable, [*python_command(function_name(enter_rank)), sys.argv[1]])
+    enter_rank()
+
+
+def fork_ranks(launcher: Channel) -> tuple[int, dict[str, Any]]:
+    """Supervise the job until it ends. Only the ranks return, each with its channel's descriptor and the job."""
     try:
         job_spec = launcher.receive()
     except ChannelClosed:
-        return
+        os._exit(0)
     if _CAN_FORK_TORCH:
         gc.disable()
-        importlib.import_module("graphsdk.runtime.engines.preload")
+        for module in ("graphsdk.runtime.engines.preload", *job_spec["preloads"]):
+            importlib.import_module(module)
         gc.freeze()  # Otherwise the collector touches every shared page, and each rank gets its own copy.
         gc.enable()
     descriptor = _Supervisor(launcher, job_spec).run()
     if descriptor is None:
         os._exit(0)  # Shutting torch down in an orderly way would only keep the launcher waiting.
-    # Only the forked ranks get here.
-    sys.argv[1:] = [json.dumps([descriptor, job_spec["entry"], job_spec["arguments"]])]
-    if not _CAN_FORK_TORCH:
-        os.execv(sys.executable, [*python_command(function_name(enter_rank)), sys.argv[1]])
-    enter_rank()
+    return descriptor, job_spec
 
 
 def enter_rank() -> None:
