@@ -8,6 +8,7 @@ import os
 
 from graphsdk import models, ops, training
 from graphsdk.builder import GraphBuilder, TensorHolder, attr_scope, control_dependency_scope
+from graphsdk.capturing import Capture, capture
 from graphsdk.checker import CheckWarning, Finding, check, ignore_findings, infer_layouts
 from graphsdk.comparison import Comparison, compare
 from graphsdk.errors import (
@@ -42,6 +43,7 @@ if not os.environ.get("ORT_DISABLE_TELEMETRY"):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = [
+    "Capture",
     "CheckError",
     "CheckWarning",
     "Comparison",
@@ -65,6 +67,7 @@ __all__ = [
     "TensorHolder",
     "__version__",
     "attr_scope",
+    "capture",
     "check",
     "compare",
     "control_dependency_scope",

@@ -1,10 +1,10 @@
 """`check`, which runs all the checks on the graphs of a world."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from graphsdk.analysis.communication import trace_of
-from graphsdk.analysis.layouts import infer_world
+from graphsdk.analysis.layouts import AxisLayouts, infer_world
 from graphsdk.analysis.layouts.inference import Observer
 from graphsdk.checker.deadlock import check_communication
 from graphsdk.checker.findings import Finding, Findings, LocatedFinding, finding
@@ -85,7 +85,12 @@ def check_ranks(
     Outputs beyond the first `output_count` are fetches, which may well be partial.
     """
     found = locate_findings(graphs, output_count=output_count, with_layouts=with_layouts)
-    return [own.finding for own in _once_per_line([own for own in found if not is_ignored(own)])]
+    return reported(found)
+
+
+def reported(found: Sequence[LocatedFinding], *, is_of_loop: bool = False) -> list[Finding]:
+    """Return the findings that are neither silenced nor repeats. In a loop, any kind of finding can repeat."""
+    return [own.finding for own in _once_per_line([own for own in found if not is_ignored(own)], is_of_loop)]
 
 
 def locate_findings(
@@ -94,6 +99,7 @@ def locate_findings(
     output_count: int | None = None,
     with_layouts: bool = True,
     observer: Observer | None = None,
+    judge_layouts: Callable[[Sequence[AxisLayouts]], list[LocatedFinding]] = check_layouts,
 ) -> list[LocatedFinding]:
     """Return the findings of `check_ranks` with their nodes. None is left out as silenced or as a repeat."""
     trace_by_graph = {graph: trace_of(graph) for graph in dict.fromkeys(graphs)}
@@ -110,7 +116,7 @@ def locate_findings(
         of_gradients = check_gradients(graphs) if communicates else []
         of_sums = check_values(decomposed, traces) if communicates else []
         axes = infer_world(with_products_unfused(decomposed), output_count, observer) if with_layouts else []
-        of_layouts = check_layouts(axes)
+        of_layouts = judge_layouts(axes)
         # The checks see some of the same mistakes. A finding is kept from the one that can say more about it.
         found = _not_among(of_sums, of_layouts) + of_gradients + _not_among(of_layouts, of_gradients)
     return sorted(found, key=lambda own: own.finding.severity != "error")
@@ -127,12 +133,12 @@ def _not_among(found: Sequence[LocatedFinding], better: Sequence[LocatedFinding]
     return [own for own in found if not is_reported(own)]
 
 
-def _once_per_line(found: Sequence[LocatedFinding]) -> list[LocatedFinding]:
+def _once_per_line(found: Sequence[LocatedFinding], is_of_loop: bool) -> list[LocatedFinding]:
     """Keep one of the findings with evidence that the same lines give again, as in each layer of a model."""
     by_lines: dict[Hashable, list[LocatedFinding]] = {}
     for number, own in enumerate(found):
         lines = tuple(dict.fromkeys(node.source for node in own.nodes))
-        can_repeat = bool(own.finding.evidence) and None not in lines and own.nodes[0].inputs
+        can_repeat = (is_of_loop or own.finding.evidence) and lines and None not in lines and own.nodes[0].inputs
         by_lines.setdefault((own.finding.code, lines, *own.finding.ranks) if can_repeat else number, []).append(own)
     kept = []
     for first, *others in by_lines.values():

@@ -5,7 +5,17 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from graphsdk.cli import checking, embedding, generating, inspecting, quantizing, rank_table, running, transforming
+from graphsdk.cli import (
+    checking,
+    embedding,
+    generating,
+    inspecting,
+    quantizing,
+    rank_table,
+    running,
+    scripts,
+    transforming,
+)
 from graphsdk.cli.common import printable
 from graphsdk.cli.streams import OutputClosed, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
@@ -30,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     try:
-        arguments = _parse(argv)
+        arguments = parse(argv)
     finally:
         sys.stdout.flush()  # --help and --version end in SystemExit.
     with warnings.catch_warnings():
@@ -56,9 +66,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line, or that of the process."""
     parser = build_parser()
-    arguments, leftover = parser.parse_known_args(argv)
+    words, script_arguments = scripts.split_off_arguments(sys.argv[1:] if argv is None else list(argv))
+    arguments, leftover = parser.parse_known_args(words, argparse.Namespace(script_arguments=script_arguments))
     # argparse ends a list of positional arguments at the first flag, so later texts of `embed` are left over.
     # After "--", even a word that looks like a flag is a text.
     separator = leftover.index("--") if "--" in leftover else len(leftover)

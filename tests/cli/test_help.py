@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from graphsdk.cli.main import build_parser
+from graphsdk.cli.main import build_parser, parse
 
 
 def subcommands(parser):
@@ -47,4 +47,4 @@ def test_each_command_has_a_description_and_examples_that_parse(name):
     assert examples
     for example in examples:
         command_line = example.partition(" > ")[0]
-        assert callable(build_parser().parse_args(shlex.split(command_line)[1:]).command)
+        assert callable(parse(shlex.split(command_line)[1:]).command)

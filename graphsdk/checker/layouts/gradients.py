@@ -6,8 +6,17 @@ from graphsdk.analysis.layouts.inference import Inference
 from graphsdk.analysis.layouts.mistakes import Kind, Mistake
 from graphsdk.analysis.linearity import is_product
 from graphsdk.checker.findings import REMEDIES
+from graphsdk.checker.layouts import partial_sums
 from graphsdk.checker.layouts.explanation import Diagnosis, why_partial
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED
+from graphsdk.ir.provenance import CAPTURED_BACKWARD
+
+
+def _in_backward_pass(diagnosis: Diagnosis | None) -> Diagnosis | None:
+    if diagnosis is None or not diagnosis.remedy.startswith("all-reduce"):
+        return diagnosis
+    remedy = "pass that layer's input through an autograd.Function whose backward all-reduces the gradient"
+    return diagnosis._replace(message=f"in the backward pass, {diagnosis.message}", remedy=remedy)
 
 
 class BackwardPasses:
@@ -50,6 +59,8 @@ class BackwardPasses:
 
     def diagnose(self, mistake: Mistake) -> Diagnosis | None:
         is_gradient = mistake.layout == PARTIAL_SUM and self._is_of_gradient(mistake)
+        if is_gradient and self._lacks_sum_of_input_gradient(mistake):
+            return _in_backward_pass(partial_sums.diagnose_partial(mistake, self._facts))
         is_inside_backward = mistake.at.node.provenance.gradient_of is not None and mistake.at is not mistake.operand
         variable = self._variable_of(mistake) if is_gradient and not is_inside_backward else None
         if variable is None or not self._is_shared(variable):
@@ -59,6 +70,14 @@ class BackwardPasses:
         lines = why_partial(mistake.operand, self._facts)
         lines.append(f"that partial gradient goes to {mistake.at.label}, so the ranks' copies drift apart")
         return Diagnosis("unsummed-gradient", message, lines, REMEDIES["unsummed-gradient"], variable, variable)
+
+    def _lacks_sum_of_input_gradient(self, mistake: Mistake) -> bool:
+        """Return whether a recorded backward pass goes on with the partial gradient of a split layer's input."""
+        origin = evidence.partial_origin(mistake.operand, self._facts)
+        is_captured = all(own.node.provenance.gradient_of == CAPTURED_BACKWARD for own in (mistake.at, origin))
+        has_own_weight = any(map(self._facts.is_differing_weight, origin.operands().values()))
+        is_used = mistake.kind in (Kind.PARTIAL_NOT_LINEAR, Kind.PARTIAL_PLUS_WHOLE)
+        return is_captured and is_used and is_product(origin.node) and has_own_weight
 
     def _variable_of(self, mistake: Mistake) -> JointValue | None:
         """Return the variable whose gradient the mistake's operand is."""

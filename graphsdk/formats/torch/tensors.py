@@ -16,6 +16,10 @@ def data_type_of(dtype: torch.dtype) -> DataType:
     return _DATA_TYPES[dtype]
 
 
+def is_known_dtype(dtype: torch.dtype) -> bool:
+    return dtype in _DATA_TYPES
+
+
 def array_of(tensor: torch.Tensor) -> Array:
     """Return an array that shares the tensor's memory, unless that is on another device."""
     tensor = tensor.detach().cpu().resolve_neg()
@@ -24,9 +28,17 @@ def array_of(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
-def tensor_of(array: Array) -> torch.Tensor:
-    """Return a tensor with a copy of the array."""
-    array = np.array(array, order="C")
+def borrowed_array_of(tensor: torch.Tensor) -> Array:
+    """Return an array in a CPU tensor's memory, for use right away. With `array_of`, it could never be resized."""
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.BF16.numpy)
+    return np.from_dlpack(tensor)
+
+
+def tensor_of(array: Array, *, is_copied: bool = True) -> torch.Tensor:
+    """Return a tensor with the array's elements."""
+    array = np.array(array, order="C", copy=is_copied or None)
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -3,11 +3,11 @@
 import math
 
 from graphsdk import ops
-from graphsdk.errors import require
+from graphsdk.errors import RuleError, require
 from graphsdk.formats.torch.rules.call import TorchCall, rank, rule
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
-from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, known_shape
 from graphsdk.transforms.recognize import fused_attention
 
 _HEADS = -3
@@ -57,6 +57,23 @@ def _attention(
     sees_nothing = ops.ReduceAll(ops.Equal(scores, -math.inf), [-1], keep_dims=True)
     weights = ops.MaskedFill(ops.SoftmaxV2(ops.MaskedFill(scores, sees_nothing, 0)), sees_nothing, 0)
     return ops.BatchMatMul(weights, at_least_fp32(value))
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention_kernel(
+    call: TorchCall,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    mask: Tensor | None,
+    scale: float | None,
+) -> list[Tensor | RuleError]:
+    """This is what a recording sees of attention."""
+    has_fewer_keys = known_shape(key)[_HEADS] != known_shape(query)[_HEADS]
+    result = _attention(call, query, key, value, mask, dropout_p, is_causal, scale, has_fewer_keys)
+    return [result, RuleError("graphsdk's attention does not give the log-sum-exp")]
 
 
 def _above_diagonal(call: TorchCall, query: Tensor, key: Tensor) -> Tensor:

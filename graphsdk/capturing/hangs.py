@@ -1,0 +1,133 @@
+"""Explaining why recorded ranks cannot go on."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+from graphsdk.capturing.exchange import Exchange, StartedCall, are_counterparts
+from graphsdk.capturing.wording import REMEDIES, name_group
+from graphsdk.checker.findings import Finding, finding, ranks_by_value
+from graphsdk.errors import name_ranks
+from graphsdk.formats.torch.distributed.messages import Report
+
+_UNMATCHED = {"send": "unmatched-send", "receive": "unmatched-receive"}
+
+
+def find_hangs(exchange: Exchange, waiting: Mapping[int, StartedCall], reports: Mapping[int, Report]) -> list[Finding]:
+    """Return the findings, given the ranks that wait and those that have ended. Any other rank is still running."""
+    if misordered := _groups_in_other_orders(exchange):
+        return [misordered]
+    findings = [_with_call_counts(found, sides, exchange) for found, sides in exchange.mismatches]
+    unmatched = {rank: own for rank, own in sorted(waiting.items()) if not own.sides}
+    findings += _different_tags(exchange, unmatched)
+    for rank, report in sorted(reports.items()):
+        # A rank can end without waiting for a call, but that call still needs its other sides.
+        left_open = next((own for own in exchange.calls[rank] if not own.sides), None)
+        if report.ending == "finished" and left_open is not None:
+            unmatched[rank] = left_open
+    explained = {rank for found in findings for rank in found.ranks}
+    unmatched = {rank: own for rank, own in unmatched.items() if rank not in explained}
+    findings += _waits_for_finished_ranks(exchange, unmatched, reports)
+    findings += _wait_cycles(exchange, {rank: own for rank, own in unmatched.items() if rank in waiting}, waiting)
+    return findings
+
+
+def _groups_in_other_orders(exchange: Exchange) -> Finding | None:
+    """torch knows a group only by its number, so every rank must make every group, and in the same order."""
+    for key in dict.fromkeys(key for groups in exchange.groups for key in groups):
+        made = {rank: groups[key] for rank, groups in enumerate(exchange.groups) if key in groups}
+        members = ranks_by_value({rank: str(list(group.ranks)) for rank, group in made.items()})
+        if len(members) > 1:
+            variants = " against ".join(f"{text} on {name_ranks(ranks)}" for text, ranks in list(members.items())[:2])
+            places = {rank: f"new_group ({group.place}), {list(group.ranks)}" for rank, group in made.items()}
+            return finding("group-mismatch", f"the ranks make their groups in different orders: {variants}", places)
+    return None
+
+
+def _different_tags(exchange: Exchange, unmatched: Mapping[int, StartedCall]) -> list[Finding]:
+    found = {}
+    for own in unmatched.values():
+        peers = exchange.awaited_ranks(own) if own.call.is_point_to_point else []
+        others = (other for rank in peers for other in exchange.open_transfers(own.group, rank))
+        other = next((other for other in others if are_counterparts(own, other)), None)
+        if other is not None:
+            pair = sorted((own, other), key=lambda side: side.rank)
+            variants = " against ".join(f"{side.call.tag} on rank {side.rank}" for side in pair)
+            message = f"at {pair[0].call.function} the ranks disagree on the tag: {variants}"
+            found[message] = finding("tag-mismatch", message, {side.rank: side.call.label for side in pair})
+    return list(found.values())
+
+
+def _waits_for_finished_ranks(
+    exchange: Exchange, unmatched: Mapping[int, StartedCall], reports: Mapping[int, Report]
+) -> Iterator[Finding]:
+    finished = {rank for rank, report in reports.items() if report.ending == "finished"}
+    together: dict[tuple[object, ...], list[StartedCall]] = {}
+    for own in unmatched.values():
+        awaited = exchange.awaited_ranks(own)
+        absent = [rank for rank in awaited if rank in finished]
+        takes_any_rank = own.call.kind == "receive" and own.call.peer is None
+        if absent and (absent == awaited or not takes_any_rank):
+            code = _UNMATCHED.get(own.call.kind, "missing-collective")
+            together.setdefault((code, own.group.key, *absent), []).append(own)
+    for key, calls in together.items():
+        first = calls[0]
+        absent = [rank for rank in exchange.awaited_ranks(first) if rank in finished]
+        waiters = name_ranks(own.rank for own in calls)
+        message = (
+            f"{waiters} would wait for ever at {first.call.function} in {name_group(first.group)}: "
+            f"{name_ranks(absent)} {'have' if len(absent) > 1 else 'has'} ended"
+        )
+        places = {own.rank: own.call.label for own in calls} | {rank: _ending(exchange, rank) for rank in absent}
+        yield _with_call_counts(finding(str(key[0]), message, places), calls, exchange)
+
+
+def _ending(exchange: Exchange, rank: int) -> str:
+    calls = exchange.calls[rank]
+    return f"ended after {calls[-1].call.label}" if calls else "ended before any collective"
+
+
+def _wait_cycles(
+    exchange: Exchange, unmatched: Mapping[int, StartedCall], waiting: Mapping[int, StartedCall]
+) -> Iterator[Finding]:
+    """Follow each waiting rank to one that it waits for, and report the paths that come back to themselves."""
+    waits_for = {}
+    for rank, own in unmatched.items():
+        awaited = exchange.awaited_ranks(own)
+        if all(other in waiting for other in awaited):
+            waits_for[rank] = awaited[0]
+    while waits_for:
+        rank = next(iter(waits_for))
+        path = []
+        while rank in waits_for:
+            path.append(rank)
+            rank = waits_for.pop(rank)
+        if rank in path:
+            cycle = path[path.index(rank) :]
+            places = {
+                own: f"{waiting[own].call.label} in {name_group(waiting[own].group)} waits for rank {awaited}"
+                for own, awaited in zip(cycle, [*cycle[1:], rank], strict=True)
+            }
+            arrows = " -> ".join(f"rank {own}" for own in [*cycle, rank])
+            found = finding("wait-cycle", f"the ranks wait for each other: {arrows}", places)
+            yield _with_call_counts(found, [waiting[own] for own in cycle], exchange)
+
+
+def _with_call_counts(found: Finding, calls: Sequence[StartedCall], exchange: Exchange) -> Finding:
+    """Add the evidence that some ranks have gone round a loop less often than others, if they have."""
+    for own in calls:
+        counts = {
+            rank: sum(other.call.label == own.call.label for other in exchange.calls[rank]) for rank in own.group.ranks
+        }
+        by_count = collections.defaultdict[int, list[int]](list)
+        for rank, count in counts.items():
+            by_count[count].append(rank)
+        if not own.call.is_point_to_point and len(by_count) > 1 and 0 not in by_count:
+            listed = " and ".join(f"{_times(count)} on {name_ranks(ranks)}" for count, ranks in by_count.items())
+            evidence = [f"{own.call.label} is reached {listed}"]
+            return dataclasses.replace(found, evidence=evidence, remedy=REMEDIES["uneven-loop"])
+    return found
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"

@@ -1,0 +1,57 @@
+"""Looking for wrong numbers in a script's graphs, with what the run has shown to be equal across ranks."""
+
+from collections.abc import Sequence
+
+from graphsdk.analysis.layouts import AxisLayouts, evidence, intent
+from graphsdk.analysis.layouts.alignment import JointValue
+from graphsdk.analysis.layouts.axes import Axis
+from graphsdk.analysis.layouts.facts import ONLY_REPLICATED, Facts, any_layout, any_split
+from graphsdk.analysis.layouts.mistakes import Kind, Mistake
+from graphsdk.analysis.layouts.solver import Layouts
+from graphsdk.capturing.conductor import RankGraph
+from graphsdk.capturing.drift import drifting_weights, is_weight_of_product
+from graphsdk.capturing.wording import in_torch_terms
+from graphsdk.checker.check import locate_findings, reported
+from graphsdk.checker.findings import Finding, LocatedFinding
+from graphsdk.checker.layouts import check_layouts
+from graphsdk.ir import dims
+
+_OF_A_STATISTIC = (Kind.PARTIAL_NOT_LINEAR, Kind.PARTIAL_PLUS_WHOLE, Kind.PARTIAL_OUTPUT)
+
+
+def check_numbers(ranks: Sequence[RankGraph]) -> list[Finding]:
+    """Return the warnings for graphs whose communication fits."""
+
+    def observe(joint: JointValue, axis: Axis) -> Layouts | None:
+        seen = [ranks[rank].checksums.get(joint.name) for rank in axis.ranks]
+        if joint.node.is_constant or None in seen:
+            return None
+        if len(set(seen)) > 1:
+            return any_layout(joint) - ONLY_REPLICATED if joint.node.is_input else None
+        # Ranks that make their parts of a weight from one seed get equal parts.
+        if joint.node.is_variable and is_weight_of_product(joint):
+            return None
+        is_uniform = seen[0] is not None and seen[0].is_uniform
+        return ONLY_REPLICATED | any_split(joint) if is_uniform else ONLY_REPLICATED
+
+    def judge(axes: Sequence[AxisLayouts]) -> list[LocatedFinding]:
+        for inference, _ in axes:
+            inference.mistakes = [own for own in inference.mistakes if not _is_own_metric(own, inference.facts)]
+        # The values show for certain which weights drift apart, so the layouts need not guess it.
+        found = [own for own in check_layouts(axes) if own.finding.code != "unsummed-gradient"]
+        return found or drifting_weights(axes, ranks)
+
+    found = locate_findings([rank.graph for rank in ranks], observer=observe, judge_layouts=judge)
+    return list(map(in_torch_terms, reported(found, is_of_loop=True)))
+
+
+def _is_own_metric(mistake: Mistake, facts: Facts) -> bool:
+    """Return whether a rank only reports a statistic of its own data, such as its loss or its accuracy."""
+    if mistake.kind not in _OF_A_STATISTIC or not mistake.layout.is_partial:
+        return False
+    if evidence.is_from_layer(mistake.operand, facts):
+        return False
+    if mistake.kind is Kind.PARTIAL_OUTPUT:
+        return True
+    later = intent.downstream(mistake.at, lambda reader, _: reader.node.provenance.is_forward)
+    return all(dims.product(own.shape) == 1 and not facts.joins_axis(own) for own in later)
