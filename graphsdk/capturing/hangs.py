@@ -1,11 +1,10 @@
 """Explaining why recorded ranks cannot go on."""
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphsdk.capturing.exchange import Exchange, StartedCall, are_counterparts
-from graphsdk.capturing.wording import REMEDIES, name_group
+from graphsdk.capturing.wording import FOR_BRANCH_OR_LOOP, FOR_LOOP, name_group
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.errors import name_ranks
 from graphsdk.formats.torch.distributed.messages import Report
@@ -62,24 +61,26 @@ def _waits_for_finished_ranks(
     exchange: Exchange, unmatched: Mapping[int, StartedCall], reports: Mapping[int, Report]
 ) -> Iterator[Finding]:
     finished = {rank for rank, report in reports.items() if report.ending == "finished"}
-    together: dict[tuple[object, ...], list[StartedCall]] = {}
+    # The groups that one line makes share a name, and then they share a finding too.
+    together: dict[tuple[str, str, str], dict[StartedCall, list[int]]] = {}
     for own in unmatched.values():
         awaited = exchange.awaited_ranks(own)
         absent = [rank for rank in awaited if rank in finished]
         takes_any_rank = own.call.kind == "receive" and own.call.peer is None
         if absent and (absent == awaited or not takes_any_rank):
             code = _UNMATCHED.get(own.call.kind, "missing-collective")
-            together.setdefault((code, own.group.key, *absent), []).append(own)
-    for key, calls in together.items():
-        first = calls[0]
-        absent = [rank for rank in exchange.awaited_ranks(first) if rank in finished]
-        waiters = name_ranks(own.rank for own in calls)
+            together.setdefault((code, own.group.name, own.call.function), {})[own] = absent
+    for (code, group_name, function), absent_by_call in together.items():
+        calls = list(absent_by_call)
+        absent = sorted(set().union(*absent_by_call.values()))
+        is_one_group = len({own.group.key for own in calls}) == 1
         message = (
-            f"{waiters} would wait for ever at {first.call.function} in {name_group(first.group)}: "
+            f"{name_ranks(own.rank for own in calls)} would wait for ever at {function} in "
+            f"{name_group(calls[0].group) if is_one_group else repr(group_name)}: "
             f"{name_ranks(absent)} {'have' if len(absent) > 1 else 'has'} ended"
         )
-        places = {own.rank: own.call.label for own in calls} | {rank: _ending(exchange, rank) for rank in absent}
-        yield _with_call_counts(finding(str(key[0]), message, places), calls, exchange)
+        places = {rank: _ending(exchange, rank) for rank in absent} | {own.rank: own.call.label for own in calls}
+        yield _with_call_counts(finding(code, message, dict(sorted(places.items()))), calls[:1], exchange)
 
 
 def _ending(exchange: Exchange, rank: int) -> str:
@@ -114,20 +115,24 @@ def _wait_cycles(
 
 
 def _with_call_counts(found: Finding, calls: Sequence[StartedCall], exchange: Exchange) -> Finding:
-    """Add the evidence that some ranks have gone round a loop less often than others, if they have."""
-    for own in calls:
-        counts = {
-            rank: sum(other.call.label == own.call.label for other in exchange.calls[rank]) for rank in own.group.ranks
-        }
-        by_count = collections.defaultdict[int, list[int]](list)
-        for rank, count in counts.items():
-            by_count[count].append(rank)
-        if not own.call.is_point_to_point and len(by_count) > 1 and 0 not in by_count:
-            listed = " and ".join(f"{_times(count)} on {name_ranks(ranks)}" for count, ranks in by_count.items())
-            evidence = [f"{own.call.label} is reached {listed}"]
-            return dataclasses.replace(found, evidence=evidence, remedy=REMEDIES["uneven-loop"])
-    return found
+    """If the ranks have got out of step in a loop, add how often each has reached the lines of these calls."""
+    collectives = {own.call.label: own.group for own in calls if not own.call.is_point_to_point}
+    counts_by_label = {
+        label: {rank: sum(own.call.label == label for own in exchange.calls[rank]) for rank in group.ranks}
+        for label, group in collectives.items()
+    }
+    uneven = {label: counts for label, counts in counts_by_label.items() if len(set(counts.values())) > 1}
+    if all(0 in counts.values() for counts in uneven.values()):
+        return found
+    evidence = []
+    for label, counts in uneven.items():
+        ranks_by_count = ranks_by_value({rank: _times(count) for rank, count in counts.items()})
+        listed = " and ".join(f"{times} on {name_ranks(ranks)}" for times, ranks in ranks_by_count.items())
+        evidence.append(f"{label} is reached {listed}")
+    # A line that only some ranks reach is either in a branch of theirs, or after a loop that they have left early.
+    has_unreached_line = any(0 in counts.values() for counts in uneven.values())
+    return dataclasses.replace(found, evidence=evidence, remedy=FOR_BRANCH_OR_LOOP if has_unreached_line else FOR_LOOP)
 
 
 def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count} times"
+    return {0: "never", 1: "once", 2: "twice"}.get(count, f"{count} times")

@@ -14,7 +14,7 @@ from graphsdk.capturing.wording import in_torch_terms
 from graphsdk.checker.check import locate_findings, reported
 from graphsdk.checker.findings import Finding, LocatedFinding
 from graphsdk.checker.layouts import check_layouts
-from graphsdk.ir import dims
+from graphsdk.ir import Node, dims
 
 _OF_A_STATISTIC = (Kind.PARTIAL_NOT_LINEAR, Kind.PARTIAL_PLUS_WHOLE, Kind.PARTIAL_OUTPUT)
 
@@ -39,10 +39,28 @@ def check_numbers(ranks: Sequence[RankGraph]) -> list[Finding]:
             inference.mistakes = [own for own in inference.mistakes if not _is_own_metric(own, inference.facts)]
         # The values show for certain which weights drift apart, so the layouts need not guess it.
         found = [own for own in check_layouts(axes) if own.finding.code != "unsummed-gradient"]
-        return found or drifting_weights(axes, ranks)
+        return _of_earliest_step(found, axes) if found else drifting_weights(axes, ranks)
 
     found = locate_findings([rank.graph for rank in ranks], observer=observe, judge_layouts=judge)
+    # Scripts add constants to the counts and the statistics that they sum. Only a layout shows that a bias is meant.
+    found = [own for own in found if own.finding.code != "counted-n-times" or own.finding.evidence]
     return list(map(in_torch_terms, reported(found, is_of_loop=True)))
+
+
+def _of_earliest_step(found: Sequence[LocatedFinding], axes: Sequence[AxisLayouts]) -> list[LocatedFinding]:
+    """Leave out the findings after an optimiser's step that used wrong gradients. They only follow from those."""
+    step_numbers: dict[Node, int] = {}
+    for inference, _ in axes:
+        number, was_update = 0, False
+        for joint in inference.joints:
+            # A variable's node stands where it is first used, and the assignments stand at the end.
+            if joint.inputs and not joint.node.is_assign:
+                is_update = joint.node.provenance.update_of is not None
+                number += was_update and not is_update
+                was_update = is_update
+            step_numbers.update((value.node, number) for value in joint.values)
+    earliest = min(step_numbers[own.nodes[0]] for own in found)
+    return [own for own in found if step_numbers[own.nodes[0]] == earliest]
 
 
 def _is_own_metric(mistake: Mistake, facts: Facts) -> bool:

@@ -31,7 +31,6 @@ REMEDIES = OWN_REMEDIES | {
         "batch_isend_irecv"
     ),
     "group-mismatch": "call new_group for every group on every rank, in one order, whether or not the rank is in it",
-    "uneven-loop": "let every rank go round the loop equally often, or have the ranks agree on when to leave it",
     "unsummed-gradient": (
         "all-reduce its gradient over those ranks before the update, or the gradient of a later layer's input if that "
         "layer is split"
@@ -39,6 +38,10 @@ REMEDIES = OWN_REMEDIES | {
     "dropout-differs": "give the ranks that hold one value the same seed for this dropout",
     "dropout-repeats": "add the data-parallel rank to the seed, once the weights are made",
 }
+FOR_LOOP = "let every rank go round the loop equally often, or have the ranks agree on when to leave it"
+FOR_BRANCH_OR_LOOP = (
+    "take the collective out of any branch that only some ranks take, and let no rank leave the loop before the others"
+)
 _TERMS = {
     f"'{WORLD_GROUP}'": "the default group",
     "use HcomReduceScatter in": "use reduce_scatter_tensor in",

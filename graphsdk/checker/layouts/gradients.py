@@ -48,9 +48,9 @@ class BackwardPasses:
 
     def _is_own_loss(self, mistake: Mistake) -> bool:
         """Return whether an output is the loss over a rank's own examples, as `sum_over` takes it."""
-        is_loss = (
-            mistake.kind is Kind.PARTIAL_OUTPUT and not mistake.at.shape and mistake.at.name in self._differentiated
-        )
+        # A recorded backward pass does not say which value it starts from.
+        is_differentiated = not self._differentiated.isdisjoint((mistake.at.name, CAPTURED_BACKWARD))
+        is_loss = mistake.kind is Kind.PARTIAL_OUTPUT and not mistake.at.shape and is_differentiated
         return is_loss and not is_product(evidence.partial_origin(mistake.operand, self._facts).node)
 
     def _is_of_gradient(self, mistake: Mistake) -> bool:

@@ -38,9 +38,9 @@ class RankCommunicator:
 
     Attributes:
         lock: Whoever holds it may use the channel.
-        groups: The groups that the rank is in, by torch's names for them.
+        groups: The groups that the rank has made, by their keys.
         open_calls: The calls that have not been waited for, by their numbers.
-        misuses: The mistakes that the rank has seen, one for each code and place.
+        misuses: The mistakes that the rank has seen, one for each code and call.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class RankCommunicator:
         self.open_calls: dict[int, OpenCall] = {}
         self.misuses: dict[tuple[str, str], Misuse] = {}
         self.call_count = 0
+        self._groups_by_name: dict[str, RecordedGroup] = {}  # torch gives the names anew after it is set up again.
         self._channel = channel
         self._settings = settings
         self._sites = sites
@@ -59,7 +60,8 @@ class RankCommunicator:
         self._end = end
         self._is_alone = False
 
-    def declare(self, group: RecordedGroup) -> None:
+    def declare(self, name: str, group: RecordedGroup) -> None:
+        self.groups[group.key] = self._groups_by_name[name] = group
         self._send({"group": group})
 
     def _send(self, message: dict[str, Any]) -> None:
@@ -70,7 +72,7 @@ class RankCommunicator:
     def start(self, transfer: Transfer, process_group: dist.ProcessGroup) -> OpenCall:
         if self.call_count == self._settings.max_collectives:
             self._end("collective limit")
-        group = self.groups[process_group.group_name]
+        group = self._groups_by_name[process_group.group_name]
         tensors = [*transfer.inputs, *transfer.outputs]
         call = self._call_of(transfer, group, tensors)
         self.check_access(transfer.inputs, transfer.outputs, by=group)
@@ -157,7 +159,7 @@ class RankCommunicator:
             else:
                 code, verb = ("write-before-wait", "changed") if is_write else ("read-before-wait", "read")
                 message = f"a tensor of {started.call.label} is {verb} before that call is waited for"
-                self._note(code, message, f"{verb} at {self._sites.current_place()}")
+                self._note(started.call, Misuse(code, message, f"{verb} at {self._sites.current_place()}"))
 
     def _conflict(self, started: OpenCall, accesses: Sequence[tuple[torch.Tensor, bool]]) -> bool | None:
         """Return whether the first access that conflicts with an open call is a write, or None if there is none."""
@@ -175,10 +177,10 @@ class RankCommunicator:
                     f"{call.function} is given a view of the shape {list(tensor.shape)} with the strides "
                     f"{list(tensor.stride())}; a backend refuses that, or silently uses other elements"
                 )
-                self._note("strided-view", message, call.label)
+                self._note(call, Misuse("strided-view", message, call.label))
 
-    def _note(self, code: str, message: str, place: str) -> None:
-        self.misuses.setdefault((code, place), Misuse(code, message, place))
+    def _note(self, call: RecordedCall, misuse: Misuse) -> None:
+        self.misuses.setdefault((misuse.code, call.label), misuse)
 
 
 def _is_accepted(tensor: torch.Tensor, transfer: Transfer, group: RecordedGroup) -> bool:

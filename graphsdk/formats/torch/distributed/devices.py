@@ -25,7 +25,7 @@ _PYTHON_READS = {
 _CALLING_BACK = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _TAKING_DEVICES = (torch.Tensor.to, torch.device, internals.parse_arguments_of_to)
 _IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
-_SPECIAL = {*_PYTHON_READS, *_CALLING_BACK, *_TAKING_DEVICES, _IS_CUDA}
+_SPECIAL = {*_PYTHON_READS, *_CALLING_BACK, *_TAKING_DEVICES, _IS_CUDA, torch.Tensor.__format__}
 
 
 def is_card(device: Any) -> bool:
@@ -62,6 +62,9 @@ class DeviceMapping(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if func == _IS_CUDA:
             return is_asked_by_script()
+        if func is torch.Tensor.__format__:  # A script's log should not end a check that has only shapes.
+            is_number_without_value = args[0].ndim == 0 and not internals.has_data(internals.local_part(args[0]))
+            return "?" if is_number_without_value else func(*args, **kwargs)
         if func in _PYTHON_READS:
             self._on_read(args[0], _PYTHON_READS[func])
             return func(*args, **kwargs)

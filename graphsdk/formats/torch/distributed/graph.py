@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphsdk import ops
@@ -51,18 +51,13 @@ def message_with_graph(
         maker = _GraphMaker(tape, steps, groups, plan, ignored=_OF_DROPOUT if has_own_seeds else ())
         graph = maker.make(outputs, is_whole=is_whole)
     names = maker.sources.names
-    histories = {
-        names[own.source]: own.history(has_finished=report.ending == "finished", had_backward=tape.had_backward)
-        for parameters in tape.parameters.values()
-        for own in parameters
-        if own.source in names and tape.is_of_script
-    }
+    histories = tape.parameters.histories(has_finished=report.ending == "finished") if tape.is_of_script else {}
     sources = [own.source for own in tape.arguments if own.source and not own.source.weight.is_missing]
     return {
         "graph": wire.encode(graph),
         "feeds": {names[source]: source.weight.read() for source in sources},
         "checksums": {name: Checksum(own.checksum, own.is_uniform) for own, name in names.items() if own.checksum},
-        "histories": {name: history for name, history in histories.items() if history},
+        "histories": {names[own]: history for own, history in histories.items() if own in names},
         "baked_in": _baked_in(tape, steps),
         "is_whole": is_whole,
     }
@@ -119,15 +114,14 @@ class _GraphMaker:
             with self._draft.located_at(node_of(variable).source):
                 if self._nodes.read(root) is not variable:
                     ops.Assign(variable, self._nodes.read(root))
-        if is_script:
-            unread = [own for own in selection.unread_results(steps) if own not in self.sources.variables]
-            results = list(
-                dict.fromkeys(results + [self._nodes.read(own) for own in unread if self._nodes.has_value(own)])
-            )
-        else:
-            results = list(map(self._nodes.read, outputs))
-        graph = recognize(self._draft.to_graph(list(map(value_of, results))))
-        return _without_unused_inputs(graph) if is_script else graph
+        if not is_script:
+            return self._graph_with(map(self._nodes.read, outputs))
+        unread = [own for own in selection.unread_results(steps) if own not in self.sources.variables]
+        results += [self._nodes.read(own) for own in unread if self._nodes.has_value(own)]
+        return _without_unused_inputs(self._graph_with(dict.fromkeys(results)))
+
+    def _graph_with(self, outputs: Iterable[Tensor]) -> Graph:
+        return recognize(self._draft.to_graph(list(map(value_of, outputs))))
 
     def _add(self, step: Step) -> list[Tensor]:
         """Add a step's nodes, and return the values that it hands to Python."""
@@ -165,9 +159,8 @@ class _GraphMaker:
         """Add an open call, after those that come before it in the common order. With None, add them all."""
         last = None if number is None else self._slots.get(number)
         matched = {own: slot.order for own in self._open_calls if (slot := self._slots.get(own))}
-        numbers = [
-            own for own in sorted(matched, key=matched.__getitem__) if last is None or matched[own] <= last.order
-        ]
+        in_order = sorted(matched, key=matched.__getitem__)
+        numbers = [own for own in in_order if last is None or matched[own] <= last.order]
         numbers += [own for own in self._open_calls if own not in matched and number in (own, None)]
         for own in numbers:
             start, inputs = self._open_calls.pop(own)

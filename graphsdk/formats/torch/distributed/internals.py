@@ -1,4 +1,4 @@
-"""All that recording uses of torch and Python beyond their public interfaces. A new release of torch is checked here."""
+"""All that recording uses of torch and Python beyond their public interfaces, to be checked for a new torch."""
 
 import atexit
 import contextlib
@@ -19,6 +19,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 (importing
 __all__ = ["FakeTensor", "c10d"]
 
 parse_arguments_of_to = torch._C._nn._parse_to
+CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
 _NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -62,8 +63,9 @@ def forget_constant(tensor: torch.Tensor) -> None:
 
 def needs_data(error: BaseException) -> bool:
     """Return whether an error says that the values of a fake tensor were asked for."""
-    texts = ("tensor subclasses", "Cannot access data pointer", "FakeTensor")
-    return isinstance(error, _NEEDS_DATA) or (isinstance(error, RuntimeError) and any(t in str(error) for t in texts))
+    texts = ("tensor subclasses", "Cannot access data pointer", "its data is not allocated", "FakeTensor")
+    says_so = isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
+    return says_so or isinstance(error, _NEEDS_DATA)
 
 
 @contextlib.contextmanager
@@ -114,6 +116,11 @@ def next_group_name() -> str:
 
 def default_group() -> dist.ProcessGroup:
     return c10d._get_default_group()
+
+
+def keep_first_buckets_of_ddp() -> None:
+    """DDP regroups its buckets after one step, through a broadcast of indices that fake tensors cannot hold."""
+    dist.Reducer._rebuild_buckets = lambda reducer: False  # type: ignore[method-assign,assignment]
 
 
 def forget_exit_handlers() -> None:

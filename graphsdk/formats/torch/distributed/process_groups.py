@@ -15,7 +15,7 @@ from graphsdk.formats.torch.distributed.communicator import RankCommunicator
 from graphsdk.formats.torch.distributed.internals import c10d
 from graphsdk.formats.torch.distributed.messages import RecordedGroup
 from graphsdk.formats.torch.distributed.patching import arguments_of, is_asked_by_script, wrapping
-from graphsdk.formats.torch.distributed.sites import place_of
+from graphsdk.formats.torch.distributed.sites import name_for_new_group, place_of
 from graphsdk.formats.torch.internals import on_real_tensors
 from graphsdk.ir.node import WORLD_GROUP
 
@@ -60,6 +60,7 @@ class ProcessGroups:
             if is_static:
                 setattr(DeviceMesh, name, staticmethod(getattr(DeviceMesh, name)))
         wrapping(torch.distributed.device_mesh, "init_device_mesh")(_with_real_tensors)
+        wrapping(torch.distributed.utils, "_verify_param_shape_across_processes")(_with_real_tensors)
 
     def _init_process_group(self, original: Function, *args: Any, **kwargs: Any) -> None:
         given = arguments_of(original, args, kwargs).arguments
@@ -86,8 +87,7 @@ class ProcessGroups:
         if is_member or not given.get("use_local_synchronization"):
             asked = range(self._world_size) if given.get("ranks") is None else sorted(map(int, given["ranks"]))
             ranks = dist.get_process_group_ranks(group) if is_member else asked
-            line = os.path.basename(place_of(sys._getframe()).partition(",")[0])
-            label = (given.get("group_desc") or f"group of {line}").removeprefix("mesh_")
+            label = (given.get("group_desc") or name_for_new_group()).removeprefix("mesh_")
             own_backend = self._default_backend if backend == _FAKE else backend
             self._declare(group.group_name if is_member else numbered_name, ranks, label, own_backend)
         return group
@@ -96,8 +96,7 @@ class ProcessGroups:
         self._backends[name] = backend
         key = f"{self._init_count}/{name}"
         group = RecordedGroup(key, list(map(int, ranks)), label, place_of(sys._getframe()), is_gloo=backend == "gloo")
-        self._communicator.groups[name] = group
-        self._communicator.declare(group)
+        self._communicator.declare(name, group)
 
     def _get_backend(self, original: Function, group: dist.ProcessGroup | None = None) -> str:
         backend: str = original(group)

@@ -117,6 +117,8 @@ class RecordedRank:
         torch._dynamo.config.disable = True  # torch.compile would hide the operators, and changes no result.
         ProcessGroups(self._communicator).install()
         map_devices()
+        if self._settings.shapes_only:
+            internals.keep_first_buckets_of_ddp()
         self._cards.install()
         guard_other_threads(self._fail_in_thread)
         register_optimizer_step_pre_hook(lambda own, *_: setattr(self._tape, "optimizer", type(own).__name__))

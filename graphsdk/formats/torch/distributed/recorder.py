@@ -55,7 +55,7 @@ class RankRecorder(TorchDispatchMode):
             with internals.without_function_modes():
                 for tensor in tensors_in(args):
                     if isinstance(tensor, torch.nn.Parameter):
-                        self._tape.note_parameter(tensor)
+                        self._tape.parameters.add(tensor)
         return NotImplemented
 
     def _pass_on(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -18,10 +20,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GRAPHSDK = os.path.dirname(sys.modules["graphsdk"].__file__ or "") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_SHAPE_PROPAGATION = "shape propagation"
 # The parts of torch that place collectives themselves, by their paths within torch.
 _PARALLEL_PARTS = {
     "distributed/fsdp/": "FSDP",
-    "distributed/tensor/_sharding_prop.py": "shape propagation",
+    "distributed/tensor/_sharding_prop.py": _SHAPE_PROPAGATION,
     "distributed/tensor/": "DTensor",
     "distributed/device_mesh.py": "DeviceMesh",
     "distributed/pipelining/": "the pipeline schedule",
@@ -30,6 +33,7 @@ _PARALLEL_PARTS = {
     "nn/parallel/": "DDP",
 }
 _FILES_OF_COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py")
+_ASSIGNMENT_OF_GROUP = re.compile(r"\s*(?:self\.)?(\w*group\w*) *=[^=]", re.IGNORECASE)
 _MAX_CALLERS_SHOWN = 2
 _CALLED_FROM = ", from "
 _MAX_FORWARD_PLACES = 200_000
@@ -53,7 +57,7 @@ class Site(NamedTuple):
     @property
     def is_shape_propagation(self) -> bool:
         """DTensor first runs each operator on fake tensors, to find the shape of its result."""
-        return self.part_of_torch == "shape propagation"
+        return self.part_of_torch == _SHAPE_PROPAGATION
 
 
 @functools.cache
@@ -88,21 +92,31 @@ def begin_rank(function: functools.partial[None]) -> None:
 
 def describe(lines: Iterable[tuple[FrameType, int]]) -> str:
     """Return the place for a stack, which is given from the innermost frame outward, with each frame's line."""
-    shown: list[str] = []
+    shown: dict[tuple[str, int], str] = {}
     library = None
     for frame, line in lines:
         file = frame.f_code.co_filename
         is_only_the_start = bool(shown) and frame.f_code.co_name == "<module>"
         if origin_of(file) is Origin.SCRIPT and not is_only_the_start:
-            shown.append(f"{os.path.basename(file) if shown else file}:{line}")
+            shown.setdefault((file, line), f"{os.path.basename(file) if shown else file}:{line}")
         elif origin_of(file) is Origin.LIBRARY and not shown and library is None:
             library = f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
-    place = _CALLED_FROM.join(list(dict.fromkeys(shown))[: _MAX_CALLERS_SHOWN + 1])
+    place = _CALLED_FROM.join(list(shown.values())[: _MAX_CALLERS_SHOWN + 1])
     return f"{place}, through {library}" if place and library else place or library or "no line of the script"
 
 
 def place_of(frame: FrameType | None) -> str:
     return describe((own, own.f_lineno) for own in frames_from(frame))
+
+
+def name_for_new_group() -> str:
+    """Return the name of the variable that the script keeps the group in, if that says more than "group"."""
+    frames = [own for own in frames_from(sys._getframe(1)) if origin_of(own.f_code.co_filename) is not Origin.PLUMBING]
+    for frame in frames:
+        assignment = _ASSIGNMENT_OF_GROUP.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+        if assignment and assignment[1].lower() not in ("group", "groups", "new_group"):
+            return assignment[1]
+    return f"group of {os.path.basename(frames[0].f_code.co_filename)}:{frames[0].f_lineno}" if frames else "group"
 
 
 class Sites:
@@ -117,8 +131,11 @@ class Sites:
         """Return the site of the operator that is being dispatched. A built-in backward has its forward's line."""
         frame: FrameType | None = sys._getframe(1)
         part = None
+        is_in_layer = False  # DDP or a pipeline's schedule may call a layer, but does not make what that computes.
         while frame is not None and origin_of(frame.f_code.co_filename) is Origin.PLUMBING:
-            part = part if part == "shape propagation" else _part_of_torch(frame.f_code.co_filename) or part
+            is_in_layer |= frame.f_code is internals.CALL_OF_MODULE
+            if not is_in_layer and part != _SHAPE_PROPAGATION:
+                part = _part_of_torch(frame.f_code.co_filename) or part
             frame = frame.f_back
         line = None if frame is None else SourceLocation(frame.f_code.co_filename, frame.f_lineno)
         if not internals.is_in_backward():

@@ -14,7 +14,7 @@ from graphsdk.formats.torch.distributed.formulas import contiguous_part, formula
 from graphsdk.formats.torch.distributed.geometry import Geometry
 from graphsdk.formats.torch.distributed.snapshots import type_in_graph
 from graphsdk.formats.torch.distributed.source_nodes import SourceNodes
-from graphsdk.formats.torch.distributed.steps import Handle, Operation, Replacement
+from graphsdk.formats.torch.distributed.steps import Handle, Operation, Replacement, replacing
 from graphsdk.formats.torch.internals import FakeTensorMode, name_of
 from graphsdk.formats.torch.memory import TorchTensor, View
 from graphsdk.formats.torch.operators import OperatorTranslator
@@ -74,29 +74,27 @@ class StepNodes:
 
     def add(self, step: Operation) -> None:
         if step.is_opaque:
-            return self._add_opaque(step)
+            self._add_opaque(step)
+            return
         try:
             self._bind(step.result, self._translated(step), step.makes)
-        except _REFUSALS as error:
+        except Exception as error:  # No operator may stop a check, whatever torch's decomposition of it raises.
             with attr_scope({"reason": str(error).partition("\n")[0]}):
                 self._add_opaque(step)
-        return None
 
     def _translated(self, step: Operation) -> Any:
         op = step.op
-        args, kwargs = _mapped(step.args, self.tensor), _mapped(step.kwargs, self.tensor)
+        args, kwargs = replacing(Handle, self.tensor, step.args), replacing(Handle, self.tensor, step.kwargs)
         if dropped := self._as_dropout(step):
             return dropped
-        is_contiguous_part = op is aten.as_strided.default and all(
-            own.geometry.is_contiguous for own in (step.args[0], step.result)
-        )
+        is_contiguous_part = op is aten.as_strided.default and _is_contiguous_part(step.result, of=step.args[0])
         formula = contiguous_part if is_contiguous_part else formula_of(op)
         if formula is None:
-            return self._operators.apply(op, args, kwargs, _mapped(step.result, self._fake))
+            return self._operators.apply(op, args, kwargs, replacing(Handle, self._fake, step.result))
         result = self._operators.decompose(op, formula, args, kwargs)
         if is_contiguous_part or step.writes:
             return result
-        return self._operators.wrap(_mapped(step.result, self._fake), self._operators.graph_value(result))
+        return self._operators.wrap(replacing(Handle, self._fake, step.result), self._operators.graph_value(result))
 
     def _as_dropout(self, step: Operation) -> TorchTensor | None:
         """On the CPU, dropout draws a mask, divides that by the share that it keeps, and multiplies by it."""
@@ -147,17 +145,10 @@ class StepNodes:
         return self._draft.add(Opaque, [list(inputs)], {"op_type": name, "output_types": types})
 
 
+def _is_contiguous_part(view: Handle, *, of: Handle) -> bool:
+    return view.geometry.is_contiguous and of.geometry.is_contiguous
+
+
 @functools.cache
 def _on_meta_device(geometry: Geometry) -> torch.Tensor:
     return torch.empty_strided(geometry.shape, geometry.strides, dtype=geometry.dtype, device="meta")
-
-
-def _mapped(value: Any, function: Any) -> Any:
-    """Return the arguments or the results of a step, with `function` applied to each handle."""
-    if isinstance(value, Handle):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return [_mapped(item, function) for item in value]
-    if isinstance(value, dict):
-        return {name: _mapped(item, function) for name, item in value.items()}
-    return value

@@ -1,14 +1,18 @@
 """What a tape holds: the steps of a rank in order, with a handle in place of each tensor."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from graphsdk.formats.torch.distributed.geometry import Geometry
 from graphsdk.formats.torch.distributed.messages import RecordedCall
 from graphsdk.formats.torch.distributed.sites import Site
 from graphsdk.formats.torch.internals import OpOverload
 from graphsdk.ir import Weight
+
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,3 +111,20 @@ class PythonRead(NamedTuple):
 
 
 Step = Operation | Replacement | CallStart | CallEnd | PythonRead
+
+
+def copying(values: Handle, target: Handle, context: Context) -> Operation:
+    """Return the step `target.copy_(values)`."""
+    pair = (target, values)
+    return Operation(torch.ops.aten.copy_.default, pair, {}, target, pair, [target], [], context)
+
+
+def replacing(kind: type[Item], replace: Callable[[Item], Any], value: Any) -> Any:
+    """Return the arguments or the results of an operator, with each tensor or each handle replaced."""
+    if isinstance(value, kind):
+        return replace(value)
+    if isinstance(value, list | tuple):
+        return [replacing(kind, replace, item) for item in value]
+    if isinstance(value, dict):
+        return {name: replacing(kind, replace, item) for name, item in value.items()}
+    return value

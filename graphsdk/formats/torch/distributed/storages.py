@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from graphsdk.formats.torch.distributed import internals
 from graphsdk.formats.torch.distributed.geometry import Geometry
 from graphsdk.formats.torch.distributed.snapshots import Names, snapshot
-from graphsdk.formats.torch.distributed.steps import Context, Handle, Operation, Source, Step
+from graphsdk.formats.torch.distributed.steps import Context, Handle, Operation, Source, Step, copying
 
 aten = torch.ops.aten
 
@@ -64,6 +64,8 @@ class Storages:
         storage, geometry = self.of(tensor), Geometry.of(tensor)
         if geometry in storage.handles:
             return storage.handles[geometry]
+        if not geometry.element_count:  # FSDP leaves a rank such a part of a small weight.
+            return storage.handles.setdefault(geometry, Handle(geometry, source=self.source(tensor, context)))
         root = next((own for own in storage.roots if own.geometry.contains(geometry)), None)
         if root is None and any(own.geometry.overlaps(geometry) for own in storage.roots):
             root = self._join_roots(tensor, storage, context)
@@ -103,7 +105,5 @@ class Storages:
             root.is_derived |= part.is_derived
             is_inside = root.geometry.contains(part.geometry)
             view = self._add_view(storage, root, part.geometry, context) if is_inside else root
-            self._add_step(
-                Operation(aten.copy_.default, (view, part), {}, view, [view, part], [view], [], context, not is_inside)
-            )
+            self._add_step(copying(part, view, context)._replace(is_opaque=not is_inside))
         return root

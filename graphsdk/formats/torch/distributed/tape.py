@@ -1,7 +1,7 @@
 """The record of what one rank computes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from graphsdk.formats.torch.distributed.operator_facts import (
     tensors_in,
     written_tensors,
 )
-from graphsdk.formats.torch.distributed.parameters import Parameter
+from graphsdk.formats.torch.distributed.parameters import Parameters
 from graphsdk.formats.torch.distributed.sites import Site, Sites
 from graphsdk.formats.torch.distributed.steps import (
     CallEnd,
@@ -26,10 +26,11 @@ from graphsdk.formats.torch.distributed.steps import (
     Handle,
     Operation,
     PythonRead,
-    Replacement,
     Step,
+    copying,
+    replacing,
 )
-from graphsdk.formats.torch.distributed.storages import Storage, Storages
+from graphsdk.formats.torch.distributed.storages import Storages
 from graphsdk.formats.torch.distributed.transfers import Transfer
 from graphsdk.formats.torch.internals import OpOverload
 
@@ -40,6 +41,14 @@ aten = torch.ops.aten
 _MAX_REPEATED_OPERATORS = 1500
 _MIN_REPEATED_CALLS = 2
 _MAX_STEPS = 300_000
+
+
+class _OperatorCall(NamedTuple):
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+    context: Context
 
 
 class Tape:
@@ -57,11 +66,10 @@ class Tape:
         self.steps: list[Step] = []
         self.storages = Storages(self.steps.append, keeps_values=keeps_values)
         self.arguments: list[Handle] = []
-        self.parameters: dict[Storage, list[Parameter]] = {}
+        self.parameters = Parameters(self.storages, self.steps.append, is_of_script=is_of_script)
         self.is_running = is_of_script
         self.is_cut_short = False
         self.is_of_script = is_of_script
-        self.had_backward = False
         self.call_count = 0
         self.optimizer: str | None = None
         self.random_sites: list[Site] = []
@@ -69,7 +77,6 @@ class Tape:
         self._seen: set[Hashable] = set()
         self._repeated_operators = 0
         self._repeated_calls = 0
-        self._filled_by_fsdp: set[Storage] = set()
 
     def context(self) -> Context:
         return Context(self._sites.current(), self.optimizer, scopes.current.get().provenance.ignored_findings)
@@ -83,89 +90,64 @@ class Tape:
         if geometry not in storage.handles:  # It may be passed twice.
             storage.add_root(self.arguments[-1])
 
-    def note_parameter(self, tensor: torch.Tensor) -> None:
-        """Take note of a tensor that can be trained. It may be a DTensor."""
-        local = internals.local_part(tensor)
-        if internals.is_plain(local):
-            known = self.parameters.setdefault(self.storages.of(local), [])
-            if not any(own.tensor is tensor or Geometry.of(own.local) == Geometry.of(local) for own in known):
-                known.append(Parameter(tensor))
-
     def run(self, op: OpOverload, facts: OperatorFacts, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator, and record it."""
         context = self.context()
         if context.site.is_shape_propagation:
             return op(*args, **kwargs)
-        self.had_backward |= context.site.is_backward
+        self.parameters.had_backward |= context.site.is_backward
         tensors = list(tensors_in([*args, *kwargs.values()]))
         for tensor in tensors:
             if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
-                self.note_parameter(tensor)
+                self.parameters.add(tensor)
         if facts.is_view:
             return self._run_view(op, facts, args, kwargs, context)
         if facts.is_random:
             return self._run_random(op, facts, args, kwargs, context)
         written = written_tensors(facts, args, kwargs)
-        parameter = self._use_parameters(tensors, written, facts, context)
+        parameter = self.parameters.note_use(tensors, written, facts, context)
         # The handles are found first, because a source must have the values from before any write.
         handles = {id(own): self.storages.handle(own, context) for own in tensors if internals.is_plain(own)}
         result = op(*args, **kwargs)
-        self._add_operation(op, facts, (args, kwargs, result), handles, written, context)
+        self._renew_resized(written, handles, context)
+        self._add_operation(_OperatorCall(op, args, kwargs, result, context), handles)
         self._count_repeat((op, context.site, parameter))
         return result
 
-    def _add_operation(
-        self,
-        op: OpOverload,
-        facts: OperatorFacts,
-        call: tuple[Sequence[Any], Mapping[str, Any], Any],
-        handles: dict[int, Handle],
-        written: Sequence[torch.Tensor],
-        context: Context,
-    ) -> None:
-        args, kwargs, result = call
+    def _add_operation(self, call: _OperatorCall, handles: dict[int, Handle]) -> None:
+        """`handles` has those of the call's plain tensors, by their ids. It gains those of the results."""
+        op, args, kwargs, result, context = call
+        facts = facts_of(op)
+        written = written_tensors(facts, args, kwargs)
         reads = list(handles.values())
         results = list(tensors_in([result]))
-        if _gives_data_to_python(facts, args, results, written) and reads:
-            how = "the shape of the result of " + op.__name__.partition(".")[0] if results else "item()"
+        if reads and _gives_data_to_python(facts, args, results, written):
+            how = f"the shape of the result of {op.__name__.partition('.')[0]}" if results else "item()"
             self.steps.append(PythonRead(reads, how, context))
+
         is_opaque = any(id(own) not in handles for own in tensors_in([*args, *kwargs.values()]))
         writes = [handles[id(own)] for own in written if id(own) in handles]
-        resized = [own for own in written if id(own) in handles and handles[id(own)].geometry != Geometry.of(own)]
-        if resized:  # torch gives an empty out= tensor new memory.
-            return self._add_resizing(op, call, handles, resized, context)
-        makes = [
-            self._add_result(own, handles) for own in results if id(own) not in handles and internals.is_plain(own)
-        ]
+        new_tensors = (own for own in results if id(own) not in handles and internals.is_plain(own))
+        makes = [self._add_result(own, handles) for own in new_tensors]
         if not writes and not makes:
-            return None
+            return
         is_derived = op in WEIGHT_POSITIONS or (facts.reads_elements and any(own.root.is_derived for own in reads))
         for handle in (*writes, *makes):
             handle.root.is_derived |= is_derived
         for handle in writes:
             handle.root.is_written = True
-        own_args, own_kwargs, own_result = _replaced(
-            (args, dict(kwargs), result), lambda tensor: handles.get(id(tensor))
-        )
+        with_handles = replacing(torch.Tensor, lambda own: handles.get(id(own)), (args, dict(kwargs), result))
+        own_args, own_kwargs, own_result = with_handles
         self.steps.append(Operation(op, own_args, own_kwargs, own_result, reads, writes, makes, context, is_opaque))
-        return None
 
-    def _add_resizing(
-        self,
-        op: OpOverload,
-        call: tuple[Sequence[Any], Mapping[str, Any], Any],
-        handles: dict[int, Handle],
-        resized: Sequence[torch.Tensor],
-        context: Context,
-    ) -> None:
-        """Record a call whose out= tensors have changed their shapes, as a write to new tensors."""
-        for tensor in resized:
-            self.storages.of(tensor).forget()
-            handle = self._add_result(tensor, handles)
-            args = (list(tensor.shape),)
-            self.steps.append(Operation(aten.zeros.default, args, {}, handle, [], [], [handle], context))
-        facts = facts_of(op)
-        self._add_operation(op, facts, call, handles, written_tensors(facts, *call[:2]), context)
+    def _renew_resized(self, written: Sequence[torch.Tensor], handles: dict[int, Handle], context: Context) -> None:
+        """torch gives an empty out= tensor new memory, so the call is recorded as a write to a new tensor."""
+        for tensor in written:
+            if id(tensor) in handles and handles[id(tensor)].geometry != Geometry.of(tensor):
+                self.storages.of(tensor).forget()
+                handle = self._add_result(tensor, handles)
+                args = (list(tensor.shape),)
+                self.steps.append(Operation(aten.zeros.default, args, {}, handle, [], [], [handle], context))
 
     def _add_result(self, tensor: torch.Tensor, handles: dict[int, Handle]) -> Handle:
         storage = self.storages.of(tensor)
@@ -193,9 +175,9 @@ class Tape:
         handles = {id(view): Handle(own, base_handle.root) for view, own in zip(views, geometries, strict=True)}
         for handle in handles.values():
             storage.handles.setdefault(handle.geometry, handle)
-        recorded = _replaced(result, lambda tensor: handles[id(tensor)])
+        recorded = replacing(torch.Tensor, lambda own: handles[id(own)], result)
         makes = list(handles.values())
-        view_args = (base_handle, *_replaced(args[1:], lambda tensor: self.storages.handle(tensor, context)))
+        view_args = (base_handle, *replacing(torch.Tensor, lambda own: self.storages.handle(own, context), args[1:]))
         self.steps.append(Operation(facts.recorded_as, view_args, kwargs, recorded, [base_handle], [], makes, context))
         return result
 
@@ -217,58 +199,8 @@ class Tape:
                 handle = self.storages.handle(tensor, context)
                 values = Handle(geometry, source=self.storages.source(tensor, context))
                 handle.root.is_written = True
-                copy = Operation(
-                    aten.copy_.default, (handle, values), {}, handle, [handle, values], [handle], [], context
-                )
-                self.steps.append(copy)
+                self.steps.append(copying(values, handle, context))
         return result
-
-    def _use_parameters(
-        self, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor], facts: OperatorFacts, context: Context
-    ) -> Parameter | None:
-        """Follow the parameters among an operator's tensors, and return one of them."""
-        found = None
-        for tensor in filter(internals.is_plain, tensors):
-            storage = self.storages.of(tensor)
-            is_written = any(tensor is own for own in written)
-            if is_written and context.site.part_of_torch == "FSDP":
-                self._filled_by_fsdp.add(storage)
-            for parameter in self._parameters_in(tensor, storage):
-                found = parameter
-                if is_written:
-                    parameter.is_stale |= parameter.source is not None and self.had_backward
-                elif facts.computes and parameter.source is None:
-                    self._begin(parameter, storage, context)
-                elif facts.computes and not context.site.is_backward and self.optimizer is None:
-                    parameter.note_forward_use()
-        return found
-
-    def _parameters_in(self, tensor: torch.Tensor, storage: Storage) -> list[Parameter]:
-        parameters = self.parameters.get(storage, [])
-        if len(parameters) > 1:  # They lie in one flat buffer.
-            return [own for own in parameters if Geometry.of(own.local).overlaps(Geometry.of(tensor))]
-        return parameters
-
-    def _begin(self, parameter: Parameter, storage: Storage, context: Context) -> None:
-        """Make a parameter a source at its first use, unless it is computed as a part of the model."""
-        local = parameter.local
-        if self.storages.of(local) is not storage:  # It has been given other memory since it was seen.
-            return
-        root = self.storages.handle(local, context).root
-        is_weight = isinstance(parameter.tensor, torch.nn.Parameter)
-        is_whole = root.geometry.element_count == local.numel()
-        is_computed = storage in self._filled_by_fsdp or (root.is_derived and not is_weight)
-        if root.source is not None and not root.is_written and is_whole:
-            parameter.source = root.source
-        else:
-            parameter.source = self.storages.source(local, context)
-            if self.is_of_script and is_whole and not is_computed:
-                self.steps.append(Replacement(self.storages.handle(local, context), parameter.source, context))
-        parameter.root = root
-        parameter.source.is_parameter = is_weight
-        name = self.storages.names.of(local, is_parameter=is_weight)
-        parameter.source.name = parameter.source.name if parameter.source.is_argument else name or parameter.source.name
-        root.is_derived = True
 
     def _count_repeat(self, key: Hashable) -> None:
         self._repeated_operators += 1
@@ -288,13 +220,11 @@ class Tape:
         if not self.is_running:
             return
         context = self.context()
-        inputs, outputs = ([self._handle_of_any(own, context) for own in side] for side in transfer[1:3])
+        inputs = [self._handle_of_any(own, context) for own in transfer.inputs]
+        outputs = [self._handle_of_any(own, context) for own in transfer.outputs]
         for tensor, handle in zip(transfer.outputs, outputs, strict=True):
             handle.root.is_written = handle.root.is_derived = True
-            for parameter in (
-                self._parameters_in(tensor, self.storages.of(tensor)) if internals.is_plain(tensor) else ()
-            ):
-                parameter.is_stale |= parameter.source is not None and self.had_backward
+            self.parameters.note_write(tensor)
         self.steps.append(CallStart(number, call, inputs, outputs, transfer.factor, context))
         self.call_count = number + 1
         self._repeated_calls += 1
@@ -320,13 +250,3 @@ def _gives_data_to_python(
         indices = list(tensors_in(args[1:2])) if args[1:] and isinstance(args[1], list | tuple) else []
         return not indices or any(own.dtype is torch.bool for own in indices)
     return facts.gives_number and not results and not written
-
-
-def _replaced(value: Any, replace: Callable[[torch.Tensor], Handle | None]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return replace(value)
-    if isinstance(value, list | tuple):
-        return [_replaced(item, replace) for item in value]
-    if isinstance(value, dict):
-        return {name: _replaced(item, replace) for name, item in value.items()}
-    return value
