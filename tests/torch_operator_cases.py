@@ -46,6 +46,7 @@ ELEMENTWISE = [
         F.softplus(x, 2, 1),
     ),
     lambda x, y: (x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x.copysign(y), x.lerp(y, 0.3), F.prelu(x, y[0])),
+    lambda x, y: (x.lerp(y, 0.9), x.lerp(y[0], 1), x.addcmul(x, y[0]), x.addcdiv(x, y.abs() + 1, value=-0.1)),
     lambda x, y: (torch.rsub(x, y, alpha=2), x.addcmul(x, y, value=3), 2**x, x.abs() ** y, x.logaddexp(y)),
     lambda ints: (ints // -4, ints % -4, ints.fmod(4), ints.div(4, rounding_mode="trunc"), ints / 4, ints.sin()),
     lambda ints: (ints**2, ints ** ints.clamp(-2, 2), ints << 2, ints >> 1, ~ints, ints ^ 5, -ints.byte(), ints > 0.5),

@@ -21,6 +21,7 @@ from graphsdk.formats.torch.distributed.messages import (
 )
 from graphsdk.ir.graph import Graph
 from graphsdk.runtime.launch.job import Job, describe_exit
+from graphsdk.support.garbage import collector_paused
 
 # After the deadline, a rank stops by itself. It cannot while it is inside a call that holds Python's lock.
 _GRACE_SECONDS = 5.0
@@ -147,7 +148,8 @@ class Conductor:
         for rank, plan in enumerate(graph_plans(self.exchange, self._waits, None if with_unmatched_calls else taped)):
             self._job.send(rank, plan)
         answers = self._job.collect(self._job.ranks)
-        return [_decoded(answers[rank]) for rank in self._job.ranks]
+        with collector_paused():
+            return [_decoded(answers[rank]) for rank in self._job.ranks]
 
 
 def _decoded(answer: dict[str, Any]) -> RankGraph:

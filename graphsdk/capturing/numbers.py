@@ -15,6 +15,7 @@ from graphsdk.checker.check import locate_findings, reported
 from graphsdk.checker.findings import Finding, LocatedFinding
 from graphsdk.checker.layouts import check_layouts
 from graphsdk.ir import Node, dims
+from graphsdk.support.garbage import collector_paused
 
 _OF_A_STATISTIC = (Kind.PARTIAL_NOT_LINEAR, Kind.PARTIAL_PLUS_WHOLE, Kind.PARTIAL_OUTPUT)
 
@@ -30,7 +31,9 @@ def check_numbers(ranks: Sequence[RankGraph]) -> list[Finding]:
             return any_layout(joint) - ONLY_REPLICATED if joint.node.is_input else None
         # Ranks that make their parts of a weight from one seed get equal parts.
         if joint.node.is_variable and is_weight_of_product(joint):
-            return None
+            return (
+                ONLY_REPLICATED if _stays_equal_on_own_data(joint.name, [ranks[rank] for rank in axis.ranks]) else None
+            )
         is_uniform = seen[0] is not None and seen[0].is_uniform
         return ONLY_REPLICATED | any_split(joint) if is_uniform else ONLY_REPLICATED
 
@@ -41,10 +44,23 @@ def check_numbers(ranks: Sequence[RankGraph]) -> list[Finding]:
         found = [own for own in check_layouts(axes) if own.finding.code != "unsummed-gradient"]
         return _of_earliest_step(found, axes) if found else drifting_weights(axes, ranks)
 
-    found = locate_findings([rank.graph for rank in ranks], observer=observe, judge_layouts=judge)
+    with collector_paused():
+        found = locate_findings([rank.graph for rank in ranks], observer=observe, judge_layouts=judge)
     # Scripts add constants to the counts and the statistics that they sum. Only a layout shows that a bias is meant.
     found = [own for own in found if own.finding.code != "counted-n-times" or own.finding.evidence]
     return list(map(in_torch_terms, reported(found, is_of_loop=True)))
+
+
+def _stays_equal_on_own_data(weight: str, ranks: Sequence[RankGraph]) -> bool:
+    """Return whether training leaves a weight equal on ranks whose inputs differ, as it does on replicas."""
+    histories = {rank.histories.get(weight) for rank in ranks}
+    is_trained = all(own is not None and (own.updated or own.gradient) for own in histories)
+    inputs = (node.name for node in ranks[0].graph.inputs)
+    return (
+        len(histories) == 1
+        and is_trained
+        and any(len({rank.checksums.get(own) for rank in ranks}) > 1 for own in inputs)
+    )
 
 
 def _of_earliest_step(found: Sequence[LocatedFinding], axes: Sequence[AxisLayouts]) -> list[LocatedFinding]:

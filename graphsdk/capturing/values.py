@@ -1,6 +1,5 @@
 """The results of collectives, computed on the ranks' flat arrays."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -44,8 +43,11 @@ def results_of(calls: Sequence[RecordedCall], arrays: Sequence[Array | None]) ->
 
 
 def _reduced(arrays: Sequence[Array], call: RecordedCall) -> Array:
+    """The result takes the place of the first array, since new memory costs more than the arithmetic."""
+    total, *others = arrays
     with np.errstate(all="ignore"):
-        total: Array = functools.reduce(_REDUCTIONS[call.reduction or ""], arrays)
+        for other in others:
+            _REDUCTIONS[call.reduction or ""](total, other, out=total)
         return (total / len(arrays)).astype(total.dtype) if call.reduction == "avg" else total
 
 

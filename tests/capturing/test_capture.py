@@ -45,7 +45,8 @@ def test_captured_graphs_run_compare_profile_and_save(world):
         np.testing.assert_allclose(result, mlp()(torch.from_numpy(x)), atol=1e-5)
     reference = gs.capture(lambda: (mlp(), (torch.ones(2, 3),)), nproc=1, timeout=60).graphs[0]
     assert gs.compare(reference, captured.graphs, {"x": x})
-    assert "HcomAllReduce" in str(world(2).profile(captured.graphs, captured.feeds))
+    world(2).run(captured.graphs, captured.feeds, profile=(profile := gs.Profile()))
+    assert "HcomAllReduce" in str(profile)
 
 
 def test_nodes_have_the_users_lines_and_the_names_of_a_module():

@@ -152,3 +152,16 @@ def test_a_rank_has_no_network_socket():
             assert socket.socket(fileno=os.dup(int(number))).family == socket.AF_UNIX
     """
     assert_clean(check(body))
+
+
+def test_a_group_of_one_rank():
+    body = """
+    alone, _ = dist.new_subgroups(1)
+    y, gathered, scattered = x.clone(), torch.empty(4, 6), torch.empty(4, 6)
+    dist.all_reduce(y, dist.ReduceOp.AVG, alone)
+    dist.broadcast(y, rank, alone)
+    dist.all_gather([gathered], y, alone)
+    dist.reduce_scatter_single(scattered, gathered, group=alone)
+    assert torch.equal(scattered, x)
+    """
+    assert_clean(check(body))

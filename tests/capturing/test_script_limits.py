@@ -110,6 +110,7 @@ def test_shapes_only_does_not_take_a_reduced_number_for_the_ranks_own():
     ],
     ids=["DDP", "FSDP", "DTensor"],
 )
+@pytest.mark.slow
 def test_shapes_only_with_the_parallel_parts_of_torch(wrap):
     body = f"""
     from torch.distributed.fsdp import fully_shard
@@ -133,5 +134,6 @@ def test_shapes_only_with_the_parallel_parts_of_torch(wrap):
 
 
 @pytest.mark.parametrize("name", ["megatron", "pipeline"])
+@pytest.mark.slow
 def test_shapes_only_on_the_samples(name):
     assert_clean(check_file(ROOT / "samples" / f"{name}_script.py", 4, "--steps", "1", shapes_only=True))

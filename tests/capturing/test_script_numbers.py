@@ -31,6 +31,7 @@ def test_a_sample_is_clean_and_has_no_unknown_operator(sample):
     ],
     ids=lambda value: getattr(value, "stem", value),
 )
+@pytest.mark.slow
 def test_each_mistake_of_a_sample(sample, mistake, code, line):
     size = ["--layers", "1"] if sample is MEGATRON else []
     findings = check_file(sample, 4, "--mistake", mistake, "--steps", "2", *size).findings
@@ -149,6 +150,7 @@ def training(wrap="", optimizer=ADAM, after_backward="pass"):
         ),
     ],
 )
+@pytest.mark.slow
 def test_data_parallelism_is_clean(body):
     assert_clean(check(body))
 

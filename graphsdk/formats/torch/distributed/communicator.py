@@ -32,6 +32,11 @@ class OpenCall:
     memory: list[tuple[int, Geometry, bool]]
     sender: int = 0  # where a receive's data came from, once it is done
 
+    @property
+    def stays_on_rank(self) -> bool:
+        """In a group of one rank, the result is the input, and need not travel."""
+        return len(self.group.ranks) == 1 and not self.call.is_point_to_point
+
 
 class RankCommunicator:
     """The rank's connection to the launcher.
@@ -85,7 +90,7 @@ class RankCommunicator:
         started = self.open_calls[self.call_count] = OpenCall(self.call_count, call, group, transfer, memory)
         self._tape.start_call(started.number, call, transfer)
         self.call_count += 1
-        self._send({"start": call, "array": _payload(transfer)})
+        self._send({"start": call, "array": None if started.stays_on_rank else _payload(transfer)})
         return started
 
     def _call_of(self, transfer: Transfer, group: RecordedGroup, tensors: Sequence[torch.Tensor]) -> RecordedCall:
@@ -119,7 +124,9 @@ class RankCommunicator:
                 return False
             del self.open_calls[started.number]
             started.sender = answer.get("sender", 0)
-            _store(answer.get("result"), started.transfer.outputs)
+            _store(
+                _payload(started.transfer) if started.stays_on_rank else answer.get("result"), started.transfer.outputs
+            )
             self._tape.end_call(started.number)
         return True
 
@@ -213,7 +220,7 @@ def _flat_array_of(tensor: torch.Tensor) -> Array:
 def _store(result: Array | None, outputs: Sequence[torch.Tensor]) -> None:
     for output in outputs:
         internals.forget_constant(output)
-    if result is None or not result.size:
+    if result is None or not result.size or not outputs:
         return
     with internals.unrecorded(), torch.inference_mode(any(own.is_inference() for own in outputs)):
         flat = tensor_of(result, is_copied=False).view(outputs[0].dtype)

@@ -23,7 +23,7 @@ class RecordingSettings(NamedTuple):
     """How the ranks are recorded."""
 
     shapes_only: bool
-    keeps_weights: bool  # Otherwise a large weight is known only by its checksum.
+    wants_graphs: bool  # Otherwise they serve only the check, and a large weight is known only by its checksum.
     max_collectives: int | None
     deadline: float  # by time.monotonic, which is one clock for all processes
 

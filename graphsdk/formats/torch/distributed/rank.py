@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -41,6 +42,7 @@ from graphsdk.formats.torch.internals import FakeTensorMode, pytree
 from graphsdk.support.channel import Channel, ChannelClosed
 
 _start_thread = threading.Thread.start  # from before it is guarded
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # With Python's 700, much of the time goes to walking through the tape.
 
 
 class RecordedRank:
@@ -50,7 +52,7 @@ class RecordedRank:
         self._launcher = launcher
         self._settings = settings
         self._sites = Sites()
-        self._tape = Tape(self._sites, is_of_script=is_script, keeps_values=settings.keeps_weights)
+        self._tape = Tape(self._sites, settings, is_of_script=is_script)
         self._communicator = RankCommunicator(launcher, settings, self._sites, self._tape, self._stop)
         self._cards = Cards(self._communicator.wait_for_all)
         self._outputs: list[Handle] = []
@@ -103,6 +105,7 @@ class RecordedRank:
         timer = threading.Timer(self._settings.deadline - time.monotonic(), self._stop, ["time limit"])
         timer.daemon = True
         timer.start()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._replace_parts_of_torch()
         try:
             with self._modes():
@@ -159,7 +162,8 @@ class RecordedRank:
         if self._tape.is_of_script:
             print(f"rank {os.environ['RANK']}: {details}", file=sys.stderr)
         summary = f"{type(error).__name__}: {error}".strip().removesuffix(":").partition("\n")[0]
-        self._end(Report("raised", describe(lines), summary if self._tape.is_of_script else details))
+        place = f"{error.filename}:{error.lineno}" if isinstance(error, SyntaxError) else describe(lines)
+        self._end(Report("raised", place, summary if self._tape.is_of_script else details))
 
     def _fail_in_thread(self, error: BaseException) -> NoReturn:
         self._end(Report("raised", place_of(sys._getframe()), f"{type(error).__name__}: {error}"))
@@ -177,9 +181,9 @@ class RecordedRank:
         self._tape.is_running = False
         misuses = list(self._communicator.misuses.values())
         report = report._replace(misuses=misuses, taped_calls=self._tape.call_count)
-        # A new thread is under none of the modes.
+        gc.disable()  # It would walk through the tape again and again while the graph is built.
         reporter = threading.Thread(target=self._report, args=[report])
-        _start_thread(reporter)
+        _start_thread(reporter)  # A new thread is under none of the modes.
         reporter.join()
         os._exit(0)
 

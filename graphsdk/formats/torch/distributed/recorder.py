@@ -44,9 +44,9 @@ class RankRecorder(TorchDispatchMode):
         if types and not _PLAIN_TYPES.issuperset(types):
             return self._leave_to_subclass(args)
         handler = _handler_of(func)
-        if handler is RankRecorder._compute and not self._tape.is_running and not self._communicator.open_calls:
-            return func(*args, **kwargs)
         with internals.without_function_modes():
+            if handler is RankRecorder._compute and not self._tape.is_running and not self._communicator.open_calls:
+                return func(*args, **kwargs)
             return handler(self, func, args, kwargs)
 
     def _leave_to_subclass(self, args: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ import torch
 from graphsdk.builder import scopes
 from graphsdk.formats.torch.distributed import internals
 from graphsdk.formats.torch.distributed.geometry import Geometry
-from graphsdk.formats.torch.distributed.messages import RecordedCall
+from graphsdk.formats.torch.distributed.messages import RecordedCall, RecordingSettings
 from graphsdk.formats.torch.distributed.operator_facts import (
     WEIGHT_POSITIONS,
     OperatorFacts,
@@ -41,6 +41,8 @@ aten = torch.ops.aten
 _MAX_REPEATED_OPERATORS = 1500
 _MIN_REPEATED_CALLS = 2
 _MAX_STEPS = 300_000
+# Without values, a graph shows few mistakes, and those of a model's first layers are those of the others too.
+_MAX_STEPS_WITHOUT_VALUES = 10_000
 
 
 class _OperatorCall(NamedTuple):
@@ -61,10 +63,10 @@ class Tape:
         optimizer: The name of the optimiser whose step is running.
     """
 
-    def __init__(self, sites: Sites, *, is_of_script: bool, keeps_values: bool) -> None:
+    def __init__(self, sites: Sites, settings: RecordingSettings, *, is_of_script: bool) -> None:
         """The tape of a script runs from the start, and leaves out how parameters are initialised."""
         self.steps: list[Step] = []
-        self.storages = Storages(self.steps.append, keeps_values=keeps_values)
+        self.storages = Storages(self.steps.append, keeps_values=settings.wants_graphs)
         self.arguments: list[Handle] = []
         self.parameters = Parameters(self.storages, self.steps.append, is_of_script=is_of_script)
         self.is_running = is_of_script
@@ -74,6 +76,9 @@ class Tape:
         self.optimizer: str | None = None
         self.random_sites: list[Site] = []
         self._sites = sites
+        self._max_steps = (
+            _MAX_STEPS_WITHOUT_VALUES if settings.shapes_only and not settings.wants_graphs else _MAX_STEPS
+        )
         self._seen: set[Hashable] = set()
         self._repeated_operators = 0
         self._repeated_calls = 0
@@ -208,7 +213,7 @@ class Tape:
             self._seen.add(key)
             self._repeated_operators = self._repeated_calls = 0
         only_repeats = self._repeated_operators > _MAX_REPEATED_OPERATORS and self._repeated_calls > _MIN_REPEATED_CALLS
-        if self.is_of_script and (only_repeats or len(self.steps) > _MAX_STEPS):
+        if self.is_of_script and (only_repeats or len(self.steps) > self._max_steps):
             self.is_running, self.is_cut_short = False, True
 
     def read_by_python(self, tensor: torch.Tensor, how: str) -> None:

@@ -159,6 +159,26 @@ def _rsub(call: TorchCall, x: Number, other: Number, alpha: Number) -> Tensor:
     return _sub(call, other, x, alpha)
 
 
+# torch can decompose the next three, but slowly, and a recorded step of Adam has them for each parameter.
+@rule("addcmul")
+def _addcmul(call: TorchCall, x: Tensor, first: Tensor, second: Tensor, value: Number) -> Tensor:
+    return call.operand(x) + at_least_fp32(scaled(call, first, value)) * call.operand(second)
+
+
+@rule("addcdiv")
+def _addcdiv(call: TorchCall, x: Tensor, dividend: Tensor, divisor: Tensor, value: Number) -> Tensor:
+    return call.operand(x) + at_least_fp32(scaled(call, dividend, value)) / call.operand(divisor)
+
+
+@rule("lerp.Scalar")
+def _lerp(call: TorchCall, start: Tensor, end: Tensor, weight: Number) -> Tensor:
+    """It goes from the nearer of the two, so that the weights 0 and 1 give them exactly."""
+    start, end = at_least_fp32(call.cast(start)), at_least_fp32(call.cast(end))
+    if not isinstance(weight, Tensor) and abs(weight) >= 0.5:
+        start, end, weight = end, start, 1 - weight
+    return start + (end - start) * call.cast(weight, start.data_type)
+
+
 @rule("div.Tensor_mode", "div.Scalar_mode")
 def _div(call: TorchCall, x: Number, other: Number, rounding_mode: str | None) -> Tensor:
     dividend, divisor = call.operand(x), call.operand(other)
