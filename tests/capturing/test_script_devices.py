@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from checked_scripts import assert_clean, check, only_finding, write
 from support import write_table
 
@@ -165,3 +166,20 @@ def test_a_group_of_one_rank():
     assert torch.equal(scattered, x)
     """
     assert_clean(check(body))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_sync_batch_norm_computes_what_one_device_does_on_the_whole_batch(momentum):
+    body = f"""
+    torch.manual_seed(0)
+    whole, slopes = torch.randn(5, 3, 4, requires_grad=True), torch.randn(5, 3, 4)
+    reference, layer = nn.BatchNorm1d(3, momentum={momentum}), nn.SyncBatchNorm(3, momentum={momentum})
+    expected = reference(whole)
+    expected.backward(slopes)
+    part = whole.detach().chunk(2)[rank].requires_grad_()
+    y = layer(part)
+    y.backward(slopes.chunk(2)[rank])
+    torch.testing.assert_close([y, part.grad], [expected.chunk(2)[rank], whole.grad.chunk(2)[rank]])
+    torch.testing.assert_close(layer.state_dict(), reference.state_dict())
+    """
+    assert [own for own in check(body, backend="nccl").findings if own.severity == "error"] == []

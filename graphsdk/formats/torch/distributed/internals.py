@@ -120,7 +120,8 @@ def default_group() -> dist.ProcessGroup:
 
 def keep_first_buckets_of_ddp() -> None:
     """DDP regroups its buckets after one step, through a broadcast of indices that fake tensors cannot hold."""
-    dist.Reducer._rebuild_buckets = lambda reducer: False  # type: ignore[method-assign,assignment]
+    reducer: Any = torch._C._distributed_c10d.Reducer
+    reducer._rebuild_buckets = lambda self: False
 
 
 def forget_exit_handlers() -> None:

@@ -37,6 +37,7 @@ from graphsdk.formats.torch.distributed.sites import (
     place_of,
 )
 from graphsdk.formats.torch.distributed.steps import Handle
+from graphsdk.formats.torch.distributed.sync_batch_norm import allow_sync_batch_norm
 from graphsdk.formats.torch.distributed.tape import Tape
 from graphsdk.formats.torch.internals import FakeTensorMode, pytree
 from graphsdk.support.channel import Channel, ChannelClosed
@@ -120,6 +121,7 @@ class RecordedRank:
         torch._dynamo.config.disable = True  # torch.compile would hide the operators, and changes no result.
         ProcessGroups(self._communicator).install()
         map_devices()
+        allow_sync_batch_norm()
         if self._settings.shapes_only:
             internals.keep_first_buckets_of_ddp()
         self._cards.install()

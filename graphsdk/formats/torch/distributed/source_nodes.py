@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from graphsdk import ops
 from graphsdk.builder import GraphDraft, fresh_scope, node_of, with_provenance
 from graphsdk.formats.torch.distributed.operator_facts import COPIES, WEIGHT_POSITIONS
-from graphsdk.formats.torch.distributed.steps import Handle, Operation, Source, Step
+from graphsdk.formats.torch.distributed.steps import CallStart, Handle, Operation, Source, Step
 from graphsdk.ir import dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.dropout import DropoutMask
@@ -78,9 +78,12 @@ class SourceNodes:
 
 
 def _used_as_weights(steps: Sequence[Step]) -> set[Handle]:
-    """Return the roots that a forward product takes as its weight, perhaps after a slice or a copy."""
+    """Return the roots that a forward product takes as its weight, perhaps after a slice or a copy.
+
+    What a rank sends on is no weight, but data such as the keys of ring attention.
+    """
     originals: dict[Handle, Handle] = {}
-    weights = set()
+    weights, sent = set(), set[Handle]()
     for step in steps:
         if isinstance(step, Operation) and not step.is_opaque:
             if step.op in COPIES:
@@ -88,4 +91,6 @@ def _used_as_weights(steps: Sequence[Step]) -> set[Handle]:
             elif step.op in WEIGHT_POSITIONS and not step.context.site.is_backward:
                 root = step.args[WEIGHT_POSITIONS[step.op]].root
                 weights.add(originals.get(root, root))
-    return weights
+        elif isinstance(step, CallStart) and step.call.kind == "send":
+            sent.update(own.root for own in step.inputs)
+    return weights - sent
