@@ -117,6 +117,8 @@ def locate_findings(
         of_sums = check_values(decomposed, traces) if communicates else []
         axes = infer_world(with_products_unfused(decomposed), output_count, observer) if with_layouts else []
         of_layouts = judge_layouts(axes)
+        for inference, _ in axes:
+            inference.release()
         # The checks see some of the same mistakes. A finding is kept from the one that can say more about it.
         found = _not_among(of_sums, of_layouts) + of_gradients + _not_among(of_layouts, of_gradients)
     return sorted(found, key=lambda own: own.finding.severity != "error")

@@ -1,6 +1,7 @@
 """Mistakes that give wrong numbers and no hang, which the checker finds by inferring layouts."""
 
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import WORLD
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
+from graphsdk.support.garbage import collector_paused
 
 rng = np.random.default_rng(0)
 X, UP, DOWN, GAMMA = (rng.standard_normal(shape, np.float32) for shape in [(4, 6, 8), (8, 16), (16, 8), 8])
@@ -361,3 +363,14 @@ def test_each_ranks_own_loss_may_leave_the_graph():
         b.set_graph_output(gs.grad(loss, [x], sum_over=WORLD)[0], 1)
 
     assert codes(per_rank(function, replicated=True)) == []
+
+
+def test_a_checked_graph_frees_its_weights_without_the_garbage_collector():
+    b = gs.GraphBuilder()
+    x = b.create_input(0, name="x", shape=[4, 8])
+    graph = b.build_and_reset([ops.HcomAllReduce(x @ b.create_const(UP, name="up"), "sum", WORLD)])
+    weight = weakref.ref(next(node for node in graph.nodes if node.name == "up").attrs["value"])
+    with collector_paused():
+        gs.check(graph, nproc=2)
+        del b, x, graph
+        assert weight() is None

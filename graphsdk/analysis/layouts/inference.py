@@ -51,6 +51,11 @@ class Inference:
         are_separate_models = bool(self.mistakes) and other_designs.are_separate_models(self.joints, self.facts)
         self.mistakes = [own for own in self.mistakes if not self._is_by_design(own, are_separate_models)]
 
+    def release(self) -> None:
+        """End its use. Values and their readers form cycles, which would keep the graphs' weights alive."""
+        for joint in self.joints:
+            joint.readers.clear()
+
     def _visit(self, joint: JointValue) -> None:
         facts, node = self.facts, joint.node
         operands = joint.operands().values()
