@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     try:
         arguments = parse(argv)
+    except OSError:  # Early releases of Python 3.11 raise it if they cannot print the usage to standard error.
+        return 2
     finally:
         sys.stdout.flush()  # --help and --version end in SystemExit.
     with warnings.catch_warnings():
