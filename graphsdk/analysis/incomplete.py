@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphsdk.errors import GraphError
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.base import WHY_MISSING
+from graphsdk.support.text import name_some
 
 _MAX_NAMES_SHOWN = 3
 
@@ -24,8 +25,5 @@ def refuse_incomplete(graphs: Sequence[Graph], action: str) -> None:
 
 def _describe(graph: Graph) -> str:
     names = [repr(node.name) for node in graph.missing_weights]
-    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
-    if len(names) > _MAX_NAMES_SHOWN:
-        listed += f" and {len(names) - _MAX_NAMES_SHOWN} more"
     noun = "weights" if len(names) > 1 else "weight"
-    return f"it has no values for the {noun} {listed}"
+    return f"it has no values for the {noun} {name_some(names, at_most=_MAX_NAMES_SHOWN)}"

@@ -11,6 +11,7 @@ from graphsdk.capturing.conductor import RankGraph
 from graphsdk.checker.findings import LocatedFinding, finding
 from graphsdk.formats.torch.distributed.messages import WeightHistory
 from graphsdk.ir.layout import REPLICATED
+from graphsdk.support.text import name_some
 
 _MAX_NAMES_SHOWN = 3
 
@@ -105,9 +106,7 @@ def is_weight_of_product(weight: JointValue) -> bool:
 def _located(
     group: str, weights: Sequence[JointValue], members: Sequence[int], ranks: Sequence[RankGraph]
 ) -> LocatedFinding:
-    names = ", ".join(repr(own.name) for own in weights[:_MAX_NAMES_SHOWN])
-    if len(weights) > _MAX_NAMES_SHOWN:
-        names += f" and {len(weights) - _MAX_NAMES_SHOWN} more"
+    names = name_some([repr(own.name) for own in weights], at_most=_MAX_NAMES_SHOWN)
     last = weights[-1]  # The backward pass reaches it first, so it is the nearest to the mistake.
     was_updated = ranks[members[0]].histories[last.name].updated is not None
     verb, own = ("is", "its gradient is") if len(weights) == 1 else ("are", "their gradients are")

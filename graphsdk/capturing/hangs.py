@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from graphsdk.capturing.exchange import Exchange, StartedCall, are_counterparts
 from graphsdk.capturing.wording import FOR_BRANCH_OR_LOOP, FOR_LOOP, name_group
+from graphsdk.checker.cycles import wait_cycles
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.errors import name_ranks
 from graphsdk.formats.torch.distributed.messages import Report
@@ -27,7 +28,7 @@ def find_hangs(exchange: Exchange, waiting: Mapping[int, StartedCall], reports: 
     explained = {rank for found in findings for rank in found.ranks}
     unmatched = {rank: own for rank, own in unmatched.items() if rank not in explained}
     findings += _waits_for_finished_ranks(exchange, unmatched, reports)
-    findings += _wait_cycles(exchange, {rank: own for rank, own in unmatched.items() if rank in waiting}, waiting)
+    findings += _cycles_among(exchange, {rank: own for rank, own in unmatched.items() if rank in waiting}, waiting)
     return findings
 
 
@@ -88,30 +89,22 @@ def _ending(exchange: Exchange, rank: int) -> str:
     return f"ended after {calls[-1].call.label}" if calls else "ended before any collective"
 
 
-def _wait_cycles(
+def _cycles_among(
     exchange: Exchange, unmatched: Mapping[int, StartedCall], waiting: Mapping[int, StartedCall]
 ) -> Iterator[Finding]:
-    """Follow each waiting rank to one that it waits for, and report the paths that come back to themselves."""
     waits_for = {}
     for rank, own in unmatched.items():
         awaited = exchange.awaited_ranks(own)
         if all(other in waiting for other in awaited):
             waits_for[rank] = awaited[0]
-    while waits_for:
-        rank = next(iter(waits_for))
-        path = []
-        while rank in waits_for:
-            path.append(rank)
-            rank = waits_for.pop(rank)
-        if rank in path:
-            cycle = path[path.index(rank) :]
-            places = {
-                own: f"{waiting[own].call.label} in {name_group(waiting[own].group)} waits for rank {awaited}"
-                for own, awaited in zip(cycle, [*cycle[1:], rank], strict=True)
-            }
-            arrows = " -> ".join(f"rank {own}" for own in [*cycle, rank])
-            found = finding("wait-cycle", f"the ranks wait for each other: {arrows}", places)
-            yield _with_call_counts(found, [waiting[own] for own in cycle], exchange)
+    for cycle in wait_cycles(waits_for):
+        places = {
+            rank: f"{waiting[rank].call.label} in {name_group(waiting[rank].group)} waits for rank {waits_for[rank]}"
+            for rank in cycle
+        }
+        arrows = " -> ".join(f"rank {rank}" for rank in [*cycle, cycle[0]])
+        found = finding("wait-cycle", f"the ranks wait for each other: {arrows}", places)
+        yield _with_call_counts(found, [waiting[rank] for rank in cycle], exchange)
 
 
 def _with_call_counts(found: Finding, calls: Sequence[StartedCall], exchange: Exchange) -> Finding:

@@ -6,6 +6,7 @@ from graphsdk.capturing.conductor import Conductor, RankGraph
 from graphsdk.checker.findings import ranks_by_value
 from graphsdk.errors import SourceLocation, name_ranks
 from graphsdk.ir.graph import Graph
+from graphsdk.support.text import name_some
 
 WHAT_A_PASS_COVERS = (
     "this covers the branches that these arguments and data took on this number of ranks, and no others"
@@ -64,5 +65,4 @@ def opaque_operators(graphs: Sequence[Graph]) -> list[str]:
 
 
 def _listed(items: Sequence[str]) -> str:
-    more = [f"and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
-    return "; ".join([*items[:_MAX_LISTED], *more])
+    return name_some(items, "; ", at_most=_MAX_LISTED)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from graphsdk.analysis.communication import UNKNOWN_DTYPE, CommunicationTrace, Event
+from graphsdk.checker.cycles import wait_cycles
 from graphsdk.checker.findings import Finding, finding, ranks_by_value
 from graphsdk.checker.groups import check_groups, check_ties
 from graphsdk.errors import name_ranks
@@ -220,16 +221,8 @@ class _DeadlockCheck:
             self._reported.update(ranks)
 
     def _report_wait_cycles(self) -> None:
-        """Follow each waiting rank to one that it waits for, and report the paths that come back to themselves."""
-        waits_for = {rank: awaited[0] for ranks, awaited in self._waits() for rank in ranks}
-        while waits_for:
-            rank = next(iter(waits_for))
-            path = []
-            while rank in waits_for:
-                path.append(rank)
-                rank = waits_for.pop(rank)
-            if rank in path:
-                self._report_cycle(path[path.index(rank) :])
+        for cycle in wait_cycles({rank: awaited[0] for ranks, awaited in self._waits() for rank in ranks}):
+            self._report_cycle(cycle)
 
     def _report_cycle(self, cycle: Sequence[int]) -> None:
         closed = [*cycle, cycle[0]]

@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def is_script(paths: Sequence[str]) -> bool:
-    return any(path.endswith(".py") for path in paths)
+    return any(path.lower().endswith(".py") for path in paths)
 
 
 def split_off_arguments(words: list[str]) -> tuple[list[str], list[str]]:

@@ -28,10 +28,10 @@ def format_table(title: str, rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(lines)
 
 
-def name_some(names: Sequence[str], separator: str = ", ") -> str:
+def name_some(names: Sequence[str], separator: str = ", ", *, at_most: int = _MAX_NAMES) -> str:
     """Return the names as a list in a sentence, or the first few and the number of the others."""
-    shown = separator.join(names[:_MAX_NAMES])
-    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES} more"
+    shown = separator.join(names[:at_most])
+    return shown if len(names) <= at_most else f"{shown} and {len(names) - at_most} more"
 
 
 def is_unicode(text: str) -> bool:

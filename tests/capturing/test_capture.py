@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from support import DATA
 
 import graphsdk as gs
 
@@ -128,3 +129,10 @@ def test_this_process_is_left_as_it_was():
     capture(summed)
     assert not dist.is_initialized()
     assert not torch.cuda.is_available()
+
+
+def test_a_stored_graph_with_an_opaque_node_opens():
+    graph = gs.load(DATA / "format_1_opaque" / "rank0.pbtxt")
+    (node,) = graph.opaque_nodes
+    assert (node.attrs["op_type"], str(node.type)) == ("linalg_pinv.atol_rtol_tensor", "float32[3, 2]")
+    assert gs.check(graph, nproc=2) == []

@@ -64,7 +64,7 @@ class DeviceMapping(TorchFunctionMode):
             return is_asked_by_script()
         if func is torch.Tensor.__format__:  # A script's log should not end a check that has only shapes.
             is_number_without_value = args[0].ndim == 0 and not internals.has_data(internals.local_part(args[0]))
-            return "?" if is_number_without_value else torch.Tensor.__format__(*args)  # type: ignore[no-untyped-call]
+            return "?" if is_number_without_value else func(*args)  # type: ignore[no-untyped-call]
         if func in _PYTHON_READS:
             self._on_read(args[0], _PYTHON_READS[func])
             return func(*args, **kwargs)
