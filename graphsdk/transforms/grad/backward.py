@@ -12,6 +12,7 @@ from graphsdk.ops.rules.gradients import Call, Gradients, OutputGradients, add_p
 from graphsdk.ops.rules.tensors import as_dtype, filled_like, shape_of
 from graphsdk.ops.state import Data
 from graphsdk.transforms.decompose import add_decomposition
+from graphsdk.transforms.grad.gathers import gather_behind, one_step_back
 from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
 from graphsdk.transforms.grad.sharing import Sharing
 
@@ -44,14 +45,18 @@ class BackwardPass:
 
     def run(self, nodes: Sequence[Node], xs: Sequence[TensorHolder]) -> list[TensorHolder]:
         """Take the gradients that have been accumulated back through these nodes, and return those of xs."""
-        active = _depending_on(set(map(value_of, xs)), nodes)
+        wanted = set(map(value_of, xs))
+        active = _depending_on(wanted, nodes)
         self._refuse_nodes_without_gradient(nodes, active)
         for node in reversed(nodes):
             is_reached = any(value in self._terms for value in node.outputs)
             leads_to_xs = node.traits.passes_gradient and not active.isdisjoint(node.operands)
             if is_exchange(node) or (is_reached and leads_to_xs):
                 with self._draft.located_at(node.source), with_provenance(gradient_of=node.name):
-                    self._step(node, active)
+                    if node.types and wanted.isdisjoint(node.outputs):
+                        self._scatter_partial_terms(node.outputs[0])
+                    if is_exchange(node) or any(value in self._terms for value in node.outputs):
+                        self._step(node, active)
         return [self._result(x) for x in xs]
 
     def _gradient(self, value: Value) -> TensorHolder | None:
@@ -74,6 +79,28 @@ class BackwardPass:
                 reached.update(value.node for value in node.operands)
                 if not active.isdisjoint(node.operands) and (reason := _why_no_gradient(node)):
                     raise _no_gradient(node, reason)
+
+    def _scatter_partial_terms(self, value: Value) -> None:
+        """If a value was gathered, send on its terms that are partial over that group, without an all-reduce.
+
+        Each rank needs only its own block of their sum, which a reduce-scatter gives with half the traffic.
+        """
+        mesh, gather = self._sharing.mesh, gather_behind(value)
+        if gather is None or not mesh.has_all_of(gather.attrs["group"]) or value not in self._terms:
+            return
+        group, terms = gather.attrs["group"], self._terms[value]
+        group_axes = mesh.within([group])
+        for axes in [own for own in terms if own.isdisjoint(group_axes)]:
+            term = terms.pop(axes)
+            if value.node is gather:
+                part = ops.HcomReduceScatter(term, "sum", group, gather.attrs["rank_size"])
+                other_axes = self._sharing.of_node[gather]
+                self.accumulate(gather.input("x"), other_axes, mesh.sum(part, other_axes - axes))
+            else:
+                earlier, moved = one_step_back(value, term)
+                self.accumulate(earlier, axes, moved)
+        if not terms:
+            del self._terms[value]
 
     def _step(self, node: Node, active: set[Value]) -> None:
         axes = self._sharing.of_node.get(node, NO_AXES)

@@ -39,6 +39,10 @@ class Mesh:
         """Return the axes that these groups run along. A group that is not in use has none."""
         return self.axes & NO_AXES.union(*(self._axes_of.get(group, NO_AXES) for group in groups))
 
+    def has_all_of(self, group: str) -> bool:
+        """Return whether the group is in use, and none of its axes has been left out."""
+        return bool(self.within([group])) and self._axes_of[group] <= self.axes
+
     def meet(self, first: Axes, second: Axes) -> Axes:
         return first & second
 

@@ -234,3 +234,63 @@ def test_sharding_a_graph_with_gradients(world, size, hints):
     program = gs.shard(graph_of(build, arrays, lambda *_: ["batch", 4]), nproc=size, hints=hints)
     assert any(node.op.name == "HcomAllReduce" for node in program.graphs[0].nodes)
     assert_parts(world(size).run(program, feed_of(arrays)), [by_torch(mlp_in_torch, MLP)] * size)
+
+
+def sums_in_backward_pass(graph):
+    sums = (node for node in graph.nodes if node.op in (ops.HcomAllReduce, ops.HcomReduceScatter))
+    return [node for node in sums if node.provenance.gradient_of and node.type.shape]
+
+
+def side_by_side(gathered, size):
+    return ops.ConcatV2(ops.Split(0, gathered, size, num_split=size), -1)
+
+
+@each_size
+@pytest.mark.parametrize(
+    ("arrange", "dim"),
+    [(lambda whole, size: whole, 0), (side_by_side, 1), (lambda whole, size: ops.Reshape(whole, [6, 6]), 0)],
+    ids=["rows", "columns", "reshaped"],
+)
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_the_partial_gradient_of_a_gathered_weight_is_reduce_scattered(size, arrange, dim, has_penalty):
+    x, w = normal(0, (6, 6), (6, 6))
+    parts = list(zip(np.split(x, size), np.split(w, size, dim), strict=True))
+    b = gs.GraphBuilder()
+    own_x, own_w = inputs_of(b, parts[0], [False, False])
+    whole = arrange(ops.HcomAllGather(own_w, size, WORLD), size)
+    loss = ops.HcomAllReduce(total(ops.Tanh(own_x @ whole)), "sum", WORLD)
+    graph = b.build_and_reset(gs.grad(loss + total(ops.Sin(whole)) if has_penalty else loss, [own_w]))
+
+    assert [node.op for node in sums_in_backward_pass(graph)] == [ops.HcomReduceScatter]
+    _, expected = by_torch(lambda x, w: torch.tanh(x @ w).sum() + has_penalty * w.sin().sum(), [x, w])
+    assert_parts(gs.simulate(graph, list(map(feed_of, parts))), [[own] for own in np.split(expected, size, dim)])
+
+
+def test_the_gradient_of_a_gathered_value_itself_is_whole():
+    x, w = normal(0, (4, 4), (4, 4))
+    parts = list(zip(np.split(x, 2), np.split(w, 2), strict=True))
+    b = gs.GraphBuilder()
+    own_x, own_w = inputs_of(b, parts[0], [False, False])
+    whole = ops.HcomAllGather(own_w, 2, WORLD)
+    graph = b.build_and_reset(gs.grad(ops.Tanh(own_x @ whole), [whole, own_w], sum_over=WORLD))
+    _, expected = by_torch(lambda x, w: torch.tanh(x @ w).sum(), [x, w])
+    assert_parts(gs.simulate(graph, list(map(feed_of, parts))), [[expected, own] for own in np.split(expected, 2)])
+
+
+def test_a_weight_that_is_gathered_within_one_axis_of_a_mesh():
+    x, w = normal(0, (8, 4), (4, 4))
+    parts = [(np.split(x, 4)[rank], np.split(w, 2)[rank % 2]) for rank in range(4)]
+    b = gs.GraphBuilder()
+    b.create_group("shards", [[0, 1], [2, 3]])
+    b.create_group("replicas", [[0, 2], [1, 3]])
+    own_x, own_w = inputs_of(b, parts[0], [False, "replicas"])
+    y = ops.Tanh(own_x @ ops.HcomAllGather(own_w, 2, "shards"))
+    graph = b.build_and_reset(gs.grad(y, [own_w], sum_over=["shards", "replicas"]))
+
+    summing = sums_in_backward_pass(graph)
+    assert [(node.op, node.type.shape) for node in summing] == [
+        (ops.HcomReduceScatter, (2, 4)),
+        (ops.HcomAllReduce, (2, 4)),
+    ]
+    _, expected = by_torch(lambda x, w: torch.tanh(x @ w).sum(), [x, w])
+    assert_parts(gs.simulate(graph, list(map(feed_of, parts))), [[own] for own in np.split(expected, 2)] * 2)

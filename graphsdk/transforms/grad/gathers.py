@@ -1,0 +1,38 @@
+"""Following a gathered value back to its all-gather, so that its partial gradient can be reduce-scattered."""
+
+from graphsdk import ops
+from graphsdk.builder import TensorHolder, draft_of
+from graphsdk.ir import Node, Value
+from graphsdk.ops.rules.tensors import shape_of
+from graphsdk.transforms.blocks import blocks_along_rows
+
+
+def gather_behind(value: Value) -> Node | None:
+    """Return the all-gather whose result a value is, perhaps reshaped or with its blocks along another dimension."""
+    while (earlier := _before_arranging(value)) is not None:
+        value = earlier
+    collective = value.node.traits.collective
+    return value.node if collective is not None and collective.gathers else None
+
+
+def one_step_back(value: Value, dy: TensorHolder) -> tuple[Value, TensorHolder]:
+    """Given such an arranged value and a gradient of it, return the value that it was made from, and that one's."""
+    node, earlier = value.node, _before_arranging(value)
+    assert earlier is not None
+    if node.traits.reshapes:
+        return earlier, ops.Reshape(dy, shape_of(draft_of(dy).tensor(earlier)))
+    (dim,) = node.input("concat_dim").type.ints or ()
+    return earlier, blocks_along_rows(dy, dim % len(node.type.shape or ()), len(node.input_list("x")))
+
+
+def _before_arranging(value: Value) -> Value | None:
+    """Return the value that this one is a reshape of, or whose blocks of rows it joins along some dimension."""
+    node = value.node
+    if node.traits.reshapes:
+        return node.input("x")
+    if node.op is not ops.ConcatV2 or node.type.shape is None or node.input("concat_dim").type.ints is None:
+        return None
+    blocks = list(node.input_list("x"))
+    split = blocks[0].node
+    are_blocks_of_rows = split.op is ops.Split and split.input("split_dim").type.ints == (0,)
+    return split.input("x") if are_blocks_of_rows and blocks == split.outputs else None
