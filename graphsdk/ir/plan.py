@@ -28,6 +28,7 @@ class Cause(enum.Enum):
     """The reasons for which `shard` adds a collective, each with the words that a plan prints."""
 
     PARTIAL_RESULTS = "joins the parts of {node}"
+    OWN_PARTS = "joins the parts of {node}, of which each rank needs only a slice"
     OUTPUT = "gathers {node}: it is an output"
     HINT = "gathers {node}: a hint asks for it"
     NEEDED_WHOLE = "gathers {node}: {reader} needs it whole"

@@ -147,6 +147,8 @@ def _sum_over_axes(converter: Converter, node: Node, terms: Tensor) -> Tensor:
 
 # Sums over ranks.
 
+_ARRANGING_BLOCKS = (ops.Split, ops.ConcatV2, ops.StridedSlice)
+
 
 def contribution(converter: Converter, value: Value) -> Accumulator:
     """Return what this rank brings to a sum over ranks. It is unrounded wherever the value has such a form."""
@@ -159,10 +161,24 @@ def contribution(converter: Converter, value: Value) -> Accumulator:
         return _share_of_mean(converter, node)
     if node.op in SUMS and not _is_mean(node):  # In a graph that was split by hand, the ranks' divisors may differ.
         return SUMS[node.op](converter, node)
+    if _is_move(node) and node.op in _ARRANGING_BLOCKS:
+        return _arranged_contribution(converter, value)
     if node.op in _PASS_THROUGHS and is_float(node.input("x")):
         source = contribution(converter, node.input("x"))
         return source._replace(limbs=_PASS_THROUGHS[node.op](converter, value, source.limbs))
     return Accumulator(exact_terms(converter, value))
+
+
+def _arranged_contribution(converter: Converter, value: Value) -> Accumulator:
+    """Repeat a node that arranges a partial result for a reduce-scatter, on that result's unrounded form."""
+    node = value.node
+    sources = {x: contribution(converter, x) for x in node.operands if is_float(x)}
+    converter.accumulators.update(sources)  # Each of several slices would otherwise compute them again.
+    inputs = [sources[x].limbs if is_float(x) else converter.tensor(x) for x in node.operands]
+    divisor = next(iter(sources.values())).divisor
+    results = converter.draft.add(node.op, node.op.by_port(inputs), node.attrs)
+    converter.accumulators.update(zip(node.outputs, (Accumulator(own, divisor) for own in results), strict=True))
+    return converter.accumulators[value]
 
 
 def _is_mean(node: Node) -> bool:

@@ -5,16 +5,17 @@ sliced. A poor plan therefore costs only time.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, has_sharding_rule, shape
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
+from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ir.placement import WHOLE
-from graphsdk.ir.plan import Cause, Reason
-from graphsdk.ops.rules.tensors import as_dtype
+from graphsdk.ir.plan import Cause, Reason, holds_weight
+from graphsdk.ops.rules.tensors import as_dtype, known_shape
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.late_sums import node_to_sum_after
 from graphsdk.transforms.shard.planner import AxisPlan, Intervals, ValueSplit
@@ -57,6 +58,8 @@ class RankWriter:
         self._axes = axes
         # The partial products that are not joined yet, by the node after which they will be.
         self._late_sums: dict[Node, tuple[Node, _NodeSplit]] = {}
+        # The splits that values have from a reduce-scatter, beside those of their nodes.
+        self._scattered: dict[Value, dict[int, ValueSplit]] = {}
         # The rank's position along each axis.
         self._positions = [next(ranks.index(rank) for ranks in axis.ranks if rank in ranks) for axis in axes]
         # The tensors that hold each value, in each layout so far. The first is the one that others are made from.
@@ -75,11 +78,7 @@ class RankWriter:
 
     def _add_node(self, node: Node) -> None:
         replay = self._replay
-        splits = [
-            _NodeSplit(number, label, intervals)
-            for number, axis in enumerate(self._axes)
-            for label, intervals in axis.plan.node_splits.get(node, ())
-        ]
+        splits = self._splits_of(node)
         layouts = [_output_layout(splits, index) for index in range(len(node.types))]
         if node.is_constant:
             layouts = [self._with_hints(node.outputs[0], layouts[0])]
@@ -93,23 +92,28 @@ class RankWriter:
             outputs = self._add_computation(node, splits)
         if node in self._late_sums:
             product, split = self._late_sums.pop(node)
-            outputs = [self._all_reduce(product, outputs[0], split)]
+            outputs = [self._join(product, node.outputs[0], outputs[0], split)]
 
-        for value, layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
+        for value, own_layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
+            layout = {**own_layout, **self._scattered.get(value, {})}
             self.layouts[value] = layout
             self._tensors[value] = [(layout, tensor)]
             hinted = self._with_hints(value, layout)
-            if hinted != layout and not (node.is_variable or node.is_assign):
+            if hinted != layout:
                 self._tensors[value].insert(0, (hinted, self._in_layout(value, hinted, Cause.HINT)))
                 self.layouts[value] = hinted
         replay.replace(node, outputs)
 
+    def _splits_of(self, node: Node) -> list[_NodeSplit]:
+        return [
+            _NodeSplit(number, label, intervals)
+            for number, axis in enumerate(self._axes)
+            for label, intervals in axis.plan.node_splits.get(node, ())
+        ]
+
     def _reads_known_shape_of_split_value(self, node: Node) -> bool:
         """Return whether the node only gives the shape of a split value, which then needs no gathering."""
-        if not node.traits.reads_only_shape or not self.layouts[node.input("x")]:
-            return False
-        sizes = node.type.known
-        return bool(sizes) and None not in (sizes or ())
+        return _reads_known_shape(node) and bool(self.layouts[node.input("x")])
 
     def _add_computation(self, node: Node, splits: Sequence[_NodeSplit]) -> list[TensorHolder]:
         """Add this rank's part of a node that computes, and return its outputs."""
@@ -135,11 +139,11 @@ class RankWriter:
         for split in reductions:
             last = node_to_sum_after(self._single_device_graph, node, self._axes[split.axis].plan)
             if last is node or len(reductions) > 1 or last in self._late_sums:
-                result = self._all_reduce(node, result, split)
+                result = self._join(node, node.outputs[0], result, split)
             else:
                 self._late_sums[last] = node, split
         for addend in filter(None, addends):
-            result = result + replay.tensor(addend)
+            result = result + self._part_to_add(replay.tensor(addend), node.outputs[0])
         return [as_dtype(result, node.type.dtype)]
 
     def _widen_summed_input(self, node: Node, inputs: list[Value | None]) -> None:
@@ -149,15 +153,52 @@ class RankWriter:
             with with_provenance(only_moves=True):
                 inputs[index] = value_of(as_dtype(self._replay.tensor(value), dtypes.FP32))
 
-    def _all_reduce(self, node: Node, partial: TensorHolder, split: _NodeSplit) -> TensorHolder:
+    def _join(self, product: Node, value: Value, partial: TensorHolder, split: _NodeSplit) -> TensorHolder:
+        """Join the ranks' partial results for a value. If each needs only its own part, it gets no more than that."""
         position = self._positions[split.axis]
         repeats_earlier_rank = split.intervals.index(split.intervals[position]) != position
         if split.label.reduction == "sum" and repeats_earlier_rank:
             partial = ops.ZerosLike(partial)
         group = self._axes[split.axis].group
-        result = ops.HcomAllReduce(partial, split.label.reduction, group)  # type: ignore[arg-type]
-        self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, node.name)
-        return result
+        reduction = cast(ops.hcom.Reduction, split.label.reduction)
+        needed = self._only_part_needed(value, split.axis)
+        if needed is None:
+            result = ops.HcomAllReduce(partial, reduction, group)
+            self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, product.name)
+            return result
+
+        with with_provenance(only_moves=True):
+            blocks = local.blocks_to_scatter(partial, needed.dim, needed.intervals)
+        block = ops.HcomReduceScatter(blocks, reduction, group, len(needed.intervals))
+        self.reasons[node_of(block).name] = Reason(Cause.OWN_PARTS, product.name)
+        self._scattered.setdefault(value, {})[split.axis] = needed
+        with with_provenance(only_moves=True):
+            return local.without_padding(block, needed.dim, needed.intervals[position].size(shape(value)[needed.dim]))
+
+    def _only_part_needed(self, value: Value, axis: int) -> ValueSplit | None:
+        """Return the split along an axis in which all readers and any hint want a value, if there is such a one."""
+        hinted = self._axes[axis].plan.hinted
+        wanted = {hinted[value]} if value in hinted else set()
+        for reader in self._single_device_graph.users[value]:
+            if reader is None:
+                return None
+            if not _reads_known_shape(reader):
+                indexes = [index for index, own in enumerate(reader.inputs) if own == value]
+                wanted.update(_input_layout(self._splits_of(reader), index).get(axis) for index in indexes)
+        needed = wanted.pop() if len(wanted) == 1 else None
+        layout = {**_output_layout(self._splits_of(value.node), 0), **self._scattered.get(value, {})}
+        is_split_already = needed is not None and any(own.dim == needed.dim for own in layout.values())
+        return None if is_split_already else needed
+
+    def _part_to_add(self, addend: TensorHolder, value: Value) -> TensorHolder:
+        """Return what a rank adds of a bias to a value that was scattered. The bias broadcasts from the right."""
+        for axis, (dim, intervals) in self._scattered.get(value, {}).items():
+            sizes = known_shape(addend)
+            own_dim = dim - len(shape(value)) + len(sizes)
+            if own_dim >= 0 and sizes[own_dim] != 1:
+                with with_provenance(only_moves=True):
+                    addend = local.slice_of(addend, own_dim, intervals[self._positions[axis]])
+        return addend
 
     def _with_hints(self, value: Value, layout: Layout) -> Layout:
         """Return the layout, changed along each axis for which the value has a hint."""
@@ -192,8 +233,13 @@ class RankWriter:
                 return tensor
         layout, tensor = self._tensors[value][0]
         kept = {axis: split for axis, split in layout.items() if split == wanted.get(axis)}
-        if value.node.is_constant:
+        if value.node.is_constant and not self._goes_against_hint(value, wanted):
             tensor = self._add_weight(value.node, wanted, keeps_name=False)
+        elif value.node.is_constant and value.node.attrs["value"].dtype in dtypes.BLOCKS:
+            raise GraphError(
+                f"the hint for {value.node.name!r} cannot be followed: {reader or 'an output'} needs it split in "
+                "another way, and a quantized weight cannot be moved in a run; change that hint, or those around it"
+            )
         elif kept == wanted:
             for axis, split in layout.items():
                 if axis not in kept:
@@ -204,6 +250,10 @@ class RankWriter:
             tensor = self._slice(self._in_layout(value, kept, cause, reader), kept, wanted)
         self._tensors[value].append((wanted, tensor))
         return tensor
+
+    def _goes_against_hint(self, constant: Value, wanted: Layout) -> bool:
+        """Return whether a rank would hold other parts of a weight than its hint says, if it stored this layout too."""
+        return holds_weight(constant.node) and self._with_hints(constant, wanted) != wanted
 
     def _gather(self, value: Value, part: TensorHolder, axis: int, split: ValueSplit, reason: Reason) -> TensorHolder:
         self.reasons[self._replay.draft.fresh_name(ops.HcomAllGather.name)] = reason  # the name that it is about to get
@@ -217,6 +267,11 @@ class RankWriter:
                 with with_provenance(only_moves=True):
                     tensor = local.slice_of(tensor, dim, intervals[self._positions[axis]])
         return tensor
+
+
+def _reads_known_shape(node: Node) -> bool:
+    sizes = node.type.known if node.traits.reads_only_shape else None
+    return bool(sizes) and None not in (sizes or ())
 
 
 def _input_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:

@@ -10,6 +10,7 @@ from graphsdk.ir import Node, Value, dims, dtypes
 from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
+from graphsdk.transforms.blocks import blocks_along_rows
 
 
 def add_part(
@@ -50,17 +51,38 @@ def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Inter
         as_bytes = gather(ops.Cast(x, dst_type=dtypes.UINT8), dim, whole_size, intervals, group)
         return ops.Cast(as_bytes, dst_type=dtypes.BOOL)
     count = len(intervals)
-    if all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals)):
+    if _are_equal_blocks(intervals):
         return _gather_equal_parts(x, dim, count, group)
 
-    # Each part is padded to the longest, by repeating it, and the padding is dropped again after the exchange.
+    # Each part is padded to the longest, and the padding is dropped again after the exchange.
     longest = max(int(interval.size(whole_size)) for interval in intervals)
-    own_size = int(known_shape(x)[dim])
-    if own_size < longest:
-        x = _along(ops.ConcatV2([x] * -(-longest // own_size), dim), dim, slice(longest))
-    blocks = ops.Split(0, ops.HcomAllGather(x, count, group), count, num_split=count)
+    blocks = ops.Split(0, ops.HcomAllGather(_padded(x, dim, longest), count, group), count, num_split=count)
     distinct = dict(zip(intervals, blocks, strict=True))  # Several ranks can hold the same part.
     return ops.ConcatV2([_along(block, dim, slice(own.size(whole_size))) for own, block in distinct.items()], dim)
+
+
+def blocks_to_scatter(x: TensorHolder, dim: int, intervals: Sequence[Interval]) -> TensorHolder:
+    """Return the ranks' parts of a value as equal blocks of dimension 0. Uneven parts are padded to the longest."""
+    if _are_equal_blocks(intervals):
+        return blocks_along_rows(x, dim, len(intervals))
+    longest = max(int(interval.size(known_shape(x)[dim])) for interval in intervals)
+    return ops.ConcatV2([_padded(slice_of(x, dim, interval), dim, longest) for interval in intervals], 0)
+
+
+def without_padding(block: TensorHolder, dim: int, size: Dim) -> TensorHolder:
+    is_padded = dims.is_static(size) and known_shape(block)[dim] != size
+    return _along(block, dim, slice(size)) if is_padded else block
+
+
+def _are_equal_blocks(intervals: Sequence[Interval]) -> bool:
+    count = len(intervals)
+    return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals))
+
+
+def _padded(x: TensorHolder, dim: int, size: int) -> TensorHolder:
+    """Lengthen a dimension by repeating its elements."""
+    own_size = int(known_shape(x)[dim])
+    return x if own_size == size else _along(ops.ConcatV2([x] * -(-size // own_size), dim), dim, slice(size))
 
 
 def _gather_equal_parts(x: TensorHolder, dim: int, count: int, group: str) -> TensorHolder:

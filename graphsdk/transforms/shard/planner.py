@@ -21,6 +21,7 @@ from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
+from graphsdk.ir.node import variable_of
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.choice import Candidate, best_set
 
@@ -144,6 +145,7 @@ class Planner:
         available = [candidate for candidate in worthwhile if self._is_available(candidate, hinted_nodes, taken)]
 
         plan = AxisPlan({}, {value: None for value, dim in self._hints.items() if dim is None})
+        hinted.sort(key=lambda candidate: min(_turn_of_hint(value.node) for value, _ in candidate.hints))
         for candidate in hinted + best_set(available):
             self._add_to_plan(candidate, plan)
         return plan
@@ -184,6 +186,8 @@ class Planner:
             plan.hinted[value] = ValueSplit(dim, intervals[self._dimension_classes.find((value, dim))])
         for node, number in candidate.labels:
             label = self._labels[node][number]
+            if self._goes_against_hint_of_variable(node, label):
+                continue
             splits = plan.node_splits.setdefault(node, [])
             # Hints can ask for two splits of one node. The first wins, and values are moved to suit it.
             if label.follows is None:
@@ -193,6 +197,13 @@ class Planner:
                 is_accepted = any(accepted is leader for accepted, _ in splits)
             if is_accepted:
                 splits.append((label, intervals[self._dimension_classes.find((node, number))]))
+
+    def _goes_against_hint_of_variable(self, node: Node, label: NodeLabel) -> bool:
+        """A variable is held and assigned as its hint says, however the nodes around it are split."""
+        if not (node.is_variable or node.is_assign):
+            return False
+        dim = label.outputs.get(0)
+        return self._hints.get(variable_of(node).outputs[0], dim) != dim
 
     def _intervals(self, candidate: Candidate) -> dict[Hashable, Intervals] | None:
         """Return the ranks' parts for each dimension class of a candidate, or None if it cannot be split."""
@@ -328,6 +339,16 @@ class Planner:
         }
         vocabulary = sorted(tables, key=lambda table: (table in multiplied, element_count(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
+
+
+def _turn_of_hint(node: Node) -> int:
+    """Return when a hint is taken. Where two ask for different splits of one node, the earlier one decides.
+
+    A constant is never worth gathering, so it comes first. An optimiser's state should not reshape the model's passes.
+    """
+    if node.is_constant:
+        return 0
+    return 2 if node.is_variable and node.provenance.update_of is not None else 1
 
 
 def _width(node: Node, weight_port: str | None, work: int) -> int | None:
