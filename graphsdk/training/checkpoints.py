@@ -19,7 +19,8 @@ from graphsdk.ir.weights.base import raw_bytes
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.session import Session
 from graphsdk.support.files import PathLike, as_path, write_atomically
-from graphsdk.training.locations import ManualSplits, VariableLocation
+from graphsdk.training.locations import VariableLocation
+from graphsdk.training.manual_splits import ManualSplits
 from graphsdk.training.state import build_and_run, locate, read_variables, write_variables
 from graphsdk.transforms.fixed_point.numbers import to_state
 

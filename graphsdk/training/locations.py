@@ -3,21 +3,18 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.analysis.optimizers import state_owners
-from graphsdk.errors import ConfigError, GraphError, suggestion
-from graphsdk.ir import Node, Placement, SplitDimension, dtypes
+from graphsdk.errors import ConfigError, GraphError
+from graphsdk.ir import Node, Placement, dtypes
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
-from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.placement import WHOLE, Block
+from graphsdk.training.manual_splits import ManualSplits, read_splits
 from graphsdk.training.optimizers import SLOTS
 from graphsdk.transforms.fixed_point.numbers import parse_state_name
-
-# For variables that the user split by hand: the dimension, or the dimension and the group that holds the parts.
-ManualSplits = Mapping[str, int | tuple[int, str]]
 
 
 class VariablePart(NamedTuple):
@@ -80,7 +77,7 @@ def locate_variables(graphs: Graphs, world_size: int, split: ManualSplits | None
     per_rank = graph_per_rank(graphs, world_size)
     refuse_incomplete(per_rank, "read or write the variables of")
     holders = _holders_by_name(per_rank)
-    manual_splits = _checked_splits(split or {}, holders)
+    manual_splits = read_splits(split or {}, holders)
     owners = {graph: state_owners(graph) for graph in set(per_rank)}
     locations = {}
     for name, nodes in holders.items():
@@ -92,10 +89,13 @@ def locate_variables(graphs: Graphs, world_size: int, split: ManualSplits | None
         for rank, node in nodes.items():
             placement = node.placement or WHOLE
             if manual_split is not None:
-                placement = _manual_placement(name, manual_split, rank, nodes, per_rank[rank])
+                placement = manual_split.placement(name, rank, nodes, per_rank[rank])
             parts[rank] = VariablePart(node, placement, owners[per_rank[rank]].get(node.name))
         _check_parts(name, list(parts.values()))
         locations[name] = VariableLocation(parts)
+        if name in manual_splits and len({part.region for part in parts.values()}) > 1:
+            rank, node = next(iter(nodes.items()))
+            manual_splits[name].warn_if_fused(name, node, per_rank[rank])
     return locations
 
 
@@ -113,33 +113,6 @@ def _holders_by_name(per_rank: Sequence[Graph]) -> dict[str, dict[int, Node]]:
             name, _ = parse_state_name(node.attrs["shared_name"])
             holders.setdefault(name, {})[rank] = node
     return holders
-
-
-def _checked_splits(split: ManualSplits, holders: Mapping[str, object]) -> ManualSplits:
-    if not isinstance(split, Mapping):
-        raise ConfigError(f"split must be a dict from names to dimensions, such as {{'w': 1}}; got {split!r:.60}")
-    for name in split:
-        if name not in holders:
-            raise ConfigError(f"split names {name!r}, but there is no such variable{suggestion(name, holders)}")
-    return split
-
-
-def _manual_placement(
-    name: str, split: int | tuple[int, str], rank: int, nodes: Mapping[int, Node], graph: Graph
-) -> Placement:
-    """Return a rank's placement, given that the members of a group hold the parts in their order."""
-    dim, group = split if isinstance(split, tuple) and len(split) == 2 else (split, WORLD_GROUP)
-    rank_sets = [tuple(nodes)] if group == WORLD_GROUP else graph.groups.get(group, ())
-    members = next((ranks for ranks in rank_sets if rank in ranks), ())
-    shapes = [nodes[member].type.sizes for member in members if member in nodes]
-    all_members_hold_it = 0 < len(shapes) == len(members)
-    if type(dim) is not int or not all_members_hold_it or not all(-len(shape) <= dim < len(shape) for shape in shapes):
-        raise ConfigError(f"split gives {split!r} for {name!r}; give one of its dimensions, or a dimension and a group")
-    lengths = [shape[dim] for shape in shapes]
-    position = members.index(rank)
-    start = sum(lengths[:position])
-    segment = (start, start + lengths[position])
-    return Placement((SplitDimension(dim % len(shapes[position]), sum(lengths), (segment,)),))
 
 
 def _check_parts(name: str, parts: Sequence[VariablePart]) -> None:

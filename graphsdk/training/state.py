@@ -18,7 +18,8 @@ from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.ops.state import Variable
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.session import Session
-from graphsdk.training.locations import ManualSplits, VariableLocation, VariablePart, locate_variables, split_remedy
+from graphsdk.training.locations import VariableLocation, VariablePart, locate_variables, split_remedy
+from graphsdk.training.manual_splits import ManualSplits
 
 Locations = Mapping[str, VariableLocation]
 _PartKey = tuple[str, int]  # a variable's name, and a rank that holds a part of it
@@ -40,7 +41,8 @@ def read_variables(
         runner: The Session or Executor that holds the variables.
         graphs: A Graph, a list with one for each rank, or a Program. Every variable in them needs a name.
         split: For each variable that you split by hand, its dimension, or a dimension and the group whose members
-            hold the parts, as in {"up": 1, "down": (0, "tp")}. The parts that `shard` made are known.
+            hold the parts, as in {"up": 1, "down": (0, "tp")}. For a fused weight, add the sizes of its whole
+            segments, as in {"qkv": (1, "tp", [512, 128, 128])}. The parts that `shard` made are known.
         check_replicas: Whether to check that ranks with the same part have the same bits. If not, the part of the
             lowest rank is taken and the others are not read.
 

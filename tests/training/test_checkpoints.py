@@ -12,7 +12,7 @@ import safetensors.numpy
 from support import DATA, GRAPHSDK, assert_same_bits, bfloat16, eventually, run, started, write_script
 
 import graphsdk as gs
-from graphsdk import training
+from graphsdk import ops, training
 
 
 def holding(**arrays):
@@ -194,3 +194,57 @@ def test_refusals(world):
         with pytest.raises(gs.GraphSDKError, match=message):
             training.save_checkpoint(*arguments, "c.safetensors", **options)
     assert not os.listdir()
+
+
+FUSED_SIZES = [12, 6, 6]
+
+
+def fused_graph(name, whole, count, rank):
+    """A rank's share of each segment of a fused projection, whose result is cut into those segments again."""
+    segments = np.split(whole, np.cumsum(FUSED_SIZES[:-1]), 1)
+    b = gs.GraphBuilder()
+    b.create_group("tp", [list(range(count))])
+    weight = b.create_variable(np.hstack([np.split(own, count, 1)[rank] for own in segments]), name=name)
+    product = b.create_const(np.eye(2)) @ weight + 0.0
+    return b.build_and_reset(ops.SplitV(product, [size // count for size in FUSED_SIZES], 1, 3, num_split=3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fused_weight_that_is_split_by_hand_moves_to_other_ranks(world, own_name):
+    name, whole = own_name("qkv"), np.arange(48.0).reshape(2, 24)
+    on_two = [fused_graph(name, whole, 2, rank) for rank in range(2)]
+    training.save_checkpoint(world(2), on_two, "c.safetensors", split={name: (1, FUSED_SIZES)})
+    np.testing.assert_array_equal(gs.load_safetensors("c.safetensors")[name].read(), whole)
+
+    on_three = [fused_graph(name, whole * 0, 3, rank) for rank in range(3)]
+    training.load_checkpoint(world(3), on_three, "c.safetensors", split={name: (-1, "tp", FUSED_SIZES)})
+    by_segment = zip(*world(3).run(on_three), strict=True)
+    np.testing.assert_array_equal(np.hstack([np.hstack(parts) for parts in by_segment]), whole)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fused_weight_without_its_segments_is_named(world, own_name):
+    name = own_name("qkv")
+    graphs = [fused_graph(name, np.arange(48.0).reshape(2, 24), 2, rank) for rank in range(2)]
+    with pytest.warns(UserWarning, match="qkv' looks like a fused weight"):
+        joined = training.read_variables(world(2), graphs, split={name: 1})
+    np.testing.assert_array_equal(
+        training.read_variables(world(2), graphs, split={name: (1, [24])})[name], joined[name]
+    )
+
+
+@pytest.mark.parametrize(
+    ("entry", "said"),
+    [
+        ((1, [6, 3, 3]), "add up to 24"),
+        ((1, [11, 7, 6]), "cannot hold the same share of each"),
+        ((1, [24, 0]), "a list of the segments' sizes"),
+        ((1, [12.0, 12]), "a list of the segments' sizes"),
+        ((1, "tp", 3), "a list of the segments' sizes"),
+        (True, "one of its dimensions"),
+    ],
+)
+def test_segments_that_do_not_fit(world, entry, said):
+    graphs = [fused_graph("qkv", np.zeros((2, 24)), 2, rank) for rank in range(2)]
+    with pytest.raises(gs.ConfigError, match=said):
+        training.read_variables(world(2), graphs, split={"qkv": entry})

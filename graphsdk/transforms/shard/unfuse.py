@@ -6,29 +6,18 @@ segment of the user's weight it is.
 """
 
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
-from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, labels_of, shape
 from graphsdk.analysis.linearity import is_product
+from graphsdk.analysis.slices import MAX_DISTANCE, Slices, slices_of
 from graphsdk.builder import Replay, TensorHolder, node_of, rewrite, value_of
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.placement import WHOLE
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.local import add_part, slice_of
 
-_MAX_DISTANCE = 8  # nodes between the product and its slices
-
 Readers = Mapping[Value, list[Node | None]]  # None stands for a use that needs the value whole
-
-
-class _Slices(NamedTuple):
-    """What a node takes of a value: an interval of one dimension for each of its outputs."""
-
-    value: Value
-    dim: int
-    intervals: list[Interval]
 
 
 def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
@@ -39,9 +28,9 @@ def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
             for value in node.operands:
                 readers.setdefault(value, []).append(node)
 
-    chosen: dict[Node, _Slices] = {}
+    chosen: dict[Node, Slices] = {}
     for value, nodes in readers.items():
-        slices = {node: own for node in nodes if node and (own := _slices_of(node, value))}
+        slices = {node: own for node in nodes if node and (own := slices_of(node, value))}
         sliced_dims = {own.dim for own in slices.values()}
         intervals = [interval for own in slices.values() for interval in own.intervals]
         is_only_sliced = len(slices) == len(nodes) and len(sliced_dims) == 1 and len(intervals) > 1
@@ -50,7 +39,7 @@ def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
 
     def take_apart(replay: Replay, node: Node) -> None:
         value, dim, intervals = chosen[node]
-        pieces = [_compute_piece(replay, value, dim, interval, _MAX_DISTANCE) for interval in intervals]
+        pieces = [_compute_piece(replay, value, dim, interval, MAX_DISTANCE) for interval in intervals]
         if len(shape(node.outputs[0])) < len(shape(value)):
             pieces = [ops.Squeeze(pieces[0], axis=[dim])]
         # In fixed point, a sum takes a Mul's products unrounded, but not a slice of them. That must stay so.
@@ -58,23 +47,6 @@ def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
         replay.replace(node, pieces)
 
     return rewrite(graph, chosen, take_apart)
-
-
-def _slices_of(node: Node, value: Value) -> _Slices | None:
-    """Return what the node takes of the value, if it does nothing but take fixed ranges of one dimension."""
-    rule = node.op.rules.slicing
-    if rule is None or node.input("x") != value or not shape(value):
-        return None
-    if any(other.type.ints is None for other in node.operands if other != value):
-        return None
-    slicing = rule(node.op.by_port([own and own.type for own in node.inputs]), node.attrs, y=node.type, node=node)
-    if slicing is None:
-        return None
-    dim, ranges = slicing
-    if not all(len(part) > 0 and part.step == 1 for part in ranges):
-        return None
-    size = value.type.sizes[dim]
-    return _Slices(value, dim, [Interval(Fraction(part.start, size), Fraction(part.stop, size)) for part in ranges])
 
 
 def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> NodeLabel | None:
@@ -93,7 +65,7 @@ def _comes_from_weight(
     value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], hinted: set[Value]
 ) -> bool:
     """Whether the dimension leads back, through values that nothing else reads, to the weight of a product."""
-    for _ in range(_MAX_DISTANCE):
+    for _ in range(MAX_DISTANCE):
         label = _label_through(value, dim, intervals)
         if label is None:
             return False
