@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphsdk.ir import dtypes
-from graphsdk.ir.weights.base import Weight
+from graphsdk.ir.weights.base import MissingWeight, Weight
 from graphsdk.ir.weights.derived import Joined, in_memory
 
 Segment = tuple[int, int]  # a start and a stop, as in a slice
@@ -73,6 +73,18 @@ class Placement(NamedTuple):
             return Placement((*self.splits, SplitDimension(dim, local_size, ((start, stop),))))
         return Placement(tuple(split.narrowed(start, stop) if split.dim == dim else split for split in self.splits))
 
+    def then(self, inner: "Placement") -> "Placement":
+        """Return the placement of a part of the rank's part. `inner` places it within the rank's part."""
+        splits = {split.dim: split for split in self.splits}
+        for own in inner.splits:
+            outer = splits.get(own.dim)
+            if outer is None:
+                splits[own.dim] = own
+            else:
+                kept = (segment for start, stop in own.segments for segment in outer.narrowed(start, stop).segments)
+                splits[own.dim] = outer._replace(segments=tuple(kept))
+        return Placement(tuple(splits.values()))
+
     def transposed(self) -> "Placement":
         """Return the placement of the transpose of a matrix."""
         return Placement(tuple(split._replace(dim=1 - split.dim) for split in self.splits))
@@ -90,13 +102,19 @@ class Placement(NamedTuple):
         # Joining comes last, because a slice of a joined weight has to read all of it.
         for split in sorted(self.splits, key=lambda split: len(split.segments)):
             pieces = [weight.part(split.dim, start, stop) for start, stop in split.segments or ((0, 0),)]
-            weight = pieces[0] if len(pieces) == 1 else Joined(pieces, split.dim)
+            weight = pieces[0] if len(pieces) == 1 else _joined(pieces, split.dim)
         if isinstance(weight, Joined) and weight.dtype in dtypes.BLOCKS:
             return in_memory(weight)  # A joined weight is sent to a rank as a plain array, which has no block format.
         return weight
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.splits))
+
+
+def _joined(pieces: list[Weight], dim: int) -> Weight:
+    joined = Joined(pieces, dim)
+    identities = [piece.identity for piece in pieces if isinstance(piece, MissingWeight)]
+    return MissingWeight(joined.dtype, joined.shape, "+".join(identities)) if identities else joined
 
 
 WHOLE = Placement()  # A node that holds a whole weight has None instead, so write `node.placement or WHOLE`.

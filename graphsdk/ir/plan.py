@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from graphsdk.ir import dims
 from graphsdk.ir.node import Node
-from graphsdk.ir.placement import WHOLE
+from graphsdk.ir.placement import WHOLE, Block
 from graphsdk.ir.types import TensorType
 from graphsdk.support import notebook
 from graphsdk.support.text import format_bytes, format_table
@@ -147,8 +147,7 @@ class ShardPlan:
         """Return the size of the weights if each were held once, in the types that the ranks have now."""
         by_source: dict[str, int] = {}
         for name, nodes in weights.items():
-            distinct_parts = {node.placement: node.type.nbytes for node in nodes.values()}
-            by_source[self.weight_sources.get(name, name)] = sum(distinct_parts.values())
+            by_source[self.weight_sources.get(name, name)] = _distinct_bytes(nodes.values())
         branches = [branch for node in first.nodes for branch in node.subgraphs.values()]
         return sum(by_source.values()) + sum(weight_bytes(branch.walk()) for branch in branches)
 
@@ -161,6 +160,17 @@ def holds_weight(node: Node) -> bool:
 def weight_bytes(nodes: Iterable[Node]) -> int:
     """Return the size of the constants and variables among these nodes."""
     return sum(node.type.nbytes for node in nodes if holds_weight(node))
+
+
+def _distinct_bytes(parts: Iterable[Node]) -> int:
+    """Return the size of the ranks' parts of one weight. A block that several hold, such as a KV head, counts once."""
+    by_block: dict[Block, int] = {}
+    for node in parts:
+        sizes = node.type.sizes
+        for block, _ in (node.placement or WHOLE).blocks(sizes):
+            element_count = math.prod(stop - start for start, stop in block)
+            by_block[block] = node.type.nbytes * element_count // max(math.prod(sizes), 1)
+    return sum(by_block.values())
 
 
 def _weights_by_rank(graphs: Sequence["Graph"]) -> dict[str, dict[int, Node]]:

@@ -12,13 +12,14 @@ from graphsdk.analysis.labels import NodeLabel, has_sharding_rule, shape
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dtypes
+from graphsdk.ir.dims import Dim
 from graphsdk.ir.node import WORLD_GROUP, RankSets
-from graphsdk.ir.placement import WHOLE
+from graphsdk.ir.placement import WHOLE, Placement, SplitDimension
 from graphsdk.ir.plan import Cause, Reason, holds_weight
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.late_sums import node_to_sum_after
-from graphsdk.transforms.shard.planner import AxisPlan, Intervals, ValueSplit
+from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit
 
 # How a value is split along each axis, by the axis's number. Along the other axes it is replicated.
 Layout = Mapping[int, ValueSplit]
@@ -36,8 +37,15 @@ class _NodeSplit(NamedTuple):
     """One label of a node that is split along one axis."""
 
     axis: int
-    label: NodeLabel
-    intervals: Intervals
+    planned: LabelSplit
+
+    @property
+    def label(self) -> NodeLabel:
+        return self.planned.label
+
+    @property
+    def intervals(self) -> Intervals:
+        return self.planned.intervals
 
 
 class RankWriter:
@@ -106,9 +114,9 @@ class RankWriter:
 
     def _splits_of(self, node: Node) -> list[_NodeSplit]:
         return [
-            _NodeSplit(number, label, intervals)
+            _NodeSplit(number, planned)
             for number, axis in enumerate(self._axes)
-            for label, intervals in axis.plan.node_splits.get(node, ())
+            for planned in axis.plan.node_splits.get(node, ())
         ]
 
     def _reads_known_shape_of_split_value(self, node: Node) -> bool:
@@ -123,6 +131,10 @@ class RankWriter:
             value and value_of(self._in_layout(value, _input_layout(splits, index), cause, node.op.name))
             for index, value in enumerate(node.inputs)
         ]
+        for axis, planned in splits:
+            if planned.fusion is not None and planned.fusion.cuts:
+                sizes = planned.of_input(*node.input_indexes("x")).own_sizes(self._positions[axis])
+                return local.add_uneven_split(replay, node, inputs, sizes)
         own_parts = [(split.label, split.intervals[self._positions[split.axis]]) for split in splits]
         reductions = [split for split in splits if split.label.reduction]
         if not reductions:
@@ -186,13 +198,15 @@ class RankWriter:
                 indexes = [index for index, own in enumerate(reader.inputs) if own == value]
                 wanted.update(_input_layout(self._splits_of(reader), index).get(axis) for index in indexes)
         needed = wanted.pop() if len(wanted) == 1 else None
+        if needed is None or needed.segments:
+            return None
         layout = {**_output_layout(self._splits_of(value.node), 0), **self._scattered.get(value, {})}
-        is_split_already = needed is not None and any(own.dim == needed.dim for own in layout.values())
+        is_split_already = any(own.dim == needed.dim for own in layout.values())
         return None if is_split_already else needed
 
     def _part_to_add(self, addend: TensorHolder, value: Value) -> TensorHolder:
         """Return what a rank adds of a bias to a value that was scattered. The bias broadcasts from the right."""
-        for axis, (dim, intervals) in self._scattered.get(value, {}).items():
+        for axis, (dim, intervals, _) in self._scattered.get(value, {}).items():
             sizes = known_shape(addend)
             own_dim = dim - len(shape(value)) + len(sizes)
             if own_dim >= 0 and sizes[own_dim] != 1:
@@ -211,11 +225,14 @@ class RankWriter:
         """Add this rank's part of a constant or a variable. A second layout of a constant needs a new name."""
         replay = self._replay
         weight = node.attrs["value"]
-        placement = node.placement
-        for axis, (dim, intervals) in layout.items():
-            start, stop = intervals[self._positions[axis]].bounds(weight.shape[dim])
-            placement = (placement or WHOLE).narrowed(dim, weight.shape[dim], start, stop)
-            weight = weight.part(dim, start, stop)
+        own_ranges = {
+            split.dim: split.ranges(self._positions[axis], weight.shape[split.dim]) for axis, split in layout.items()
+        }
+        own = Placement(
+            tuple(SplitDimension(dim, weight.shape[dim], tuple(ranges)) for dim, ranges in own_ranges.items())
+        )
+        placement = (node.placement or WHOLE).then(own) if layout else node.placement
+        weight = own.part_of(weight)
         if keeps_name:
             attrs = {**node.attrs, "value": weight}
             if node.is_variable:
@@ -256,16 +273,24 @@ class RankWriter:
         return holds_weight(constant.node) and self._with_hints(constant, wanted) != wanted
 
     def _gather(self, value: Value, part: TensorHolder, axis: int, split: ValueSplit, reason: Reason) -> TensorHolder:
-        self.reasons[self._replay.draft.fresh_name(ops.HcomAllGather.name)] = reason  # the name that it is about to get
+        def gathered(own: TensorHolder, size: Dim, intervals: Intervals) -> TensorHolder:
+            self.reasons[self._replay.draft.fresh_name(ops.HcomAllGather.name)] = reason  # the name that it will get
+            return local.gather(own, split.dim, size, intervals, self._axes[axis].group)
+
         with with_provenance(only_moves=True):
-            return local.gather(part, split.dim, shape(value)[split.dim], split.intervals, self._axes[axis].group)
+            if not split.segments:
+                return gathered(part, shape(value)[split.dim], split.intervals)
+            pieces = local.cut(part, split.dim, split.own_sizes(self._positions[axis]))
+            return ops.ConcatV2(
+                [gathered(own, *segment) for own, segment in zip(pieces, split.segments, strict=True)], split.dim
+            )
 
     def _slice(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
         """Take this rank's part along each axis that `wanted` splits and `layout` does not."""
-        for axis, (dim, intervals) in wanted.items():
+        for axis, split in wanted.items():
             if axis not in layout:
                 with with_provenance(only_moves=True):
-                    tensor = local.slice_of(tensor, dim, intervals[self._positions[axis]])
+                    tensor = local.part_of(tensor, split, self._positions[axis])
         return tensor
 
 
@@ -275,11 +300,11 @@ def _reads_known_shape(node: Node) -> bool:
 
 
 def _input_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
-    return {axis: ValueSplit(label.inputs[index], parts) for axis, label, parts in splits if index in label.inputs}
+    return {axis: planned.of_input(index) for axis, planned in splits if index in planned.label.inputs}
 
 
 def _output_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
-    return {axis: ValueSplit(label.outputs[index], parts) for axis, label, parts in splits if index in label.outputs}
+    return {axis: planned.of_output(index) for axis, planned in splits if index in planned.label.outputs}
 
 
 def _needs_fp32_parts(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """`shard`, which checks its arguments, prepares the graph, plans each axis, and writes each rank's graph."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +12,14 @@ from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Effect, Node, Value
 from graphsdk.ir.graph import Graph, Program, plan_of
 from graphsdk.ir.node import WORLD_GROUP, RankSets
+from graphsdk.ir.placement import WHOLE
 from graphsdk.ir.plan import ShardPlan
 from graphsdk.topology.table import checked_nproc
 from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.shard.emit import MeshAxis, RankWriter
-from graphsdk.transforms.shard.planner import AxisPlan, Planner
+from graphsdk.transforms.shard.fused import Fusion, find_fusions
+from graphsdk.transforms.shard.planner import Planner
+from graphsdk.transforms.shard.splits import AxisPlan
 from graphsdk.transforms.shard.unfuse import unfuse
 
 Hint = int | Literal["replicated"]
@@ -54,7 +57,7 @@ def shard(
     if like is not None:
         mesh, hints = _mesh_and_hints_like(like, graph, mesh, hints or {})
     sizes = _axis_sizes(nproc, mesh)
-    prepared, axes = _plan_axes(graph, sizes, hints or {})
+    prepared, axes = _plan_axes(graph, sizes, hints or {}, _fused_in(like))
     writers = [RankWriter(prepared, axes, rank) for rank in range(math.prod(sizes.values()))]
     first = writers[0]
     plan = ShardPlan(
@@ -123,22 +126,47 @@ def _mesh_and_hints_like(
     return plan.mesh, all_hints
 
 
-def _plan_axes(graph: Graph, sizes: Mapping[str, int], hints: Hints) -> tuple[Graph, list[MeshAxis]]:
+def _fused_in(program: Program | None) -> set[str]:
+    """Return the names of the variables that a Program splits by segments."""
+    variables = [node for node in program.graphs[0].nodes if node.is_variable and node.placement] if program else []
+    return {
+        node.attrs["shared_name"]
+        for node in variables
+        if any(len(split.segments) > 1 for split in (node.placement or WHOLE).splits)
+    }
+
+
+def _plan_axes(
+    graph: Graph, sizes: Mapping[str, int], hints: Hints, fused_names: Collection[str] = ()
+) -> tuple[Graph, list[MeshAxis]]:
     """Return the graph in the form that is split, and the plan of each axis that has more than one rank."""
     graph = remove_dead_nodes(graph)
     if math.prod(sizes.values()) > 1:
         graph = decompose(graph, lambda node: _is_split_as_decomposition(node, hints), where_possible=True)
         hinted = {graph.values_by_name[name] for name in hints if name in graph.values_by_name}
-        graph = unfuse(graph, _weight_nodes(graph), hinted)
+        of_variables = _fusions_of_variables(graph, _hints_by_axis(graph, hints, sizes), fused_names)
+        graph = unfuse(graph, _weight_nodes(graph), hinted | {fusion.fused for fusion in of_variables.values()})
     hints_by_axis = _hints_by_axis(graph, hints, sizes)
     labels = {node: labels_of(node) for node in graph.nodes}
+    fusions = _fusions_of_variables(graph, hints_by_axis, fused_names)
+    for node, fusion in fusions.items():
+        labels[node].append(fusion.label())
     weight_nodes = _weight_nodes(graph)
     plans: dict[str, AxisPlan] = {}
     for axis in sorted(sizes, key=lambda axis: not hints_by_axis[axis]):  # Axes with hints choose first.
         if sizes[axis] > 1:
-            planner = Planner(graph, labels, weight_nodes, sizes[axis], hints_by_axis[axis])
+            planner = Planner(graph, labels, fusions, weight_nodes, sizes[axis], hints_by_axis[axis])
             plans[axis] = planner.plan(plans.values())
     return graph, [MeshAxis(axis, _ranks_along(axis, sizes), plans[axis]) for axis in sizes if axis in plans]
+
+
+def _fusions_of_variables(
+    graph: Graph, hints_by_axis: Mapping[str, Mapping[Value, int | None]], fused_names: Collection[str]
+) -> dict[Node, Fusion]:
+    """A hint asks for plain slices of a dimension, except that of a variable which `like` splits by segments."""
+    fused = {value for name, value in _named_variables(graph).items() if name in fused_names}
+    hinted = {(value, dim) for own in hints_by_axis.values() for value, dim in own.items() if dim is not None}
+    return find_fusions(graph, kept_plain={(value, dim) for value, dim in hinted if value not in fused})
 
 
 def _ranks_along(axis: str, sizes: Mapping[str, int]) -> RankSets:

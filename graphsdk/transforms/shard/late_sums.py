@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from graphsdk.analysis.linearity import is_product, is_zeros, linear_inputs
 from graphsdk.ir import Graph, Node, Value, dtypes
-from graphsdk.transforms.shard.planner import AxisPlan, element_count
+from graphsdk.transforms.shard.planner import element_count
+from graphsdk.transforms.shard.splits import AxisPlan
 
 
 def node_to_sum_after(graph: Graph, product: Node, plan: AxisPlan) -> Node:

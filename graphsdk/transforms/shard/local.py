@@ -1,5 +1,6 @@
 """Computing one rank's part of a node, and moving between a whole value and its parts."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
 from graphsdk.transforms.blocks import blocks_along_rows
+from graphsdk.transforms.shard.splits import ValueSplit
 
 
 def add_part(
@@ -32,6 +34,16 @@ def add_part(
     return outputs
 
 
+def add_uneven_split(
+    replay: Replay, node: Node, inputs: Sequence[Value | None], sizes: Sequence[int]
+) -> list[TensorHolder]:
+    """Add a rank's part of the Split of a fused dimension. Its shares of the segments need not be equal."""
+    part = NodePart(replay, replay.copy, node, inputs, [])
+    given = dict(zip(node.op.port_numbers, part.inputs, strict=True))
+    size_splits = replay.sizes(sizes)
+    return part.add_as(ops.SplitV, x=given["x"], size_splits=size_splits, split_dim=given["split_dim"], **node.attrs)
+
+
 def slice_of(x: TensorHolder, dim: int, interval: Interval) -> TensorHolder:
     """Return one part of a whole value."""
     size = known_shape(x)[dim]
@@ -39,6 +51,19 @@ def slice_of(x: TensorHolder, dim: int, interval: Interval) -> TensorHolder:
         return _along(x, dim, slice(*interval.bounds(size)))
     count = int(1 / interval.share)  # A named size is split evenly, which Split checks in each run.
     return ops.Split(dim, x, count, num_split=count)[int(interval.start * count)]
+
+
+def part_of(x: TensorHolder, split: ValueSplit, position: int) -> TensorHolder:
+    """Return what the rank at this position has of a whole value."""
+    if not split.segments:
+        return slice_of(x, split.dim, split.intervals[position])
+    ranges = split.ranges(position, int(known_shape(x)[split.dim]))
+    return ops.ConcatV2([_along(x, split.dim, slice(start, stop)) for start, stop in ranges], split.dim)
+
+
+def cut(x: TensorHolder, dim: int, sizes: Sequence[int]) -> list[TensorHolder]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_along(x, dim, slice(start, stop)) for start, stop in bounds]
 
 
 def _along(x: TensorHolder, dim: int, part: slice) -> TensorHolder:

@@ -9,42 +9,30 @@ Within a candidate, the labels that must be split at the same places form a dime
 Grouped-query attention has two, the query heads and the KV heads, and the second follows the first.
 """
 
-import dataclasses
-import itertools
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Mapping
-from fractions import Fraction
-from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.node import variable_of
-from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.choice import Candidate, best_set
-
-Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
+from graphsdk.transforms.shard.fused import Fusion
+from graphsdk.transforms.shard.splits import (
+    AxisPlan,
+    FusedSegment,
+    Intervals,
+    LabelSplit,
+    ValueSplit,
+    laid_end_to_end,
+    rank_intervals,
+)
 
 _NOMINAL_SIZE = 16  # stands for a named dimension in costs
 _LARGE_TABLE_BYTES = 64 << 20
 _ALL_REDUCE_COST = 2  # An all-reduce moves twice as much as an all-gather.
-
-
-class ValueSplit(NamedTuple):
-    """The dimension of a value that an axis splits, and which rank has which part of it."""
-
-    dim: int
-    intervals: Intervals
-
-
-@dataclasses.dataclass
-class AxisPlan:
-    """What is split along one axis."""
-
-    node_splits: dict[Node, list[tuple[NodeLabel, Intervals]]]
-    hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
 
 
 class _UnionFind:
@@ -68,7 +56,8 @@ class Planner:
 
     Args:
         graph: The single-device graph.
-        labels: The labels of each node.
+        labels: The labels of each node. The last one of a fusion's node is that fusion's.
+        fusions: The nodes that cut or join the segments of fused variables.
         weight_nodes: The weights, and the nodes that compute from weights alone.
         rank_count: The size of the axis.
         hints: For some values, the dimension to split along this axis, or None to keep them replicated.
@@ -78,12 +67,14 @@ class Planner:
         self,
         graph: Graph,
         labels: Mapping[Node, list[NodeLabel]],
+        fusions: Mapping[Node, Fusion],
         weight_nodes: set[Node],
         rank_count: int,
         hints: Mapping[Value, int | None],
     ) -> None:
         self._graph = graph
         self._labels = labels
+        self._fusions = fusions
         self._weight_nodes = weight_nodes
         self._rank_count = rank_count
         self._hints = hints
@@ -111,11 +102,16 @@ class Planner:
                     outputs = [(value, dim) for value, dim in outputs if self._hints.get(value, dim) == dim]
                 splittable.update(outputs)
                 inputs = [(node.inputs[index], dim) for index, dim in label.inputs.items()]
+                fusion = self._fusion_at(node, number)
                 for dimension in (*outputs, *(own for own in inputs if own in splittable)):
-                    self._dimension_classes.union(dimension, (node, number))
+                    if fusion is None or dimension[0] == fusion.fused:  # Each segment has a class of its own.
+                        self._dimension_classes.union(dimension, (node, number))
                     self._candidate_sets.union(dimension, (node, number))
                 if label.follows is not None:
                     self._candidate_sets.union((node, number), (node, label.follows))
+
+    def _fusion_at(self, node: Node, number: int) -> Fusion | None:
+        return self._fusions.get(node) if number == len(self._labels[node]) - 1 else None
 
     def _is_shared_bias(self, node: Node) -> bool:
         """Whether several products add this constant. Exporters store equal biases only once."""
@@ -132,7 +128,7 @@ class Planner:
             (node, id(label))
             for earlier in earlier_plans
             for node, splits in earlier.node_splits.items()
-            for label, _ in splits
+            for label, *_ in splits
         }
         hinted = [candidate for candidate in self._candidates.values() if candidate.hints]
         for candidate in hinted:
@@ -182,8 +178,11 @@ class Planner:
 
     def _add_to_plan(self, candidate: Candidate, plan: AxisPlan) -> None:
         intervals = self._intervals(candidate) or {}
+        segments = self._segments(candidate, intervals)
+        intervals |= {key: laid_end_to_end(own) for key, own in segments.items()}
         for value, dim in candidate.hints:
-            plan.hinted[value] = ValueSplit(dim, intervals[self._dimension_classes.find((value, dim))])
+            key = self._dimension_classes.find((value, dim))
+            plan.hinted[value] = ValueSplit(dim, intervals[key], segments.get(key, ()))
         for node, number in candidate.labels:
             label = self._labels[node][number]
             if self._goes_against_hint_of_variable(node, label):
@@ -194,9 +193,28 @@ class Planner:
                 is_accepted = not splits
             else:
                 leader = self._labels[node][label.follows]
-                is_accepted = any(accepted is leader for accepted, _ in splits)
+                is_accepted = any(accepted.label is leader for accepted in splits)
             if is_accepted:
-                splits.append((label, intervals[self._dimension_classes.find((node, number))]))
+                key = self._dimension_classes.find((node, number))
+                splits.append(LabelSplit(label, intervals[key], segments.get(key, ()), self._fusion_at(node, number)))
+
+    def _cuts_by_class(self, candidate: Candidate) -> dict[Hashable, Fusion]:
+        """Return the candidate's fused dimension classes, each with a node that cuts it into its segments."""
+        fusions = ((self._fusion_at(node, number), (node, number)) for node, number in candidate.labels)
+        return {self._dimension_classes.find(label): fusion for fusion, label in fusions if fusion and fusion.cuts}
+
+    def _segments(
+        self, candidate: Candidate, intervals: Mapping[Hashable, Intervals]
+    ) -> dict[Hashable, tuple[FusedSegment, ...]]:
+        """Return the segments of each fused class. They are split as the values are that they are cut into."""
+        class_of = self._dimension_classes.find
+        return {
+            key: tuple(
+                FusedSegment(int(size), intervals[class_of((piece, fusion.dim))])
+                for piece, size in zip(fusion.pieces, fusion.sizes, strict=True)
+            )
+            for key, fusion in self._cuts_by_class(candidate).items()
+        }
 
     def _goes_against_hint_of_variable(self, node: Node, label: NodeLabel) -> bool:
         """A variable is held and assigned as its hint says, however the nodes around it are split."""
@@ -206,13 +224,21 @@ class Planner:
         return self._hints.get(variable_of(node).outputs[0], dim) != dim
 
     def _intervals(self, candidate: Candidate) -> dict[Hashable, Intervals] | None:
-        """Return the ranks' parts for each dimension class of a candidate, or None if it cannot be split."""
+        """Return the ranks' parts for each dimension class of a candidate, or None if it cannot be split.
+
+        A fused class is left out, since its parts follow from those of its segments.
+        """
         class_of = self._dimension_classes.find
         sizes: dict[Hashable, list[dims.Dim]] = {}
         for node, number in candidate.labels:
             sizes.setdefault(class_of((node, number)), []).append(self._labels[node][number].units)
         for value, dim in candidate.hints:
             sizes.setdefault(class_of((value, dim)), []).append(shape(value)[dim])
+        cuts = self._cuts_by_class(candidate)
+        for key, fusion in cuts.items():
+            sizes.pop(key)
+            for piece, size in zip(fusion.pieces, fusion.sizes, strict=True):
+                sizes.setdefault(class_of((piece, fusion.dim)), []).append(size)
         all_sizes = [size for own in sizes.values() for size in own]
         # The number of equal units, such as heads, into which each class can be divided.
         units = {key: math.gcd(*(int(size) for size in own if dims.is_static(size))) for key, own in sizes.items()}
@@ -221,7 +247,7 @@ class Planner:
         if not all(map(dims.is_static, all_sizes)):  # A named size can only be split evenly.
             if group_count % self._rank_count:
                 return None
-            return dict.fromkeys(sizes, _rank_intervals(self._rank_count, 1, self._rank_count))
+            return dict.fromkeys(sizes, rank_intervals(self._rank_count, 1, self._rank_count))
         if 0 in all_sizes:
             return None
 
@@ -233,13 +259,18 @@ class Planner:
         # Ranks can share a group, as they do a KV head, if each follower has just one unit in it.
         can_share_groups = bool(followers) and all(units[key] == group_count for key in followers)
         units_per_group = 1
-        if can_share_groups and leaders.isdisjoint(followers):
+        # A sum over a fused dimension would count a KV head once for each rank that shares it.
+        sums_fused = any(
+            self._labels[node][number].reduction and class_of((node, number)) in cuts
+            for node, number in candidate.labels
+        )
+        if can_share_groups and leaders.isdisjoint(followers) and not sums_fused:
             leader_units = math.gcd(*(count for key, count in units.items() if key not in followers)) or group_count
             units_per_group = leader_units // group_count
         if group_count * units_per_group < 2:
             return None
         return {
-            key: _rank_intervals(group_count, 1 if key in followers else units_per_group, self._rank_count)
+            key: rank_intervals(group_count, 1 if key in followers else units_per_group, self._rank_count)
             for key in sizes
         }
 
@@ -367,25 +398,3 @@ def _size_for_costs(size: dims.Dim) -> int:
 def element_count(value: Value) -> int:
     """Return the number of elements that costs are reckoned with."""
     return math.prod(map(_size_for_costs, shape(value)))
-
-
-def _rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> Intervals:
-    """Give each rank whole groups. If there are more ranks than groups, those that share one divide its units."""
-    if group_count >= rank_count:
-        ranges = _even_ranges(group_count, rank_count)
-        return tuple(Interval(Fraction(own.start, group_count), Fraction(own.stop, group_count)) for own in ranges)
-    intervals = []
-    for group, ranks in enumerate(_even_ranges(rank_count, group_count)):
-        if units_per_group > 1:
-            parts = _rank_intervals(units_per_group, 1, len(ranks))
-        else:
-            parts = (Interval(Fraction(0), Fraction(1)),) * len(ranks)
-        intervals += [Interval((group + part.start) / group_count, (group + part.stop) / group_count) for part in parts]
-    return tuple(intervals)
-
-
-def _even_ranges(total: int, count: int) -> list[range]:
-    """Divide `range(total)` into `count` ranges whose lengths differ by at most 1, with the longer ones first."""
-    length, remainder = divmod(total, count)
-    bounds = [index * length + min(index, remainder) for index in range(count + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]

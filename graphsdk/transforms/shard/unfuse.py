@@ -20,9 +20,12 @@ from graphsdk.transforms.shard.local import add_part, slice_of
 Readers = Mapping[Value, list[Node | None]]  # None stands for a use that needs the value whole
 
 
-def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
-    """Return the graph with a product for each slice of a fused one. `constant` are the nodes that hold weights."""
-    readers: dict[Value, list[Node | None]] = {value: [None] for value in (*graph.outputs, *hinted)}
+def unfuse(graph: Graph, constant: set[Node], kept: set[Value]) -> Graph:
+    """Return the graph with a product for each slice of a fused one.
+
+    `constant` are the nodes that hold weights, and the values in `kept` are not taken apart.
+    """
+    readers: dict[Value, list[Node | None]] = {value: [None] for value in (*graph.outputs, *kept)}
     for node in graph.nodes:
         if not node.traits.reads_only_shape:
             for value in node.operands:
@@ -34,7 +37,7 @@ def unfuse(graph: Graph, constant: set[Node], hinted: set[Value]) -> Graph:
         sliced_dims = {own.dim for own in slices.values()}
         intervals = [interval for own in slices.values() for interval in own.intervals]
         is_only_sliced = len(slices) == len(nodes) and len(sliced_dims) == 1 and len(intervals) > 1
-        if is_only_sliced and _comes_from_weight(value, sliced_dims.pop(), intervals, readers, constant, hinted):
+        if is_only_sliced and _comes_from_weight(value, sliced_dims.pop(), intervals, readers, constant, kept):
             chosen |= slices
 
     def take_apart(replay: Replay, node: Node) -> None:
@@ -62,7 +65,7 @@ def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> Nod
 
 
 def _comes_from_weight(
-    value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], hinted: set[Value]
+    value: Value, dim: int, intervals: Sequence[Interval], readers: Readers, constant: set[Node], kept: set[Value]
 ) -> bool:
     """Whether the dimension leads back, through values that nothing else reads, to the weight of a product."""
     for _ in range(MAX_DISTANCE):
@@ -72,7 +75,7 @@ def _comes_from_weight(
         input_dims = {value.node.inputs[index]: own for index, own in label.inputs.items()}
         activations = [other for other in input_dims if other and other.node not in constant]
         if is_product(value.node):
-            return not activations and hinted.isdisjoint(input_dims)
+            return not activations and kept.isdisjoint(input_dims)
         if len(activations) != 1 or len(readers[activations[0]]) != 1:
             return False
         value = activations[0]

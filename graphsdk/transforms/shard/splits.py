@@ -1,0 +1,109 @@
+"""What a plan says of one axis: which rank has which part of each node and value."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from graphsdk.analysis.labels import NodeLabel
+from graphsdk.ir import Node, Value
+from graphsdk.ops.rules.labels import Interval
+from graphsdk.transforms.shard.fused import Fusion
+
+Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
+
+
+class FusedSegment(NamedTuple):
+    """One segment of a fused dimension, such as the keys of QKV, and which rank has which part of it."""
+
+    size: int
+    intervals: Intervals
+
+
+class ValueSplit(NamedTuple):
+    """The dimension of a value that an axis splits, and which rank has which part of it.
+
+    If it has `segments`, each rank has a part of each of those, and `intervals` tell only how much that is in all.
+    """
+
+    dim: int
+    intervals: Intervals
+    segments: tuple[FusedSegment, ...] = ()
+
+    def ranges(self, position: int, whole_size: int) -> list[tuple[int, int]]:
+        """Return the start and the stop of each range that the rank at this position has."""
+        ranges, offset = [], 0
+        for size, intervals in self.segments or [FusedSegment(whole_size, self.intervals)]:
+            start, stop = intervals[position].bounds(size)
+            ranges.append((offset + start, offset + stop))
+            offset += size
+        return ranges
+
+    def own_sizes(self, position: int) -> list[int]:
+        """Return how much the rank at this position has of each segment."""
+        return [int(intervals[position].size(size)) for size, intervals in self.segments]
+
+
+class LabelSplit(NamedTuple):
+    """A label of a node that is split, with the ranks' parts as in a ValueSplit."""
+
+    label: NodeLabel
+    intervals: Intervals
+    segments: tuple[FusedSegment, ...] = ()
+    fusion: Fusion | None = None  # if the label passes between a fused dimension and its segments
+
+    def of_input(self, index: int) -> ValueSplit:
+        is_piece = self.fusion is not None and not self.fusion.cuts
+        return self._of_value(self.label.inputs[index], index if is_piece else None)
+
+    def of_output(self, index: int) -> ValueSplit:
+        is_piece = self.fusion is not None and self.fusion.cuts
+        return self._of_value(self.label.outputs[index], index if is_piece else None)
+
+    def _of_value(self, dim: int, segment: int | None) -> ValueSplit:
+        if segment is None:
+            return ValueSplit(dim, self.intervals, self.segments)
+        return ValueSplit(dim, self.segments[segment].intervals)
+
+
+@dataclasses.dataclass
+class AxisPlan:
+    """What is split along one axis."""
+
+    node_splits: dict[Node, list[LabelSplit]]
+    hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
+
+
+def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> Intervals:
+    """Give each rank whole groups. If there are more ranks than groups, those that share one divide its units."""
+    if group_count >= rank_count:
+        ranges = _even_ranges(group_count, rank_count)
+        return tuple(Interval(Fraction(own.start, group_count), Fraction(own.stop, group_count)) for own in ranges)
+    intervals = []
+    for group, ranks in enumerate(_even_ranges(rank_count, group_count)):
+        if units_per_group > 1:
+            parts = rank_intervals(units_per_group, 1, len(ranks))
+        else:
+            parts = (Interval(Fraction(0), Fraction(1)),) * len(ranks)
+        intervals += [Interval((group + part.start) / group_count, (group + part.stop) / group_count) for part in parts]
+    return tuple(intervals)
+
+
+def laid_end_to_end(segments: Sequence[FusedSegment]) -> Intervals:
+    """Return the intervals that the ranks would have if the fused dimension were ordered by rank."""
+    whole_size = sum(segment.size for segment in segments)
+    parts_by_rank = list(zip(*(segment.intervals for segment in segments), strict=True))
+    intervals, start = {}, Fraction(0)
+    for parts in dict.fromkeys(parts_by_rank):  # Several ranks can have the same.
+        size = sum(part.share * segment.size for part, segment in zip(parts, segments, strict=True))
+        intervals[parts] = Interval(start, start + Fraction(size, whole_size))
+        start = intervals[parts].stop
+    return tuple(intervals[parts] for parts in parts_by_rank)
+
+
+def _even_ranges(total: int, count: int) -> list[range]:
+    """Divide `range(total)` into `count` ranges whose lengths differ by at most 1, with the longer ones first."""
+    length, remainder = divmod(total, count)
+    bounds = [index * length + min(index, remainder) for index in range(count + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
