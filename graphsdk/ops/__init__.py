@@ -65,7 +65,7 @@ from graphsdk.ops.logic import (
     Select,
     SelectV2,
 )
-from graphsdk.ops.loss import MseLoss, SparseSoftmaxCrossEntropyWithLogits
+from graphsdk.ops.loss import CrossEntropyLoss, MseLoss, SparseSoftmaxCrossEntropyWithLogits
 from graphsdk.ops.moe import DynamicQuant, GroupedMatmulFinalizeRouting, MoeGatingTopKSoftmax, MoeInitRouting
 from graphsdk.ops.nn import AddRmsNorm, LayerNorm, RmsNorm, RotaryMul, SoftmaxV2
 from graphsdk.ops.optimizers import ApplyAdam, ApplyAdamW
@@ -116,6 +116,7 @@ __all__ = [
     "Conv2DTranspose",
     "Cos",
     "Cosh",
+    "CrossEntropyLoss",
     "Cumprod",
     "Cumsum",
     "Div",

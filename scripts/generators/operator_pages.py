@@ -70,7 +70,7 @@ graphsdk replaces the operator by the simpler ones that define it. A dash means 
 | Export | whether `gs.export_onnx` writes it |
 | Fixed point | whether `gs.fixed_point` converts it. [Some only in part](fixed-point.md), such as Div and Pow |
 
-Dropout, DropoutAttention and MseLoss are not listed, because they only add the nodes of other operators.
+CrossEntropyLoss, Dropout, DropoutAttention and MseLoss are not listed, because they only add other operators.
 
 | Operator | torch | onnxruntime | Gradient | Sharding | Export | Fixed point |
 |---|---|---|---|---|---|---|

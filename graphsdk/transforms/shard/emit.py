@@ -4,6 +4,7 @@ This is right for any plan: wherever a node needs a value in another layout than
 sliced. A poor plan therefore costs only time.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -16,10 +17,13 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ir.placement import WHOLE, Placement, SplitDimension
 from graphsdk.ir.plan import Cause, Reason, holds_weight
+from graphsdk.ops.hcom import Reduction
+from graphsdk.ops.loss import cross_entropy_of_part
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.late_sums import node_to_sum_after
 from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit
+from graphsdk.transforms.shard.vocabulary import splits_classes
 
 # How a value is split along each axis, by the axis's number. Along the other axes it is replicated.
 Layout = Mapping[int, ValueSplit]
@@ -131,6 +135,9 @@ class RankWriter:
             value and value_of(self._in_layout(value, _input_layout(splits, index), cause, node.op.name))
             for index, value in enumerate(node.inputs)
         ]
+        for split in splits:
+            if splits_classes(node, split.label):
+                return self._add_cross_entropy(node, inputs, split)
         for axis, planned in splits:
             if planned.fusion is not None and planned.fusion.cuts:
                 sizes = planned.of_input(*node.input_indexes("x")).own_sizes(self._positions[axis])
@@ -158,6 +165,13 @@ class RankWriter:
             result = result + self._part_to_add(replay.tensor(addend), node.outputs[0])
         return [as_dtype(result, node.type.dtype)]
 
+    def _add_cross_entropy(self, node: Node, inputs: Sequence[Value | None], split: _NodeSplit) -> list[TensorHolder]:
+        features, labels = (self._replay.tensor(value) for value in inputs if value)
+        class_count = int(split.label.units)
+        classes = range(*split.intervals[self._positions[split.axis]].bounds(class_count))
+        all_reduce = functools.partial(self._all_reduce, node, split)
+        return list(cross_entropy_of_part(features, labels, classes, class_count, all_reduce))
+
     def _widen_summed_input(self, node: Node, inputs: list[Value | None]) -> None:
         """Cast the input that a sum adds up, or the left operand of a product, to fp32. The result follows it."""
         (index,) = node.input_indexes("x1" if node.traits.matmul else "x")
@@ -167,25 +181,32 @@ class RankWriter:
 
     def _join(self, product: Node, value: Value, partial: TensorHolder, split: _NodeSplit) -> TensorHolder:
         """Join the ranks' partial results for a value. If each needs only its own part, it gets no more than that."""
-        position = self._positions[split.axis]
-        repeats_earlier_rank = split.intervals.index(split.intervals[position]) != position
-        if split.label.reduction == "sum" and repeats_earlier_rank:
-            partial = ops.ZerosLike(partial)
-        group = self._axes[split.axis].group
-        reduction = cast(ops.hcom.Reduction, split.label.reduction)
+        reduction = cast(Reduction, split.label.reduction)
         needed = self._only_part_needed(value, split.axis)
         if needed is None:
-            result = ops.HcomAllReduce(partial, reduction, group)
-            self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, product.name)
-            return result
+            return self._all_reduce(product, split, partial, reduction)
 
+        partial = self._counted_once(split, partial, reduction)
         with with_provenance(only_moves=True):
             blocks = local.blocks_to_scatter(partial, needed.dim, needed.intervals)
-        block = ops.HcomReduceScatter(blocks, reduction, group, len(needed.intervals))
+        block = ops.HcomReduceScatter(blocks, reduction, self._axes[split.axis].group, len(needed.intervals))
         self.reasons[node_of(block).name] = Reason(Cause.OWN_PARTS, product.name)
         self._scattered.setdefault(value, {})[split.axis] = needed
+        own_size = needed.intervals[self._positions[split.axis]].size(shape(value)[needed.dim])
         with with_provenance(only_moves=True):
-            return local.without_padding(block, needed.dim, needed.intervals[position].size(shape(value)[needed.dim]))
+            return local.without_padding(block, needed.dim, own_size)
+
+    def _all_reduce(self, node: Node, split: _NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
+        group = self._axes[split.axis].group
+        result = ops.HcomAllReduce(self._counted_once(split, partial, reduction), reduction, group)
+        self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, node.name)
+        return result
+
+    def _counted_once(self, split: _NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
+        """A rank that repeats an earlier one's work brings zeros to a sum."""
+        position = self._positions[split.axis]
+        repeats_earlier_rank = split.intervals.index(split.intervals[position]) != position
+        return ops.ZerosLike(partial) if reduction == "sum" and repeats_earlier_rank else partial
 
     def _only_part_needed(self, value: Value, axis: int) -> ValueSplit | None:
         """Return the split along an axis in which all readers and any hint want a value, if there is such a one."""

@@ -21,6 +21,7 @@ from graphsdk.transforms.shard.fused import Fusion, find_fusions
 from graphsdk.transforms.shard.planner import Planner
 from graphsdk.transforms.shard.splits import AxisPlan
 from graphsdk.transforms.shard.unfuse import unfuse
+from graphsdk.transforms.shard.vocabulary import labels_of_classes
 
 Hint = int | Literal["replicated"]
 Hints = Mapping[str, Hint | Mapping[str, Hint]]
@@ -147,7 +148,7 @@ def _plan_axes(
         of_variables = _fusions_of_variables(graph, _hints_by_axis(graph, hints, sizes), fused_names)
         graph = unfuse(graph, _weight_nodes(graph), hinted | {fusion.fused for fusion in of_variables.values()})
     hints_by_axis = _hints_by_axis(graph, hints, sizes)
-    labels = {node: labels_of(node) for node in graph.nodes}
+    labels = {node: labels_of(node) + labels_of_classes(node) for node in graph.nodes}
     fusions = _fusions_of_variables(graph, hints_by_axis, fused_names)
     for node, fusion in fusions.items():
         labels[node].append(fusion.label())
