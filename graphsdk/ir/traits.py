@@ -79,6 +79,12 @@ class Traits:
     linear_ports: "Callable[[Node], Sequence[tuple[str, ...]]]" = lambda node: ()
     # For each output that is a sum, the ports whose values are terms of it, with either sign.
     addends: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # It cuts the port x into its outputs, along the dimension that this port names.
+    cuts_along: str | None = None
+    # It joins the values of the port x, along the dimension that this port names.
+    joins_along: str | None = None
+    # It is the cross-entropy of the ports features and labels, which `shard` can split by its classes.
+    cross_entropy: bool = False
     # It adds up elements of its first input, and at most divides the sums by a count.
     sums_elements: bool = False
     # It does divide them, and so gives their mean.

@@ -37,7 +37,7 @@ def _concat_type(x: list[TensorType], concat_dim: TensorType, N: int) -> TensorT
     return x[0].with_shape(tuple(sizes))
 
 
-@operator(_concat_type, same_in_fixed_point=True, linear_ports=linear_in("x"))
+@operator(_concat_type, same_in_fixed_point=True, linear_ports=linear_in("x"), joins_along="concat_dim")
 def ConcatV2(x: Sequence[Operand], concat_dim: Static, *, N: int = 1) -> Tensor:
     """Joins the list of tensors x along the dimension `concat_dim`. N is the list's length, and may be left out."""
     if N == 1 and isinstance(x, list | tuple):
@@ -78,7 +78,7 @@ def _split_type(split_dim: TensorType, x: TensorType, num_split: int) -> list[Te
     return [x.with_shape(checks.replace_dim(x.shape, axis, size))] * num_split
 
 
-@operator(_split_type, same_in_fixed_point=True, linear_ports=linear_in("x"))
+@operator(_split_type, same_in_fixed_point=True, linear_ports=linear_in("x"), cuts_along="split_dim")
 def Split(split_dim: Static, x: Operand, y_num: OutputCount, *, num_split: int) -> list[Tensor]:
     """Splits x into `num_split` equal parts along `split_dim`, which comes first. y_num must equal num_split."""
     check_output_count(y_num, num_split, "num_split")
@@ -104,7 +104,7 @@ def _split_v_type(x: TensorType, size_splits: TensorType, split_dim: TensorType,
     return [x.with_shape(checks.replace_dim(x.shape, axis, size)) for size in sizes]
 
 
-@operator(_split_v_type, same_in_fixed_point=True, linear_ports=linear_in("x"))
+@operator(_split_v_type, same_in_fixed_point=True, linear_ports=linear_in("x"), cuts_along="split_dim")
 def SplitV(x: Operand, size_splits: Static, split_dim: Static, y_num: OutputCount, *, num_split: int) -> list[Tensor]:
     """Splits x along `split_dim` into parts of the sizes in `size_splits`, one of which may be -1 for the rest.
 

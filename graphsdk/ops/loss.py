@@ -34,7 +34,7 @@ def _cross_entropy_type(features: TensorType, labels: TensorType) -> list[Tensor
     return [TensorType(dtype, rows), features.with_dtype(dtype)]
 
 
-@operator(_cross_entropy_type, whole_ports=("features",))
+@operator(_cross_entropy_type, whole_ports=("features",), cross_entropy=True)
 def SparseSoftmaxCrossEntropyWithLogits(features: Operand, labels: Auxiliary) -> CrossEntropyOutput:
     """Gives loss = -log softmax(features)[label] for each row, and backprop, which is the gradient of that loss.
 

@@ -2,7 +2,7 @@
 
 from graphsdk import ops
 from graphsdk.builder import TensorHolder, draft_of
-from graphsdk.ir import Node, Value
+from graphsdk.ir import Node, Value, dims
 from graphsdk.ops.rules.tensors import shape_of
 from graphsdk.transforms.blocks import blocks_along_rows
 
@@ -19,9 +19,9 @@ def one_step_back(value: Value, dy: TensorHolder) -> tuple[Value, TensorHolder]:
     """Given such an arranged value and a gradient of it, return the value that it was made from, and that one's."""
     node, earlier = value.node, _before_arranging(value)
     assert earlier is not None
-    if node.traits.reshapes:
+    if node.traits.joins_along is None:
         return earlier, ops.Reshape(dy, shape_of(draft_of(dy).tensor(earlier)))
-    (dim,) = node.input("concat_dim").type.ints or ()
+    (dim,) = node.static_ints(node.traits.joins_along)
     return earlier, blocks_along_rows(dy, dim % len(node.type.shape or ()), len(node.input_list("x")))
 
 
@@ -30,9 +30,14 @@ def _before_arranging(value: Value) -> Value | None:
     node = value.node
     if node.traits.reshapes:
         return node.input("x")
-    if node.op is not ops.ConcatV2 or node.type.shape is None or node.input("concat_dim").type.ints is None:
+    port = node.traits.joins_along
+    if port is None or node.type.shape is None or node.input(port).type.ints is None:
         return None
     blocks = list(node.input_list("x"))
     split = blocks[0].node
-    are_blocks_of_rows = split.op is ops.Split and split.input("split_dim").type.ints == (0,)
-    return split.input("x") if are_blocks_of_rows and blocks == split.outputs else None
+    if split.traits.cuts_along is None or split.input(split.traits.cuts_along).type.ints != (0,):
+        return None
+    are_equal = (
+        len({block.type.shape for block in blocks}) == 1 and dims.UNKNOWN not in (blocks[0].type.shape or ())[:1]
+    )
+    return split.input("x") if are_equal and blocks == split.outputs else None

@@ -62,10 +62,10 @@ def find_fusions(graph: Graph, kept_plain: Collection[Dimension]) -> dict[Node, 
 
 
 def _as_fusion(node: Node) -> Fusion | None:
-    if node.op in (ops.Split, ops.SplitV):
-        fused, pieces, axis = node.input("x"), node.outputs, node.input("split_dim").type.ints
-    elif node.op is ops.ConcatV2:
-        fused, pieces, axis = node.outputs[0], list(node.input_list("x")), node.input("concat_dim").type.ints
+    if port := node.traits.cuts_along:
+        fused, pieces, axis = node.input("x"), node.outputs, node.input(port).type.ints
+    elif port := node.traits.joins_along:
+        fused, pieces, axis = node.outputs[0], list(node.input_list("x")), node.input(port).type.ints
     else:
         return None
     if axis is None or len(pieces) < 2 or not all(shape(value) for value in (fused, *pieces)):

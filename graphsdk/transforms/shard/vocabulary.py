@@ -4,7 +4,6 @@ No sharding rule can say this, because the ranks have to talk in the middle of t
 label. The checker, which reads the rules, still warns of a hand-written loss on a part of the classes.
 """
 
-from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.ir import Node, dims
 from graphsdk.ops.rules.labels import Label
@@ -14,7 +13,7 @@ _BACKPROP = 1  # the output that has the classes; the loss is whole on every ran
 
 def labels_of_classes(node: Node) -> list[NodeLabel]:
     """Return the label along the classes, if the node is a cross-entropy with a known number of them."""
-    if node.op is not ops.SparseSoftmaxCrossEntropyWithLogits or node.input("labels").type.shape is None:
+    if not node.traits.cross_entropy or node.input("labels").type.shape is None:
         return []
     sizes = shape(node.input("features"))
     if not sizes or not dims.is_static(sizes[-1]):
@@ -25,4 +24,4 @@ def labels_of_classes(node: Node) -> list[NodeLabel]:
 
 
 def splits_classes(node: Node, label: NodeLabel) -> bool:
-    return node.op is ops.SparseSoftmaxCrossEntropyWithLogits and label.outputs.keys() == {_BACKPROP}
+    return node.traits.cross_entropy and label.outputs.keys() == {_BACKPROP}
