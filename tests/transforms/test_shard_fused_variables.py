@@ -1,6 +1,8 @@
 """A fused variable is split by its segments, and trains as on one device."""
 
 import collections
+import random
+import re
 
 import numpy as np
 import pytest
@@ -117,6 +119,34 @@ def test_a_hint_on_the_fused_dimension_gives_plain_slices():
     program = gs.shard(graph, nproc=2, hints={"gate_up": 1})
     assert segments(program, "gate_up") == [((0, 20),), ((20, 40),)]
     assert_agrees(graph, program)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
+def test_hints_on_any_values(seed):
+    choose = random.Random(seed).choice
+    graph = layer(*choose([(4, 4), (6, 3), (4, 2)]), optimizer=choose([None, training.AdamW(0.01)]))
+    values = [value for node in graph.nodes for value in node.outputs[:1] if value.type.shape and not value.type.known]
+    mesh = choose([{"a": 2}, {"a": 3}, {"a": 2, "b": 2}])
+    hints = {}
+    for value in (choose(values) for _ in range(choose([1, 2, 3]))):
+        dims = [dim for dim, size in enumerate(value.type.shape) if isinstance(size, int) or mesh["a"] == 2]
+        hints[value.node.name] = {choose(list(mesh)): choose(["replicated", *dims])}
+    try:
+        program = gs.shard(graph, mesh=mesh, hints=hints)
+    except gs.GraphError as error:
+        assert re.match("the hint for .* (cannot be followed|along two axes)", str(error))
+        return
+    assert_agrees(graph, program)
+
+
+def test_a_segment_that_is_fused_again():
+    rng, b = np.random.default_rng(0), gs.GraphBuilder()
+    x = b.create_input(0, name="x", data_type=np.float64, shape=[2, 5, WIDTH])
+    outer, inner, down = (b.create_variable(rng.normal(size=size)) for size in [(WIDTH, 48), (WIDTH, 32), (16, WIDTH)])
+    pair, third = ops.SplitV(x @ outer, [32, 16], 2, 2, num_split=2)
+    first, second = ops.Split(2, pair + x @ inner, 2, num_split=2)
+    graph = b.build_and_reset([(ops.Tanh(first) * ops.Tanh(second) * ops.Tanh(third)) @ down])
+    assert_agrees(graph, gs.shard(graph, nproc=2))
 
 
 def test_training_moves_between_ranks_through_a_checkpoint():

@@ -5,51 +5,36 @@ sliced. A poor plan therefore costs only time.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import cast
 
 from graphsdk import ops
-from graphsdk.analysis.labels import NodeLabel, has_sharding_rule, shape
+from graphsdk.analysis.labels import has_sharding_rule, shape
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.dims import Dim
-from graphsdk.ir.node import WORLD_GROUP, RankSets
-from graphsdk.ir.placement import WHOLE, Placement, SplitDimension
+from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.placement import WHOLE, Placement
 from graphsdk.ir.plan import Cause, Reason, holds_weight
 from graphsdk.ops.hcom import Reduction
 from graphsdk.ops.loss import cross_entropy_of_part
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 from graphsdk.transforms.shard import local
 from graphsdk.transforms.shard.late_sums import node_to_sum_after
-from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit
+from graphsdk.transforms.shard.mesh import (
+    Layout,
+    MeshAxis,
+    NodeSplit,
+    input_layout,
+    output_layout,
+    reads_known_shape,
+    split_that_all_want,
+    splits_of,
+    with_hints,
+)
+from graphsdk.transforms.shard.splits import Intervals, ValueSplit
 from graphsdk.transforms.shard.vocabulary import splits_classes
-
-# How a value is split along each axis, by the axis's number. Along the other axes it is replicated.
-Layout = Mapping[int, ValueSplit]
-
-
-class MeshAxis(NamedTuple):
-    """An axis of the mesh that has more than one rank."""
-
-    group: str
-    ranks: RankSets
-    plan: AxisPlan
-
-
-class _NodeSplit(NamedTuple):
-    """One label of a node that is split along one axis."""
-
-    axis: int
-    planned: LabelSplit
-
-    @property
-    def label(self) -> NodeLabel:
-        return self.planned.label
-
-    @property
-    def intervals(self) -> Intervals:
-        return self.planned.intervals
 
 
 class RankWriter:
@@ -69,7 +54,7 @@ class RankWriter:
         self._single_device_graph = graph
         self._axes = axes
         # The partial products that are not joined yet, by the node after which they will be.
-        self._late_sums: dict[Node, tuple[Node, _NodeSplit]] = {}
+        self._late_sums: dict[Node, tuple[Node, NodeSplit]] = {}
         # The splits that values have from a reduce-scatter, beside those of their nodes.
         self._scattered: dict[Value, dict[int, ValueSplit]] = {}
         # The rank's position along each axis.
@@ -90,15 +75,15 @@ class RankWriter:
 
     def _add_node(self, node: Node) -> None:
         replay = self._replay
-        splits = self._splits_of(node)
-        layouts = [_output_layout(splits, index) for index in range(len(node.types))]
+        splits = splits_of(node, self._axes)
+        layouts = [output_layout(splits, index) for index in range(len(node.types))]
         if node.is_constant:
-            layouts = [self._with_hints(node.outputs[0], layouts[0])]
+            layouts = [with_hints(node.outputs[0], layouts[0], self._axes)]
         if node.is_constant or node.is_variable:
             outputs = [self._add_weight(node, layouts[0], keeps_name=True)]
         elif node.is_input:
             outputs = [replay.tensor(replay.copy(node, attrs={**node.attrs, "replicated": True}).outputs[0])]
-        elif self._reads_known_shape_of_split_value(node):
+        elif reads_known_shape(node) and self.layouts[node.input("x")]:
             outputs = [ops.Cast(replay.sizes(shape(node.input("x"))), dst_type=node.type.dtype)]
         else:
             outputs = self._add_computation(node, splits)
@@ -110,29 +95,18 @@ class RankWriter:
             layout = {**own_layout, **self._scattered.get(value, {})}
             self.layouts[value] = layout
             self._tensors[value] = [(layout, tensor)]
-            hinted = self._with_hints(value, layout)
+            hinted = with_hints(value, layout, self._axes)
             if hinted != layout:
                 self._tensors[value].insert(0, (hinted, self._in_layout(value, hinted, Cause.HINT)))
                 self.layouts[value] = hinted
         replay.replace(node, outputs)
 
-    def _splits_of(self, node: Node) -> list[_NodeSplit]:
-        return [
-            _NodeSplit(number, planned)
-            for number, axis in enumerate(self._axes)
-            for planned in axis.plan.node_splits.get(node, ())
-        ]
-
-    def _reads_known_shape_of_split_value(self, node: Node) -> bool:
-        """Return whether the node only gives the shape of a split value, which then needs no gathering."""
-        return _reads_known_shape(node) and bool(self.layouts[node.input("x")])
-
-    def _add_computation(self, node: Node, splits: Sequence[_NodeSplit]) -> list[TensorHolder]:
+    def _add_computation(self, node: Node, splits: Sequence[NodeSplit]) -> list[TensorHolder]:
         """Add this rank's part of a node that computes, and return its outputs."""
         replay = self._replay
         cause = Cause.NEEDED_WHOLE if has_sharding_rule(node) else Cause.NO_RULE
         inputs = [
-            value and value_of(self._in_layout(value, _input_layout(splits, index), cause, node.op.name))
+            value and value_of(self._in_layout(value, input_layout(splits, index), cause, node.op.name))
             for index, value in enumerate(node.inputs)
         ]
         for split in splits:
@@ -165,7 +139,7 @@ class RankWriter:
             result = result + self._part_to_add(replay.tensor(addend), node.outputs[0])
         return [as_dtype(result, node.type.dtype)]
 
-    def _add_cross_entropy(self, node: Node, inputs: Sequence[Value | None], split: _NodeSplit) -> list[TensorHolder]:
+    def _add_cross_entropy(self, node: Node, inputs: Sequence[Value | None], split: NodeSplit) -> list[TensorHolder]:
         features, labels = (self._replay.tensor(value) for value in inputs if value)
         class_count = int(split.label.units)
         classes = range(*split.intervals[self._positions[split.axis]].bounds(class_count))
@@ -179,7 +153,7 @@ class RankWriter:
             with with_provenance(only_moves=True):
                 inputs[index] = value_of(as_dtype(self._replay.tensor(value), dtypes.FP32))
 
-    def _join(self, product: Node, value: Value, partial: TensorHolder, split: _NodeSplit) -> TensorHolder:
+    def _join(self, product: Node, value: Value, partial: TensorHolder, split: NodeSplit) -> TensorHolder:
         """Join the ranks' partial results for a value. If each needs only its own part, it gets no more than that."""
         reduction = cast(Reduction, split.label.reduction)
         needed = self._only_part_needed(value, split.axis)
@@ -196,32 +170,24 @@ class RankWriter:
         with with_provenance(only_moves=True):
             return local.without_padding(block, needed.dim, own_size)
 
-    def _all_reduce(self, node: Node, split: _NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
+    def _all_reduce(self, node: Node, split: NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
         group = self._axes[split.axis].group
         result = ops.HcomAllReduce(self._counted_once(split, partial, reduction), reduction, group)
         self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, node.name)
         return result
 
-    def _counted_once(self, split: _NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
+    def _counted_once(self, split: NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
         """A rank that repeats an earlier one's work brings zeros to a sum."""
         position = self._positions[split.axis]
         repeats_earlier_rank = split.intervals.index(split.intervals[position]) != position
         return ops.ZerosLike(partial) if reduction == "sum" and repeats_earlier_rank else partial
 
     def _only_part_needed(self, value: Value, axis: int) -> ValueSplit | None:
-        """Return the split along an axis in which all readers and any hint want a value, if there is such a one."""
-        hinted = self._axes[axis].plan.hinted
-        wanted = {hinted[value]} if value in hinted else set()
-        for reader in self._single_device_graph.users[value]:
-            if reader is None:
-                return None
-            if not _reads_known_shape(reader):
-                indexes = [index for index, own in enumerate(reader.inputs) if own == value]
-                wanted.update(_input_layout(self._splits_of(reader), index).get(axis) for index in indexes)
-        needed = wanted.pop() if len(wanted) == 1 else None
+        """Return the split that a reduce-scatter along an axis should give a value, or None for an all-reduce."""
+        needed = split_that_all_want(self._single_device_graph, value, self._axes, axis)
         if needed is None or needed.segments:
             return None
-        layout = {**_output_layout(self._splits_of(value.node), 0), **self._scattered.get(value, {})}
+        layout = {**output_layout(splits_of(value.node, self._axes), 0), **self._scattered.get(value, {})}
         is_split_already = any(own.dim == needed.dim for own in layout.values())
         return None if is_split_already else needed
 
@@ -235,23 +201,11 @@ class RankWriter:
                     addend = local.slice_of(addend, own_dim, intervals[self._positions[axis]])
         return addend
 
-    def _with_hints(self, value: Value, layout: Layout) -> Layout:
-        """Return the layout, changed along each axis for which the value has a hint."""
-        hinted = {
-            number: axis.plan.hinted[value] for number, axis in enumerate(self._axes) if value in axis.plan.hinted
-        }
-        return {number: split for number, split in {**layout, **hinted}.items() if split is not None}
-
     def _add_weight(self, node: Node, layout: Layout, *, keeps_name: bool) -> TensorHolder:
         """Add this rank's part of a constant or a variable. A second layout of a constant needs a new name."""
         replay = self._replay
         weight = node.attrs["value"]
-        own_ranges = {
-            split.dim: split.ranges(self._positions[axis], weight.shape[split.dim]) for axis, split in layout.items()
-        }
-        own = Placement(
-            tuple(SplitDimension(dim, weight.shape[dim], tuple(ranges)) for dim, ranges in own_ranges.items())
-        )
+        own = Placement(tuple(split.held_at(self._positions[axis], weight.shape) for axis, split in layout.items()))
         placement = (node.placement or WHOLE).then(own) if layout else node.placement
         weight = own.part_of(weight)
         if keeps_name:
@@ -291,7 +245,7 @@ class RankWriter:
 
     def _goes_against_hint(self, constant: Value, wanted: Layout) -> bool:
         """Return whether a rank would hold other parts of a weight than its hint says, if it stored this layout too."""
-        return holds_weight(constant.node) and self._with_hints(constant, wanted) != wanted
+        return holds_weight(constant.node) and with_hints(constant, wanted, self._axes) != wanted
 
     def _gather(self, value: Value, part: TensorHolder, axis: int, split: ValueSplit, reason: Reason) -> TensorHolder:
         def gathered(own: TensorHolder, size: Dim, intervals: Intervals) -> TensorHolder:
@@ -302,9 +256,8 @@ class RankWriter:
             if not split.segments:
                 return gathered(part, shape(value)[split.dim], split.intervals)
             pieces = local.cut(part, split.dim, split.own_sizes(self._positions[axis]))
-            return ops.ConcatV2(
-                [gathered(own, *segment) for own, segment in zip(pieces, split.segments, strict=True)], split.dim
-            )
+            segments = [gathered(own, *segment) for own, segment in zip(pieces, split.segments, strict=True)]
+            return ops.ConcatV2(segments, split.dim)
 
     def _slice(self, tensor: TensorHolder, layout: Layout, wanted: Layout) -> TensorHolder:
         """Take this rank's part along each axis that `wanted` splits and `layout` does not."""
@@ -313,19 +266,6 @@ class RankWriter:
                 with with_provenance(only_moves=True):
                     tensor = local.part_of(tensor, split, self._positions[axis])
         return tensor
-
-
-def _reads_known_shape(node: Node) -> bool:
-    sizes = node.type.known if node.traits.reads_only_shape else None
-    return bool(sizes) and None not in (sizes or ())
-
-
-def _input_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
-    return {axis: planned.of_input(index) for axis, planned in splits if index in planned.label.inputs}
-
-
-def _output_layout(splits: Sequence[_NodeSplit], index: int) -> Layout:
-    return {axis: planned.of_output(index) for axis, planned in splits if index in planned.label.outputs}
 
 
 def _needs_fp32_parts(node: Node) -> bool:

@@ -16,8 +16,9 @@ from graphsdk.ir.placement import WHOLE
 from graphsdk.ir.plan import ShardPlan
 from graphsdk.topology.table import checked_nproc
 from graphsdk.transforms.decompose import decompose
-from graphsdk.transforms.shard.emit import MeshAxis, RankWriter
+from graphsdk.transforms.shard.emit import RankWriter
 from graphsdk.transforms.shard.fused import Fusion, find_fusions
+from graphsdk.transforms.shard.mesh import MeshAxis
 from graphsdk.transforms.shard.planner import Planner
 from graphsdk.transforms.shard.splits import AxisPlan
 from graphsdk.transforms.shard.unfuse import unfuse

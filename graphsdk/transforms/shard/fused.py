@@ -50,13 +50,18 @@ def find_fusions(graph: Graph, kept_plain: Collection[Dimension]) -> dict[Node, 
 
     found: dict[Node, Fusion] = {}
     seen: set[Dimension] = set()
+    taken: set[Dimension] = set()  # A segment cannot be fused again.
     for start, at_start in by_dimension.items():
         if start in seen or not any(fusion.cuts for fusion in at_start):
             continue
         dimensions, nodes = _split_together(graph, start)
         seen |= dimensions
         fusions = [fusion for dimension in dimensions for fusion in by_dimension.get(dimension, ())]
-        if dimensions.isdisjoint(kept_plain) and _is_fused_variable(dimensions, nodes, fusions):
+        if not dimensions.isdisjoint(kept_plain) or not _is_fused_variable(dimensions, nodes, fusions):
+            continue
+        pieces = {(piece, fusion.dim) for fusion in fusions for piece in fusion.pieces}
+        if taken.isdisjoint(dimensions | pieces):
+            taken |= dimensions | pieces
             found |= {fusion.node: fusion for fusion in fusions}
     return found
 

@@ -57,7 +57,7 @@ def part_of(x: TensorHolder, split: ValueSplit, position: int) -> TensorHolder:
     """Return what the rank at this position has of a whole value."""
     if not split.segments:
         return slice_of(x, split.dim, split.intervals[position])
-    ranges = split.ranges(position, int(known_shape(x)[split.dim]))
+    ranges = split.held_at(position, known_shape(x)).segments
     return ops.ConcatV2([_along(x, split.dim, slice(start, stop)) for start, stop in ranges], split.dim)
 
 

@@ -185,7 +185,9 @@ class Planner:
             plan.hinted[value] = ValueSplit(dim, intervals[key], segments.get(key, ()))
         for node, number in candidate.labels:
             label = self._labels[node][number]
-            if self._goes_against_hint_of_variable(node, label):
+            key, fusion = self._dimension_classes.find((node, number)), self._fusion_at(node, number)
+            # A hint can part a ConcatV2 from the Split that tells how its segments are split.
+            if self._goes_against_hint_of_variable(node, label) or (fusion and key not in segments):
                 continue
             splits = plan.node_splits.setdefault(node, [])
             # Hints can ask for two splits of one node. The first wins, and values are moved to suit it.
@@ -195,8 +197,7 @@ class Planner:
                 leader = self._labels[node][label.follows]
                 is_accepted = any(accepted.label is leader for accepted in splits)
             if is_accepted:
-                key = self._dimension_classes.find((node, number))
-                splits.append(LabelSplit(label, intervals[key], segments.get(key, ()), self._fusion_at(node, number)))
+                splits.append(LabelSplit(label, intervals[key], segments.get(key, ()), fusion))
 
     def _cuts_by_class(self, candidate: Candidate) -> dict[Hashable, Fusion]:
         """Return the candidate's fused dimension classes, each with a node that cuts it into its segments."""

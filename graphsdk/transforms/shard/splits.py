@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from graphsdk.analysis.labels import NodeLabel
-from graphsdk.ir import Node, Value
+from graphsdk.ir import Node, SplitDimension, Value
+from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.fused import Fusion
 
@@ -31,14 +32,15 @@ class ValueSplit(NamedTuple):
     intervals: Intervals
     segments: tuple[FusedSegment, ...] = ()
 
-    def ranges(self, position: int, whole_size: int) -> list[tuple[int, int]]:
-        """Return the start and the stop of each range that the rank at this position has."""
+    def held_at(self, position: int, whole_shape: Sequence[Dim]) -> SplitDimension:
+        """Return the ranges of the dimension that the rank at this position has."""
+        whole_size = int(whole_shape[self.dim])
         ranges, offset = [], 0
         for size, intervals in self.segments or [FusedSegment(whole_size, self.intervals)]:
             start, stop = intervals[position].bounds(size)
             ranges.append((offset + start, offset + stop))
             offset += size
-        return ranges
+        return SplitDimension(self.dim, whole_size, tuple(ranges))
 
     def own_sizes(self, position: int) -> list[int]:
         """Return how much the rank at this position has of each segment."""

@@ -37,7 +37,11 @@ def unfuse(graph: Graph, constant: set[Node], kept: set[Value]) -> Graph:
         sliced_dims = {own.dim for own in slices.values()}
         intervals = [interval for own in slices.values() for interval in own.intervals]
         is_only_sliced = len(slices) == len(nodes) and len(sliced_dims) == 1 and len(intervals) > 1
-        if is_only_sliced and _comes_from_weight(value, sliced_dims.pop(), intervals, readers, constant, kept):
+        # The pieces that replace a node with several outputs cannot keep its name, by which a hint knows them.
+        has_kept_piece = any(len(node.types) > 1 and not kept.isdisjoint(node.outputs) for node in slices)
+        if not is_only_sliced or has_kept_piece:
+            continue
+        if _comes_from_weight(value, sliced_dims.pop(), intervals, readers, constant, kept):
             chosen |= slices
 
     def take_apart(replay: Replay, node: Node) -> None:
