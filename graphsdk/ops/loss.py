@@ -66,7 +66,7 @@ def cross_entropy_of_part(
 
     It takes the steps of the decomposition, in which the ranks exchange three numbers for each row.
     """
-    all_classes = ops.Range(draft_of(labels).constant(0, labels.data_type), class_count, 1)
+    all_classes = ops.Range(draft_of(labels).constant(0), class_count, 1)
     label = ops.Unsqueeze(ops.GatherV2(all_classes, labels, 0), axes=[-1])  # It fails for one that is no class.
     is_elsewhere = ops.LogicalOr(label < classes.start, label >= classes.stop)
     index = ops.SelectV2(is_elsewhere, 0, label - classes.start)
@@ -118,6 +118,8 @@ def CrossEntropyLoss(
 ) -> Tensor:
     """Gives torch's cross-entropy of logits and integer targets, but with the classes in the last dimension of x.
 
+    It follows torch and not GE, and adds a SparseSoftmaxCrossEntropyWithLogits with a few nodes around it.
+
     Args:
         reduction: The mean over the rows that are not ignored, their sum, or with "none" each row's loss. The mean of
             no rows is NaN.
@@ -146,7 +148,7 @@ def CrossEntropyLoss(
 def _lead_over_mean(logits: Tensor, labels: Tensor) -> Tensor:
     """Return the label's logit less the mean of its row. It is one sum over the classes, so `shard` can split them."""
     class_count = size_of(logits, -1)
-    classes = ops.Range(draft_of(labels).constant(0, labels.data_type), class_count, 1)
+    classes = ops.Range(draft_of(labels).constant(0), class_count, 1)
     is_label = ops.Equal(classes, ops.Unsqueeze(labels, axes=[-1]))
     return ops.ReduceSum(ops.SelectV2(is_label, logits, 0) - logits / class_count, [-1])
 

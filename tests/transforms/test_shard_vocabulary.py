@@ -70,7 +70,7 @@ def test_ignored_tokens_and_label_smoothing_on_a_mesh(reduction, smoothing):
     settings = {"reduction": reduction, "ignore_index": -1, "label_smoothing": smoothing}
     b = gs.GraphBuilder()
     x = b.create_input(0, name="x", data_type=np.float64, shape=["batch", 5, WIDTH])
-    labels = b.create_input(1, name="labels", data_type=np.int64, shape=["batch", 5])
+    labels = b.create_input(1, name="labels", data_type=np.int32, shape=["batch", 5])
     variable = b.create_variable(weight, name="head")
     loss = ops.CrossEntropyLoss(x @ variable, labels, **settings)
     graph = b.build_and_reset([loss, *gs.grad(loss, [variable])])
