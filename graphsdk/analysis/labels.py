@@ -42,7 +42,7 @@ def labels_of(node: Node) -> list[NodeLabel]:
         return []
     if any(value.type.shape is None for value in (*node.operands, *node.outputs)):
         return []
-    return [_resolved(node, label) for label in _declared_labels(node)]
+    return [resolved(node, label) for label in _declared_labels(node)]
 
 
 def _declared_labels(node: Node) -> Iterable[Label]:
@@ -54,7 +54,8 @@ def _declared_labels(node: Node) -> Iterable[Label]:
     return labels
 
 
-def _resolved(node: Node, label: Label) -> NodeLabel:
+def resolved(node: Node, label: Label) -> NodeLabel:
+    """Return a label with its ports turned into the positions of the node's inputs."""
     inputs = {index: dim for port, dim in label.inputs.items() for index in node.input_indexes(port)}
     dimensions = [(node.inputs[index], dim) for index, dim in inputs.items()]
     dimensions += [(node.outputs[index], dim) for index, dim in label.outputs.items()]

@@ -69,9 +69,7 @@ class Placement(NamedTuple):
 
     def narrowed(self, dim: int, local_size: int, start: int, stop: int) -> "Placement":
         """Return the placement of a slice of the rank's part, which has `local_size` elements along `dim`."""
-        if self.split_of(dim) is None:
-            return Placement((*self.splits, SplitDimension(dim, local_size, ((start, stop),))))
-        return Placement(tuple(split.narrowed(start, stop) if split.dim == dim else split for split in self.splits))
+        return self.then(Placement((SplitDimension(dim, local_size, ((start, stop),)),)))
 
     def then(self, inner: "Placement") -> "Placement":
         """Return the placement of a part of the rank's part. `inner` places it within the rank's part."""

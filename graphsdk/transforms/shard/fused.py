@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.analysis.labels import NodeLabel, labels_of, shape
+from graphsdk.analysis.labels import NodeLabel, labels_of, resolved, shape
 from graphsdk.ir import Graph, Node, Value, dims, dtypes
 from graphsdk.ops.rules.labels import Label
 
@@ -34,10 +34,8 @@ class Fusion(NamedTuple):
         return self.fused.node is not self.node
 
     def label(self) -> NodeLabel:
-        inputs = dict.fromkeys(self.node.input_indexes("x"), self.dim)
         outputs = dict.fromkeys(range(len(self.node.types)), self.dim)
-        size = shape(self.fused)[self.dim]
-        return NodeLabel(Label({"x": self.dim}, outputs, size), inputs, size)
+        return resolved(self.node, Label({"x": self.dim}, outputs, shape(self.fused)[self.dim]))
 
 
 def find_fusions(graph: Graph, kept_plain: Collection[Dimension]) -> dict[Node, Fusion]:

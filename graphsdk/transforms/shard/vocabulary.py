@@ -4,7 +4,7 @@ No sharding rule can say this, because the ranks have to talk in the middle of t
 label. The checker, which reads the rules, still warns of a hand-written loss on a part of the classes.
 """
 
-from graphsdk.analysis.labels import NodeLabel, shape
+from graphsdk.analysis.labels import NodeLabel, resolved, shape
 from graphsdk.ir import Node, dims
 from graphsdk.ops.rules.labels import Label
 
@@ -19,8 +19,7 @@ def labels_of_classes(node: Node) -> list[NodeLabel]:
     if not sizes or not dims.is_static(sizes[-1]):
         return []
     dim = len(sizes) - 1
-    inputs = dict.fromkeys(node.input_indexes("features"), dim)
-    return [NodeLabel(Label({"features": dim}, {_BACKPROP: dim}, sizes[dim]), inputs, sizes[dim])]
+    return [resolved(node, Label({"features": dim}, {_BACKPROP: dim}, sizes[dim]))]
 
 
 def splits_classes(node: Node, label: NodeLabel) -> bool:

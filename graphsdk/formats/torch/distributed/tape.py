@@ -12,7 +12,6 @@ from graphsdk.formats.torch.distributed.messages import RecordedCall, RecordingS
 from graphsdk.formats.torch.distributed.operator_facts import (
     WEIGHT_POSITIONS,
     OperatorFacts,
-    facts_of,
     named_arguments,
     tensors_in,
     written_tensors,
@@ -47,8 +46,10 @@ _MAX_STEPS_WITHOUT_VALUES = 10_000
 
 class _OperatorCall(NamedTuple):
     op: OpOverload
+    facts: OperatorFacts
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    written: Sequence[torch.Tensor]
     result: Any
     context: Context
 
@@ -115,15 +116,13 @@ class Tape:
         handles = {id(own): self.storages.handle(own, context) for own in tensors if internals.is_plain(own)}
         result = op(*args, **kwargs)
         self._renew_resized(written, handles, context)
-        self._add_operation(_OperatorCall(op, args, kwargs, result, context), handles)
+        self._add_operation(_OperatorCall(op, facts, args, kwargs, written, result, context), handles)
         self._count_repeat((op, context.site, parameter))
         return result
 
     def _add_operation(self, call: _OperatorCall, handles: dict[int, Handle]) -> None:
         """`handles` has those of the call's plain tensors, by their ids. It gains those of the results."""
-        op, args, kwargs, result, context = call
-        facts = facts_of(op)
-        written = written_tensors(facts, args, kwargs)
+        op, facts, args, kwargs, written, result, context = call
         reads = list(handles.values())
         results = list(tensors_in([result]))
         if reads and _gives_data_to_python(facts, args, results, written):
