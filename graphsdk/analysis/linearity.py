@@ -63,6 +63,10 @@ class Scaling(NamedTuple):
     factor: float
 
 
+def is_addition(node: Node) -> bool:
+    return node.op is ops.Add
+
+
 def is_division(node: Node) -> bool:
     return node.op in (ops.Div, ops.RealDiv)
 

@@ -73,14 +73,15 @@ class Replay:
         attrs: Mapping[str, Any] | None = None,
         provenance: Provenance | None = None,
         placement: Placement | None = None,
+        controls: Sequence[Node] | None = None,
     ) -> Node:
-        """Add a node that is like an old one, except for what is given here. `inputs` are new values."""
+        """Add a node that is like an old one, except for what is given here. `inputs` and `controls` are new."""
         new = Node(
             op or node.op,
             name or self.draft.fresh_name((op or node.op).name),
             self.inputs(node) if inputs is None else tuple(inputs),
             node.attrs if attrs is None else attrs,
-            controls=self._controls(node),
+            controls=self._controls(node) if controls is None else tuple(controls),
             annotations=node.annotations if op is None else scopes.without_clashes(node.annotations, op.attributes),
             source=node.source,
             provenance=provenance or node.provenance,

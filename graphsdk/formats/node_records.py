@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from graphsdk.analysis.linearity import is_addition
 from graphsdk.builder.attributes import to_int, to_text
 from graphsdk.errors import RuleError, require
 from graphsdk.ir import Node, Placement, Provenance, SplitDimension, dtypes
@@ -51,6 +52,7 @@ _FIELD_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "only_moves": _to_flag,
     "is_parameter": _to_flag,
     "mean_share": _to_share,
+    "adds_parts": _to_flag,
     "has_chosen_stream": _to_flag,
     "reuses_input": to_int,
     "declared_layouts": _to_declaration,
@@ -92,6 +94,8 @@ def misplaced_fields(node: Node) -> dict[str, str]:
         misplaced["mean_share"] = "belongs on a Mul whose first input is a mean"
     if provenance.only_moves and computes_floats and not can_be_move(node):
         misplaced["only_moves"] = "belongs on a node that slices, joins, reshapes, gathers or casts"
+    if provenance.adds_parts and computes_floats and not is_addition(node):
+        misplaced["adds_parts"] = "belongs on an Add"
     if provenance.gradient_groups is not None and not node.is_variable:
         misplaced["gradient_groups"] = "belongs on a variable"
     if provenance.is_parameter and not (node.is_constant or node.is_variable):

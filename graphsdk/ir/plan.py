@@ -6,9 +6,12 @@ shown, so they stay true after a transform such as `quantize`.
 
 import dataclasses
 import enum
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from graphsdk.ir import dims
 from graphsdk.ir.node import Node
@@ -20,6 +23,7 @@ from graphsdk.support.text import format_bytes, format_table
 if TYPE_CHECKING:
     from graphsdk.ir.graph import Graph
 
+MICROBATCH_MARK = "/microbatch"  # It follows a node's name in the names of its copies for the micro-batches.
 _ADDED_LATER = "added by a later transform"
 _MAX_OPEN_ROWS = 20  # In a notebook, a longer table starts closed.
 
@@ -33,6 +37,11 @@ class Cause(enum.Enum):
     HINT = "gathers {node}: a hint asks for it"
     NEEDED_WHOLE = "gathers {node}: {reader} needs it whole"
     NO_RULE = "gathers {node}: {reader} has no rule for splitting"
+    EXPERT_COUNTS = "tells each rank how many rows its experts get in {node}"
+    TO_EXPERTS = "takes the rows of {node} to their experts"
+    FROM_EXPERTS = "brings the rows of {node} back from their experts"
+    BETWEEN_STAGES = "passes {node} {reader}"
+    OVER_STAGES = "adds up the stages' terms of {node}"
 
 
 class Reason(NamedTuple):
@@ -40,7 +49,7 @@ class Reason(NamedTuple):
 
     cause: Cause
     node: str  # the name of the node whose value it joins or gathers
-    reader: str = ""  # the operator that needs the value whole, if that is the cause
+    reader: str = ""  # the operator that needs the value whole, or the stages that it passes between
 
     def __str__(self) -> str:
         return self.cause.value.format(node=self.node, reader=self.reader)
@@ -59,25 +68,33 @@ class ShardPlan:
     Attributes:
         mesh: The size of each axis. The last axis is on neighbouring ranks.
         variable_dims: For each named variable, the dimension that each axis splits, or None if it splits none.
-        weight_sources: For each weight of rank 0, the name of the weight that it was taken from. The names differ
+        weight_sources: For each weight of a rank, the name of the weight that it was taken from. The names differ
             where a rank holds one constant in two layouts.
-        reasons: Why each collective of rank 0 is there, by the name of its node.
+        reasons: For the first rank of each stage of the pipeline, why each collective is there, by its node's name.
+        keywords: The keywords that chose the schemes, or None if `nproc` or `mesh` was given in their place.
+        chunk_variables: For each chunk of the pipeline, the named variables that it is the first to read.
     """
 
     mesh: Mapping[str, int]
     variable_dims: Mapping[str, Mapping[str, int | None]]
     weight_sources: Mapping[str, str]
-    reasons: Mapping[str, Reason]
+    reasons: Sequence[Mapping[str, Reason]]
+    keywords: Mapping[str, Any] | None = None
+    chunk_variables: Sequence[Sequence[str]] = ()
 
     def as_text(self, graphs: Sequence["Graph"]) -> str:
         """Return the plan as a Program with these graphs prints it."""
         tables = [format_table(table.title, table.rows) for table in self._tables(graphs)]
-        return "\n".join([f"{graphs[0].name} on {len(graphs)} ranks", *tables, *_notes(graphs[0])])
+        return "\n".join(
+            [f"{graphs[0].name} on {len(graphs)} ranks{self._settings_text()}", *tables, *_notes(graphs[0])]
+        )
 
     def as_html(self, graphs: Sequence["Graph"]) -> str:
         """Return the plan as a notebook shows it."""
         parts = []
-        if len(self.mesh) > 1:
+        if self.keywords:
+            parts.append(notebook.paragraph(f"split{self._settings_text()}"))
+        elif len(self.mesh) > 1:
             parts.append(notebook.paragraph("mesh: " + ", ".join(f"{axis}={size}" for axis, size in self.mesh.items())))
         for table in self._tables(graphs):
             content = notebook.table(table.columns, table.rows)
@@ -87,18 +104,37 @@ class ShardPlan:
                 parts += [notebook.heading(table.title), content]
         return "".join([*parts, *map(notebook.paragraph, _notes(graphs[0]))])
 
-    def _tables(self, graphs: Sequence["Graph"]) -> list[Table]:
-        weights = _weights_by_rank(graphs)
-        weight_rows = [row for name, nodes in weights.items() for row in self._weight_rows(name, nodes)]
-        collective_rows = [self._collective_row(node) for node in graphs[0].nodes if node.traits.collective]
-        memory_rows = _memory_rows(graphs, self._one_device_bytes(graphs[0], weights))
-        return [
-            Table("weights", ("name", "whole type", "placement"), weight_rows),
-            Table("collectives, with what rank 0 brings", ("name", "type", "size", "reason"), collective_rows),
-            Table("memory", ("rank", "constants", "variables", "share"), memory_rows),
-        ]
+    def _settings_text(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in (self.keywords or {}).items())
+        return f", with {settings}" if settings else ""
 
-    def _weight_rows(self, name: str, nodes: Mapping[int, Node]) -> list[tuple[str, TensorType, str]]:
+    @property
+    def _stage_mesh(self) -> Mapping[str, int]:
+        """The axes within one stage of the pipeline."""
+        return {axis: size for axis, size in self.mesh.items() if axis != "pp" or self.keywords is None}
+
+    def _tables(self, graphs: Sequence["Graph"]) -> list[Table]:
+        tables = []
+        all_weights: dict[str, Mapping[int, Node]] = {}
+        stage_size = len(graphs) // len(self.reasons)
+        for stage, reasons in enumerate(self.reasons):
+            first = stage * stage_size
+            weights = _weights_by_rank(graphs[first : first + stage_size])
+            all_weights |= weights
+            weight_rows = [row for name, nodes in weights.items() for row in self._weight_rows(name, nodes, first)]
+            of_stage = f" of stage {stage}" if len(self.reasons) > 1 else ""
+            tables += [
+                Table(f"weights{of_stage}", ("name", "whole type", "placement"), weight_rows),
+                Table(
+                    f"collectives{of_stage}, with what rank {first} brings",
+                    ("name", "type", "size", "reason"),
+                    self._collective_rows(graphs[first], reasons),
+                ),
+            ]
+        memory_rows = _memory_rows(graphs, self._one_device_bytes(graphs[::stage_size], all_weights))
+        return [*tables, Table("memory", ("rank", "constants", "variables", "share"), memory_rows)]
+
+    def _weight_rows(self, name: str, nodes: Mapping[int, Node], first_rank: int) -> list[tuple[str, TensorType, str]]:
         """Return one row for a weight, or one for each form if the ranks store it in several.
 
         That happens when only some ranks' parts hold whole blocks, so that `quantize` converts only those.
@@ -106,7 +142,8 @@ class ShardPlan:
         if not nodes[0].type.shape:
             return []
         if nodes[0].placement is None:
-            return [(name, nodes[0].type, "replicated" if name in self.weight_sources else _ADDED_LATER)]
+            held = "replicated" if self._stage_mesh else "whole"
+            return [(name, nodes[0].type, held if name in self.weight_sources else _ADDED_LATER)]
         forms: dict[tuple[TensorType, tuple[int, ...]], dict[int, Node]] = {}
         for rank, node in nodes.items():
             placement = node.placement or WHOLE
@@ -115,41 +152,55 @@ class ShardPlan:
             forms.setdefault((whole_type, split_dims), {})[rank] = node
         rows = []
         for (whole_type, split_dims), holders in forms.items():
-            if len(holders) == math.prod(self.mesh.values()):
+            if len(holders) == math.prod(self._stage_mesh.values()):
                 text = "; ".join(self._describe_split(dim, holders) for dim in split_dims)
             else:
-                text = "; ".join(f"rank {rank} has {node.placement}" for rank, node in holders.items())
+                text = "; ".join(f"rank {first_rank + rank} has {node.placement}" for rank, node in holders.items())
             rows.append((name, whole_type, text))
         return rows
 
     def _describe_split(self, dim: int, nodes: Mapping[int, Node]) -> str:
-        """Describe one dimension of a weight, by finding the axis along which the ranks' segments differ."""
+        """Describe one dimension of a weight, by finding the axes along which the ranks' segments differ."""
+        mesh = self._stage_mesh
         splits = [(node.placement or WHOLE).split_of(dim) for node in nodes.values()]
-        segments = [split.segments_text for split in splits if split]
+        segments = np.array([split.segments_text for split in splits if split]).reshape(list(mesh.values()))
+        differs = [bool((segments != segments.take([0], number)).any()) for number in range(len(mesh))]
+        if not any(differs):
+            return f"every rank has {segments.flat[0]} of dimension {dim}"
+        shown = segments[tuple(slice(None) if own else 0 for own in differs)]
         has_several_axes = sum(size > 1 for size in self.mesh.values()) > 1
-        stride = len(segments)
-        for axis, size in self.mesh.items():
-            stride //= size
-            along_axis = segments[: size * stride : stride]
-            if len(set(along_axis)) > 1:
-                over = f" over {axis}" if has_several_axes else ""
-                return f"split on dimension {dim}{over}: {', '.join(along_axis)}"
-        return f"every rank has {segments[0]} of dimension {dim}"
+        over = " over " + " and ".join(itertools.compress(mesh, differs)) if has_several_axes else ""
+        return f"split on dimension {dim}{over}: {', '.join(shown.flat)}"
 
-    def _collective_row(self, node: Node) -> tuple[str, TensorType, str, object]:
-        # A transform that replaces a node by several names them below it, as "HcomAllReduce_0/HcomAllReduce_0".
-        replaced_name = node.name.rpartition("/")[0]
-        reason = self.reasons.get(node.name) or self.reasons.get(replaced_name) or _ADDED_LATER
-        sent = node.input("x").type
-        return node.name, sent, _size_text(sent), reason
+    def _collective_rows(self, graph: "Graph", reasons: Mapping[str, Reason]) -> list[tuple[object, ...]]:
+        """Return a row for each collective. Those that repeat it for further micro-batches share its row."""
+        repeats: dict[Hashable, list[Node]] = {}
+        reason_of: dict[Node, Reason | None] = {}
+        for node in (node for node in graph.nodes if node.traits.collective):
+            # A transform that replaces a node by several names them below it, as "HcomAllReduce_0/HcomAllReduce_0".
+            names = itertools.accumulate(node.name.split("/"), lambda outer, inner: f"{outer}/{inner}")
+            reason = reason_of[node] = next((reasons[name] for name in names if name in reasons), None)
+            original = (node.op, reason) if node.direction and reason else node.name.partition(MICROBATCH_MARK)[0]
+            repeats.setdefault((original, _payload(node)), []).append(node)
+        rows: list[tuple[object, ...]] = []
+        for first, *others in repeats.values():
+            size = _size_text(_payload(first)) + (f", {len(others) + 1} times" if others else "")
+            name = first.name.partition(MICROBATCH_MARK)[0]
+            rows.append((name, _payload(first), size, reason_of[first] or _ADDED_LATER))
+        return rows
 
-    def _one_device_bytes(self, first: "Graph", weights: Mapping[str, Mapping[int, Node]]) -> int:
+    def _one_device_bytes(self, stages: Sequence["Graph"], weights: Mapping[str, Mapping[int, Node]]) -> int:
         """Return the size of the weights if each were held once, in the types that the ranks have now."""
         by_source: dict[str, int] = {}
         for name, nodes in weights.items():
             by_source[self.weight_sources.get(name, name)] = _distinct_bytes(nodes.values())
-        branches = [branch for node in first.nodes for branch in node.subgraphs.values()]
+        branches = {branch for graph in stages for node in graph.nodes for branch in node.subgraphs.values()}
         return sum(by_source.values()) + sum(weight_bytes(branch.walk()) for branch in branches)
+
+
+def _payload(collective: Node) -> TensorType:
+    """Return the type of what a collective brings, or of what a receive gets."""
+    return collective.type if collective.direction == "receive" else next(iter(collective.operands)).type
 
 
 def holds_weight(node: Node) -> bool:

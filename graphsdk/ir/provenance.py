@@ -25,6 +25,8 @@ class Provenance(NamedTuple):
     only_moves: bool = False
     # `shard` added this Mul to weight a rank's mean by its share of the elements: a numerator and a denominator.
     mean_share: tuple[int, int] | None = None
+    # `shard` made this Add of the ranks' parts of several sums, which then share one collective.
+    adds_parts: bool = False
     # The user chose the stream of this dropout mask, so it must not be renumbered.
     has_chosen_stream: bool = False
     # `from_torch` made this weight of a module's parameter, so it can be trained whatever its shape and values.

@@ -104,6 +104,12 @@ class Traits:
     transpose_flags: tuple[str, str] | None = None
     # For a product of another form, such as a convolution: the ports that hold weights. `shard` tries to split them.
     weight_ports: tuple[str, ...] = ()
+    # Its port group_list assigns runs of rows to groups, such as experts, and each group has a matrix of its own.
+    grouped: bool = False
+    # It numbers or orders the rows of a batch for their experts. `shard` lets each rank do so with its own rows.
+    routes_rows: bool = False
+    # It is attention. `shard` finds a model's layers by it.
+    attention: bool = False
     # It reads the shape of its input and none of its elements.
     reads_only_shape: bool = False
     # It gives the next values of a weight and of its two moments, which are its first three inputs.

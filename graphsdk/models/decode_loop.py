@@ -29,6 +29,7 @@ from graphsdk.runtime.session import Session
 from graphsdk.runtime.worker import Emit
 from graphsdk.transforms.quantize import quantize
 from graphsdk.transforms.shard.entry import shard_for_rank
+from graphsdk.transforms.shard.schemes.settings import Scheme
 
 FinishReason = Literal["end_token", "max_new_tokens", "context_limit"]
 
@@ -86,7 +87,7 @@ def generate_on_rank(
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
         checkpoint = open_checkpoint(model_path)
         model = build_from(checkpoint, task.capacity, last_only=True, batch_size=len(batches[0]))
-    graph = shard_for_rank(quantize(model, task.weight_type), session.world_size, session.rank)
+    graph = shard_for_rank(quantize(model, task.weight_type), Scheme(tp=session.world_size), session.rank)
     with _reporting_load_progress(graph, report):
         prefill_feed = _next_feed(batches[0])
         session.prepare(graph, prefill_feed)

@@ -51,7 +51,7 @@ def _prompt_type(
     return _output_type(query, sizes, inputs, attrs)
 
 
-@operator(_prompt_type, no_gradient=_refuse_int8_output, whole_ports=("key",))
+@operator(_prompt_type, no_gradient=_refuse_int8_output, whole_ports=("key",), attention=True)
 def PromptFlashAttention(
     query: Operand,
     key: Operand,
@@ -195,7 +195,7 @@ def _incremental_type(
     return _output_type(query, sizes, inputs, attrs)
 
 
-@operator(_incremental_type, no_gradient=_refuse_int8_output, whole_ports=("key",))
+@operator(_incremental_type, no_gradient=_refuse_int8_output, whole_ports=("key",), attention=True)
 def IncreFlashAttention(
     query: Operand,
     key: Sequence[Operand],

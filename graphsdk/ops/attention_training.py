@@ -78,7 +78,7 @@ def _attention_type(
     return attention_types.output_type(query, sizes, attrs)
 
 
-@operator(_attention_type, internal=True, whole_ports=("key",))
+@operator(_attention_type, internal=True, whole_ports=("key",), attention=True)
 def AttentionWithDropout(
     query: Operand,
     key: Operand,

@@ -6,15 +6,17 @@ number. Each call in a builder gets the next `stream`, unless it names one. The 
 from the builder of the If.
 """
 
+from collections.abc import Iterator
+
 from graphsdk.builder import draft_of, with_provenance
 from graphsdk.builder.attributes import to_float
 from graphsdk.errors import RuleError, require
 from graphsdk.ir import TensorType, dtypes
 from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator, plain_signature, shorthand
-from graphsdk.ops.rules import checks
+from graphsdk.ops.rules import checks, labels
 from graphsdk.ops.rules.gradients import Call, Gradients
-from graphsdk.ops.rules.labels import every_dimension
+from graphsdk.ops.rules.labels import Label, every_dimension
 from graphsdk.ops.rules.tensors import at_least_fp32, shape_of
 
 
@@ -67,6 +69,25 @@ def _mask_type(shape: TensorType, seed: TensorType, p: float, stream: int) -> Te
 def DropoutMask(shape: Static, seed: Auxiliary, *, p: float, stream: int) -> Tensor:
     """Gives true for the elements to keep."""
     return emit(DropoutMask, locals())
+
+
+def _mask_rows_type(rows: TensorType, shape: TensorType, seed: TensorType, p: float, stream: int) -> TensorType:
+    whole = _mask_type(shape, seed, p, stream)
+    checks.check_dtype(dtypes.INDICES, rows=rows)
+    require(whole.shape != (), "shape must have a dimension for the rows")
+    (count,) = checks.shape_with_rank("rows", rows, 1)
+    return whole.with_shape(whole.shape and (count, *whole.shape[1:]))
+
+
+@operator(_mask_rows_type, internal=True, random=True, stops_gradient=True)
+def DropoutMaskRows(rows: Auxiliary, shape: Static, seed: Auxiliary, *, p: float, stream: int) -> Tensor:
+    """Gives these rows of the DropoutMask of this shape, and draws no others."""
+    return emit(DropoutMaskRows, locals())
+
+
+@DropoutMaskRows.sharding
+def _mask_rows_sharding(rows: TensorType) -> Iterator[Label]:
+    yield Label({"rows": 0}, {0: 0}, labels.shape(rows)[0])
 
 
 def _apply_dropout_type(x: TensorType, keep: TensorType, p: float) -> TensorType:

@@ -60,6 +60,7 @@ def _grouped_matmul_type(
 @operator(
     _grouped_matmul_type,
     weight_ports=("weight",),
+    grouped=True,
     fresh_output=True,
     linear_ports=linear_in(("x", "bias"), ("weight", "bias")),
 )
@@ -181,7 +182,7 @@ def _outer_product_type(x1: TensorType, x2: TensorType, group_list: TensorType) 
     return x1.with_shape((_check_group_list(group_list, dims.UNKNOWN), height, width))
 
 
-@operator(_outer_product_type, internal=True, fresh_output=True, linear_ports=linear_in("x1", "x2"))
+@operator(_outer_product_type, internal=True, grouped=True, fresh_output=True, linear_ports=linear_in("x1", "x2"))
 def GroupedOuterProduct(x1: Operand, x2: Operand, group_list: Auxiliary, *, group_list_type: GroupListType) -> Tensor:
     """Gives x1[rows]^T x2[rows] for the rows of each group. It is the gradient of a GroupedMatmul's weight."""
     return emit(GroupedOuterProduct, locals())

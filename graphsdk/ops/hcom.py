@@ -310,6 +310,21 @@ def _receive_gradient(dy: Tensor | None, y: Tensor, group: str, sr_tag: int, src
     return {}
 
 
+def _sized_receive_type(shape: TensorType, dtype: DataType, attrs: Attributes) -> TensorType:
+    return _receive_type((), dtype, attrs).with_shape(checks.static_shape("shape", shape))
+
+
+@operator(
+    _sized_receive_type,
+    collective=Collective(direction="receive", payload="outputs"),
+    internal=True,
+    no_gradient="`shard` added it; differentiate the graph before it is split",
+)
+def HcomReceiveSized(shape: Static, *, group: str, sr_tag: int, src_rank: int, dtype: DataType) -> Tensor:
+    """Is an HcomReceive whose shape is an input, so that it can hold named sizes."""
+    return emit(HcomReceiveSized, locals())
+
+
 def _number_type(attrs: Attributes) -> TensorType:
     _check_attributes(attrs)
     return TensorType(dtypes.INT64, ())

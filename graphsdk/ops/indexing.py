@@ -12,6 +12,7 @@ from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operat
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Call, Gradients
 from graphsdk.ops.rules.labels import Label, NodePart, dims_except, passing_through, shape, unless_broadcast
+from graphsdk.ops.rules.sorted_indices import are_not_negative
 from graphsdk.ops.rules.tensors import (
     as_dtype,
     at_least_fp32,
@@ -90,7 +91,7 @@ def _gather_gradient(
 ) -> Gradients:
     (dim,) = known_ints(axis)
     size = size_of(x, dim)
-    if negative_index_support:
+    if negative_index_support and not are_not_negative(indices):
         indices = ops.SelectV2(indices < 0, indices + size, indices)
     if dim == 0:
         return {"x": UnsortedSegmentSum(dy, indices, size)}
@@ -196,6 +197,13 @@ def _segment_sum_sharding(x: TensorType, segment_ids: TensorType) -> Iterator[La
             yield Label({"x": dim, "segment_ids": dim}, {}, size, "sum")
         else:
             yield Label({"x": dim}, {0: dim - ids_rank + 1}, size)
+
+
+@UnsortedSegmentSum.local_node
+def _segment_sum_part(part: NodePart) -> list[Tensor]:
+    """Where a rank routes its own rows to experts, the segments are its own tokens."""
+    splits_segments = any(label.outputs.get(0) == 0 for label, _ in part.cuts)
+    return part.add(num_segments=part.output_sizes()[0]) if splits_segments else part.add()
 
 
 def _check_indices_fit(indices: TensorType, other: TensorType, name: str, except_along: int | None) -> None:

@@ -13,8 +13,10 @@ from graphsdk.ir.traits import linear_in
 from graphsdk.ops.define import Auxiliary, Operand, Static, Tensor, emit, operator
 from graphsdk.ops.indexing import ScatterReduction
 from graphsdk.ops.rules import checks
+from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.labels import Label, shape
-from graphsdk.ops.rules.tensors import NotYetKnown, known_shape, shape_of, size_of
+from graphsdk.ops.rules.sorted_indices import are_distinct, are_not_negative
+from graphsdk.ops.rules.tensors import NotYetKnown, filled_like, known_shape, shape_of, size_of
 
 
 def _picked_type(x: TensorType, indices: TensorType) -> TensorType:
@@ -58,6 +60,18 @@ def _gather_nd_decomposition(x: Tensor, indices: Tensor, negative_index_support:
     return ops.GatherV2(*_rows_and_their_indices(x, indices, negative_index_support), 0)
 
 
+@GatherNd.gradient
+def _gather_nd_gradient(dy: Tensor, x: Tensor, indices: Tensor) -> Gradients | None:
+    if not _picks_sorted_rows(indices):
+        return None
+    return {"x": ops.UnsortedSegmentSum(dy, ops.Squeeze(indices, axis=[-1]), size_of(x, 0))}
+
+
+def _picks_sorted_rows(indices: Tensor) -> bool:
+    """The gradients for such indices take fewer steps than through a decomposition, and `shard` can follow them."""
+    return indices.shape is not None and indices.shape[-1] == 1 and are_not_negative(indices)
+
+
 @GatherNd.sharding
 def _gather_nd_sharding(x: TensorType, indices: TensorType, y: TensorType) -> Iterator[Label]:
     for dim, size in enumerate(shape(y)):
@@ -99,6 +113,15 @@ def _scatter_nd_decomposition(x: Tensor, indices: Tensor, updates: Tensor, reduc
     column = ops.Reshape(row_indices, [-1] + [1] * (len(known_shape(rows)) - 1))
     updated = ops.ScatterElements(rows, ops.BroadcastTo(column, shape_of(new_rows)), new_rows, reduction=reduction)
     return ops.Reshape(updated, shape_of(x))
+
+
+@ScatterNdUpdate.gradient
+def _scatter_nd_gradient(dy: Tensor, indices: Tensor, updates: Tensor, reduction: ScatterReduction) -> Gradients | None:
+    replaces_once = reduction == "none" and are_distinct(indices)
+    if not _picks_sorted_rows(indices) or not (reduction == "add" or replaces_once):
+        return None
+    dx = ScatterNdUpdate(dy, indices, filled_like(updates, 0)) if replaces_once else dy
+    return {"x": dx, "updates": GatherNd(dy, indices)}
 
 
 @ScatterNdUpdate.sharding

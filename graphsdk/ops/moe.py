@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from graphsdk import ops
+from graphsdk.builder import node_of, value_of
 from graphsdk.errors import require
 from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.define import Auxiliary, Operand, Tensor, emit, emit_all, operator
 from graphsdk.ops.linalg import matrix_sizes
 from graphsdk.ops.rules import checks, elements
+from graphsdk.ops.rules.gradients import Gradients, OutputGradients
 from graphsdk.ops.rules.labels import never_split
 from graphsdk.ops.rules.tensors import at_least_fp32, count_up_to, element_count, shape_of, size_of
 
@@ -63,6 +65,9 @@ class GatingOutput(NamedTuple):
     row_idx: Tensor
 
 
+_ROW_IDX = GatingOutput._fields.index("row_idx")
+
+
 def _gating_type(x: TensorType, finished: TensorType | None, k: int) -> list[TensorType]:
     checks.check_dtype(dtypes.FLOATS, x=x)
     checks.check_dtype(checks.ONLY_BOOL, finished=finished)
@@ -76,7 +81,7 @@ def _gating_type(x: TensorType, finished: TensorType | None, k: int) -> list[Ten
     return [x.with_shape(sizes), TensorType(dtypes.INT32, sizes), TensorType(dtypes.INT32, sizes)]
 
 
-@operator(_gating_type)
+@operator(_gating_type, routes_rows=True)
 def MoeGatingTopKSoftmax(x: Operand, finished: Auxiliary | None = None, *, k: int) -> GatingOutput:
     """Gives the k largest of softmax(x) over the E experts, which are not renormalised, and those experts' indices.
 
@@ -117,7 +122,7 @@ def _init_routing_type(x: TensorType, row_idx: TensorType, expert_idx: TensorTyp
     return [x.with_shape((dims.product((active_tokens, k)), width)), indices, indices]
 
 
-@operator(_init_routing_type)
+@operator(_init_routing_type, routes_rows=True)
 def MoeInitRouting(x: Operand, row_idx: Auxiliary, expert_idx: Auxiliary, *, active_num: int) -> RoutingOutput:
     """Copies each of the T rows of x once for each of its k experts, and sorts the copies by expert.
 
@@ -130,6 +135,19 @@ def MoeInitRouting(x: Operand, row_idx: Auxiliary, expert_idx: Auxiliary, *, act
         active_num: expanded_x keeps only its first active_num * k rows. 0 keeps them all.
     """
     return RoutingOutput(*emit_all(MoeInitRouting, locals()))
+
+
+@MoeInitRouting.gradient
+def _init_routing_gradient(
+    dys: OutputGradients, ys: list[Tensor], x: Tensor, row_idx: Tensor, active_num: int
+) -> Gradients | None:
+    """Add up the k copies of each row. Unlike the decomposition, this sorts nothing again."""
+    numbers_each_copy = node_of(row_idx).traits.routes_rows and value_of(row_idx).index == _ROW_IDX
+    if active_num or not numbers_each_copy or dys[0] is None:
+        return None
+    copies = ops.GatherV2(dys[0], RoutingOutput(*ys).expanded_row_idx, 0)
+    by_choice = ops.Reshape(at_least_fp32(copies), [size_of(row_idx, 1), size_of(x, 0), size_of(x, 1)])
+    return {"x": ops.ReduceSum(by_choice, [0])}
 
 
 @MoeInitRouting.decomposition

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from graphsdk.builder import Replay, TensorHolder, value_of
+from graphsdk.builder.literals import size_vector
 from graphsdk.ir import Node, OpDef, TensorType, Value, dims
 from graphsdk.ir.dims import Dim
 
@@ -63,8 +64,13 @@ class NodePart:
         node: Node,
         inputs: Sequence[Value | None],
         cuts: Sequence[Cut],
+        row_count: TensorHolder | None = None,
     ) -> None:
-        """`add_like` is `replay.copy` or `replay.add_like`, and `inputs` are the rank's parts of the node's inputs."""
+        """`add_like` is `replay.copy` or `replay.add_like`, and `inputs` are the rank's parts of the node's inputs.
+
+        `row_count` is the size of the output's first dimension, if only the run can tell it.
+        """
+        self._row_count = row_count
         self.node = node
         self.cuts = cuts
         self._replay = replay
@@ -86,7 +92,9 @@ class NodePart:
             if 0 in label.outputs:
                 dim = label.outputs[0]
                 sizes[dim] = interval.size(sizes[dim])
-        return self._replay.sizes(sizes)
+        if self._row_count is None:
+            return self._replay.sizes(sizes)
+        return size_vector(self._replay.draft, [self._row_count, *sizes[1:]], is_exact=True)
 
     def add(self, **changes: Any) -> list[TensorHolder]:
         """Add the node on this rank's inputs, with these inputs and attributes changed, and return its outputs."""

@@ -210,6 +210,11 @@ def _share_of_mean(converter: Converter, node: Node) -> Accumulator:
 _PASS_THROUGHS: OpTable[Callable[[Converter, Value, Tensor], Tensor]] = OpTable("rule for passing an accumulator on")
 
 
+def passes_accumulator(node: Node) -> bool:
+    """Whether a sum over ranks is still rounded only once if this node works on the ranks' parts."""
+    return node.op in _PASS_THROUGHS
+
+
 @_PASS_THROUGHS.register(ops.Identity, ops.Cast)
 def _same_limbs(converter: Converter, output: Value, limbs: Tensor) -> Tensor:
     return limbs

@@ -16,6 +16,7 @@ from graphsdk.ops.control import branches
 from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.fixed_point.converter import Arithmetic, Converter, Tensor, is_float, touches_floats
 from graphsdk.transforms.fixed_point.rules import RULES
+from graphsdk.transforms.fixed_point.separate_sums import with_separate_sums
 
 _WHERE_LISTED = "docs/operator-support.md shows which operators have one"
 
@@ -55,7 +56,7 @@ def fixed_point(
 
 def _convert_graph(graph: Graph, arithmetic: Arithmetic, *, is_branch: bool) -> Graph:
     """Convert one graph. A branch of an If takes and gives fixed values, where any other graph has doubles."""
-    graph = _decompose_unruled(remove_dead_nodes(graph))
+    graph = _decompose_unruled(with_separate_sums(remove_dead_nodes(graph)))
     converter = Converter(graph, arithmetic)
     replay = converter.replay
     for node in graph.nodes:

@@ -16,6 +16,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.ops import fixed, linalg
 from graphsdk.ops.arithmetic import is_square
 from graphsdk.ops.functions import is_natural
+from graphsdk.ops.hcom import HcomReceiveSized
 from graphsdk.ops.optimizers import ADAM_SCALARS, ADAM_W_SCALARS, STATE_PORTS
 from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.ops.state import Const, Data, Variable
@@ -280,7 +281,7 @@ def _adam_step(
     )
 
 
-@RULES.register(ops.HcomReceive)
+@RULES.register(ops.HcomReceive, HcomReceiveSized)
 def _receive(converter: Converter, node: Node) -> None:
     converter.replay.copy(node, attrs={**node.attrs, "dtype": dtypes.INT32})
 

@@ -4,12 +4,16 @@ This is right for any plan: wherever a node needs a value in another layout than
 sliced. A poor plan therefore costs only time.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import cast
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from graphsdk import ops
 from graphsdk.analysis.labels import has_sharding_rule, shape
+from graphsdk.analysis.linearity import is_addition
 from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of, with_provenance
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dtypes
@@ -21,7 +25,7 @@ from graphsdk.ops.hcom import Reduction
 from graphsdk.ops.loss import cross_entropy_of_part
 from graphsdk.ops.rules.tensors import as_dtype, known_shape
 from graphsdk.transforms.shard import local
-from graphsdk.transforms.shard.late_sums import node_to_sum_after
+from graphsdk.transforms.shard.late_sums import Axes
 from graphsdk.transforms.shard.mesh import (
     Layout,
     MeshAxis,
@@ -37,6 +41,15 @@ from graphsdk.transforms.shard.splits import Intervals, ValueSplit
 from graphsdk.transforms.shard.vocabulary import splits_classes
 
 
+class _Sum(NamedTuple):
+    """A value whose ranks' parts are not joined yet."""
+
+    parts: Mapping[Axes, TensorHolder]  # its terms, by the axes along which each is partial
+    addends: Sequence[TensorHolder]  # its terms that are whole, such as a bias; they are added once, after the join
+    product: Node  # the node that the plan names as the reason for the collective
+    reduction: Reduction = "sum"
+
+
 class RankWriter:
     """Writes the graph of one rank.
 
@@ -45,16 +58,19 @@ class RankWriter:
         layouts: The layout of each value of the single-device graph.
         reasons: Why each collective was added, by the name of its node.
         weight_sources: For each weight that was added, the name of the single-device graph's weight.
+        origins: For each node by name, the name of the single-device graph's node for which it was added.
     """
 
-    def __init__(self, graph: Graph, axes: Sequence[MeshAxis], rank: int) -> None:
+    def __init__(self, graph: Graph, axes: Sequence[MeshAxis], rank: int, delayed: Collection[Value]) -> None:
+        """`delayed` are the values that their readers get as partial sums."""
         self.layouts: dict[Value, Layout] = {}
         self.reasons: dict[str, Reason] = {}
         self.weight_sources: dict[str, str] = {}
+        self.origins: dict[str, str] = {}
         self._single_device_graph = graph
         self._axes = axes
-        # The partial products that are not joined yet, by the node after which they will be.
-        self._late_sums: dict[Node, tuple[Node, NodeSplit]] = {}
+        self._delayed = delayed
+        self._sums: dict[Value, _Sum] = {}  # those of the delayed values
         # The splits that values have from a reduce-scatter, beside those of their nodes.
         self._scattered: dict[Value, dict[int, ValueSplit]] = {}
         # The rank's position along each axis.
@@ -65,13 +81,29 @@ class RankWriter:
         for axis in axes:
             if axis.group != WORLD_GROUP:
                 replay.draft.declare_group(axis.group, axis.ranks)
+        first_of_backward = next((node for node in graph.nodes if node.provenance.gradient_of is not None), None)
         for node in graph.nodes:
-            with replay.at(node):
+            if node is first_of_backward:
+                self._forget_gathered_weights()
+            with self._adding_for(node):
                 self._add_node(node)
         for value in graph.outputs:
-            with replay.at(value.node):
+            with self._adding_for(value.node):
                 replay.values[value] = value_of(self._in_layout(value, {}, Cause.OUTPUT))
         self.graph = remove_dead_nodes(replay.finish())
+
+    @contextlib.contextmanager
+    def _adding_for(self, node: Node) -> Iterator[None]:
+        nodes = self._replay.draft.nodes
+        node_count = len(nodes)
+        with self._replay.at(node):
+            yield
+        self.origins.update((added.name, node.name) for added in nodes[node_count:])
+
+    def _forget_gathered_weights(self) -> None:
+        for axis in self._axes:
+            for value in axis.plan.gathered_for_each_pass & self._tensors.keys():
+                del self._tensors[value][1:]
 
     def _add_node(self, node: Node) -> None:
         replay = self._replay
@@ -87,9 +119,6 @@ class RankWriter:
             outputs = [ops.Cast(replay.sizes(shape(node.input("x"))), dst_type=node.type.dtype)]
         else:
             outputs = self._add_computation(node, splits)
-        if node in self._late_sums:
-            product, split = self._late_sums.pop(node)
-            outputs = [self._join(product, node.outputs[0], outputs[0], split)]
 
         for value, own_layout, tensor in zip(node.outputs, layouts, outputs, strict=True):
             layout = {**own_layout, **self._scattered.get(value, {})}
@@ -103,47 +132,105 @@ class RankWriter:
 
     def _add_computation(self, node: Node, splits: Sequence[NodeSplit]) -> list[TensorHolder]:
         """Add this rank's part of a node that computes, and return its outputs."""
-        replay = self._replay
         cause = Cause.NEEDED_WHOLE if has_sharding_rule(node) else Cause.NO_RULE
-        inputs = [
-            value and value_of(self._in_layout(value, input_layout(splits, index), cause, node.op.name))
-            for index, value in enumerate(node.inputs)
-        ]
+        inputs: list[Value | None] = []
+        for index, value in enumerate(node.inputs):
+            if value is None or (value in self._sums and not node.traits.reads_only_shape):
+                inputs.append(None)
+            else:
+                tensor = self._in_layout(value, input_layout(splits, index), cause, node.op.name)
+                inputs.append(value_of(self._as_input_of(node, value, tensor)))
         for split in splits:
             if splits_classes(node, split.label):
                 return self._add_cross_entropy(node, inputs, split)
         for axis, planned in splits:
             if planned.fusion is not None and planned.fusion.cuts:
                 sizes = planned.of_input(*node.input_indexes("x")).own_sizes(self._positions[axis])
-                return local.add_uneven_split(replay, node, inputs, sizes)
-        own_parts = [(split.label, split.intervals[self._positions[split.axis]]) for split in splits]
-        reductions = [split for split in splits if split.label.reduction]
-        if not reductions:
-            return local.add_part(replay, replay.copy, node, inputs, own_parts)
+                return local.add_uneven_split(self._replay, node, inputs, sizes)
+        if any(split.label.reduction for split in splits):
+            total = self._add_partial_result(node, inputs, splits)
+        elif node.traits.reads_only_shape or self._sums.keys().isdisjoint(node.operands):
+            return self._add_part(node, inputs, splits, self._replay.copy)
+        elif is_addition(node):
+            total = self._add_addition_of_sums(node, inputs)
+        else:
+            total = self._add_linear_step(node, inputs, splits)
+        if node.outputs[0] not in self._delayed:
+            return [self._join(node.outputs[0], total)]
+        self._sums[node.outputs[0]] = total
+        return list(total.parts.values())[:1]  # Only its shape is read.
 
-        addends = []  # They are added once, after the ranks' parts are joined.
+    def _as_input_of(self, node: Node, value: Value, tensor: TensorHolder) -> TensorHolder:
+        """Return what a node reads of a value, given the tensor that holds it in the right layout."""
+        return tensor
+
+    def _row_count(self, node: Node) -> TensorHolder | None:
+        """Return the size of the first dimension of the rank's part of a node, if only the run can tell it."""
+        return None
+
+    def _add_part(
+        self, node: Node, inputs: Sequence[Value | None], splits: Sequence[NodeSplit], add_like: Callable[..., Node]
+    ) -> list[TensorHolder]:
+        own_parts = [(split.label, split.intervals[self._positions[split.axis]]) for split in splits]
+        return local.add_part(self._replay, add_like, node, inputs, own_parts, self._row_count(node))
+
+    def _add_partial_result(self, node: Node, inputs: list[Value | None], splits: Sequence[NodeSplit]) -> _Sum:
+        """Add this rank's part of a node that is split along a dimension that it reduces."""
+        addends = []
         for port in node.traits.addends.get(0, ()):
             for index in node.input_indexes(port):
-                addends.append(inputs[index])
+                addends.append(self._replay.tensor(cast(Value, inputs[index])))
                 inputs[index] = None
         if _needs_fp32_parts(node):
             self._widen_summed_input(node, inputs)
-        (result,) = local.add_part(replay, replay.copy, node, inputs, own_parts)
+        (part,) = self._add_part(node, inputs, splits, self._replay.copy)
+        reductions = [split for split in splits if split.label.reduction]
+        reduction = cast(Reduction, reductions[0].label.reduction)
         for split in reductions:
-            last = node_to_sum_after(self._single_device_graph, node, self._axes[split.axis].plan)
-            if last is node or len(reductions) > 1 or last in self._late_sums:
-                result = self._join(node, node.outputs[0], result, split)
-            else:
-                self._late_sums[last] = node, split
-        for addend in filter(None, addends):
-            result = result + self._part_to_add(replay.tensor(addend), node.outputs[0])
-        return [as_dtype(result, node.type.dtype)]
+            part = self._counted_once(split, part, reduction)
+        return _Sum({frozenset(split.axis for split in reductions): part}, addends, node, reduction)
+
+    def _take_sum(self, node: Node, value: Value) -> _Sum:
+        """Return a delayed value as its only reader needs it."""
+        total = self._sums[value]
+        return total._replace(
+            parts={axes: self._as_input_of(node, value, part) for axes, part in total.parts.items()},
+            addends=[self._as_input_of(node, value, addend) for addend in total.addends],
+        )
+
+    def _add_addition_of_sums(self, node: Node, inputs: Sequence[Value | None]) -> _Sum:
+        sums = [self._take_sum(node, value) for value in node.operands if value in self._sums]
+        parts: dict[Axes, TensorHolder] = {}
+        for total in sums:
+            for axes, part in total.parts.items():
+                with with_provenance(adds_parts=True):
+                    parts[axes] = parts[axes] + part if axes in parts else part
+        addends = [addend for total in sums for addend in total.addends]
+        addends += [self._replay.tensor(value) for value in inputs if value is not None]
+        return _Sum(parts, addends, sums[0].product if len(sums) == 1 else node)
+
+    def _add_linear_step(self, node: Node, inputs: Sequence[Value | None], splits: Sequence[NodeSplit]) -> _Sum:
+        """Apply a node to each term of its delayed input."""
+        value = next(value for value in node.operands if value in self._sums)
+        total = self._take_sum(node, value)
+        # The first copy keeps the node's name.
+        ways_to_add = itertools.chain([self._replay.copy], itertools.repeat(self._replay.add_like))
+
+        def step(term: TensorHolder) -> TensorHolder:
+            own_inputs = [value_of(term) if old == value else new for old, new in zip(node.inputs, inputs, strict=True)]
+            return self._add_part(node, own_inputs, splits, next(ways_to_add))[0]
+
+        parts = {axes: step(part) for axes, part in total.parts.items()}
+        return total._replace(parts=parts, addends=[step(addend) for addend in total.addends])
 
     def _add_cross_entropy(self, node: Node, inputs: Sequence[Value | None], split: NodeSplit) -> list[TensorHolder]:
         features, labels = (self._replay.tensor(value) for value in inputs if value)
         class_count = int(split.label.units)
         classes = range(*split.intervals[self._positions[split.axis]].bounds(class_count))
-        all_reduce = functools.partial(self._all_reduce, node, split)
+
+        def all_reduce(part: TensorHolder, reduction: Reduction) -> TensorHolder:
+            return self._all_reduce(node, split.axis, self._counted_once(split, part, reduction), reduction)
+
         return list(cross_entropy_of_part(features, labels, classes, class_count, all_reduce))
 
     def _widen_summed_input(self, node: Node, inputs: list[Value | None]) -> None:
@@ -153,26 +240,34 @@ class RankWriter:
             with with_provenance(only_moves=True):
                 inputs[index] = value_of(as_dtype(self._replay.tensor(value), dtypes.FP32))
 
-    def _join(self, product: Node, value: Value, partial: TensorHolder, split: NodeSplit) -> TensorHolder:
-        """Join the ranks' partial results for a value. If each needs only its own part, it gets no more than that."""
-        reduction = cast(Reduction, split.label.reduction)
-        needed = self._only_part_needed(value, split.axis)
-        if needed is None:
-            return self._all_reduce(product, split, partial, reduction)
+    def _join(self, value: Value, total: _Sum) -> TensorHolder:
+        """Join the ranks' parts of a value. If each needs only its own slice, it gets no more than that."""
+        for axis in sorted({axis for axes in total.parts for axis in axes}):
+            if (needed := self._only_part_needed(value, axis)) is not None:
+                self._scattered.setdefault(value, {})[axis] = needed
+        scattered = self._scattered.get(value, {})
+        terms = []
+        for axes, part in total.parts.items():
+            part = self._part_to_add(part, value, scattered.keys() - axes)
+            for axis in sorted(axes & scattered.keys()):
+                part = self._reduce_scatter(value, part, axis, total)
+            for axis in sorted(axes - scattered.keys()):
+                part = self._all_reduce(total.product, axis, part, total.reduction)
+            terms.append(part)
+        terms += [self._part_to_add(addend, value, scattered) for addend in total.addends]
+        return as_dtype(functools.reduce(operator.add, terms), value.type.dtype)
 
-        partial = self._counted_once(split, partial, reduction)
+    def _reduce_scatter(self, value: Value, part: TensorHolder, axis: int, total: _Sum) -> TensorHolder:
+        dim, intervals, _ = self._scattered[value][axis]
         with with_provenance(only_moves=True):
-            blocks = local.blocks_to_scatter(partial, needed.dim, needed.intervals)
-        block = ops.HcomReduceScatter(blocks, reduction, self._axes[split.axis].group, len(needed.intervals))
-        self.reasons[node_of(block).name] = Reason(Cause.OWN_PARTS, product.name)
-        self._scattered.setdefault(value, {})[split.axis] = needed
-        own_size = needed.intervals[self._positions[split.axis]].size(shape(value)[needed.dim])
+            blocks = local.blocks_to_scatter(part, dim, intervals)
+        block = ops.HcomReduceScatter(blocks, total.reduction, self._axes[axis].group, len(intervals))
+        self.reasons[node_of(block).name] = Reason(Cause.OWN_PARTS, total.product.name)
         with with_provenance(only_moves=True):
-            return local.without_padding(block, needed.dim, own_size)
+            return local.without_padding(block, dim, intervals[self._positions[axis]].size(shape(value)[dim]))
 
-    def _all_reduce(self, node: Node, split: NodeSplit, partial: TensorHolder, reduction: Reduction) -> TensorHolder:
-        group = self._axes[split.axis].group
-        result = ops.HcomAllReduce(self._counted_once(split, partial, reduction), reduction, group)
+    def _all_reduce(self, node: Node, axis: int, part: TensorHolder, reduction: Reduction) -> TensorHolder:
+        result = ops.HcomAllReduce(part, reduction, self._axes[axis].group)
         self.reasons[node_of(result).name] = Reason(Cause.PARTIAL_RESULTS, node.name)
         return result
 
@@ -191,9 +286,10 @@ class RankWriter:
         is_split_already = any(own.dim == needed.dim for own in layout.values())
         return None if is_split_already else needed
 
-    def _part_to_add(self, addend: TensorHolder, value: Value) -> TensorHolder:
-        """Return what a rank adds of a bias to a value that was scattered. The bias broadcasts from the right."""
-        for axis, (dim, intervals, _) in self._scattered.get(value, {}).items():
+    def _part_to_add(self, addend: TensorHolder, value: Value, axes: Iterable[int]) -> TensorHolder:
+        """Return what a rank adds of a term to a value that is scattered along these axes. A term may broadcast."""
+        for axis in sorted(axes):
+            dim, intervals, _ = self._scattered[value][axis]
             sizes = known_shape(addend)
             own_dim = dim - len(shape(value)) + len(sizes)
             if own_dim >= 0 and sizes[own_dim] != 1:
@@ -225,7 +321,7 @@ class RankWriter:
                 return tensor
         layout, tensor = self._tensors[value][0]
         kept = {axis: split for axis, split in layout.items() if split == wanted.get(axis)}
-        if value.node.is_constant and not self._goes_against_hint(value, wanted):
+        if value.node.is_constant and self._stores_part_of(value, wanted):
             tensor = self._add_weight(value.node, wanted, keeps_name=False)
         elif value.node.is_constant and value.node.attrs["value"].dtype in dtypes.BLOCKS:
             raise GraphError(
@@ -243,9 +339,9 @@ class RankWriter:
         self._tensors[value].append((wanted, tensor))
         return tensor
 
-    def _goes_against_hint(self, constant: Value, wanted: Layout) -> bool:
-        """Return whether a rank would hold other parts of a weight than its hint says, if it stored this layout too."""
-        return holds_weight(constant.node) and with_hints(constant, wanted, self._axes) != wanted
+    def _stores_part_of(self, constant: Value, wanted: Layout) -> bool:
+        """Return whether a rank may store this layout of a constant too. A weight is held only as its hint says."""
+        return not holds_weight(constant.node) or with_hints(constant, wanted, self._axes) == wanted
 
     def _gather(self, value: Value, part: TensorHolder, axis: int, split: ValueSplit, reason: Reason) -> TensorHolder:
         def gathered(own: TensorHolder, size: Dim, intervals: Intervals) -> TensorHolder:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel
@@ -12,7 +11,7 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
 from graphsdk.transforms.blocks import blocks_along_rows
-from graphsdk.transforms.shard.splits import ValueSplit
+from graphsdk.transforms.shard.splits import ValueSplit, are_equal_blocks
 
 
 def add_part(
@@ -21,14 +20,16 @@ def add_part(
     node: Node,
     inputs: Sequence[Value | None],
     cuts: Sequence[tuple[NodeLabel, Interval]],
+    row_count: TensorHolder | None = None,
 ) -> list[TensorHolder]:
     """Add one rank's part of a node, on inputs that are already split. Under a reduced label the result is partial.
 
-    `add_like` is `replay.copy` or `replay.add_like`.
+    `add_like` and `row_count` are as in NodePart.
     """
     if not cuts:
         return [replay.tensor(value) for value in add_like(node, inputs=inputs).outputs]
-    part = NodePart(replay, add_like, node, inputs, [(label.declared, interval) for label, interval in cuts])
+    declared = [(label.declared, interval) for label, interval in cuts]
+    part = NodePart(replay, add_like, node, inputs, declared, row_count)
     rule = node.op.rules.local_node
     outputs: list[TensorHolder] = part.add() if rule is None else rule(part.inputs, part.attrs, part=part)
     return outputs
@@ -76,7 +77,7 @@ def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Inter
         as_bytes = gather(ops.Cast(x, dst_type=dtypes.UINT8), dim, whole_size, intervals, group)
         return ops.Cast(as_bytes, dst_type=dtypes.BOOL)
     count = len(intervals)
-    if _are_equal_blocks(intervals):
+    if are_equal_blocks(intervals):
         return _gather_equal_parts(x, dim, count, group)
 
     # Each part is padded to the longest, and the padding is dropped again after the exchange.
@@ -88,7 +89,7 @@ def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Inter
 
 def blocks_to_scatter(x: TensorHolder, dim: int, intervals: Sequence[Interval]) -> TensorHolder:
     """Return the ranks' parts of a value as equal blocks of dimension 0. Uneven parts are padded to the longest."""
-    if _are_equal_blocks(intervals):
+    if are_equal_blocks(intervals):
         return blocks_along_rows(x, dim, len(intervals))
     longest = max(int(interval.size(known_shape(x)[dim])) for interval in intervals)
     return ops.ConcatV2([_padded(slice_of(x, dim, interval), dim, longest) for interval in intervals], 0)
@@ -97,11 +98,6 @@ def blocks_to_scatter(x: TensorHolder, dim: int, intervals: Sequence[Interval]) 
 def without_padding(block: TensorHolder, dim: int, size: Dim) -> TensorHolder:
     is_padded = dims.is_static(size) and known_shape(block)[dim] != size
     return _along(block, dim, slice(size)) if is_padded else block
-
-
-def _are_equal_blocks(intervals: Sequence[Interval]) -> bool:
-    count = len(intervals)
-    return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals))
 
 
 def _padded(x: TensorHolder, dim: int, size: int) -> TensorHolder:

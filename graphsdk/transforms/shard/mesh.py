@@ -1,7 +1,10 @@
 """Reading the plans of all axes together: how a node is split, and in which layout that wants each value."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from graphsdk.analysis.labels import NodeLabel
 from graphsdk.ir import Graph, Node, Value
@@ -33,6 +36,13 @@ class NodeSplit(NamedTuple):
     @property
     def intervals(self) -> Intervals:
         return self.planned.intervals
+
+
+def ranks_along(axes: Sequence[str], sizes: Mapping[str, int]) -> RankSets:
+    """Return the sets of ranks whose places in the mesh differ only along these axes."""
+    grid = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+    moved = np.moveaxis(grid, [list(sizes).index(axis) for axis in axes], range(-len(axes), 0))
+    return tuple(map(tuple, moved.reshape(-1, math.prod(sizes[axis] for axis in axes)).tolist()))
 
 
 def splits_of(node: Node, axes: Sequence[MeshAxis]) -> list[NodeSplit]:

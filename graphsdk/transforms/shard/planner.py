@@ -19,6 +19,7 @@ from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.node import variable_of
 from graphsdk.transforms.shard.choice import Candidate, best_set
+from graphsdk.transforms.shard.costs import element_count, multiply_adds
 from graphsdk.transforms.shard.fused import Fusion
 from graphsdk.transforms.shard.splits import (
     AxisPlan,
@@ -30,7 +31,6 @@ from graphsdk.transforms.shard.splits import (
     rank_intervals,
 )
 
-_NOMINAL_SIZE = 16  # stands for a named dimension in costs
 _LARGE_TABLE_BYTES = 64 << 20
 _ALL_REDUCE_COST = 2  # An all-reduce moves twice as much as an all-gather.
 
@@ -320,26 +320,15 @@ class Planner:
     def _work_with_weight(self, node: Node, tables: set[Value]) -> tuple[str | None, int]:
         """Return the port of a node's weight and the multiply-adds done with it. A lookup counts as a product."""
         if node.traits.matmul and self._labels[node] and (port := self._weight_port(node)):
-            contraction = self._labels[node][-1]
-            (index,) = node.input_indexes("x2")
-            depth = shape(node.input("x2"))[contraction.inputs[index]]
-            return port, element_count(node.outputs[0]) * _size_for_costs(depth)
+            return port, multiply_adds(node, self._labels[node], port)
         for port in node.traits.weight_ports:
             weights = node.input_list(port)
             if weights and all(weight.node in self._weight_nodes for weight in weights):
-                return port, self._multiply_adds(node, port)
+                return port, multiply_adds(node, self._labels[node], port)
         table = self._table_read_by(node)
         if table is not None and table in tables:
             return "x", element_count(table) * element_count(node.input("indices"))
         return None, 0
-
-    def _multiply_adds(self, node: Node, port: str) -> int:
-        """Estimate the work of a product: each output element uses the weights of one output channel."""
-        index = node.input_indexes(port)[0]
-        weight = node.input_list(port)[0]
-        channel_dims = {label.inputs[index] for label in self._labels[node] if index in label.inputs and label.outputs}
-        depth = math.prod(_size_for_costs(size) for dim, size in enumerate(shape(weight)) if dim not in channel_dims)
-        return element_count(node.outputs[0]) * depth
 
     def _weight_port(self, product: Node) -> str | None:
         """Return the port at which a product reads a weight. A right operand that is fed counts as one too."""
@@ -388,14 +377,3 @@ def _width(node: Node, weight_port: str | None, work: int) -> int | None:
     if weight_port and node.traits.matmul and node.input(weight_port).type.is_static:
         return min(node.input(weight_port).type.sizes[-2:])
     return work // max(1, element_count(node.outputs[0])) if weight_port in node.traits.weight_ports else None
-
-
-def _size_for_costs(size: dims.Dim) -> int:
-    if isinstance(size, int):
-        return _NOMINAL_SIZE if size == dims.UNKNOWN else size
-    return max(1, int(sum(factor * _NOMINAL_SIZE ** len(names) for names, factor in dims.terms(size).items())))
-
-
-def element_count(value: Value) -> int:
-    """Return the number of elements that costs are reckoned with."""
-    return math.prod(map(_size_for_costs, shape(value)))

@@ -75,6 +75,8 @@ class AxisPlan:
 
     node_splits: dict[Node, list[LabelSplit]]
     hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
+    # The weights that are gathered anew for the backward pass, so that no rank keeps them whole in between.
+    gathered_for_each_pass: set[Value] = dataclasses.field(default_factory=set)
 
 
 def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> Intervals:
@@ -90,6 +92,11 @@ def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> I
             parts = (Interval(Fraction(0), Fraction(1)),) * len(ranks)
         intervals += [Interval((group + part.start) / group_count, (group + part.stop) / group_count) for part in parts]
     return tuple(intervals)
+
+
+def are_equal_blocks(intervals: Sequence[Interval]) -> bool:
+    count = len(intervals)
+    return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals))
 
 
 def laid_end_to_end(segments: Sequence[FusedSegment]) -> Intervals:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import torch
 
+from graphsdk.errors import require
 from graphsdk.ir import Node
-from graphsdk.ops.dropout import ApplyDropout, DropoutMask
+from graphsdk.ops.dropout import ApplyDropout, DropoutMask, DropoutMaskRows
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 
@@ -15,19 +16,34 @@ _LEVELS = 1 << 16
 _ELEMENTS_PER_DRAW = 4
 
 
+def _draw(node: Node, seed: Tensor, start: int, count: int) -> Tensor:
+    """Return `count` elements of the node's flat mask, from the element `start` on."""
+    threshold = min(round(node.attrs["p"] * _LEVELS), _LEVELS - 1)
+    # numpy promises that a bit generator's raw stream never changes, and no number of threads affects it.
+    seed_words = np.array([node.attrs["stream"], seed.numel(), *seed.reshape(-1).tolist()], "<i8").view("<u4")
+    first_draw, skipped = divmod(start, _ELEMENTS_PER_DRAW)
+    draw_count = (skipped + count + _ELEMENTS_PER_DRAW - 1) // _ELEMENTS_PER_DRAW
+    levels = np.random.PCG64(seed_words).advance(first_draw).random_raw(draw_count).view("<u2")
+    return torch.from_numpy(levels[skipped : skipped + count] >= threshold)
+
+
 @kernel(DropoutMask)
 def dropout_mask(node: Node) -> Kernel:
-    stream = node.attrs["stream"]
     sizes = node.type.sizes
-    count = math.prod(sizes)
-    draw_count = (count + _ELEMENTS_PER_DRAW - 1) // _ELEMENTS_PER_DRAW
-    threshold = min(round(node.attrs["p"] * _LEVELS), _LEVELS - 1)
+    return lambda seed: _draw(node, seed, 0, math.prod(sizes)).view(sizes)
 
-    def run(seed: Tensor) -> Tensor:
-        # numpy promises that a bit generator's raw stream never changes, and no number of threads affects it.
-        seed_words = np.array([stream, seed.numel(), *seed.reshape(-1).tolist()], "<i8").view("<u4")
-        levels = np.random.PCG64(seed_words).random_raw(draw_count).view("<u2")
-        return torch.from_numpy(levels[:count] >= threshold).view(sizes)
+
+@kernel(DropoutMaskRows)
+def dropout_mask_rows(node: Node) -> Kernel:
+    sizes = node.type.sizes
+    row_count, row_size = node.static_ints("shape")[0], math.prod(sizes[1:])
+
+    def run(rows: Tensor, seed: Tensor) -> Tensor:
+        numbers = rows.tolist()
+        require(all(0 <= number < row_count for number in numbers), f"rows must be from 0 to {row_count - 1}")
+        first, last = min(numbers, default=0), max(numbers, default=-1)
+        drawn = _draw(node, seed, first * row_size, (last + 1 - first) * row_size).view(last + 1 - first, *sizes[1:])
+        return drawn if numbers == list(range(first, last + 1)) else drawn[rows - first]
 
     return run
 

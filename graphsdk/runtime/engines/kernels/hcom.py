@@ -8,7 +8,7 @@ import torch
 from graphsdk import ops
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
-from graphsdk.ops.hcom import HcomCheckLoss
+from graphsdk.ops.hcom import HcomCheckLoss, HcomReceiveSized
 from graphsdk.ops.linalg import transposes
 from graphsdk.runtime.engines.kernels.linalg import int8_product
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, collective_kernel
@@ -91,7 +91,7 @@ def send(node: Node, group: Group) -> Kernel:
     return lambda x: group.send(x, destination)
 
 
-@collective_kernel(ops.HcomReceive)
+@collective_kernel(ops.HcomReceive, HcomReceiveSized)
 def receive(node: Node, group: Group) -> Kernel:
     source = node.attrs["src_rank"]
     sizes = node.type.sizes

@@ -1,0 +1,182 @@
+"""The graph of one stage of a pipeline while it is being written."""
+
+import enum
+from collections.abc import Hashable, Mapping, Sequence
+
+from graphsdk import ops
+from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of
+from graphsdk.errors import GraphError
+from graphsdk.ir import Graph, Node, Value, dims, dtypes
+from graphsdk.ir.plan import MICROBATCH_MARK, Reason
+from graphsdk.ops.hcom import HcomReceiveSized
+from graphsdk.ops.rules.tensors import as_dtype
+from graphsdk.transforms.shard.schemes.microbatches import Markers
+from graphsdk.transforms.shard.schemes.schedule import Task
+
+PIPELINE_GROUP = "pp"
+
+_COMBINE = {"sum": ops.Add, "max": ops.Maximum, "min": ops.Minimum}
+
+
+class Lifetime(enum.IntEnum):
+    """How long one copy of a node serves a stage."""
+
+    RUN = 0
+    MICROBATCH = 1
+    TASK = 2  # such as the gather of a weight, which is not kept from the forward pass to the backward pass
+
+
+class Stage:
+    """Copies the nodes of a template into one stage's graph.
+
+    Attributes:
+        index: The stage's place in the pipeline.
+        replay: It holds the graph so far.
+        reasons: Why each transfer was added, by the name of its node.
+    """
+
+    def __init__(
+        self, template: Graph, index: int, markers: Markers, lifetimes: Mapping[Node, Lifetime], final_task: Task
+    ) -> None:
+        self.index = index
+        self.replay = Replay(template)
+        self.reasons: dict[str, Reason] = {}
+        self._markers = markers
+        self._lifetimes = lifetimes
+        self._final_task = final_task
+        self._microbatches = final_task.microbatch + 1
+        self._positions = {node: position for position, node in enumerate(template.nodes)}
+        self._copies: dict[tuple[Node, Hashable], Node] = {}
+        self._values: dict[tuple[Value, Hashable], Value] = {}
+        self._named: set[Node] = set()  # the nodes whose own names a copy has taken
+        for node in template.inputs:
+            self.add(node, Task(0, 0))
+
+    def _instance(self, node: Node, task: Task) -> Hashable:
+        """Return what tells the copy of a node that a task reads from its other copies."""
+        return (None, task.microbatch, task)[self._lifetimes[node]]
+
+    def has(self, value: Value, task: Task) -> bool:
+        return (value, self._instance(value.node, task)) in self._values
+
+    def tensor(self, value: Value, task: Task) -> TensorHolder:
+        return self.replay.tensor(self._values[value, self._instance(value.node, task)])
+
+    def set(self, value: Value, task: Task, tensor: TensorHolder) -> None:
+        self._values[value, self._instance(value.node, task)] = value_of(tensor)
+
+    def add_with_sources(self, node: Node, task: Task) -> None:
+        """Add a node, and first the nodes that it needs and that the stage lacks, such as its weights."""
+        needed, unvisited = {node}, [node]
+        while unvisited:
+            for value in unvisited.pop().operands:
+                if value.node not in needed and not self.has(value, task):
+                    needed.add(value.node)
+                    unvisited.append(value.node)
+        for own in sorted(needed, key=self._positions.__getitem__):
+            self.add(own, task)
+
+    def add(self, node: Node, task: Task) -> None:
+        """Add a node whose inputs the stage has."""
+        if node.name in self._markers.slices:
+            self._add_slice(node, task)
+        elif node.name in self._markers.totals:
+            self._add_to_total(node, task)
+        elif node.name in self._markers.joins:
+            self._add_join(node, task)
+        else:
+            copy = self._copy(node, task, self._inputs(node, task), self._instance(node, task))
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                self.set(old, task, self.replay.tensor(new))
+
+    def _inputs(self, node: Node, task: Task) -> list[Value | None]:
+        return [value and self._values[value, self._instance(value.node, task)] for value in node.inputs]
+
+    def _copy(self, node: Node, task: Task, inputs: Sequence[Value | None], instance: Hashable) -> Node:
+        is_per_microbatch = instance is not None and self._microbatches > 1 and task != self._final_task
+        is_repeated = is_per_microbatch or node in self._named
+        self._named.add(node)
+        name = self.replay.draft.fresh_name(node.name + MICROBATCH_MARK) if is_repeated else node.name
+        # A control edge from another stage is left out. The order of the nodes keeps it.
+        controls = [self._copies.get((own, self._instance(own, task))) for own in node.controls]
+        if node.controls and not any(controls):
+            controls = [self.replay.draft.nodes[-1]]
+        copy = self.replay.add_like(node, name=name, inputs=inputs, controls=list(filter(None, controls)))
+        self._copies[node, instance] = copy
+        return copy
+
+    def _add_slice(self, node: Node, task: Task) -> None:
+        whole = node.input("x").node
+        instance = self._instance(whole, task)
+        split = self._copies.get((node, instance)) if instance is None else None
+        if split is None:
+            split = self._copy(node, task, self._inputs(node, task), instance)
+        self.set(node.outputs[0], task, self.replay.tensor(split.outputs[task.microbatch]))
+
+    def _add_to_total(self, node: Node, task: Task) -> None:
+        total = self.tensor(node.input("x"), task)
+        if task.microbatch:
+            so_far = self.tensor(node.outputs[0], task._replace(microbatch=task.microbatch - 1))
+            with self.replay.at(node):
+                total = _COMBINE[self._markers.totals[node.name]](so_far, total)
+        self.set(node.outputs[0], task, total)
+
+    def _add_join(self, node: Node, task: Task) -> None:
+        if task.microbatch < self._microbatches - 1:
+            return
+        inputs = self._inputs(node, task)
+        for microbatch, index in enumerate(node.input_indexes("x")):
+            inputs[index] = self._inputs(node, task._replace(microbatch=microbatch))[index]
+        self.set(node.outputs[0], task, self.replay.tensor(self._copy(node, task, inputs, None).outputs[0]))
+
+    def finish(self) -> Graph:
+        template = self.replay.graph
+        outputs = [value_of(self.tensor(value, self._final_task)) for value in template.outputs]
+        return remove_dead_nodes(self.replay.draft.to_graph(outputs, template.output_names))
+
+
+class Transfers:
+    """Adds both sides of the transfers between the stages of one pipeline, each with a tag of its own."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def add(self, value: Value, task: Task, source: Stage, destination: Stage, reason: Reason) -> None:
+        """Give the destination a value that the source has."""
+        if value.type.shape is None:
+            raise GraphError(
+                f"{value.node.label} would cross between two stages, but its number of dimensions is unknown; give the "
+                "inputs shapes, or choose other cuts="
+            )
+        with source.replay.at(value.node), destination.replay.at(value.node):
+            sent = source.tensor(value, task)
+            sizes: list[dims.Dim | TensorHolder] = list(value.type.shape)
+            if dims.UNKNOWN in value.type.shape:  # Only the sender can tell such a size.
+                actual = self._move(ops.Shape(sent, dtype=dtypes.INT64), [len(sizes)], source, destination, reason)
+                sizes = [actual[dim] if size == dims.UNKNOWN else size for dim, size in enumerate(value.type.shape)]
+            payload = as_dtype(sent, dtypes.UINT8) if sent.data_type is dtypes.BOOL else sent
+            received = self._move(payload, sizes, source, destination, reason)
+            destination.set(value, task, as_dtype(received, value.type.dtype))
+
+    def _move(
+        self,
+        sent: TensorHolder,
+        sizes: Sequence[dims.Dim | TensorHolder],
+        source: Stage,
+        destination: Stage,
+        reason: Reason,
+    ) -> TensorHolder:
+        tag = self._count
+        self._count += 1
+        send = ops.HcomSend(sent, PIPELINE_GROUP, tag, destination.index)
+        source.reasons[node_of(send).name] = reason
+        attrs = {"group": PIPELINE_GROUP, "sr_tag": tag, "src_rank": source.index, "dtype": sent.data_type}
+        draft = destination.replay.draft
+        known = [size for size in sizes if not isinstance(size, TensorHolder)]
+        if all(isinstance(size, int) for size in sizes):
+            (received,) = draft.add(ops.HcomReceive, (), {**attrs, "shape": sizes})
+        else:
+            shape = destination.replay.sizes(known) if len(known) == len(sizes) else sizes
+            (received,) = draft.add(HcomReceiveSized, [shape], attrs)
+        destination.reasons[node_of(received).name] = reason
+        return received
