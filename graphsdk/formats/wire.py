@@ -15,6 +15,7 @@ from graphsdk.ir import ArrayWeight, FileWeight, MissingWeight, Node, StoredTens
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import DERIVED, Derived
+from graphsdk.ir.weights.stacked import Stacked
 from graphsdk.support.files import FileVersion
 
 
@@ -80,6 +81,8 @@ def _encode_attribute(value: Any) -> Any:
         return {"file": [str(path), *other_fields], "dtype": value.dtype, "block": value.block}
     if isinstance(value, Derived):
         return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
+    if isinstance(value, Stacked):
+        return {"stacked": [_encode_attribute(entry) for entry in value.entries]}
     if isinstance(value, MissingWeight):
         return {"missing": value.identity, "dtype": value.dtype, "shape": value.shape}
     if isinstance(value, Weight):
@@ -97,6 +100,8 @@ def _decode_attribute(value: Any) -> Any:
             return FileWeight(stored, DataType(dtype), tuple(map(tuple, block)))
         case {"derived": kind, "source": source, "settings": settings}:
             return DERIVED[kind](_decode_attribute(source), *settings)
+        case {"stacked": entries}:
+            return Stacked([_decode_attribute(entry) for entry in entries])
         case {"missing": identity, "dtype": dtype, "shape": shape}:
             return MissingWeight(DataType(dtype), shape, identity)
         case {"array": array}:

@@ -12,6 +12,7 @@ from graphsdk.ir import MissingWeight, Node, Weight
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED, UNKNOWN, Layout, split
 from graphsdk.ir.weights.base import ArrayWeight, FileWeight
 from graphsdk.ir.weights.derived import origin
+from graphsdk.ir.weights.stacked import Stacked
 
 # Weights from different files are compared whole up to this size, and otherwise by their first rows.
 _MAX_BYTES_READ = 1 << 20
@@ -54,6 +55,10 @@ def _are_equal_in_origin(weights: Sequence[Weight]) -> bool | None:
     if any(weight.is_missing for weight in weights):
         wholes = {weight.identity.partition("[")[0] for weight in weights if isinstance(weight, MissingWeight)}
         return False if len(wholes) == 1 else None
+    stacks = [weight.entries for weight in weights if isinstance(weight, Stacked)]
+    if len(stacks) == len(weights):  # The first entry that is not known to be equal settles it.
+        verdicts = map(_are_equal_in_origin, zip(*stacks, strict=True))
+        return next((verdict for verdict in verdicts if verdict is not True), True)
     files = [weight for weight in weights if isinstance(weight, FileWeight)]
     if len(files) == len(weights) and len({weight.stored for weight in files}) == 1:
         return len({weight.block for weight in files}) == 1

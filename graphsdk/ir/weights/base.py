@@ -214,6 +214,10 @@ class FileWeight(Weight):
         within_row = [slice(start, stop) for start, stop in other_bounds]
 
         row_bytes = math.prod(row_shape) * stored.dtype.itemsize
+        if len(row_shape) > 1 and row_bytes > _BUFFER_BYTES and stored.crc32 is None:
+            # Each row is a large matrix, such as an expert's, of which only some rows may be wanted.
+            matrices = (self._entry(index, row_bytes) for index in range(first_row, end_row))
+            return all(matrix._read_into(own, file) for matrix, own in zip(matrices, target, strict=True))
         step = max(1, _BUFFER_BYTES // max(1, row_bytes))
         # A checksum covers the whole tensor, so then all rows have to be read.
         starts = range(first_row, end_row, step) if stored.crc32 is None else range(0, row_count, step)
@@ -233,3 +237,9 @@ class FileWeight(Weight):
                 wanted = (slice(low - start, high - start), *within_row)
                 target[low - first_row : high - first_row] = rows[wanted]
         return stored.crc32 in (None, crc32)
+
+    def _entry(self, index: int, entry_bytes: int) -> "FileWeight":
+        """Return this slice of the stored tensor's entry at `index` along dimension 0."""
+        offset = self.stored.offset + index * entry_bytes
+        stored = dataclasses.replace(self.stored, offset=offset, shape=self.stored.shape[1:])
+        return FileWeight(stored, self.dtype, self.block[1:])
