@@ -12,6 +12,7 @@ import graphsdk as gs
 
 SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
+BACKENDS = {"torch": "gloo", "onnxruntime": "shm"}  # the transport that tests use with each engine
 
 LLAMA = {
     "vocab_size": 259,
@@ -37,17 +38,64 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(**GPT2, scale_attn_by_inverse_layer_idx=True),
 }
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4}
+# transformers multiplies by experts only in widths that 4 divides.
+EXPERTS = LLAMA | {"intermediate_size": 60, "moe_intermediate_size": 24, "num_experts_per_tok": 3}
+DEEPSEEK = EXPERTS | {"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "rms_norm_eps": 0.01}
+FAMILY_CONFIGS = {
+    "mistral": lambda: transformers.MistralConfig(**LLAMA, sliding_window=4, head_dim=16),
+    "qwen2 with windows": lambda: transformers.Qwen2Config(**LLAMA, **WINDOW, max_window_layers=1),
+    "qwen3": lambda: transformers.Qwen3Config(
+        **LLAMA,
+        **WINDOW,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters=dict(YARN),
+        head_dim=16,
+        attention_bias=True,
+        tie_word_embeddings=True,
+    ),
+    "mixtral": lambda: transformers.MixtralConfig(
+        **LLAMA | {"intermediate_size": 60}, head_dim=8, sliding_window=5, num_local_experts=4
+    ),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        **EXPERTS | {"num_hidden_layers": 4}, num_experts=5, decoder_sparse_step=2, mlp_only_layers=[3]
+    ),
+    "stacked qwen3_moe": lambda: transformers.Qwen3MoeConfig(**EXPERTS, **WINDOW, num_experts=6, norm_topk_prob=True),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(
+        **DEEPSEEK,
+        q_lora_rank=20,
+        v_head_dim=8,
+        first_k_dense_replace=1,
+        n_shared_experts=2,
+        attention_bias=True,
+        rope_parameters=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    ),
+    "stacked deepseek_v3": lambda: transformers.DeepseekV3Config(
+        **DEEPSEEK,
+        q_lora_rank=None,
+        v_head_dim=16,
+        first_k_dense_replace=0,
+        rope_interleave=False,
+        norm_topk_prob=False,
+    ),
+}
+
 
 @functools.cache
 def tiny_model(name, root):
     torch.manual_seed(0)
-    model, folder = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()), root / name
+    model, folder = transformers.AutoModelForCausalLM.from_config((CONFIGS | FAMILY_CONFIGS)[name]()), root / name
     for parameter in model.parameters():  # Biases and norms start as zeros and ones, which hide mistakes.
         parameter.data += torch.randn_like(parameter) * 0.1
-    if name == "qwen2":
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("e_score_correction_bias"):
+            buffer.normal_(-0.5, 0.3)  # Some of the corrected scores are below 0, so a mask of zeros would show.
+    if name in ("qwen2", "mixtral"):
         model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="30KB")
     else:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_original_format=not name.startswith("stacked"))
     alphabet = ["<end>", "<user>", "<bot>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: at for at, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = (

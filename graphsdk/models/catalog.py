@@ -2,14 +2,16 @@
 
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.ir.graph import Graph
-from graphsdk.models import bert, gpt2, llama
+from graphsdk.models import bert, gpt2
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import DecoderOptions
 from graphsdk.models.folder.checkpoint import FolderCheckpoint
 from graphsdk.models.gguf.checkpoint import GgufCheckpoint
+from graphsdk.models.llama import stack
+from graphsdk.models.llama.windows import WINDOWED_FAMILIES
 from graphsdk.support.files import PathLike, as_path
 
-_DECODERS = {"llama": llama.build, "qwen2": llama.build, "gpt2": gpt2.build}
+_DECODERS = dict.fromkeys(stack.FAMILIES, stack.build) | {"gpt2": gpt2.build}
 _DEFAULT_CAPACITY = 1024
 
 
@@ -46,14 +48,15 @@ def context_length(checkpoint: Checkpoint) -> int:
 
 
 def check_capacity(checkpoint: Checkpoint, capacity: int) -> None:
-    """Refuse a KV cache that is longer than the model's context limit or its sliding window."""
+    """Refuse a KV cache that is longer than the model's context limit, or than a window that is not applied."""
     limit = context_length(checkpoint)
     if not (isinstance(capacity, int) and 0 < capacity <= limit):
         raise ConfigError(
             f"capacity must be from 1 to {limit}, the most that {checkpoint.name} takes; got {capacity!r}"
         )
-    # A qwen2 model has a window only with use_sliding_window, which is refused.
-    window = None if checkpoint.config["model_type"] == "qwen2" else checkpoint.setting("sliding_window", int, None)
+    if checkpoint.config["model_type"] in WINDOWED_FAMILIES:
+        return
+    window = checkpoint.setting("sliding_window", int, None)
     if window is not None and window < capacity:
         supported = f"only full attention, which is the same for up to {window} tokens, but {capacity} were asked for"
         raise checkpoint.unsupported("sliding_window", window, supported)

@@ -71,6 +71,7 @@ class Checkpoint(abc.ABC):
         self.commit: str | None = None  # the commit that was downloaded, for a model from Hugging Face
         self.settings = Settings({}, self.name, config_place)
         self.used: dict[str, Weight] = {}  # the tensors that a graph has asked for, in order
+        self._skipped_prefixes: tuple[str, ...] = ()
 
     @property
     def config(self) -> dict[str, Any]:
@@ -113,8 +114,13 @@ class Checkpoint(abc.ABC):
         """Return the names, as `find` takes them, of the stored tensors that a graph is expected to use."""
         return []
 
+    def skip(self, prefix: str) -> None:
+        """Record that the tensors whose names start like this do not affect the results, so none counts as unused."""
+        self._skipped_prefixes += (prefix,)
+
     def unused_tensors(self) -> list[str]:
-        return [name for name in self.tensor_names() if name not in self.used]
+        unused = (name for name in self.tensor_names() if name not in self.used)
+        return [name for name in unused if not name.startswith(self._skipped_prefixes)]
 
     def check_all_used(self) -> None:
         """Refuse stored tensors that the graph has not used, because the original model would compute with them."""

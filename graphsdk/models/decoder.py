@@ -1,12 +1,13 @@
 """What all decoders share: inputs, weights, attention over a KV cache, and logits."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder, TensorHolder
+from graphsdk.ir import ArrayWeight
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
@@ -92,13 +93,21 @@ class Decoder:
         """Return the checkpoint's tensor of this name as a constant. It must have this shape."""
         return self.checkpoint.constant(self.builder, name, *shape)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, *, window: int | None = None
+    ) -> Tensor:
         """Add the keys and values to a new KV cache, if the graph has caches, and attend to all the keys so far.
 
-        The operands are [batch, heads, length, size], and the result is [batch, length, heads * size].
+        The operands are [batch, heads, length, size], and the result is [batch, length, heads * size]. The value's
+        size may differ from the others', and is that of the result. With a `window`, a token sees only that many keys,
+        the last of which is its own.
         """
-        assert query.shape and key.shape
+        assert query.shape and key.shape and value.shape
         heads = int(query.shape[1])
+        # Both modes are causal, with the queries at the end of the keys. Only mode 3 is fused with the cache update.
+        visible: dict[str, Any] = {"sparse_mode": 3}
+        if window is not None and window < self.options.capacity:
+            visible = {"sparse_mode": 4, "pre_tokens": window - 1}
         attended = ops.PromptFlashAttention(
             query,
             self._cached(key) if self.options.kv_cache else key,
@@ -109,9 +118,9 @@ class Decoder:
             num_key_value_heads=int(key.shape[1]),
             scale_value=scale,
             input_layout="BNSD_BSND",
-            sparse_mode=3,  # causal, with the queries at the end of the keys
+            **visible,
         )
-        return ops.Reshape(attended, [query.shape[0], -1, heads * int(key.shape[3])])
+        return ops.Reshape(attended, [query.shape[0], -1, heads * int(value.shape[3])])
 
     def finish(self, hidden: Tensor, embedding: Tensor) -> Graph:
         """Compute the logits from the last hidden states, and return the graph."""
@@ -131,7 +140,8 @@ class Decoder:
         """Make a cache for keys or values, and return it with the new ones written at `position`."""
         assert new.shape
         shape = (self.options.batch_size, int(new.shape[1]), self.options.capacity, int(new.shape[3]))
-        cache = self.builder.create_variable(np.zeros(shape, np.float32))
+        zeros = ArrayWeight(np.broadcast_to(np.float32(0), shape))  # They take no memory until a rank needs them.
+        cache = self.builder.create_variable(zeros)
         return ops.Assign(cache, ops.Scatter(cache, self.position, new, axis=2))
 
     def _last_token(self, hidden: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ def _is_number(value: Any) -> bool:
 
 
 SIZE = whole_number(1, 2**31 - 1)
+COUNT = whole_number(0, 2**31 - 1)
 TOKEN_ID = whole_number(0, 2**32 - 1)
 TOKEN_IDS = list_of("token ids", TOKEN_ID)
 NUMBER = ValueRule("a number", _is_number)

@@ -1,9 +1,28 @@
+import contextlib
 import shutil
 import warnings
 from pathlib import Path
 
 import pytest
-from tiny_models import model_for_gguf, tiny_model
+from tiny_models import BACKENDS, model_for_gguf, tiny_model
+
+from graphsdk.models import generation
+
+
+@pytest.fixture
+def tiny(tmp_path_factory):
+    """`tiny(name)` is the folder of a tiny model that tests share."""
+    return lambda name: tiny_model(name, tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture
+def shared_ranks(world, monkeypatch):
+    """Let `generate` use the ranks that the tests share, because starting its own takes seconds."""
+
+    def shared(rank_table, *, nproc, engine, **_):
+        return contextlib.nullcontext(world(nproc, BACKENDS[engine], engine))
+
+    monkeypatch.setattr(generation, "Executor", shared)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 import transformers
 from support import GRAPHSDK, bfloat16, in_stock_onnxruntime, run
-from tiny_models import CONFIGS, DISTIL, SMOL, downloaded, greedy, reference, tiny_model
+from tiny_models import CONFIGS, DISTIL, SMOL, downloaded, greedy, reference
 
 import graphsdk as gs
 from graphsdk.cli import main
@@ -18,11 +18,6 @@ from graphsdk.ir.weights import base as weights
 from graphsdk.models.sampling import Sampling
 
 each_backend = pytest.mark.parametrize("backend", [("gloo", "torch"), ("shm", "onnxruntime")], ids="-".join)
-
-
-@pytest.fixture
-def tiny(tmp_path_factory):
-    return lambda name: tiny_model(name, tmp_path_factory.getbasetemp())
 
 
 def decode(executor, graph, prompt, count):
@@ -182,7 +177,7 @@ def test_tokens_are_drawn_with_the_right_odds(sampling, odds):
     [
         ({"model_type": "t5"}, [], "model_type = 't5' in config.json is not implemented"),
         ({"architectures": ["LlamaForSequenceClassification"]}, [], "only causal language models"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, [], "rope_scaling = .*yarn.* not implemented"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, [], "rope_scaling = .*dynamic.* not implemented"),
         ({"use_sliding_window": True}, [], "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, [], "quantization_config"),
         ({"hidden_act": "mish"}, [], "hidden_act = 'mish'"),

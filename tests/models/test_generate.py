@@ -1,6 +1,5 @@
 """gs.models.generate, and the command around it, with batches of prompts."""
 
-import contextlib
 import json
 import re
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import transformers
 from support import eventually, is_alive
-from tiny_models import SMOL, downloaded, edit_json, greedy, model_for_gguf, reference
+from tiny_models import BACKENDS, SMOL, downloaded, edit_json, greedy, model_for_gguf, reference
 
 import graphsdk as gs
 from graphsdk.cli import main
@@ -18,7 +17,6 @@ from graphsdk.models.sampling import Sampling
 
 # The tiny models have a token for each byte and take 64, so the last prompt leaves room for only 6.
 PROMPTS = ["héllo wörld", "a", "The quick brown fox jumps", "z" * 29 + "y" * 29]
-BACKENDS = {"torch": "gloo", "onnxruntime": "shm"}
 QUICK_CASES = [("llama", 2, "onnxruntime"), ("gpt2", 1, "torch")]
 CASES = [
     pytest.param(name, nproc, engine, marks=() if (name, nproc, engine) in QUICK_CASES else pytest.mark.slow)
@@ -26,16 +24,6 @@ CASES = [
     for nproc in (1, 2)
     for engine in BACKENDS
 ]
-
-
-@pytest.fixture
-def shared_ranks(world, monkeypatch):
-    """Let `generate` use the ranks that the tests share, because starting its own takes seconds."""
-
-    def shared(rank_table, *, nproc, engine, **_):
-        return contextlib.nullcontext(world(nproc, BACKENDS[engine], engine))
-
-    monkeypatch.setattr(generation, "Executor", shared)
 
 
 def from_transformers(folder, prompts, count, limit=64):

@@ -101,6 +101,22 @@ def test_the_older_files_are_followed(name, files):
     assert_follows_transformers(write_folder(name, files))
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "config"),
+    [
+        ("mistral", "llama", LLAMA | {"add_prefix_space": False}),
+        ("mixtral", "llama", LLAMA | {"legacy": False}),
+        ("qwen3", "gpt2", {}),
+        ("qwen3", "gpt2", PLAIN),
+        ("qwen3_moe", "gpt2", {}),
+        ("deepseek_v3", "gpt2", LLAMA),
+        ("deepseek_v3", "llama", LLAMA | {"legacy": False}),
+    ],
+)
+def test_the_family_decides_whether_the_declared_class_counts(family, name, config):
+    assert_follows_transformers(write_folder(name, {"tokenizer_config": config, "config": {"model_type": family}}))
+
+
 def test_a_normalized_special_token_is_found_after_the_normalizer_is_taken_away():
     folder = write_folder("llama", {"tokenizer_config": LLAMA})
     whole = json.loads((folder / "tokenizer.json").read_text())

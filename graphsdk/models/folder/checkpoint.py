@@ -48,7 +48,7 @@ class FolderCheckpoint(Checkpoint):
         return self._tensors.get(name)
 
     def tensor_names(self) -> list[str]:
-        return [name for name in self._tensors if not weights.is_harmless(name)]
+        return [name for name, weight in self._tensors.items() if weight.nbytes and not weights.is_harmless(name)]
 
     def check_all_used(self) -> None:
         """Warn of unused keys and tensors. They are no error, since transformers ignores them too."""

@@ -1,14 +1,48 @@
 """Reading config.json: its alternative spellings, its defaults, and the keys that do not affect the results."""
 
+from typing import Any
+
 from graphsdk.errors import ModelError
 from graphsdk.models.folder.files import ModelFiles
 from graphsdk.models.folder.generation import GENERATION_KEYS
 from graphsdk.models.settings import Settings
 
 # transformers' values for absent keys. The other defaults are in the modules that build each family's graph.
-_DEFAULTS = {
+_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_MISTRAL_DEFAULTS = {"max_position_embeddings": 131072, "eos_token_id": 2, "num_key_value_heads": 8}
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
-    "qwen2": {"max_position_embeddings": 32768},
+    "mistral": _MISTRAL_DEFAULTS | {"sliding_window": 4096},
+    "mixtral": _MISTRAL_DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen2": _QWEN_DEFAULTS | {"max_window_layers": 28},
+    "qwen3": _QWEN_DEFAULTS | {"max_window_layers": 28, "num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {
+        **_QWEN_DEFAULTS,
+        "num_key_value_heads": 4,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    },
+    "deepseek_v3": {
+        "max_position_embeddings": 4096,
+        "eos_token_id": 1,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "rope_interleave": True,
+        "first_k_dense_replace": 3,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
     "gpt2": {"n_positions": 1024, "eos_token_id": 50256},
     "bert": {"max_position_embeddings": 512},
 }
@@ -46,10 +80,19 @@ _OF_OTHER_FAMILIES = "add_cross_attention is_decoder pruned_heads tie_encoder_de
 _READ_ELSEWHERE = "sep_token_id tie_word_embeddings tokenizer_class transformers_weights"
 _GROUPS = (_PROVENANCE, _TRAINING, _OTHER_HEADS, _EXECUTION, _OF_OTHER_FAMILIES, _READ_ELSEWHERE)
 _HARMLESS = {key for group in _GROUPS for key in group.split()} | GENERATION_KEYS
-_HARMLESS_IN_FAMILY = {
+# How a mixture of experts is run, and how its routers are kept in balance during training.
+_OF_MIXTURES = {"experts_implementation", "output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}
+_HARMLESS_IN_FAMILY: dict[str, set[str]] = {
     "llama": {"max_sequence_length", "original_max_position_embeddings"},
-    # The window counts only with use_sliding_window. The biases are fixed, and M-RoPE differs only for images.
-    "qwen2": {"attention_bias", "max_window_layers", "mlp_bias", "sliding_window", "use_mrope"},
+    "mistral": set(),
+    "mixtral": _OF_MIXTURES,
+    # layer_types overrides max_window_layers. The biases are fixed, and M-RoPE differs only for images.
+    "qwen2": {"attention_bias", "max_window_layers", "mlp_bias", "use_mrope"},
+    "qwen3": {"max_window_layers"},
+    "qwen3_moe": _OF_MIXTURES,
+    # The logits do not depend on the layers that predict further tokens.
+    "deepseek_v3": _OF_MIXTURES
+    | {"aux_loss_alpha", "ep_size", "num_mtp_layers", "num_nextn_predict_layers", "seq_aux"},
     "gpt2": {"n_ctx", "n_special", "predict_special_tokens"},
     "bert": {"directionality"},
 }

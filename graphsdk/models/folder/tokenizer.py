@@ -18,7 +18,12 @@ _TOKENIZER_JSON = "tokenizer.json"
 # This one setting is searched for in tokenizer.json, because parsing the file would be slow.
 _LEFT_TRUNCATION = rb'"truncation"\s*:\s*\{[^}]{0,200}"direction"\s*:\s*"Left"'
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "PythonBackend", "TokenizersBackend")  # They take tokenizer.json as it is.
-_CLASS_OF_FAMILY = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}
+_CLASS_OF_FAMILY = {
+    "bert": "BertTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
+_FAMILIES_WITH_FIXED_CLASS = ("mistral", "mixtral", "qwen2")  # transformers does not trust the class that they declare.
 
 # The groups of keys in tokenizer_config.json that can be ignored without a warning.
 _PROVENANCE = """
@@ -126,7 +131,7 @@ class FolderTokenizer:
         """The name of the tokenizer class that transformers would use."""
         family = self._config.get("model_type", str, None)
         declared = self._settings.get("tokenizer_class", str, None) or self._config.get("tokenizer_class", str, None)
-        if declared is None or family == "qwen2":  # transformers does not trust what a qwen2 model declares.
+        if declared is None or family in _FAMILIES_WITH_FIXED_CLASS:
             return _CLASS_OF_FAMILY.get(family, _PLAIN_CLASSES[0])
         name = str(declared).removesuffix("Fast")
         if REBUILT_CLASSES.get(name) is LLAMA and self._is_byte_level:  # transformers corrects this common mistake.

@@ -7,6 +7,7 @@ from graphsdk.formats import load_safetensors
 from graphsdk.ir import Weight
 from graphsdk.models.decoder import is_tied
 from graphsdk.models.folder.files import ModelFiles, is_within_folder
+from graphsdk.models.llama import stack
 from graphsdk.models.settings import Settings
 
 SINGLE_FILE = "model.safetensors"
@@ -14,8 +15,7 @@ _INDEX = "model.safetensors.index.json"
 
 # For each family: the prefix that a model with a head gives its tensors, the embedding, and the head tied to it.
 _TIED_PAIRS = {
-    "llama": ("model.", "embed_tokens.weight", "lm_head.weight"),
-    "qwen2": ("model.", "embed_tokens.weight", "lm_head.weight"),
+    **dict.fromkeys(stack.FAMILIES, ("model.", "embed_tokens.weight", "lm_head.weight")),
     "gpt2": ("transformer.", "wte.weight", "lm_head.weight"),
     "bert": ("bert.", "embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"),
 }

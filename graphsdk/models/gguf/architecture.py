@@ -6,9 +6,12 @@ from typing import Any
 
 from graphsdk.errors import ModelError
 from graphsdk.formats.gguf.files import ARCHITECTURE, GgufFile
-from graphsdk.models import bert, llama, value_rules
+from graphsdk.models import bert, value_rules
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.gguf import layout
+from graphsdk.models.llama.layers import norm_epsilon
+from graphsdk.models.llama.rotary import read_rotation
+from graphsdk.models.llama.windows import read_windows
 from graphsdk.models.settings import Settings
 from graphsdk.support.gguf_internals import is_architecture_key
 
@@ -165,6 +168,15 @@ def _unknown_keys(metadata: Settings, prefix: str, section: Mapping[str, Any], c
     return unknown
 
 
+def _refuse_windows(checkpoint: Checkpoint) -> None:
+    """Refuse a Qwen2 model with a window that hides tokens, because llama.cpp's qwen2 has none."""
+    config = checkpoint.config
+    windows = read_windows(checkpoint)
+    sizes = map(windows.of_layer, range(config["num_hidden_layers"]))
+    if any(size is not None and size < config["max_position_embeddings"] for size in sizes):
+        raise checkpoint.unsupported("use_sliding_window", True, "in GGUF only full attention")
+
+
 def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the keys to write for a checkpoint. Its graph must have been built, since that checks its settings."""
     config = checkpoint.config
@@ -177,14 +189,17 @@ def fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
         section |= {_BERT_EPSILON: bert.norm_epsilon(checkpoint), "attention.causal": False}
     else:
         head_size = layout.head_size(config)
-        rotation = llama.rotation(checkpoint, head_size)
+        rotation = read_rotation(checkpoint, head_size)
+        if rotation.kind == "yarn":
+            raise checkpoint.unsupported("rope_type", rotation.kind, "in GGUF only default, linear and llama3")
+        _refuse_windows(checkpoint)
         section |= {
             "attention.key_length": head_size,
             "attention.value_length": head_size,
             "rope.dimension_count": head_size,
             "attention.head_count_kv": checkpoint.setting("num_key_value_heads", int, config["num_attention_heads"]),
             "rope.freq_base": float(rotation.theta),
-            _LLAMA_EPSILON: llama.norm_epsilon(checkpoint),
+            _LLAMA_EPSILON: norm_epsilon(checkpoint),
             "vocab_size": config["vocab_size"],
         }
         if family == "llama":

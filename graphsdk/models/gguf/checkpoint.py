@@ -8,11 +8,11 @@ import numpy as np
 from graphsdk.errors import ModelError
 from graphsdk.formats.gguf.files import read_gguf
 from graphsdk.ir import ArrayWeight, Weight, dtypes
-from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
 from graphsdk.models.gguf import architecture, extensions, layout, sentences, token_rules, vocabulary_keys
 from graphsdk.models.gguf.end_tokens import end_tokens_of
 from graphsdk.models.gguf.vocabulary import tokenizer_of
+from graphsdk.models.llama.rotary import ROPE_FACTORS
 from graphsdk.models.sampling import TokenRules
 from graphsdk.models.settings import GGUF_PLACE, Settings, name_some
 from graphsdk.support.files import PathLike
@@ -50,12 +50,12 @@ class GgufCheckpoint(Checkpoint):
             )
 
     def _check_rope_factors(self) -> None:
-        factors = self.file.tensors.get(llama.ROPE_FACTORS)
+        factors = self.file.tensors.get(ROPE_FACTORS)
         if factors is None or factors.shape != (layout.head_size(self.config) // 2,):
             return  # A wrong shape is reported when the graph asks for the tensor.
         values = factors.read()
         if factors.dtype in dtypes.BLOCKS or not (np.isfinite(values) & (values > 0)).all():
-            raise ModelError(f"{self.name}: {llama.ROPE_FACTORS} must hold floats above 0; get the file again")
+            raise ModelError(f"{self.name}: {ROPE_FACTORS} must hold floats above 0; get the file again")
 
     def _warn_of_unknown_keys(self, unknown_architecture_keys: list[str]) -> None:
         accounted_for = (*_HARMLESS_PREFIXES, f"{self.config['model_type']}.", extensions.PREFIX)

@@ -56,6 +56,11 @@ def check_can_quantize(model: str, tensors: Mapping[str, Weight]) -> None:
 
     A quantized model is refused, unless it has matrices that would be decoded to fp32. In that case this only warns.
     """
+    if any(".experts." in name for name in tensors):
+        raise ModelError(
+            f"{model} is a mixture of experts, and graphsdk cannot quantize the experts' matrices, which are most of "
+            "its weights; run it without quantize"
+        )
     block_types = [_block_type(weight) for weight in tensors.values() if weight.dtype not in dtypes.BLOCKS]
     decoded_types = {block_type for block_type in block_types if block_type is not None}
     if not decoded_types:

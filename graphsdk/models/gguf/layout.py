@@ -10,8 +10,8 @@ import numpy as np
 from graphsdk.errors import ModelError
 from graphsdk.ir import ArrayWeight, Weight
 from graphsdk.ir.weights.derived import Interleaved
-from graphsdk.models import llama
 from graphsdk.models.checkpoint import Checkpoint
+from graphsdk.models.llama.rotary import ROPE_FACTORS, read_rotation
 from graphsdk.support.optional import optional_module
 
 EMBEDDING = "token_embd.weight"
@@ -69,7 +69,7 @@ def tensors_of(checkpoint: Checkpoint) -> dict[str, Weight]:
             raise ModelError(f"{checkpoint.name} has the tensor {name}, which GGUF cannot hold; use the model as it is")
         tensors[stored_name] = reordered(config, stored_name, weight, to_file=True)
     if config["model_type"] != "bert":
-        slowed = llama.rotation(checkpoint, head_size(config)).slowed
+        slowed = read_rotation(checkpoint, head_size(config)).slowed
         if isinstance(slowed, np.ndarray):
-            tensors[llama.ROPE_FACTORS] = ArrayWeight(slowed.astype(np.float32))
+            tensors[ROPE_FACTORS] = ArrayWeight(slowed.astype(np.float32))
     return tensors
