@@ -20,6 +20,7 @@ from graphsdk.cli.common import (
     printable,
     storage_name,
 )
+from graphsdk.cli.schemes import add_mesh_sizes
 from graphsdk.models import Generation, GenerationPiece
 from graphsdk.models.generation import DEFAULT_MAX_NEW_TOKENS
 from graphsdk.runtime.backend import fastest_backend
@@ -29,7 +30,7 @@ from graphsdk.support.text import format_bytes
 _JSON_KEYS = ("text", "token_ids", "prefill_seconds", "decode_tokens_per_second")
 # These flags are passed on to models.generate under the same names.
 _TOKEN_FLAGS = ("max_new_tokens", "chat", "temperature", "top_k", "top_p", "seed")
-_MODEL_FLAGS = ("quantize", "revision", "engine", "transport", "nproc", "local", "server_id")
+_MODEL_FLAGS = ("quantize", "revision", "engine", "transport", "tp", "pp", "ep", "nproc", "local", "server_id")
 
 
 def add_commands(commands: Commands) -> None:
@@ -40,6 +41,7 @@ def add_commands(commands: Commands) -> None:
         details="The model is split over the ranks, and the text is printed as it comes.",
         examples=[
             'graphsdk generate HuggingFaceTB/SmolLM2-135M --prompt "Once upon a time" --nproc 2',
+            'graphsdk generate ./my-mixtral --prompt "Once upon a time" --pp 2 --ep 2',
             'graphsdk generate model.gguf --prompt "Hello" --prompt "Good morning" --json',
         ],
     )
@@ -96,9 +98,11 @@ def add_commands(commands: Commands) -> None:
         action="store_true",
         help=f"print a JSON object with the keys {', '.join(_JSON_KEYS)}; for several prompts, a list of such objects",
     )
+    add_mesh_sizes(parser, ["tp", "pp", "ep"])
+    parser.set_defaults(tp=None)  # It then takes the ranks that the others leave.
     add_revision(parser)
     add_backends(parser, *fastest_backend())
-    add_world(parser, without_table="one rank")
+    add_world(parser, without_table="tp x pp x ep ranks")
 
 
 def generate(arguments: argparse.Namespace) -> None:

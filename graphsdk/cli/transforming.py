@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphsdk.cli.common import GRAPH_HELP, Commands, add_command, positive, printable
+from graphsdk.cli.schemes import add_scheme, scheme_keywords
 from graphsdk.errors import FileError
 from graphsdk.formats import load
 from graphsdk.formats.onnx import export_onnx
@@ -21,18 +22,20 @@ def add_commands(commands: Commands) -> None:
         examples=[
             "graphsdk shard model.pbtxt --nproc 2 --out sharded",
             "graphsdk shard model.onnx --nproc 4 --out sharded",
+            "graphsdk shard step.pbtxt --tp 2 --pp 2 --dp 2 --zero 1 --microbatches 8 --out sharded",
             "graphsdk shard model.pbtxt --mesh dp=2,tp=2 --hint x=dp:0 --out sharded",
         ],
     )
     parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, for a single device")
-    size = parser.add_mutually_exclusive_group(required=True)
-    size.add_argument("--nproc", metavar="N", type=positive, help="split the graph over N ranks")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--nproc", metavar="N", type=positive, help="split the weights over N ranks, as --tp does")
     size.add_argument(
         "--mesh",
         metavar="AXIS=N,...",
         type=_parse_mesh,
         help="split the graph over a grid of ranks with named axes; dp=2,tp=4 means 8 ranks, in 2 rows of 4",
     )
+    add_scheme(parser)
     parser.add_argument(
         "--hint",
         metavar="NAME=[AXIS:]DIM",
@@ -90,7 +93,9 @@ def shard(arguments: argparse.Namespace) -> None:
             hints[name][axis] = dim
         else:
             hints[name] = {axis: dim}
-    program = sharding.shard(load(arguments.graph), arguments.nproc, mesh=arguments.mesh, hints=hints)
+    program = sharding.shard(
+        load(arguments.graph), arguments.nproc, mesh=arguments.mesh, hints=hints, **scheme_keywords(arguments)
+    )
     paths = program.save(arguments.out)
     print(printable(program))
     print(f"wrote {paths[0]} to {paths[-1].name}")

@@ -23,6 +23,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights.derived import origin
+from graphsdk.ir.weights.stacked import Stacked
 from graphsdk.models.catalog import build_from, open_checkpoint
 from graphsdk.models.sampling import Sampling, TokenRules
 from graphsdk.runtime.session import Session
@@ -48,6 +49,7 @@ class DecodeTask:
     sampling: Sampling
     rules: TokenRules
     weight_type: str  # such as "f32" or "q4_0"
+    scheme: Scheme
     one_at_a_time: bool = False  # whether the prompts run one after another, and not as a batch
 
     @property
@@ -58,8 +60,8 @@ class DecodeTask:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "DecodeTask":
         """Undo `dataclasses.asdict`."""
-        fields = fields | {"sampling": Sampling(**fields["sampling"]), "rules": TokenRules(**fields["rules"])}
-        return cls(**fields)
+        nested = {"sampling": Sampling, "rules": TokenRules, "scheme": Scheme}
+        return cls(**fields | {name: kind(**fields[name]) for name, kind in nested.items()})
 
 
 def generate_on_rank(
@@ -83,17 +85,18 @@ def generate_on_rank(
     generators = _random_generators(session, task, commit, seed)
     sequences = [_Sequence(task, index, generator) for index, generator in enumerate(generators)]
     batches = [[sequence] for sequence in sequences] if task.one_at_a_time else [sequences]
+    row_count = max(len(batches[0]), task.scheme.ep)  # Each rank that holds experts needs a row, if only of padding.
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
         checkpoint = open_checkpoint(model_path)
-        model = build_from(checkpoint, task.capacity, last_only=True, batch_size=len(batches[0]))
-    graph = shard_for_rank(quantize(model, task.weight_type), Scheme(tp=session.world_size), session.rank)
+        model = build_from(checkpoint, task.capacity, last_only=True, batch_size=row_count)
+    graph = shard_for_rank(quantize(model, task.weight_type), task.scheme, session.rank)
     with _reporting_load_progress(graph, report):
-        prefill_feed = _next_feed(batches[0])
+        prefill_feed = _next_feed(batches[0], row_count)
         session.prepare(graph, prefill_feed)
         session.prepare(graph, prefill_feed | {"tokens": prefill_feed["tokens"][:, :1]})
     for batch in batches:  # A later batch overwrites the KV cache from its start.
-        _decode(session, graph, batch, report, stream)
+        _decode(session, graph, batch, row_count, report, stream)
 
 
 class _Sequence:
@@ -144,13 +147,15 @@ class _Sequence:
         return update
 
 
-def _decode(session: Session, graph: Graph, sequences: Sequence[_Sequence], report: Emit, stream: bool) -> None:
+def _decode(
+    session: Session, graph: Graph, sequences: Sequence[_Sequence], row_count: int, report: Emit, stream: bool
+) -> None:
     """Run the graph once for each step, on all sequences together, until each has finished."""
     start_time = time.perf_counter()
     next_report_time = start_time
     unfinished = list(sequences)
     while unfinished:
-        (logits,) = session.run(graph, _next_feed(sequences))
+        (logits,) = session.run(graph, _next_feed(sequences, row_count))
         for row, sequence in enumerate(sequences):
             if sequence.finish_reason is None:
                 sequence.extend(logits[row, -1], start_time)
@@ -160,18 +165,18 @@ def _decode(session: Session, graph: Graph, sequences: Sequence[_Sequence], repo
             next_report_time = time.perf_counter() + _REPORT_SECONDS
 
 
-def _next_feed(sequences: Sequence[_Sequence]) -> dict[str, Array]:
+def _next_feed(sequences: Sequence[_Sequence], row_count: int) -> dict[str, Array]:
     """Return the feed that gives the model each sequence's tokens that are not yet in the KV cache."""
-    if len(sequences) == 1:
+    if row_count == 1:
         position = sequences[0].cached_count
         return {"tokens": np.array([sequences[0].tokens[position:]]), "position": np.array(position)}
     # Short rows are padded at the end. Causal attention hides the padding from the real tokens, and later tokens
     # overwrite it in the cache. A finished row is all padding, at position 0, where attention costs least.
     unfinished = [sequence for sequence in sequences if sequence.finish_reason is None]
     length = max(len(sequence.tokens) - sequence.cached_count for sequence in unfinished)
-    tokens = np.zeros((len(sequences), length), np.int64)
-    positions = np.zeros(len(sequences), np.int64)
-    last_indices = np.zeros(len(sequences), np.int64)
+    tokens = np.zeros((row_count, length), np.int64)
+    positions = np.zeros(row_count, np.int64)
+    last_indices = np.zeros(row_count, np.int64)
     for sequence in unfinished:
         new_tokens = sequence.tokens[sequence.cached_count :]
         tokens[sequence.index, : len(new_tokens)] = new_tokens
@@ -208,7 +213,10 @@ def _agree_across_servers(session: Session, task: DecodeTask, commit: str | None
 @contextlib.contextmanager
 def _reporting_load_progress(graph: Graph, report: Emit) -> Iterator[None]:
     """While the block runs, report from a thread how many bytes of the graph's weights have been read."""
-    weights = [origin(node.attrs["value"]) for node in graph.nodes if node.is_constant]
+    sources = [origin(node.attrs["value"]) for node in graph.nodes if node.is_constant]
+    weights = [
+        origin(own) for source in sources for own in (source.entries if isinstance(source, Stacked) else [source])
+    ]
     total_bytes = sum(weight.nbytes for weight in weights if isinstance(weight, FileWeight))
     read_before = FileWeight.bytes_read
     is_done = threading.Event()

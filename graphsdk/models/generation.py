@@ -23,6 +23,8 @@ from graphsdk.runtime.executor import Executor
 from graphsdk.support.files import PathLike
 from graphsdk.topology import choose_table
 from graphsdk.topology.place import Timeouts
+from graphsdk.transforms.shard.schemes.driver import SchemePlan
+from graphsdk.transforms.shard.schemes.settings import Scheme
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -90,6 +92,9 @@ class _Options(TypedDict, total=False):
     seed: int | None
     quantize: str | DataType | None
     revision: str | None
+    tp: int | None
+    pp: int
+    ep: int
     nproc: int | None
     rank_table: PathLike | None
     local: bool
@@ -129,6 +134,9 @@ def generate(
     seed: int | None = None,
     quantize: str | DataType | None = None,
     revision: str | None = None,
+    tp: int | None = None,
+    pp: int = 1,
+    ep: int = 1,
     nproc: int | None = None,
     rank_table: PathLike | None = None,
     local: bool = False,
@@ -160,7 +168,10 @@ def generate(
         quantize: A type to convert the weights to while they load: "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16"
             or "f32".
         revision: A branch, tag or commit of a model on Hugging Face.
-        nproc: The number of ranks on this machine. The default is 1, unless there is a rank table.
+        tp: The number of ranks over which each layer is split. By default, it is what `pp` and `ep` leave of the ranks.
+        pp: The number of stages of a pipeline, each of which holds some of the layers.
+        ep: The number of ranks over which the experts of a mixture are spread. Each also has some of the prompts.
+        nproc: The number of ranks on this machine. The default is tp * pp * ep, unless there is a rank table.
         rank_table: The path of a rank table, in place of `nproc`. By default, RANK_TABLE_FILE gives it.
         local: Whether to run the ranks of all the table's servers on this machine.
         server_id: The server whose ranks to start. Each other server must make the same call.
@@ -189,6 +200,10 @@ def generate(
     if progress is not None and not callable(progress):
         raise ConfigError(f"progress must be a function of a rank and two numbers of bytes; got {progress!r:.60}")
     backend = _choose_backend(transport, engine)
+    scheme = Scheme(tp=1 if tp is None else tp, pp=pp, ep=ep)
+    if nproc is None and rank_table is None and not os.environ.get("RANK_TABLE_FILE"):
+        nproc = scheme.rank_count
+    scheme = _scheme_for_world(scheme, choose_table(rank_table, nproc).world_size, is_tp_given=tp is not None)
     start_ranks = _executor_factory(
         backend,
         nproc=nproc,
@@ -211,11 +226,15 @@ def generate(
         end_tokens=checkpoint.end_tokens(),
         sampling=sampling,
         weight_type=weight_type,
+        scheme=scheme,
     )
     if texts:
         check_capacity(checkpoint, task.capacity)
     # This downloads the weights, and finds what is wrong with the model before any rank starts.
     graph = build_from(checkpoint, capacity=1, last_only=True)
+    if scheme.pp * scheme.ep > 1:
+        one_batch = build_from(checkpoint, capacity=1, last_only=True, batch_size=scheme.ep)
+        SchemePlan(one_batch, dataclasses.replace(scheme, tp=1), hints={})  # It is made only for its errors.
     if len(texts) > 1 and _rounds_activations(graph, weight_type, backend.engine):
         task = dataclasses.replace(task, one_at_a_time=True)
     if quantize is not None:
@@ -278,6 +297,18 @@ def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
     return has_blocks and engine == "onnxruntime"
 
 
+def _scheme_for_world(scheme: Scheme, world_size: int, *, is_tp_given: bool) -> Scheme:
+    """Return the scheme, with tensor parallelism on the ranks that are left if the user gave no `tp`."""
+    if not is_tp_given and world_size % scheme.rank_count == 0:
+        return dataclasses.replace(scheme, tp=world_size // scheme.rank_count)
+    if scheme.rank_count != world_size:
+        raise ConfigError(
+            f"tp * pp * ep is {scheme.rank_count}, but there are {world_size} ranks; change them to match, or leave "
+            "out nproc and the rank table"
+        )
+    return scheme
+
+
 def _executor_factory(
     backend: Backend,
     *,
@@ -288,8 +319,6 @@ def _executor_factory(
     timeout: float | None,
 ) -> Callable[[], Executor]:
     """Check these options now, before a model is downloaded, and return a function that starts the ranks."""
-    if nproc is None and rank_table is None and not os.environ.get("RANK_TABLE_FILE"):
-        nproc = 1
     table = choose_table(rank_table, nproc)
     table.ranks_to_start(local, server_id)  # These two calls are made only for their errors.
     Timeouts.choose(timeout)

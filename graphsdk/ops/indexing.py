@@ -115,6 +115,9 @@ def _gather_gradient(
 def _gather_sharding(
     x: TensorType, indices: TensorType, axis: TensorType, y: TensorType, batch_dims: int, negative_index_support: bool
 ) -> Iterator[Label]:
+    if batch_dims:
+        for dim in range(batch_rank(batch_dims, len(shape(indices)))):
+            yield Label({"x": dim, "indices": dim}, {0: dim}, shape(y)[dim])
     if not axis.ints or batch_dims:
         return
     gathered = axis.ints[0] % len(shape(x))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel
@@ -11,7 +12,7 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
 from graphsdk.transforms.blocks import blocks_along_rows
-from graphsdk.transforms.shard.splits import ValueSplit, are_equal_blocks
+from graphsdk.transforms.shard.splits import ValueSplit, are_equal_blocks, unit_count
 
 
 def add_part(
@@ -50,8 +51,9 @@ def slice_of(x: TensorHolder, dim: int, interval: Interval) -> TensorHolder:
     size = known_shape(x)[dim]
     if dims.is_static(size):
         return _along(x, dim, slice(*interval.bounds(size)))
-    count = int(1 / interval.share)  # A named size is split evenly, which Split checks in each run.
-    return ops.Split(dim, x, count, num_split=count)[int(interval.start * count)]
+    count = unit_count([interval])  # A named size must divide into these, which Split checks in each run.
+    units = ops.Split(dim, x, count, num_split=count)[slice(*interval.bounds(count))]
+    return units[0] if len(units) == 1 else ops.ConcatV2(units, dim)
 
 
 def part_of(x: TensorHolder, split: ValueSplit, position: int) -> TensorHolder:
@@ -79,6 +81,11 @@ def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Inter
     count = len(intervals)
     if are_equal_blocks(intervals):
         return _gather_equal_parts(x, dim, count, group)
+    if not dims.is_static(whole_size):  # The parts are whole numbers of units, whose size is the named one.
+        units = unit_count(intervals)
+        unit_size = Interval(Fraction(0), Fraction(1, units)).size(whole_size)
+        in_units = ops.Reshape(x, [-1, unit_size], axis=dim, num_axes=1)
+        return ops.Reshape(gather(in_units, dim, units, intervals, group), [whole_size], axis=dim, num_axes=2)
 
     # Each part is padded to the longest, and the padding is dropped again after the exchange.
     longest = max(int(interval.size(whole_size)) for interval in intervals)

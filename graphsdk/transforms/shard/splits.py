@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -97,6 +98,11 @@ def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> I
 def are_equal_blocks(intervals: Sequence[Interval]) -> bool:
     count = len(intervals)
     return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals))
+
+
+def unit_count(intervals: Sequence[Interval]) -> int:
+    """Return the fewest equal units into which a dimension can be divided so that each part has whole ones."""
+    return math.lcm(*(bound.denominator for interval in intervals for bound in interval))
 
 
 def laid_end_to_end(segments: Sequence[FusedSegment]) -> Intervals:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from graphsdk.analysis.labels import NodeLabel
+from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.ir import Graph, Node, Value, dims
-from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit, are_equal_blocks
+from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit, are_equal_blocks, unit_count
 
 Labels = Mapping[Node, list[NodeLabel]]
 NodeTest = Callable[[Node], bool]
@@ -33,7 +33,11 @@ class Propagation:
         taken = [split.label for plan in self._other_plans for split in plan.node_splits.get(node, ())]
         for number, label in enumerate(labels):
             is_alone = label.follows is None and number not in leaders
-            if is_alone and _cuts_no_unit(label, intervals) and not any(_overlap(label, other) for other in taken):
+            if (
+                is_alone
+                and _cuts_no_unit(node, label, intervals)
+                and not any(_overlap(label, other) for other in taken)
+            ):
                 yield label
 
     def split(self, node: Node, label: NodeLabel, intervals: Intervals) -> None:
@@ -117,10 +121,16 @@ class Propagation:
         return from_labels | {split.dim for split in hinted if split is not None}
 
 
-def _cuts_no_unit(label: NodeLabel, intervals: Intervals) -> bool:
-    if not dims.is_static(label.units):
-        return are_equal_blocks(intervals)
-    return all((bound * int(label.units)).denominator == 1 for interval in intervals for bound in interval)
+def _cuts_no_unit(node: Node, label: NodeLabel, intervals: Intervals) -> bool:
+    """A run checks that a named size divides into equal parts. Other parts need a size such as "6*length"."""
+    count = unit_count(intervals)
+    if dims.is_static(label.units):
+        return int(label.units) % count == 0
+    if are_equal_blocks(intervals):
+        return True
+    sizes = [shape(node.inputs[index])[dim] for index, dim in label.inputs.items()]
+    sizes += [shape(node.outputs[index])[dim] for index, dim in label.outputs.items()]
+    return dims.UNKNOWN not in sizes and all(own % count == 0 for size in sizes for own in dims.terms(size).values())
 
 
 def _overlap(first: NodeLabel, second: NodeLabel) -> bool:

@@ -12,7 +12,7 @@ from graphsdk.topology.table import checked_nproc
 Recompute = Literal["full", "attention"]
 
 _COUNTS = ("tp", "pp", "dp", "ep", "microbatches", "chunks")
-_ZERO_STAGES = (0, 1, 2, 3)
+ZERO_STAGES = (0, 1, 2, 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Scheme:
                 raise ConfigError(f"{name} must be a whole number of at least 1; got {count!r:.60}")
             object.__setattr__(self, name, int(count))  # It may be one of numpy's.
         checked_nproc(self.rank_count)
-        if not _is_integer(self.zero) or self.zero not in _ZERO_STAGES:
+        if not _is_integer(self.zero) or self.zero not in ZERO_STAGES:
             raise ConfigError(f"zero must be 0, 1, 2 or 3; got {self.zero!r:.60}")
         if self.sequence_parallel not in (False, True):
             raise ConfigError(f"sequence_parallel must be True or False; got {self.sequence_parallel!r:.60}")
