@@ -107,6 +107,8 @@ def event_of(node: Node, *, branch: str = "", batch_key: str = "", joins_batch: 
     collective = node.traits.collective
     assert collective is not None
     payload = [value.type for value in (node.outputs if collective.payload == "outputs" else node.operands)]
+    if collective.payload == "first input":
+        payload = payload[:1]
     shapes: tuple[dims.Shape | None, ...]
     if collective.count_ports:
         # The ranks' buffers may differ in size. It is the counts that have to fit.

@@ -75,10 +75,23 @@ class NumberedVariance(Variance[RankPartition]):
             self.visit(node)
 
     def visit(self, node: Node) -> None:
+        if node.traits.collective is not None:
+            self.calls.append(CollectiveCall(node, self._conditions))
+        if node.gathers_x1:
+            self._number_gathering_product(node)
+        else:
+            self._number_outputs(node)
+        super().visit(node)
+
+    def _number_gathering_product(self, node: Node) -> None:
+        product, gathered = node.outputs
+        self._record(gathered, self._collective_key(node, has_same_result=True), sources=())
+        self._record(product, self._computation_key(node), sources=[gathered, *node.operands[1:]])
+
+    def _number_outputs(self, node: Node) -> None:
         collective = node.traits.collective
         sources: Collection[Value]
         if collective is not None:
-            self.calls.append(CollectiveCall(node, self._conditions))
             key = self._collective_key(node, collective.same_result)
             sources = ()
         elif node.is_if:  # This numbers the condition. `_visit_branch` adds the outputs of each branch.
@@ -92,7 +105,6 @@ class NumberedVariance(Variance[RankPartition]):
             self._record(value, key, sources)
             if collective is not None and collective.all_reduces:
                 self.earlier_all_reduce[value] = node
-        super().visit(node)
 
     def _visit_branch(self, if_node: Node, branch: Graph) -> None:
         for parameter, argument in branch_arguments(if_node, branch):

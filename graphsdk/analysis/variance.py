@@ -6,6 +6,7 @@ It never calls a value equal that can differ, as long as the users' `replicated=
 - An ordinary node's outputs are equal wherever all its inputs are.
 - A collective's outputs are equal between two sets of ranks that bring equal inputs. If the operator gives every
   member the same result, they are equal within each set too. What a rank receives from one peer is its own.
+- A product that gathers x1 counts as an all-gather and an ordinary node.
 - An output of an If is equal wherever the condition and that output of both branches are.
 
 Its two users know different things, which the two parameters of `Variance` express. The checker sees the graphs of all
@@ -78,7 +79,13 @@ class Variance(Generic[Equality]):
 
     def visit(self, node: Node) -> None:
         """Work out among which ranks each output of a node is equal."""
-        results = self._if_rule(node) if node.is_if else itertools.repeat(self._rule(node), len(node.types))
+        results: Iterable[Equality]
+        if node.is_if:
+            results = self._if_rule(node)
+        elif node.gathers_x1:
+            results = self._gathering_product_rule(node)
+        else:
+            results = itertools.repeat(self._rule(node), len(node.types))
         for value, result in zip(node.outputs, results, strict=True):
             is_known = self._constants_are_equal and value.type.ints is not None
             self.equal_among[value] = self._lattice.everywhere if is_known else result
@@ -110,6 +117,12 @@ class Variance(Generic[Equality]):
         if not node.inputs and not self._constants_are_equal:
             return lattice.nowhere
         return self.common(self._deciding_inputs(node))
+
+    def _gathering_product_rule(self, node: Node) -> list[Equality]:
+        lattice, group = self._lattice, node.attrs["group"]
+        x1, *own_operands = node.operands
+        gathered = lattice.join(lattice.across(self.equal_among[x1], group), lattice.within((group,)))
+        return [lattice.meet(gathered, self.common(own_operands)), gathered]
 
     def _deciding_inputs(self, node: Node) -> Iterable[Value]:
         """Return the inputs that must be equal for the outputs to be.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphsdk import ops
-from graphsdk.builder import Replay, node_of, rewrite
+from graphsdk.builder import Replay, TensorHolder, node_of, rewrite
 from graphsdk.ir import Node, dtypes
 from graphsdk.ir.graph import Graph, map_graphs
 from graphsdk.ops import linalg
@@ -23,7 +23,7 @@ def _has_no_labels(node: Node) -> bool:
 
 
 def with_products_unfused(graphs: Sequence[Graph]) -> list[Graph]:
-    """Replace each MatmulAllReduce of floats by a product and an all-reduce, which have layout rules."""
+    """Take apart each product of floats that is fused with a collective, since the two parts have layout rules."""
     return map_graphs(lambda graph: rewrite(graph, set(filter(_is_fused, graph.nodes)), _unfuse), list(graphs))
 
 
@@ -33,17 +33,33 @@ def _is_fused(node: Node) -> bool:
 
 
 def _unfuse(replay: Replay, node: Node) -> None:
-    """The all-reduce keeps the node's name, and the others get names below it, as in a decomposition."""
+    """What gives the first output keeps the node's name, and the others get names below it, as in a decomposition."""
     draft = replay.draft
     node_count = len(draft.nodes)
-    x1, x2 = (replay.tensor_for(node.input(port)) for port in ("x1", "x2"))
-    transposes_x1, transposes_x2 = linalg.transposes(node)
-    partial = ops.BatchMatMul(x1, x2, adj_x1=transposes_x1, adj_x2=transposes_x2)
-    for term in (value for port in node.traits.addends[0] for value in node.input_list(port)):
-        partial = partial + replay.tensor_for(term)
-    partial = as_dtype(partial, node.type.dtype)
+    outputs = _unfused_outputs(replay, node)
     for added in draft.nodes[node_count:]:
-        draft.rename(added, draft.fresh_name(f"{node.name}/{added.op.name}"))
-    total = ops.HcomAllReduce(partial, "sum", node.attrs["group"])
-    draft.rename(node_of(total), node.name)
-    replay.replace(node, [total])
+        is_result = added is node_of(outputs[0])
+        draft.rename(added, node.name if is_result else draft.fresh_name(f"{node.name}/{added.op.name}"))
+    replay.replace(node, outputs)
+
+
+def _unfused_outputs(replay: Replay, node: Node) -> list[TensorHolder]:
+    collective, group = node.traits.collective, node.attrs["group"]
+    assert collective is not None
+    x1 = replay.tensor_for(node.input("x1"))
+    if collective.gathers_x1:
+        gathered = ops.HcomAllGather(x1, node.attrs["rank_size"], group)
+        gather_out = gathered if node.attrs["is_gather_out"] else replay.draft.constant([], x1.data_type)
+        return [_local_product(replay, node, gathered), gather_out]
+    partial = _local_product(replay, node, x1)
+    if collective.scatters:
+        return [ops.HcomReduceScatter(partial, "sum", group, node.attrs["rank_size"])]
+    return [ops.HcomAllReduce(partial, "sum", group)]
+
+
+def _local_product(replay: Replay, node: Node, x1: TensorHolder) -> TensorHolder:
+    transposes_x1, transposes_x2 = linalg.transposes(node)
+    product = ops.BatchMatMul(x1, replay.tensor_for(node.input("x2")), adj_x1=transposes_x1, adj_x2=transposes_x2)
+    for term in (value for port in node.traits.addends[0] for value in node.input_list(port)):
+        product = product + replay.tensor_for(term)
+    return as_dtype(product, node.types[0].dtype)

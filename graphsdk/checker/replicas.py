@@ -102,7 +102,8 @@ def _is_relied_on(graph: Graph, variable: Node) -> bool:
     value = variable.outputs[0]
     for user in filter(None, graph.users[value]):
         only_overwrites = user.is_assign and user.input("value") != value
-        if not only_overwrites and not communicates(user):
+        only_sends = communicates(user) and user.traits.transpose_flags is None
+        if not only_overwrites and not only_sends:
             return True
     return False
 

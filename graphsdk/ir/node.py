@@ -219,6 +219,12 @@ class Node:
         return collective.direction if collective else None
 
     @property
+    def gathers_x1(self) -> bool:
+        """Whether it is a matrix product that first gathers x1 from the ranks."""
+        collective = self.op.traits.collective
+        return collective is not None and collective.gathers_x1
+
+    @property
     def subgraphs(self) -> dict[str, "Graph"]:
         """The branches of an If by attribute name, as they were declared."""
         return {name: self.attrs[name] for name in self.op.subgraph_attributes}

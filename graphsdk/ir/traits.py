@@ -26,14 +26,17 @@ class Collective:
 
     # Set for the two sides of a point-to-point transfer. Any other collective involves the whole group.
     direction: Literal["send", "receive"] | None = None
-    # Whether the types of its inputs or those of its outputs must match on all ranks.
-    payload: Literal["inputs", "outputs"] = "inputs"
+    # The values whose types must match on all ranks.
+    payload: Literal["inputs", "first input", "outputs"] = "inputs"
     # Every rank of the group gets the same result.
     same_result: bool = False
     # That result is a reduction of what the ranks bring.
     all_reduces: bool = False
     # That result is what the ranks bring, joined along dimension 0.
     gathers: bool = False
+    # It gathers the port x1 in that way, and multiplies the result by the rank's own x2. Its outputs are the product
+    # and the gathered x1, which is empty unless the attribute `is_gather_out` is set.
+    gathers_x1: bool = False
     # Each rank gets its own block of dimension 0 of a reduction.
     scatters: bool = False
     # It sends nothing, and gives the rank's place in the group or the group's size.

@@ -43,8 +43,8 @@ from graphsdk.ops.hcom import (
     HcomReduce,
     HcomReduceScatter,
     HcomSend,
-    MatmulAllReduce,
 )
+from graphsdk.ops.hcom_matmul import AllGatherMatmul, MatmulAllReduce, MatmulReduceScatter
 from graphsdk.ops.indexing import GatherElements, GatherV2, Scatter, ScatterElements, UnsortedSegmentSum
 from graphsdk.ops.indexing_nd import GatherNd, ScatterNdUpdate
 from graphsdk.ops.joining import ConcatV2, Split, SplitV
@@ -89,6 +89,7 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "Add",
     "AddRmsNorm",
+    "AllGatherMatmul",
     "ApplyAdam",
     "ApplyAdamW",
     "ArgMax",
@@ -175,6 +176,7 @@ __all__ = [
     "MatMul",
     "MatMulV2",
     "MatmulAllReduce",
+    "MatmulReduceScatter",
     "MaxPoolV3",
     "Maximum",
     "Minimum",

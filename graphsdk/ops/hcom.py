@@ -12,12 +12,10 @@ from graphsdk import ops
 from graphsdk.builder import GraphBuilder, draft_of, type_of
 from graphsdk.builder.draft import MAX_GROUP_NAME
 from graphsdk.errors import require
-from graphsdk.ir import Node, TensorType, dims, dtypes
+from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.traits import Collective
-from graphsdk.ops import linalg
 from graphsdk.ops.define import (
-    Auxiliary,
     Operand,
     OutputCount,
     Static,
@@ -41,7 +39,8 @@ _REDUCIBLE = dtypes.FLOATS | dtypes.SIGNED
 # whole gradient. So the way back needs no sum, only this rank's part.
 
 
-def _check_attributes(attrs: Attributes) -> None:
+def check_attributes(attrs: Attributes) -> None:
+    """Check the attributes that several collectives have."""
     require(0 < len(attrs["group"]) <= MAX_GROUP_NAME, f"group must have 1 to {MAX_GROUP_NAME} characters")
     require(attrs.get("rank_size", 1) > 0, "rank_size must be at least 1")
     for name in ("root_rank", "dest_rank", "src_rank", "sr_tag"):
@@ -61,8 +60,14 @@ def _own_rank(beside: Tensor, group: str) -> Tensor:
     return draft_of(beside).add(HcomRankId, (), {"group": group})[0]
 
 
+def own_block(x: Tensor, rank_size: int, group: str) -> Tensor:
+    """Return the block of dimension 0 that this rank would bring to an all-gather of x."""
+    blocks = ops.Reshape(x, [rank_size, -1], axis=0, num_axes=1)
+    return ops.GatherV2(blocks, _own_rank(x, group), 0)
+
+
 def _reduced_type(x: TensorType, attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     checks.check_dtype(_REDUCIBLE, x=x)
     return x
 
@@ -101,7 +106,7 @@ def _reduce_gradient(dy: Tensor, root_rank: int, reduction: Reduction, group: st
 
 
 def _all_gather_type(x: TensorType, rank_size: int, attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     _check_has_rows(x, dtypes.NUMBERS)
     return x.with_shape(x.shape and (dims.product((x.shape[0], rank_size)), *x.shape[1:]))
 
@@ -117,12 +122,11 @@ def HcomAllGather(x: Operand, rank_size: int, group: str, fusion: Fusion = 0, fu
 
 @HcomAllGather.gradient
 def _all_gather_gradient(dy: Tensor, rank_size: int, group: str) -> Gradients:
-    blocks = ops.Reshape(dy, [rank_size, -1], axis=0, num_axes=1)
-    return {"x": ops.GatherV2(blocks, _own_rank(dy, group), 0)}
+    return {"x": own_block(dy, rank_size, group)}
 
 
 def _reduce_scatter_type(x: TensorType, rank_size: int, attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     _check_has_rows(x, _REDUCIBLE)
     return x.with_shape(x.shape and (dims.divide(x.shape[0], rank_size, "dimension 0"), *x.shape[1:]))
 
@@ -145,7 +149,7 @@ def _reduce_scatter_gradient(dy: Tensor, reduction: Reduction, group: str, rank_
 
 
 def _broadcast_type(x: list[TensorType], attrs: Attributes) -> list[TensorType]:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     require(x, "x must hold at least one tensor")
     for tensor in x:
         checks.check_dtype(dtypes.NUMBERS, x=tensor)
@@ -172,7 +176,7 @@ def _broadcast_gradient(dys: OutputGradients, ys: list[Tensor], root_rank: int, 
 
 
 def _all_to_all_type(x: TensorType, attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     _check_has_rows(x, dtypes.NUMBERS)
     return x
 
@@ -192,7 +196,7 @@ def _all_to_all_gradient(dy: Tensor, group: str) -> Gradients:
 
 
 def _all_to_all_v_type(send_data: TensorType, inputs: Mapping[str, Any], attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     checks.check_dtype(dtypes.NUMBERS, send_data=send_data)
     ports = ("send_counts", "send_displacements", "recv_counts", "recv_displacements")
     lists = {port: checks.static_ints(port, inputs[port]) for port in ports}
@@ -265,7 +269,7 @@ def _all_to_all_v_gradient(
 
 
 def _no_output_type(x: TensorType, attrs: Attributes) -> list[TensorType]:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     checks.check_dtype(dtypes.NUMBERS, x=x)
     return []
 
@@ -274,7 +278,7 @@ def _no_output_type(x: TensorType, attrs: Attributes) -> list[TensorType]:
 def HcomSend(x: Operand, group: str, sr_tag: int, dest_rank: int) -> Tensor:
     """Sends x to `dest_rank` of the `group`, and waits for the HcomReceive with the same `sr_tag`.
 
-    It has no output. The handle that it gives serves only for control edges.
+    It has no output. The handle that it gives serves for control edges, and for `grad` in a pipeline.
     """
     return emit(HcomSend, locals())
 
@@ -287,7 +291,7 @@ def _send_gradient(x: Tensor, group: str, sr_tag: int, dest_rank: int) -> Gradie
 
 
 def _receive_type(shape: tuple[int, ...], dtype: DataType, attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     require(min(shape, default=0) >= 0, "shape must give every size")
     require(dtype in dtypes.NUMBERS, "dtype cannot be bool")
     return TensorType(dtype, shape)
@@ -326,7 +330,7 @@ def HcomReceiveSized(shape: Static, *, group: str, sr_tag: int, src_rank: int, d
 
 
 def _number_type(attrs: Attributes) -> TensorType:
-    _check_attributes(attrs)
+    check_attributes(attrs)
     return TensorType(dtypes.INT64, ())
 
 
@@ -352,86 +356,3 @@ def HcomRankSize(builder: GraphBuilder, group: str) -> Tensor:
 def HcomCheckLoss(x: Operand, group: str) -> Tensor:
     """Fails the run unless all ranks of the group have the same x, as the backward pass takes for granted."""
     return emit(HcomCheckLoss, locals())
-
-
-def _matmul_all_reduce_type(
-    x1: TensorType,
-    x2: TensorType,
-    bias: TensorType | None,
-    x3: TensorType | None,
-    dequant_scale: TensorType | None,
-    pertoken_scale: TensorType | None,
-    inputs: Mapping[str, Any],
-    attrs: Attributes,
-) -> TensorType:
-    _check_attributes(attrs)
-    unimplemented = ("antiquant_scale", "antiquant_offset", "comm_quant_scale_1", "comm_quant_scale_2")
-    checks.check_absent("is not implemented", **{port: inputs[port] for port in unimplemented})
-    checks.check_dtype(dtypes.FLOATS | {dtypes.INT8}, x1=x1)
-    checks.check_same_dtype(x1, x2=x2)
-    matrix = x2.with_shape(checks.shape_with_rank("x2", x2, 2))
-    sizes = linalg.product_shape(x1, matrix, attrs["is_trans_a"], attrs["is_trans_b"])
-    if x1.dtype is dtypes.INT8:
-        require(dequant_scale is not None, "int8 operands need dequant_scale")
-        checks.check_dtype(dtypes.FLOATS, dequant_scale=dequant_scale, pertoken_scale=pertoken_scale)
-        checks.check_dtype(frozenset({dtypes.INT32}), bias=bias)
-        checks.check_broadcasts_to(sizes and (1, sizes[-1]), dequant_scale=dequant_scale)
-        checks.check_shape(sizes and (dims.product(sizes[:-1]),), pertoken_scale=pertoken_scale)
-        has_bf16 = any(operand is not None and operand.dtype is dtypes.BF16 for operand in (dequant_scale, x3))
-        dtype = dtypes.BF16 if has_bf16 else dtypes.FP16
-    else:
-        checks.check_absent("is for int8 operands", dequant_scale=dequant_scale, pertoken_scale=pertoken_scale)
-        checks.check_dtype(dtypes.FLOATS, bias=bias)
-        dtype = x1.dtype
-    checks.check_dtype(dtypes.FLOATS, x3=x3)
-    checks.check_shape(sizes and sizes[-1:], bias=bias)
-    checks.check_shape(sizes, x3=x3)
-    return TensorType(dtype, sizes)
-
-
-def _refuse_int8_operands(node: Node) -> str | None:
-    return "it works in int8; train in floats" if node.input("x1").type.dtype is dtypes.INT8 else None
-
-
-@operator(
-    _matmul_all_reduce_type,
-    collective=Collective(payload="outputs", same_result=True, all_reduces=True),
-    transpose_flags=("is_trans_a", "is_trans_b"),
-    addends={0: ("bias", "x3")},
-    no_gradient=_refuse_int8_operands,
-)
-def MatmulAllReduce(
-    x1: Operand,
-    x2: Operand,
-    bias: Auxiliary | None = None,
-    x3: Auxiliary | None = None,
-    antiquant_scale: Auxiliary | None = None,
-    antiquant_offset: Auxiliary | None = None,
-    dequant_scale: Auxiliary | None = None,
-    pertoken_scale: Auxiliary | None = None,
-    comm_quant_scale_1: Auxiliary | None = None,
-    comm_quant_scale_2: Auxiliary | None = None,
-    *,
-    group: str,
-    reduce_op: Literal["sum"] = "sum",
-    is_trans_a: bool = False,
-    is_trans_b: bool = False,
-    comm_turn: int = 0,
-    antiquant_group_size: Literal[0] = 0,
-) -> Tensor:
-    """Gives the sum of x1 x2 + bias + x3 over the `group`. So bias and x3 count once for each rank.
-
-    With int8 operands, it sums dequant_scale * pertoken_scale * (x1 x2 + bias) + x3. The result is then fp16, or bf16
-    if dequant_scale or x3 is.
-
-    Args:
-        antiquant_scale: It is not implemented, and neither are `antiquant_offset`, `antiquant_group_size`,
-            `comm_quant_scale_1` and `comm_quant_scale_2`.
-        reduce_op: It must be "sum".
-        is_trans_a: Whether x1 is transposed first. `is_trans_b` says so of x2.
-        comm_turn: A scheduling hint for a card, which changes no result.
-    """
-    return emit(MatmulAllReduce, locals())
-
-
-MatmulAllReduce.gradient(linalg.matmul_gradient)

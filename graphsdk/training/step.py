@@ -104,7 +104,7 @@ def minimize(
     for limit_name, limit in (("clip_value", clip_value), ("clip_norm", clip_norm)):
         if limit is not None:
             check_range(limit_name, limit, 0, exclude_low=True)
-    trained = _checked_variables(_default_variables(loss) if variables is None else variables)
+    trained = _checked_variables(_default_variables(loss, sum_over) if variables is None else variables)
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
     draft = draft_of(loss)
     undecayed = {node_of(draft.check_own(variable)) for variable in no_decay}
@@ -146,9 +146,9 @@ def minimize(
         return Step(gradients=grads, grad_norm=norm, skipped=skipped, loss_scale=scale)
 
 
-def _default_variables(loss: Tensor) -> list[Tensor]:
+def _default_variables(loss: Tensor, sum_over: Groups) -> list[Tensor]:
     """Return the float variables that the loss depends on and that nothing assigns."""
-    dependencies = Differentiation(loss, [], ()).nodes
+    dependencies = Differentiation(loss, [], sum_over).nodes
     draft = draft_of(loss)
     assigned = {node.input("ref").node for node in draft.nodes if node.is_assign}
     unassigned = (node for node in dependencies if node.is_variable and node not in assigned)

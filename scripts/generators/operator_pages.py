@@ -51,6 +51,7 @@ TITLES = {
     "grouped_matmul": "Grouped matrix products",
     "moe": "Mixture of experts",
     "hcom": "Collectives",
+    "hcom_matmul": "Matrix products with a collective",
     "control": "Control flow",
     "state": "State",
 }

@@ -8,6 +8,7 @@ from graphsdk.analysis.linearity import is_product
 from graphsdk.checker.findings import REMEDIES
 from graphsdk.checker.layouts import partial_sums
 from graphsdk.checker.layouts.explanation import Diagnosis, why_partial
+from graphsdk.ir import Node
 from graphsdk.ir.layout import PARTIAL_SUM, REPLICATED
 from graphsdk.ir.provenance import CAPTURED_BACKWARD
 
@@ -33,11 +34,15 @@ class BackwardPasses:
         self._differentiated = {node.provenance.gradient_of for node in nodes}
         # Otherwise the gradients were taken on one device and then sharded, and are nodes like any other.
         self._is_across_ranks = any(
-            (node.traits.collective and node.name in self._differentiated)
+            (node.traits.collective and self._is_differentiated(node))
             or node.provenance.gradient_groups is not None
             or (node.is_input and not node.attrs["replicated"])
             for node in nodes
         )
+
+    def _is_differentiated(self, node: Node) -> bool:
+        """The all-gather of a fused product has a name below that of the node which `grad` saw."""
+        return not self._differentiated.isdisjoint((node.name, node.name.rpartition("/")[0]))
 
     def concerns(self, mistake: Mistake) -> bool:
         node = mistake.at.node

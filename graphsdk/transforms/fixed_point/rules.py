@@ -160,10 +160,15 @@ def _ceil(converter: Converter, node: Node) -> Tensor:
 
 @RULES.register(*linalg.MATMULS)
 def _matmul(converter: Converter, node: Node) -> Tensor:
+    return _rounded_product(converter, node, *accumulators.factors(converter, node))
+
+
+def _rounded_product(converter: Converter, node: Node, x1: Tensor, x2: Tensor) -> Tensor:
     """Add the bias after the rounding, since that is where `shard` adds it when it splits the sum over ranks."""
     x1_is_transposed, x2_is_transposed = linalg.transposes(node)
     product = fixed.FixedMatMul(
-        *accumulators.factors(converter, node),
+        x1,
+        x2,
         adj_x1=x1_is_transposed,
         adj_x2=x2_is_transposed,
         frac_bits=converter.frac_bits,
@@ -305,3 +310,18 @@ def _matmul_all_reduce(converter: Converter, node: Node) -> Tensor:
     require(is_float(node.input("x1")), "it has no fixed-point form on int8")
     limbs = accumulators.matrix_product(converter, node, [node.optional_input("bias"), node.optional_input("x3")])
     return converter.narrow(Accumulator(ops.HcomAllReduce(limbs, "sum", node.attrs["group"])))
+
+
+@RULES.register(ops.MatmulReduceScatter)
+def _matmul_reduce_scatter(converter: Converter, node: Node) -> Tensor:
+    limbs = accumulators.matrix_product(converter, node, [node.optional_input("bias")])
+    own_limbs = ops.HcomReduceScatter(limbs, "sum", node.attrs["group"], node.attrs["rank_size"])
+    return converter.narrow(Accumulator(own_limbs))
+
+
+@RULES.register(ops.AllGatherMatmul)
+def _all_gather_matmul(converter: Converter, node: Node) -> list[Tensor]:
+    x1, x2 = accumulators.factors(converter, node)
+    gathered = ops.HcomAllGather(x1, node.attrs["rank_size"], node.attrs["group"])
+    gather_out = gathered if node.attrs["is_gather_out"] else converter.draft.constant([], x1.data_type)
+    return [_rounded_product(converter, node, gathered, x2), gather_out]

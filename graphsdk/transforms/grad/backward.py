@@ -8,11 +8,12 @@ from graphsdk.builder import GraphDraft, Replay, TensorHolder, node_of, remove_d
 from graphsdk.errors import GraphError, RuleError, caller, require
 from graphsdk.ir import Graph, Node, Value, dims, dtypes
 from graphsdk.ops.control import branches
+from graphsdk.ops.hcom import own_block
 from graphsdk.ops.rules.gradients import Call, Gradients, OutputGradients, add_present, or_zeros, unbroadcast
 from graphsdk.ops.rules.tensors import as_dtype, filled_like, shape_of
 from graphsdk.ops.state import Data
 from graphsdk.transforms.decompose import add_decomposition
-from graphsdk.transforms.grad.gathers import gather_behind, one_step_back
+from graphsdk.transforms.grad.gathers import gather_behind, gathered_x1, one_step_back
 from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
 from graphsdk.transforms.grad.sharing import Sharing
 
@@ -39,9 +40,7 @@ class BackwardPass:
 
     def accumulate(self, value: Value, axes: Axes, term: TensorHolder) -> None:
         """Add a term to a value's gradient. The term is complete along `axes`, and partial along the others."""
-        terms = self._terms.setdefault(value, {})
-        term = as_dtype(term, value.type.dtype)
-        terms[axes] = terms[axes] + term if axes in terms else term
+        _add_term(self._terms.setdefault(value, {}), axes, as_dtype(term, value.type.dtype))
 
     def run(self, nodes: Sequence[Node], xs: Sequence[TensorHolder]) -> list[TensorHolder]:
         """Take the gradients that have been accumulated back through these nodes, and return those of xs."""
@@ -55,7 +54,9 @@ class BackwardPass:
                 with self._draft.located_at(node.source), with_provenance(gradient_of=node.name):
                     if node.types and wanted.isdisjoint(node.outputs):
                         self._scatter_partial_terms(node.outputs[0])
-                    if is_exchange(node) or any(value in self._terms for value in node.outputs):
+                    if node.gathers_x1:
+                        self._step_through_gathering_product(node, active)
+                    elif is_exchange(node) or any(value in self._terms for value in node.outputs):
                         self._step(node, active)
         return [self._result(x) for x in xs]
 
@@ -107,13 +108,43 @@ class BackwardPass:
         dys = [self._gradient(value) for value in node.outputs]
         if node.direction == "receive" and axes and dys[0] is not None:
             dys = [self._sharing.mesh.share(dys[0], axes)]  # The senders treat what comes back as partial.
-        try:
-            dxs = _input_gradients(Call(self._draft, node), dys)
-        except RuleError as error:
-            raise _no_gradient(node, str(error)) from None
-        for value, dx in zip(node.inputs, dxs, strict=True):
+        dxs = _explained_input_gradients(Call(self._draft, node), dys)
+        self._accumulate_active(node.inputs, axes, dxs, active)
+
+    def _accumulate_active(
+        self, values: Sequence[Value | None], axes: Axes, dxs: InputGradients, active: set[Value]
+    ) -> None:
+        for value, dx in zip(values, dxs, strict=True):
             if value is not None and value in active and dx is not None:
                 self.accumulate(value, axes, dx)
+
+    def _step_through_gathering_product(self, node: Node, active: set[Value]) -> None:
+        """Go back through the product and then the gather, so that all uses of the gathered x1 share one collective."""
+        product, gathered = node.outputs
+        gathered_terms = dict(self._terms.get(gathered, {})) if node.attrs["is_gather_out"] else {}
+        if (dy := self._gradient(product)) is not None:
+            axes = self._sharing.of_value.get(product, NO_AXES)
+            call = Call(self._draft, node)
+            call.inputs["x1"] = gathered_x1(call, needs_elements=node.input("x2") in active)
+            d_gathered, *dxs = _explained_input_gradients(call, [dy, None])
+            self._accumulate_active(node.inputs[1:], axes, dxs, active)
+            assert d_gathered is not None
+            _add_term(gathered_terms, axes, d_gathered)
+        if node.input("x1") in active:
+            for axes, term in gathered_terms.items():
+                self._accumulate_own_block(node, axes, term)
+
+    def _accumulate_own_block(self, node: Node, axes: Axes, term: TensorHolder) -> None:
+        """Take a term of the gradient of a gathered x1 back to this rank's x1."""
+        mesh, group, rank_size = self._sharing.mesh, node.attrs["group"], node.attrs["rank_size"]
+        shared = self._sharing.of_value.get(node.outputs[1], NO_AXES)
+        group_axes = mesh.within([group])
+        if axes.isdisjoint(group_axes):
+            block = ops.HcomReduceScatter(term, "sum", group, rank_size)
+        else:
+            block = own_block(mesh.sum(term, group_axes - axes), rank_size, group)
+        other_axes = shared - group_axes
+        self.accumulate(node.input("x1"), other_axes, mesh.sum(block, other_axes - axes))
 
     def _result(self, x: TensorHolder) -> TensorHolder:
         with with_provenance(gradient_of=node_of(x).name):
@@ -122,6 +153,10 @@ class BackwardPass:
                 return filled_like(x, 0)
             x_is_better_known = dx.shape != x.shape and x.shape is not None and dims.UNKNOWN not in x.shape
             return ops.Reshape(dx, shape_of(x)) if x_is_better_known else dx
+
+
+def _add_term(terms: dict[Axes, TensorHolder], axes: Axes, term: TensorHolder) -> None:
+    terms[axes] = terms[axes] + term if axes in terms else term
 
 
 def _depending_on(sources: Collection[Value], nodes: Sequence[Node]) -> set[Value]:
@@ -144,6 +179,13 @@ def _why_no_gradient(node: Node) -> str | None:
 def _no_gradient(node: Node, reason: str) -> GraphError:
     problem = f"{node.op.name} has no gradient here: {reason}. To treat it as a constant, use ops.StopGradient"
     return GraphError(f"grad ({caller()}): {node.explain(problem)}")
+
+
+def _explained_input_gradients(call: Call, dys: OutputGradients) -> InputGradients:
+    try:
+        return _input_gradients(call, dys)
+    except RuleError as error:
+        raise _no_gradient(call.node, str(error)) from None
 
 
 def _input_gradients(call: Call, dys: OutputGradients) -> InputGradients:

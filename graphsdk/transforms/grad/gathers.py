@@ -3,16 +3,29 @@
 from graphsdk import ops
 from graphsdk.builder import TensorHolder, draft_of
 from graphsdk.ir import Node, Value, dims
+from graphsdk.ops.rules.gradients import Call
 from graphsdk.ops.rules.tensors import shape_of
 from graphsdk.transforms.blocks import blocks_along_rows
 
 
 def gather_behind(value: Value) -> Node | None:
-    """Return the all-gather whose result a value is, perhaps reshaped or with its blocks along another dimension."""
+    """Return the node that gathered a value, perhaps then reshaped or with its blocks along another dimension."""
     while (earlier := _before_arranging(value)) is not None:
         value = earlier
+    if value.node.gathers_x1:
+        return value.node if value == value.node.outputs[1] else None
     collective = value.node.traits.collective
     return value.node if collective is not None and collective.gathers else None
+
+
+def gathered_x1(call: Call, *, needs_elements: bool) -> TensorHolder:
+    """Return what a product that gathers x1 multiplied by x2, or a tensor of that type if no element is needed."""
+    node, x1 = call.node, call.inputs["x1"]
+    if node.attrs["is_gather_out"]:
+        return call.draft.tensor(node.outputs[1])
+    if needs_elements:
+        return ops.HcomAllGather(x1, node.attrs["rank_size"], node.attrs["group"])
+    return ops.ConcatV2([x1] * node.attrs["rank_size"], 0)  # An all-gather would stay even if nothing read it.
 
 
 def one_step_back(value: Value, dy: TensorHolder) -> tuple[Value, TensorHolder]:

@@ -12,7 +12,7 @@ The rules are those of analysis/variance.py, with three differences:
 - All outputs of an If count alike, because one backward If gives the gradients of all its inputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from graphsdk.analysis.variance import Variance
 from graphsdk.errors import GraphError
@@ -47,7 +47,17 @@ class Sharing:
         implied_by_loss = {} if loss is None else _implied_by_loss(mesh, nodes, loss, mesh.axes - summed)
         for node in nodes:
             variance.visit(node)
-            self._add_implied(node, variance, implied_by_loss.get(node, NO_AXES))
+            if node.gathers_x1:
+                self._add_implied_to_each(node, implied_by_loss)
+            else:
+                self._add_implied(node, variance, _implied_for(node, implied_by_loss))
+
+    def _add_implied_to_each(self, node: Node, implied: Mapping[Value, Axes]) -> None:
+        """Do as `_add_implied` does for a product that gathers x1, whose outputs are equal along different axes."""
+        product, gathered = node.outputs
+        for value, axes in ((product, implied.get(product, NO_AXES)), (gathered, _implied_for(node, implied))):
+            self.assumed |= axes - self.of_value[value]
+            self.of_value[value] |= axes
 
     def _add_implied(self, node: Node, variance: Variance[Axes], implied: Axes) -> None:
         """Combine what the analysis has proven of a node with what the shared loss implies."""
@@ -63,22 +73,29 @@ class Sharing:
         self.of_node[node] = (proven | implied) - group_axes
 
 
-def _implied_by_loss(mesh: Mesh, nodes: Sequence[Node], loss: Value, loss_axes: Axes) -> dict[Node, Axes]:
-    """Return the axes along which each node's outputs must be equal, for the loss to be equal along `loss_axes`."""
-    implied = {loss.node: loss_axes}
+def _implied_for(node: Node, implied: Mapping[Value, Axes]) -> Axes:
+    return NO_AXES.union(*(implied.get(value, NO_AXES) for value in node.outputs))
+
+
+def _implied_by_loss(mesh: Mesh, nodes: Sequence[Node], loss: Value, loss_axes: Axes) -> dict[Value, Axes]:
+    """Return the axes along which each value must be equal, for the loss to be equal along `loss_axes`."""
+    implied = {loss: loss_axes}
     for node in reversed(nodes):
-        axes = implied.get(node, NO_AXES)
+        axes = _implied_for(node, implied)
         group_axes = mesh.within(collective_groups(node))
         collective = node.traits.collective
-        if collective is not None and not collective.same_result and axes & group_axes:
+        if collective is not None and not (collective.same_result or collective.gathers_x1) and axes & group_axes:
             group = node.attrs["group"]
             raise GraphError(
                 f"y differs between the ranks of {group!r}, because of {node.label}. Join the ranks' values with "
                 f"HcomAllReduce first, or pass sum_over={group!r} for the gradient of their sum"
             )
+        operand_axes = [axes - group_axes] * len(node.operands)
+        if node.gathers_x1:  # Its other operands reach the product with no collective in between.
+            operand_axes[1:] = [implied.get(node.outputs[0], NO_AXES) for _ in node.operands[1:]]
         # That a shape, an index or a comparison is equal says nothing of the values that it was computed from.
         if node.traits.passes_gradient:
-            for value in node.operands:
+            for value, own_axes in zip(node.operands, operand_axes, strict=True):
                 if value.type.dtype in dtypes.FLOATS:
-                    implied[value.node] = implied.get(value.node, NO_AXES) | (axes - group_axes)
+                    implied[value] = implied.get(value, NO_AXES) | own_axes
     return implied

@@ -21,6 +21,7 @@ from graphsdk.runtime.engines.kernels import (  # noqa: F401  (importing them re
     functions,
     grouped_matmul,
     hcom,
+    hcom_matmul,
     indexing,
     indexing_nd,
     joining,

@@ -9,8 +9,6 @@ from graphsdk import ops
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ops.hcom import HcomCheckLoss, HcomReceiveSized
-from graphsdk.ops.linalg import transposes
-from graphsdk.runtime.engines.kernels.linalg import int8_product
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, collective_kernel
 from graphsdk.runtime.engines.tensors import TORCH
 from graphsdk.runtime.transport.group import Group
@@ -125,38 +123,3 @@ def check_loss(node: Node, group: Group) -> Kernel:
         return ()
 
     return run
-
-
-@collective_kernel(ops.MatmulAllReduce)
-def matmul_all_reduce(node: Node, group: Group) -> Kernel:
-    transpose_x1, transpose_x2 = transposes(node)
-    result_dtype = TORCH[node.type.dtype]
-    compute_dtype = torch.promote_types(result_dtype, torch.float32)
-
-    def local_product(
-        x1: Tensor,
-        x2: Tensor,
-        bias: Tensor | None,
-        x3: Tensor | None,
-        antiquant_scale: None,
-        antiquant_offset: None,
-        dequant_scale: Tensor | None,
-        pertoken_scale: Tensor | None,
-        *comm_quant_scales: None,
-    ) -> Tensor:
-        if transpose_x1:
-            x1 = x1.mT
-        if transpose_x2:
-            x2 = x2.mT
-        y = x1.to(compute_dtype) @ x2.to(compute_dtype) if dequant_scale is None else int8_product(x1, x2)
-        if bias is not None:
-            y.add_(bias)
-        if dequant_scale is not None:
-            y = y.to(compute_dtype).mul_(dequant_scale)
-        if pertoken_scale is not None:
-            y.mul_(pertoken_scale.reshape(*y.shape[:-1], 1))
-        if x3 is not None:
-            y.add_(x3)
-        return y.to(result_dtype)
-
-    return lambda *inputs: group.all_reduce(local_product(*inputs), "sum")
