@@ -1,5 +1,6 @@
 """A graph's communication as a flat list of plain data, which ranks can send to each other and compare."""
 
+import collections
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,9 @@ class Event(NamedTuple):
     branch: str = ""  # the path through If nodes that leads to it
     batch_key: str = ""  # All-reduces with the same key can share a message.
     joins_batch: bool = False  # As far as this rank is concerned, it can be sent together with the event before it.
+    # On a send or a receive that `grad` added: which transfer in the other direction it carries the gradient of. The
+    # transfers from one rank to another within a group are numbered from 1, so both sides get the same number.
+    gradient_of: int | None = None
 
     @property
     def payload(self) -> str:
@@ -187,6 +191,7 @@ def _top_level_events(graph: Graph) -> Iterator[Event]:
     waiting: set[Node] = set()  # the batch so far, and every node that needs its results
     batch_group = None
     batch_bytes = 0
+    transfer_numbers = _transfer_numbers(graph)
     for node in graph.nodes:
         needs_batch = bool(waiting) and depends_on(node, waiting)
         if not communicates(node):
@@ -202,9 +207,24 @@ def _top_level_events(graph: Graph) -> Iterator[Event]:
                 batch_bytes = node.type.nbytes
             waiting.add(node)
             yield event_of(node, batch_key=batch_key, joins_batch=joins_batch)
+        elif node.direction and node.provenance.gradient_of:
+            waiting = set()
+            yield event_of(node)._replace(gradient_of=transfer_numbers.get(node.provenance.gradient_of))
         else:
             waiting = set()
             yield from _events_of(node, "")
+
+
+def _transfer_numbers(graph: Graph) -> dict[str, int]:
+    """Return the place of each send and receive among those with the same group, peer and direction, by its name."""
+    counts: collections.Counter[object] = collections.Counter()
+    numbers = {}
+    for node in graph.nodes:
+        if node.direction:
+            route = (node.attrs["group"], node.attrs.get("dest_rank"), node.attrs.get("src_rank"))
+            counts[route] += 1
+            numbers[node.name] = counts[route]
+    return numbers
 
 
 def depends_on(node: Node, nodes: set[Node]) -> bool:

@@ -86,7 +86,8 @@ class NumberedVariance(Variance[RankPartition]):
     def _number_gathering_product(self, node: Node) -> None:
         product, gathered = node.outputs
         self._record(gathered, self._collective_key(node, has_same_result=True), sources=())
-        self._record(product, self._computation_key(node), sources=[gathered, *node.operands[1:]])
+        _, *own_operands = node.operands
+        self._record(product, self._computation_key(node), sources=[gathered, *own_operands])
 
     def _number_outputs(self, node: Node) -> None:
         collective = node.traits.collective

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from graphsdk.analysis.communication import UNKNOWN_DTYPE, CommunicationTrace, Event
 from graphsdk.checker.cycles import wait_cycles
-from graphsdk.checker.findings import Finding, finding, ranks_by_value
+from graphsdk.checker.findings import REMEDIES, Finding, finding, ranks_by_value
 from graphsdk.checker.groups import check_groups, check_ties
 from graphsdk.errors import name_ranks
 from graphsdk.ir import dims
@@ -16,6 +16,12 @@ UNMATCHED = {
     "receive": ("unmatched-receive", "no HcomSend for it"),
     None: ("missing-collective", "no further collective"),
 }
+# A user cannot add, remove or move the sends and receives that `grad` makes, so those have remedies of their own.
+_UNMATCHED_GRADIENT_REMEDY = REMEDIES["gradient-mismatch"]
+_GRADIENT_CYCLE_REMEDY = (
+    "a send waits for its receive, so give neighbouring stages one order of forward and backward passes; if they have "
+    "it, name the sends and receives of each call of grad with through="
+)
 
 
 def check_communication(traces: Mapping[int, CommunicationTrace], world_size: int) -> list[Finding]:
@@ -46,6 +52,8 @@ def mismatches(events: Mapping[int, Event]) -> list[Finding]:
         return [report("operator-mismatch", "operator", lambda event: event.op)]
     if differ("branch"):
         return [report("divergent-condition", "condition", lambda event: event.branch or "always")]
+    if differ("gradient_of"):
+        return [report("gradient-mismatch", "gradient", lambda event: f"that of their transfer {event.gradient_of}")]
     if differ("tag"):
         return [report("tag-mismatch", "tag", lambda event: f"sr_tag {event.tag}")]
     findings = []
@@ -217,7 +225,8 @@ class _DeadlockCheck:
             for other in absent:
                 if other in self._waiting_at:
                     places[other] = f"is at {self._waiting_at[other].label}"
-            self._findings.append(finding(code, message, places, others=absent))
+            remedy = _UNMATCHED_GRADIENT_REMEDY if event.gradient_of else None
+            self._findings.append(finding(code, message, places, others=absent, remedy=remedy))
             self._reported.update(ranks)
 
     def _report_wait_cycles(self) -> None:
@@ -231,4 +240,5 @@ class _DeadlockCheck:
             event = self._waiting_at[rank]
             places[rank] = f"{event.label} in {event.group!r} waits for rank {awaited}"
         arrows = " -> ".join(f"rank {rank}" for rank in closed)
-        self._findings.append(finding("wait-cycle", f"the ranks wait for each other: {arrows}", places))
+        remedy = _GRADIENT_CYCLE_REMEDY if any(self._waiting_at[rank].gradient_of for rank in cycle) else None
+        self._findings.append(finding("wait-cycle", f"the ranks wait for each other: {arrows}", places, remedy=remedy))

@@ -18,6 +18,10 @@ REMEDIES = {
     "reduction-mismatch": "use one reduction on every rank",
     "root-mismatch": "name the same root_rank on every rank",
     "tag-mismatch": "give the send and its receive the same sr_tag, and keep pairs in the same order",
+    "gradient-mismatch": (
+        "call grad for the same micro-batches in the same order on every stage, and name each call's sends and "
+        "receives with through="
+    ),
     "count-mismatch": "make each rank's recv_counts[i] equal what rank i sends to it",
     "missing-collective": "add the collective to the ranks that lack it, or use a group without them",
     "unmatched-send": "add an HcomReceive on the destination, or remove the send",

@@ -13,7 +13,7 @@ from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, sum_all
 from graphsdk.training.optimizers import Optimizer, Tensor, TrainedVariable, UpdateContext, add_updates, check_range
-from graphsdk.transforms.grad.differentiation import Differentiation, Groups
+from graphsdk.transforms.grad.differentiation import Differentiation, Groups, Through
 from graphsdk.transforms.grad.mesh import Axes
 
 _SCALE_LIMITS = (2.0**-24, 2.0**64)  # From 0 or inf it could never recover.
@@ -76,6 +76,7 @@ def minimize(
     loss_scale: LossScale | None = None,
     no_decay: Sequence[Tensor] = (),
     sum_over: Groups = (),
+    through: Through = None,
     name: str = "optimizer",
 ) -> Step:
     """Make each run of the graph a step that lowers the sum of the loss's elements.
@@ -90,6 +91,7 @@ def minimize(
         loss_scale: A LossScale, for training in fp16.
         no_decay: The variables to which weight decay does not apply.
         sum_over: The groups over whose ranks the losses are summed, as in `graphsdk.grad`.
+        through: In a pipeline, the sends and receives that gradients travel back along, as in `graphsdk.grad`.
         name: The prefix in the names of the optimiser's scalar state.
 
     Returns:
@@ -104,11 +106,11 @@ def minimize(
     for limit_name, limit in (("clip_value", clip_value), ("clip_norm", clip_norm)):
         if limit is not None:
             check_range(limit_name, limit, 0, exclude_low=True)
-    trained = _checked_variables(_default_variables(loss, sum_over) if variables is None else variables)
+    trained = _checked_variables(_default_variables(loss, sum_over, through) if variables is None else variables)
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
     draft = draft_of(loss)
     undecayed = {node_of(draft.check_own(variable)) for variable in no_decay}
-    differentiation = Differentiation(loss, trained, sum_over)
+    differentiation = Differentiation(loss, trained, sum_over, through)
     scale = None
     if loss_scale is not None:
         with with_provenance(update_of=name):
@@ -146,9 +148,9 @@ def minimize(
         return Step(gradients=grads, grad_norm=norm, skipped=skipped, loss_scale=scale)
 
 
-def _default_variables(loss: Tensor, sum_over: Groups) -> list[Tensor]:
+def _default_variables(loss: Tensor, sum_over: Groups, through: Through) -> list[Tensor]:
     """Return the float variables that the loss depends on and that nothing assigns."""
-    dependencies = Differentiation(loss, [], sum_over).nodes
+    dependencies = Differentiation(loss, [], sum_over, through).nodes
     draft = draft_of(loss)
     assigned = {node.input("ref").node for node in draft.nodes if node.is_assign}
     unassigned = (node for node in dependencies if node.is_variable and node not in assigned)
@@ -178,7 +180,7 @@ def _joint_norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Te
         squares = squares_by_axes.setdefault(differentiation.shared_axes(variable), [])
         squares.append(sum_all(at_least_fp32(grad) * grad))
     own_total = _total([mesh.share(_total(squares), axes) for axes, squares in squares_by_axes.items()])
-    if differentiation.exchanges:  # The stages of a pipeline each have some of the variables.
+    if differentiation.exchanges.is_pipeline:  # The stages of a pipeline each have some of the variables.
         return ops.Sqrt(ops.HcomAllReduce(own_total, "sum", WORLD_GROUP))
     return ops.Sqrt(mesh.sum(own_total, mesh.axes))
 

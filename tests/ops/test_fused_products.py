@@ -5,7 +5,7 @@ import pytest
 from support import WORLD, assert_close, assert_same_bits, bfloat16, feed_of, graph_of, random_array, widened
 
 import graphsdk as gs
-from graphsdk import DataType, ops
+from graphsdk import ops
 
 FUSED = [ops.MatmulReduceScatter, ops.AllGatherMatmul]
 

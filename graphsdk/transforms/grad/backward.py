@@ -21,20 +21,14 @@ InputGradients = Sequence[TensorHolder | None]  # one for each of a node's flat 
 _ON_ONE_RANK = Sharing(Mesh(used=(), declared={}), nodes=())
 
 
-def is_exchange(node: Node) -> bool:
-    """Whether the node sends floats to another rank, or receives them."""
-    if node.direction is None:
-        return False
-    (payload,) = node.operands or node.outputs
-    return payload.type.dtype in dtypes.FLOATS
-
-
 class BackwardPass:
     """Adds the gradients of some nodes to the graph that has them."""
 
-    def __init__(self, draft: GraphDraft, sharing: Sharing = _ON_ONE_RANK) -> None:
+    def __init__(self, draft: GraphDraft, sharing: Sharing = _ON_ONE_RANK, exchanges: Collection[Node] = ()) -> None:
+        """`exchanges` are the sends and receives to go back through, whether or not a gradient reaches them."""
         self._draft = draft
         self._sharing = sharing
+        self._exchanges = exchanges
         # The terms of each value's gradient so far, by the mesh axes along which a term needs no all-reduce.
         self._terms: dict[Value, dict[Axes, TensorHolder]] = {}
 
@@ -50,13 +44,13 @@ class BackwardPass:
         for node in reversed(nodes):
             is_reached = any(value in self._terms for value in node.outputs)
             leads_to_xs = node.traits.passes_gradient and not active.isdisjoint(node.operands)
-            if is_exchange(node) or (is_reached and leads_to_xs):
+            if node in self._exchanges or (is_reached and leads_to_xs):
                 with self._draft.located_at(node.source), with_provenance(gradient_of=node.name):
                     if node.types and wanted.isdisjoint(node.outputs):
                         self._scatter_partial_terms(node.outputs[0])
                     if node.gathers_x1:
                         self._step_through_gathering_product(node, active)
-                    elif is_exchange(node) or any(value in self._terms for value in node.outputs):
+                    elif node in self._exchanges or any(value in self._terms for value in node.outputs):
                         self._step(node, active)
         return [self._result(x) for x in xs]
 
@@ -74,7 +68,7 @@ class BackwardPass:
 
     def _refuse_nodes_without_gradient(self, nodes: Sequence[Node], active: set[Value]) -> None:
         """Look through integers too: through a quantized value the gradient would be zero, which nobody means."""
-        reached = {value.node for value in self._terms} | set(filter(is_exchange, nodes))
+        reached = {value.node for value in self._terms} | set(self._exchanges)
         for node in reversed(nodes):
             if node in reached and node.traits.passes_gradient:
                 reached.update(value.node for value in node.operands)

@@ -10,16 +10,20 @@ from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.hcom import HcomCheckLoss
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, filled_like, sum_all
-from graphsdk.transforms.grad.backward import BackwardPass, is_exchange
+from graphsdk.transforms.grad.backward import BackwardPass
+from graphsdk.transforms.grad.exchanges import Exchanges, needed_for
 from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
 from graphsdk.transforms.grad.sharing import Sharing, collective_groups
 from graphsdk.transforms.grad.ties import Ties
 
 Groups = str | Sequence[str]
+Through = Sequence[TensorHolder] | None
 
 
 @explaining_misuse
-def grad(y: TensorHolder, xs: Sequence[TensorHolder], *, sum_over: Groups = ()) -> list[TensorHolder]:
+def grad(
+    y: TensorHolder, xs: Sequence[TensorHolder], *, sum_over: Groups = (), through: Through = None
+) -> list[TensorHolder]:
     """Add the gradient of the sum of y's elements with respect to each of xs, as new nodes of the same builder.
 
     Args:
@@ -28,6 +32,9 @@ def grad(y: TensorHolder, xs: Sequence[TensorHolder], *, sum_over: Groups = ()) 
         xs: A list of float tensors.
         sum_over: The name of a group, or a list of names, whose ranks each have a loss of their own. The result is
             then the gradient of the sum of those losses.
+        through: In a pipeline, a list of results of HcomSend and HcomReceive. Gradients then travel back along only
+            these, y, and the receives that they depend on. By default they travel along the exchanges of y's
+            micro-batch, which docs/training.md defines.
 
     Returns:
         A gradient for each of xs, of its shape and dtype. It is zero where y does not depend on x.
@@ -35,13 +42,13 @@ def grad(y: TensorHolder, xs: Sequence[TensorHolder], *, sum_over: Groups = ()) 
     Raises:
         GraphError: An operator between an x and y has no gradient.
     """
-    return Differentiation(y, xs, sum_over).gradients()
+    return Differentiation(y, xs, sum_over, through).gradients()
 
 
 class Differentiation:
     """One call of `grad`. `minimize` also asks it which ranks share each gradient."""
 
-    def __init__(self, y: TensorHolder, xs: Sequence[TensorHolder], sum_over: Groups) -> None:
+    def __init__(self, y: TensorHolder, xs: Sequence[TensorHolder], sum_over: Groups, through: Through) -> None:
         require(isinstance(y, TensorHolder), f"y must be a tensor; got {y!r:.60}")
         require(isinstance(xs, list | tuple), f"xs must be a list of tensors, such as [x]; got {xs!r:.60}")
         self.draft = draft_of(y)
@@ -53,9 +60,8 @@ class Differentiation:
                 self.draft.check_own(tensor).data_type in dtypes.FLOATS,
                 f"{node_of(tensor).label} gives {tensor.data_type}, which has no gradient; only floats have one",
             )
-        # Every exchange of floats takes part, so that both its sides agree without knowing each other's graphs.
-        self.exchanges = list(filter(is_exchange, self.draft.nodes))
-        self.nodes = _needed_for(self.draft.nodes, [self._last_node, *self.exchanges, *map(node_of, xs)])
+        self.exchanges = Exchanges(self.draft, self._last_node, self._checked_nodes(through))
+        self.nodes = needed_for(self.draft.nodes, [self._last_node, *self.exchanges.taken, *map(node_of, xs)])
 
         summed_groups = self.draft.check_groups(sum_over)
         in_collectives = [group for node in self.nodes for group in collective_groups(node)]
@@ -67,11 +73,23 @@ class Differentiation:
         whole_mesh = Mesh(used, self.draft.groups)
         self.summed = whole_mesh.within(summed_groups)
         # In a pipeline, an axis that this stage has no collective on may lead to another stage. See ties.py.
-        self.tied = whole_mesh.axes - whole_mesh.within(in_collectives) if self.exchanges else NO_AXES
+        self.tied = whole_mesh.axes - whole_mesh.within(in_collectives) if self.exchanges.is_pipeline else NO_AXES
         self.mesh = whole_mesh.without(self.tied)
         self.sharing = Sharing(self.mesh, self.nodes, None if self.y is None else value_of(self.y), self.summed)
         declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else ())
         self._tied_axes = {x: declared_sharing.of_value.get(x, NO_AXES) & self.tied for x in map(value_of, xs)}
+
+    def _checked_nodes(self, through: Through) -> list[Node] | None:
+        if through is None:
+            return None
+        require(isinstance(through, list | tuple), f"through must be a list, such as [send]; got {through!r:.60}")
+        nodes = [node_of(self.draft.check_own(tensor)) for tensor in through]
+        for node in nodes:
+            require(
+                node.direction is not None or node.provenance.gradient_of is not None,
+                f"through holds {node.label}; list only results of HcomSend, of HcomReceive and of an earlier grad",
+            )
+        return nodes
 
     def shared_axes(self, x: TensorHolder) -> Axes:
         """Return the axes along which the ranks get the same gradient for one of xs."""
@@ -88,15 +106,14 @@ class Differentiation:
             del draft.nodes[node_count:]
             raise
         added = draft.nodes[node_count:]
-        draft.nodes[node_count:] = _needed_for(
-            added, [*map(node_of, results), *(node for node in added if node.effect)]
-        )
-        if self.mesh.axes or self.exchanges:
+        draft.nodes[node_count:] = needed_for(added, [*map(node_of, results), *(node for node in added if node.effect)])
+        self.exchanges.commit(added, map(node_of, results))
+        if self.mesh.axes or self.exchanges.is_pipeline:
             self._record_gradient_groups()
         return results
 
     def _backward_pass(self, scale: TensorHolder | None) -> list[TensorHolder]:
-        backward = BackwardPass(self.draft, self.sharing)
+        backward = BackwardPass(self.draft, self.sharing, self.exchanges.taken)
         y = self.y
         with with_provenance(gradient_of=self._last_node.name):
             ties = Ties(self.draft, self.tied, y, self.summed)
@@ -144,11 +161,3 @@ def _reached_through_branches(node: Node, outputs: Sequence[Value]) -> list[Valu
         passed = zip(node.input_list("input"), branch.inputs, strict=False)
         operands += [value for value, data in passed if data.outputs[0] in inside]
     return operands
-
-
-def _needed_for(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
-    live = set(roots)
-    for node in reversed(nodes):
-        if node in live:
-            live.update(value.node for value in node.operands)
-    return [node for node in nodes if node in live]

@@ -92,7 +92,7 @@ def _implied_by_loss(mesh: Mesh, nodes: Sequence[Node], loss: Value, loss_axes: 
             )
         operand_axes = [axes - group_axes] * len(node.operands)
         if node.gathers_x1:  # Its other operands reach the product with no collective in between.
-            operand_axes[1:] = [implied.get(node.outputs[0], NO_AXES) for _ in node.operands[1:]]
+            operand_axes[1:] = [implied.get(node.outputs[0], NO_AXES)] * (len(node.operands) - 1)
         # That a shape, an index or a comparison is equal says nothing of the values that it was computed from.
         if node.traits.passes_gradient:
             for value, own_axes in zip(node.operands, operand_axes, strict=True):
