@@ -113,7 +113,9 @@ class SimulatedRanks(Runner):
         return [result.outputs for result in self._run(graphs, feeds)]
 
     def _execute(self, requests):
-        return self.world.run([functools.partial(rank.run, own) for rank, own in zip(self.ranks, requests, strict=True)])
+        return self.world.run(
+            [functools.partial(rank.run, own) for rank, own in zip(self.ranks, requests, strict=True)]
+        )
 
 
 def trained(program, steps=5, **sizes):

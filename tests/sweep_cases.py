@@ -18,7 +18,7 @@ from graphsdk.ops.attention import CachedAttention
 from graphsdk.ops.attention_training import AttentionGrad, AttentionWithDropout
 from graphsdk.ops.creation import DivideSize, RequireSize
 from graphsdk.ops.define import emit_all
-from graphsdk.ops.dropout import ApplyDropout, DropoutMask
+from graphsdk.ops.dropout import ApplyDropout, DropoutMask, DropoutMaskRows
 from graphsdk.ops.grouped_matmul import GroupedOuterProduct
 from graphsdk.ops.indexing_nd import RavelIndices
 from graphsdk.ops.linalg import FusedMatMul
@@ -212,6 +212,12 @@ SWEPT = [
         "DropoutMask that keeps all",
         lambda x: DropoutMask(ops.Shape(x), np.iinfo(np.int64).min, p=0.0, stream=0),
         lambda x: np.ones(x.shape, bool),
+        [(3, 4)],
+    ),
+    Case(
+        "DropoutMaskRows that keeps all",
+        lambda x: DropoutMaskRows(np.array([2, 0]), ops.Shape(x), np.iinfo(np.int64).min, p=0.0, stream=0),
+        lambda x: np.ones((2, 4), bool),
         [(3, 4)],
     ),
     *(

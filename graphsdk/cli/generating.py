@@ -20,7 +20,7 @@ from graphsdk.cli.common import (
     printable,
     storage_name,
 )
-from graphsdk.cli.schemes import add_mesh_sizes
+from graphsdk.cli.schemes import add_mesh_size
 from graphsdk.models import Generation, GenerationPiece
 from graphsdk.models.generation import DEFAULT_MAX_NEW_TOKENS
 from graphsdk.runtime.backend import fastest_backend
@@ -98,8 +98,9 @@ def add_commands(commands: Commands) -> None:
         action="store_true",
         help=f"print a JSON object with the keys {', '.join(_JSON_KEYS)}; for several prompts, a list of such objects",
     )
-    add_mesh_sizes(parser, ["tp", "pp", "ep"])
-    parser.set_defaults(tp=None)  # It then takes the ranks that the others leave.
+    add_mesh_size(parser, "tp", None, "all the ranks that --pp and --ep leave")
+    add_mesh_size(parser, "pp")
+    add_mesh_size(parser, "ep")
     add_revision(parser)
     add_backends(parser, *fastest_backend())
     add_world(parser, without_table="tp x pp x ep ranks")

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
 from typing import Any, get_args
 
 from graphsdk.cli.common import positive
@@ -16,14 +15,15 @@ _AXES = {
 }
 
 
-def add_mesh_sizes(parser: argparse.ArgumentParser, axes: Iterable[str]) -> None:
-    for axis in axes:
-        parser.add_argument(f"--{axis}", metavar="N", type=positive, default=1, help=_AXES[axis])
+def add_mesh_size(parser: argparse.ArgumentParser, axis: str, default: int | None = 1, default_text: str = "1") -> None:
+    help_text = f"{_AXES[axis]} (default: {default_text})"
+    parser.add_argument(f"--{axis}", metavar="N", type=positive, default=default, help=help_text)
 
 
 def add_scheme(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each field of a Scheme."""
-    add_mesh_sizes(parser, _AXES)
+    for axis in _AXES:
+        add_mesh_size(parser, axis)
     parser.add_argument(
         "--sequence-parallel",
         action="store_true",

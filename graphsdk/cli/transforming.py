@@ -28,12 +28,18 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, for a single device")
     size = parser.add_mutually_exclusive_group()
-    size.add_argument("--nproc", metavar="N", type=positive, help="split the weights over N ranks, as --tp does")
+    size.add_argument(
+        "--nproc",
+        metavar="N",
+        type=positive,
+        help="split the weights over N ranks, as --tp does (default: tp x pp x dp x ep)",
+    )
     size.add_argument(
         "--mesh",
         metavar="AXIS=N,...",
         type=_parse_mesh,
-        help="split the graph over a grid of ranks with named axes; dp=2,tp=4 means 8 ranks, in 2 rows of 4",
+        help="split the graph over a grid of ranks with named axes; dp=2,tp=4 means 8 ranks, in 2 rows of 4 "
+        "(default: the axes of --tp, --pp, --dp and --ep)",
     )
     add_scheme(parser)
     parser.add_argument(

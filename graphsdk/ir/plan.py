@@ -104,6 +104,18 @@ class ShardPlan:
                 parts += [notebook.heading(table.title), content]
         return "".join([*parts, *map(notebook.paragraph, _notes(graphs[0]))])
 
+    def rule_for_sizes(self) -> str:
+        """Return what the schemes ask of named sizes in the feeds, or nothing."""
+        keywords = self.keywords or {}
+        parts = {name: keywords[name] for name in ("microbatches", "dp", "ep") if name in keywords}
+        rules = []
+        if parts:
+            factors = " times ".join(f"{name}={count}" for name, count in parts.items())
+            rules.append(f"a named batch size must divide by {factors}")
+        if keywords.get("sequence_parallel") and "tp" in keywords:
+            rules.append(f"with sequence_parallel, a named length must divide by tp={keywords['tp']}")
+        return "; ".join(rules)
+
     def _settings_text(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in (self.keywords or {}).items())
         return f", with {settings}" if settings else ""

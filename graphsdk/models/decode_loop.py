@@ -49,8 +49,8 @@ class DecodeTask:
     sampling: Sampling
     rules: TokenRules
     weight_type: str  # such as "f32" or "q4_0"
-    scheme: Scheme
     one_at_a_time: bool = False  # whether the prompts run one after another, and not as a batch
+    scheme: Scheme = Scheme()
 
     @property
     def capacity(self) -> int:
@@ -61,7 +61,7 @@ class DecodeTask:
     def from_dict(cls, fields: dict[str, Any]) -> "DecodeTask":
         """Undo `dataclasses.asdict`."""
         nested = {"sampling": Sampling, "rules": TokenRules, "scheme": Scheme}
-        return cls(**fields | {name: kind(**fields[name]) for name, kind in nested.items()})
+        return cls(**fields | {name: kind(**fields[name]) for name, kind in nested.items() if name in fields})
 
 
 def generate_on_rank(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from graphsdk import ops
+from graphsdk.builder import draft_of, with_provenance
 from graphsdk.errors import require
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ir.traits import linear_in
@@ -203,10 +204,19 @@ def _segment_sum_sharding(x: TensorType, segment_ids: TensorType) -> Iterator[La
 
 
 @UnsortedSegmentSum.local_node
-def _segment_sum_part(part: NodePart) -> list[Tensor]:
-    """Where a rank routes its own rows to experts, the segments are its own tokens."""
-    splits_segments = any(label.outputs.get(0) == 0 for label, _ in part.cuts)
-    return part.add(num_segments=part.output_sizes()[0]) if splits_segments else part.add()
+def _segment_sum_part(part: NodePart, segment_ids: Tensor) -> list[Tensor]:
+    """Only `shard` itself splits the segments, as the tokens that a rank routes or as its rows of a vocabulary."""
+    label, interval = next((cut for cut in part.cuts if cut[0].outputs.get(0) == 0), (None, None))
+    if label is None or interval is None:
+        return part.add()
+    if label.inputs:  # The ids already count the rank's own tokens.
+        return part.add(num_segments=part.output_sizes()[0])
+    # The ids of other ranks' rows go to one more segment, which is dropped. The lookup has checked them all.
+    start, stop = interval.bounds(label.units)
+    own_ids = ops.SelectV2(ops.LogicalOr(segment_ids < start, segment_ids >= stop), stop, segment_ids) - start
+    (sums,) = part.add(segment_ids=own_ids, num_segments=draft_of(segment_ids).constant(stop - start + 1))
+    with with_provenance(only_moves=True):
+        return [sums[:-1]]
 
 
 def _check_indices_fit(indices: TensorType, other: TensorType, name: str, except_along: int | None) -> None:

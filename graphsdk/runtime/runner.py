@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 
 from graphsdk.checker import CheckWarning
-from graphsdk.errors import ConfigError, RunError
+from graphsdk.errors import ConfigError, FeedError, RunError
 from graphsdk.ir.graph import Graphs, Program, graph_per_rank, plan_of
 from graphsdk.runtime.feeds import Feeds
 from graphsdk.runtime.fetches import fetch_names
@@ -74,8 +74,13 @@ class Runner(abc.ABC):
     def _bind(self, graphs: Graphs, feeds: Feeds, options: RunOptions) -> list[RunRequest]:
         """Return a request for each rank of the world, after checking that the ranks fit together."""
         rank_graphs = graph_per_rank(graphs, self.world_size)
-        is_from_shard = isinstance(graphs, Program) and plan_of(graphs) is not None
-        rank_arrays = self._preflight.bind(rank_graphs, feeds, options.fetch, is_from_shard=is_from_shard)
+        plan = plan_of(graphs) if isinstance(graphs, Program) else None
+        try:
+            rank_arrays = self._preflight.bind(rank_graphs, feeds, options.fetch, is_from_shard=plan is not None)
+        except FeedError as error:
+            if plan is None or not plan.rule_for_sizes():
+                raise
+            raise FeedError(f"{error}\n  in this Program, {plan.rule_for_sizes()}") from None
         return [RunRequest(graph, arrays, options) for graph, arrays in zip(rank_graphs, rank_arrays, strict=True)]
 
     @abc.abstractmethod

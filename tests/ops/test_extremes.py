@@ -30,7 +30,7 @@ WITH_PRODUCTS = ("Norm", "Attention", "MatMul", "Routing", "ApplyAdam", "Dynamic
 WITH_FINITE_WEIGHTS = ("Conv", "BNInfer", "GroupNorm")
 ADDED_AS_IN_BLAS = ("MatMul", "Matmul", "Attention", "Conv")
 INTEGER_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "RealDiv", "Pow", "Neg", "Abs", "Round", "ReduceSum"}
-NOT_EXPORTED = {"DropoutMask", "CachedAttention"}
+NOT_EXPORTED = {"DropoutMask", "DropoutMaskRows", "CachedAttention"}
 
 
 GRAPHS = {case.name: graph_of(case.function, case.arrays(0, case.dtypes[0])) for case in SWEPT}

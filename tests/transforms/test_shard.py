@@ -109,7 +109,6 @@ def test_the_plan_tells_splits_bytes_memory_and_what_is_gathered():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "nproc="),
         ({"nproc": 0}, "nproc must be"),
         ({"nproc": 2, "hints": {"token": 0}}, "did you mean 'tokens'"),
         ({"nproc": 2, "hints": {"tokens": 2}}, r"a dimension of int64\[batch, 5\]"),

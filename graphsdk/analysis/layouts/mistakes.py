@@ -225,6 +225,8 @@ def _join_without_gather(joint: JointValue, facts: Facts) -> Mistake | None:
     if len(set(blocks)) != count or not are_from_one_split or first.pairing is not Pairing.ALIKE:
         return None
     (operand,) = first.operands().values()
+    if (collective := operand.node.traits.collective) and collective.gathers:  # The blocks are those of another axis.
+        return None
     layout = None if facts.is_open(operand) else likeliest_split(operand, facts)
     if layout is None or not layout.dim or reshapes.rescaled_dim(first.shape, operand.shape, count) != 0:
         return None

@@ -221,7 +221,10 @@ class RankWriter:
             return self._add_part(node, own_inputs, splits, next(ways_to_add))[0]
 
         parts = {axes: step(part) for axes, part in total.parts.items()}
-        return total._replace(parts=parts, addends=[step(addend) for addend in total.addends])
+        # Only a reshape that keeps the last dimension comes after a bias, which therefore stays as it is.
+        is_bias = [len(known_shape(addend)) <= 1 < len(shape(value)) for addend in total.addends]
+        addends = [addend if stays else step(addend) for addend, stays in zip(total.addends, is_bias, strict=True)]
+        return total._replace(parts=parts, addends=addends)
 
     def _add_cross_entropy(self, node: Node, inputs: Sequence[Value | None], split: NodeSplit) -> list[TensorHolder]:
         features, labels = (self._replay.tensor(value) for value in inputs if value)

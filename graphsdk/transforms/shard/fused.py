@@ -99,7 +99,7 @@ def _split_together(graph: Graph, start: Dimension) -> tuple[set[Dimension], set
 
 
 def _is_fused_variable(dimensions: set[Dimension], nodes: set[Node], fusions: list[Fusion]) -> bool:
-    is_projection = any(node.is_variable for node in nodes) and any(node.traits.matmul for node in nodes)
+    is_projection = any(node.is_variable for node in nodes) and any(map(_multiplies, nodes))
     has_one_form = (
         len({tuple(fusion.sizes) for fusion in fusions}) == 1
         and len({shape(value)[dim] for value, dim in dimensions}) == 1  # No Reshape makes heads of it.
@@ -113,4 +113,8 @@ def _ignores_order(node: Node) -> bool:
     traits = node.traits
     holds_state = node.is_constant or node.is_variable or node.is_assign or traits.optimizer_step
     arranges = traits.reshapes or node.op is ops.Transpose
-    return holds_state or arranges or traits.elementwise or traits.matmul or traits.sums_elements
+    return holds_state or arranges or traits.elementwise or _multiplies(node) or traits.sums_elements
+
+
+def _multiplies(node: Node) -> bool:
+    return node.traits.matmul or node.traits.grouped

@@ -25,7 +25,7 @@ class _Partial(NamedTuple):
     """What a value would consist of, if no sum before it were joined yet."""
 
     terms: frozenset[Axes]  # For each of these sets of axes, it has a term that is partial along them.
-    has_broadcast_term: bool  # such as a bias, which no step but an addition can take
+    broadcast_rank: int | None  # the most dimensions of a term that broadcasts, such as a bias, if it has one
     may_be_fixed: bool  # `fixed_point` could convert it, and then rounds each sum once, wherever it is joined.
 
 
@@ -72,19 +72,21 @@ def _partial_result(node: Node, axes: Sequence[MeshAxis]) -> _Partial | None:
     reductions = [split for split in splits_of(node, axes) if split.label.reduction]
     if any(split.label.reduction != "sum" for split in reductions):
         return None
+    biases = [value for port in node.traits.addends.get(0, ()) for value in node.input_list(port)]
     return _Partial(
         terms=frozenset({frozenset(split.axis for split in reductions)}),
-        has_broadcast_term=any(node.input_list(port) for port in node.traits.addends.get(0, ())),
+        broadcast_rank=max((len(shape(bias)) for bias in biases), default=None),
         may_be_fixed=not node.traits.weight_ports or bool(node.traits.addends),
     )
 
 
 def _combined(node: Node, passed: Mapping[Value, _Partial]) -> _Partial:
     whole_terms = [value for value in node.operands if value not in passed] if is_addition(node) else []
-    broadcasts = any(shape(value) != node.type.shape for value in whole_terms)
+    ranks = [len(shape(value)) for value in whole_terms if shape(value) != node.type.shape]
+    ranks += [partial.broadcast_rank for partial in passed.values() if partial.broadcast_rank is not None]
     return _Partial(
         terms=frozenset(term for partial in passed.values() for term in partial.terms),
-        has_broadcast_term=broadcasts or any(partial.has_broadcast_term for partial in passed.values()),
+        broadcast_rank=max(ranks, default=None),
         may_be_fixed=all(partial.may_be_fixed for partial in passed.values()),
     )
 
@@ -109,11 +111,17 @@ def _can_take(graph: Graph, node: Node, value: Value, partial: _Partial, axes: S
         return False
     if is_addition(node):
         return shape(value) == node.type.shape
-    if partial.has_broadcast_term:
+    if partial.broadcast_rank is not None and not _only_regroups_rows(node, value, partial.broadcast_rank):
         return False
     if partial.may_be_fixed or value.type.dtype is dtypes.FP16:  # The parts of an fp16 sum are in fp32.
         return passes_accumulator(node) and node.traits.copies_input
     return _is_linear_in(node, value)
+
+
+def _only_regroups_rows(node: Node, value: Value, bias_rank: int) -> bool:
+    """Return whether a node is a reshape after which a bias can be added just as well as before it."""
+    old, new = shape(value), shape(node.outputs[0])
+    return node.traits.reshapes and bias_rank <= 1 < min(len(old), len(new)) and old[-1] == new[-1]
 
 
 def _is_linear_in(node: Node, value: Value) -> bool:

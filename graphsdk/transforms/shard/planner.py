@@ -277,9 +277,10 @@ class Planner:
 
     def _estimate_gains(self) -> None:
         """Set the gain and the traffic of every candidate."""
+        nodes = _deciding_nodes(self._graph)
         tables = self._embedding_tables()
-        readable_dims = self._dims_that_all_readers_can_split()
-        products = {node: self._work_with_weight(node, tables) for node in self._graph.nodes}
+        readable_dims = self._dims_that_all_readers_can_split(nodes)
+        products = {node: self._work_with_weight(node, tables) for node in nodes}
         widths = {node: width for node, (port, work) in products.items() if (width := _width(node, port, work))}
         # The price is in proportion to the model's width, so that a toy is split as its full-size version would be.
         price = statistics.median_low(widths.values()) / 4 if widths else 1
@@ -295,10 +296,10 @@ class Planner:
         for candidate in self._candidates.values():
             candidate.gain -= price * candidate.traffic
 
-    def _dims_that_all_readers_can_split(self) -> dict[Value, set[int]]:
+    def _dims_that_all_readers_can_split(self, readers: Iterable[Node]) -> dict[Value, set[int]]:
         """Return the dimensions along which each value can stay split. An output of the graph has none."""
         readable: dict[Value, set[int]] = {value: set() for value in self._graph.outputs}
-        for node in self._graph.nodes:
+        for node in readers:
             for index, value in enumerate(node.inputs):
                 if value is not None and not node.traits.reads_only_shape:
                     own = {label.inputs[index] for label in self._labels[node] if index in label.inputs}
@@ -360,6 +361,11 @@ class Planner:
         }
         vocabulary = sorted(tables, key=lambda table: (table in multiplied, element_count(table)))[-1:]
         return {*vocabulary, *(table for table in tables if table.type.nbytes >= _LARGE_TABLE_BYTES)}
+
+
+def _deciding_nodes(graph: Graph) -> list[Node]:
+    """Return the nodes whose costs count. A backward pass mirrors its forward pass, so it is split as that is."""
+    return [node for node in graph.nodes if node.provenance.gradient_of not in graph.values_by_name]
 
 
 def _turn_of_hint(node: Node) -> int:

@@ -7,10 +7,11 @@ from graphsdk.ir import Graph, Node, Value
 from graphsdk.transforms.decompose import decompose
 from graphsdk.transforms.shard.fused import Fusion, find_fusions
 from graphsdk.transforms.shard.hints import AxisHints, Hints, hints_by_axis
+from graphsdk.transforms.shard.indexed_segments import with_indexed_segments_as_splits
 from graphsdk.transforms.shard.planner import Planner
 from graphsdk.transforms.shard.splits import AxisPlan
 from graphsdk.transforms.shard.unfuse import unfuse
-from graphsdk.transforms.shard.vocabulary import labels_of_classes
+from graphsdk.transforms.shard.vocabulary import labels_of_classes, labels_of_segments
 
 
 def named_variables(graph: Graph) -> dict[str, Value]:
@@ -33,9 +34,14 @@ def prepared_for_splitting(
         return _is_split_as_decomposition(node, hints) and not (is_kept and is_kept(node))
 
     graph = decompose(graph, is_decomposed, where_possible=True)
-    hinted = {graph.values_by_name[name] for name in hints if name in graph.values_by_name}
+    graph = with_indexed_segments_as_splits(graph, _hinted_values(graph, hints))
+    hinted = _hinted_values(graph, hints)
     of_variables = _fusions_of_variables(graph, hints_by_axis(graph, hints, sizes), fused_names)
     return unfuse(graph, _weight_nodes(graph), hinted | {fusion.fused for fusion in of_variables.values()})
+
+
+def _hinted_values(graph: Graph, hints: Hints) -> set[Value]:
+    return {graph.values_by_name[name] for name in hints if name in graph.values_by_name}
 
 
 def plan_tensor_axes(
@@ -47,7 +53,7 @@ def plan_tensor_axes(
     other_plans: Sequence[AxisPlan] = (),
 ) -> dict[str, AxisPlan]:
     """Return the plan of each axis that has more than one rank. None splits what one of `other_plans` does."""
-    all_labels = {node: labels[node] + labels_of_classes(node) for node in graph.nodes}
+    all_labels = {node: labels[node] + labels_of_classes(node) + labels_of_segments(node) for node in graph.nodes}
     fusions = _fusions_of_variables(graph, hints, fused_names)
     for node, fusion in fusions.items():
         all_labels[node].append(fusion.label())

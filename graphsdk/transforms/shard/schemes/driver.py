@@ -16,7 +16,7 @@ from graphsdk.transforms.shard.schemes import zero
 from graphsdk.transforms.shard.schemes.batch import BatchPlan, plan_batch
 from graphsdk.transforms.shard.schemes.batch_inputs import batch_inputs, with_separable_rows
 from graphsdk.transforms.shard.schemes.experts import EXPERT_GROUP, ExpertPlan, ExpertRankWriter, plan_experts
-from graphsdk.transforms.shard.schemes.layers import Layers
+from graphsdk.transforms.shard.schemes.layers import ForwardPass
 from graphsdk.transforms.shard.schemes.microbatches import Markers, TemplateWriter, batch_seeds
 from graphsdk.transforms.shard.schemes.phases import Phases
 from graphsdk.transforms.shard.schemes.pipeline import PipelineWriter
@@ -84,17 +84,17 @@ class SchemePlan:
     def _cut_and_recompute(self, like: Sequence[Collection[str]]) -> None:
         scheme = self._scheme
         phases = Phases(self.graph)
-        layers = Layers(self.graph, phases)
+        forward = ForwardPass(self.graph, phases)
         if scheme.cuts is not None:
-            cuts = layers.cuts_after(scheme.cuts)
+            cuts = forward.cuts_after(scheme.cuts)
         else:
-            cuts = layers.cuts_before(like[1:]) or layers.balanced_cuts(scheme.chunk_count)
+            cuts = forward.cuts_before(like[1:]) or forward.balanced_cuts(scheme.chunk_count)
         self.chunk_variables: list[list[str]] = [[] for _ in range(scheme.chunk_count)]
-        for name, position in layers.first_reads().items():
+        for name, position in forward.first_reads().items():
             self.chunk_variables[bisect.bisect_right(cuts, position)].append(name)
-        chunks = chunks_by_name(layers.nodes, cuts)
+        chunks = chunks_by_name(forward.nodes, cuts)
         if scheme.recompute:
-            self.graph = with_recomputation(self.graph, phases, layers, scheme.recompute, cuts)
+            self.graph = with_recomputation(self.graph, phases, forward, scheme.recompute, cuts)
             phases = Phases(self.graph)
         self._steps_by_name = assign_steps(self.graph, phases, chunks, self._steps, scheme.microbatches > 1)
 
@@ -107,6 +107,7 @@ class SchemePlan:
         labels = {node: labels_of(node) for node in self.graph.nodes}
         intervals = rank_intervals(count, 1, count)
         batch = plan_batch(self.graph, Phases(self.graph), labels, seeds, intervals, splits_state=False)
+        _check_splits_work(batch, f"microbatches={count}")
         writer = TemplateWriter(self.graph, batch.plan, count)
         self.graph, self._markers = writer.graph, writer.markers
         self._steps_by_name = carry_steps(self.graph, writer.origins, self._steps_by_name, self._markers, self._steps)
@@ -149,6 +150,7 @@ class SchemePlan:
             )
         intervals = rank_intervals(int(size) if dims.is_static(size) else count, 1, count)
         self._batch = plan_batch(graph, phases, labels, seeds, intervals, splits_state=True)
+        _check_splits_work(self._batch, asked)
         self.axes.append(MeshAxis("_".join(names), ranks_along(names, scheme.mesh), self._batch.plan))
         if scheme.ep > 1:
             self._experts = plan_experts(graph, phases, labels, self._batch, scheme.ep, scheme.dp)
@@ -191,6 +193,14 @@ class SchemePlan:
         pipelines = ranks_along(["pp"], scheme.mesh)
         stages = PipelineWriter(writer.graph, steps_by_name, self._markers, self._steps, scheme.microbatches, pipelines)
         return Pipeline(stages.graphs, [writer.reasons | own for own in stages.reasons], writer)
+
+
+def _check_splits_work(batch: BatchPlan, asked: str) -> None:
+    if not batch.plan.node_splits:
+        raise GraphError(
+            f"{asked} would split nothing: each node that reads the batch needs all of its rows. If the batch is not "
+            "dimension 0 of the inputs, name its dimension in a hint along 'dp'"
+        )
 
 
 def _batch_size(seeds: Mapping[Value, int]) -> dims.Dim:

@@ -5,6 +5,7 @@ before the first grouped product, and sent back after the last. The nodes in bet
 whose number only the run can tell, and may be 0.
 """
 
+import collections
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -87,7 +88,7 @@ def _check_experts(products: Sequence[Node], phases: Phases, batch: BatchPlan, e
         )
     for node in products:
         if node not in batch.plan.node_splits:
-            obstacle = next(iter(batch.obstacles.values()), None)
+            obstacle = next(iter(batch.obstacles.values()), None) or _last_to_gather(node, batch)
             cause = (
                 f"{obstacle.label} needs the rows of all ranks" if obstacle else "no routing of the batch leads to it"
             )
@@ -98,6 +99,19 @@ def _check_experts(products: Sequence[Node], phases: Phases, batch: BatchPlan, e
         (count,) = shape(node.input("group_list"))
         if not dims.is_static(count) or int(count) % ep:
             raise GraphError(f"ep={ep} does not divide the {count} experts of {node.label}; choose an ep that does")
+
+
+def _last_to_gather(product: Node, batch: BatchPlan) -> Node | None:
+    """Return the nearest node before a product that reads the batch, and cannot work on a part of it."""
+    unvisited, seen = collections.deque([product]), {product}
+    while unvisited:
+        node = unvisited.popleft()
+        if any(value in batch.rows for value in node.operands):
+            return node
+        sources = [value.node for value in node.operands if value.node not in seen]
+        seen.update(sources)
+        unvisited += sources
+    return None
 
 
 def _nodes_at_experts(graph: Graph, batch: BatchPlan, row_values: Collection[Value]) -> dict[Node, Node]:

@@ -28,7 +28,7 @@ class Gap(NamedTuple):
     work_before: int  # in multiply-adds
 
 
-class Layers:
+class ForwardPass:
     """The activations of the forward pass, in order, and the gaps between its products."""
 
     def __init__(self, graph: Graph, phases: Phases) -> None:

@@ -14,7 +14,7 @@ from graphsdk.ir.plan import Cause, Reason
 from graphsdk.transforms.shard.schemes.final_step import FinalStep, Stages
 from graphsdk.transforms.shard.schemes.microbatches import Markers
 from graphsdk.transforms.shard.schemes.schedule import Link, Steps, Task, schedule
-from graphsdk.transforms.shard.schemes.stage import PIPELINE_GROUP, Lifetime, Stage, Transfers
+from graphsdk.transforms.shard.schemes.stage import PIPELINE_GROUP, Lifetime, Stage, TransferWriter
 
 
 class PipelineWriter:
@@ -46,7 +46,7 @@ class PipelineWriter:
         lifetimes = self._lifetimes(markers)
         self._final_task = Task(steps.final, microbatches - 1)
         self._stages = [Stage(template, own, markers, lifetimes, self._final_task) for own in range(steps.stage_count)]
-        self._transfers = Transfers()
+        self._transfers = TransferWriter()
         if steps.stage_count > 1:
             self._declare_group(PIPELINE_GROUP, range(steps.stage_count))
         self._add_microbatches(microbatches)

@@ -9,18 +9,20 @@ from collections.abc import Collection, Iterator, Sequence
 from graphsdk.analysis.linearity import is_product
 from graphsdk.builder import Replay, remove_dead_nodes
 from graphsdk.ir import Graph, Node, Value
-from graphsdk.transforms.shard.schemes.layers import Layers
+from graphsdk.transforms.shard.schemes.layers import ForwardPass
 from graphsdk.transforms.shard.schemes.phases import Phases
 from graphsdk.transforms.shard.schemes.settings import Recompute
 
 
-def with_recomputation(graph: Graph, phases: Phases, layers: Layers, kind: Recompute, cuts: Sequence[int]) -> Graph:
+def with_recomputation(
+    graph: Graph, phases: Phases, forward: ForwardPass, kind: Recompute, cuts: Sequence[int]
+) -> Graph:
     """Return the graph in which the backward pass reads copies. No copy reaches across one of a pipeline's `cuts`."""
     if kind == "full":
-        regions = list(_layer_regions(layers, cuts))
+        regions = list(_layer_regions(forward, cuts))
         kept = {value for region in regions for value in _handed_on(graph, phases, region)}
     else:
-        regions, kept = list(_attention_regions(graph, phases, layers)), set()
+        regions, kept = list(_attention_regions(graph, phases, forward)), set()
     region_of = {value: region for region in regions for node in region for value in node.outputs if value not in kept}
     positions = {node: position for position, node in enumerate(graph.nodes)}
     replay = Replay(graph)
@@ -62,19 +64,19 @@ def _handed_on(graph: Graph, phases: Phases, layer: Collection[Node]) -> Iterato
             yield value
 
 
-def _layer_regions(layers: Layers, cuts: Sequence[int]) -> Iterator[set[Node]]:
+def _layer_regions(forward: ForwardPass, cuts: Sequence[int]) -> Iterator[set[Node]]:
     """Yield the nodes of each layer but the last, whose backward pass follows at once."""
-    for start, stop in itertools.pairwise(sorted({0, *layers.layer_starts(), *cuts})):
-        nodes = {node for node in layers.nodes[start:stop] if not node.effect}
+    for start, stop in itertools.pairwise(sorted({0, *forward.layer_starts(), *cuts})):
+        nodes = {node for node in forward.nodes[start:stop] if not node.effect}
         yield nodes | _masks_read_by(nodes)
 
 
-def _attention_regions(graph: Graph, phases: Phases, layers: Layers) -> Iterator[set[Node]]:
+def _attention_regions(graph: Graph, phases: Phases, forward: ForwardPass) -> Iterator[set[Node]]:
     """Yield the nodes of each attention that hold a number for each pair of tokens.
 
     The gradient of an attention operator finds its scores again by itself, so only its dropout mask is left.
     """
-    for node in layers.nodes:
+    for node in forward.nodes:
         if node.traits.attention:
             yield _masks_read_by([node])
         elif _multiplies_activations(node, phases):

@@ -23,7 +23,7 @@ class Sorted(NamedTuple):
     keys: Value
 
 
-class Interleaved(NamedTuple):
+class Flattened(NamedTuple):
     """The order of [repeats, rows] after it is flattened, in which a rank's rows come several times."""
 
     repeats: dims.Dim
@@ -108,14 +108,14 @@ def _sort(node: Node, given: RowsByPort) -> Routed | None:
 def _gating(node: Node, given: RowsByPort) -> Routed | None:
     if not _has_rows(node, given, "x"):
         return None
-    copies = Target(Interleaved(node.attrs["k"]), dims.product(shape(node.outputs[0])), is_permutation=True)
+    copies = Target(Flattened(node.attrs["k"]), dims.product(shape(node.outputs[0])), is_permutation=True)
     return _routed(node, {"x": 0, "finished": 0}, {0: Rows(0), 1: Rows(0), 2: Rows(0, None, copies)})
 
 
 @RULES.register(ops.MoeInitRouting)
 def _init_routing(node: Node, given: RowsByPort) -> Routed | None:
     experts = node.input("expert_idx")
-    numbering = Interleaved(shape(experts)[1])
+    numbering = Flattened(shape(experts)[1])
     (copy_count,) = shape(node.outputs[1])
     drops_rows = shape(node.outputs[0])[0] != copy_count
     is_plain = _has_rows(node, given, "x") and _has_rows(node, given, "expert_idx")
@@ -145,8 +145,8 @@ def _interleaving(node: Node, given: RowsByPort) -> Routed | None:
     if rows is None or dims.UNKNOWN in (*old, *new):
         return None
     if rows.dim == 1 and rows.order is None and old[0] != 1 and new[:1] == (dims.product(old[:2]),):
-        return _routed(node, {"x": 1}, {0: rows._replace(dim=0, order=Interleaved(old[0]))})
-    is_interleaved = rows.dim == 0 and len(new) > 1 and rows.order == Interleaved(new[0])
+        return _routed(node, {"x": 1}, {0: rows._replace(dim=0, order=Flattened(old[0]))})
+    is_interleaved = rows.dim == 0 and len(new) > 1 and rows.order == Flattened(new[0])
     if is_interleaved and old[0] == dims.product(new[:2]) != new[0]:
         return _routed(node, {"x": 0}, {0: rows._replace(dim=1, order=None)})
     return None

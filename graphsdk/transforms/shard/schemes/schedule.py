@@ -50,28 +50,28 @@ class Link(NamedTuple):
     first_reader: int  # the earliest of its steps that reads them
 
 
-class Transfer(NamedTuple):
+class Handover(NamedTuple):
     link: Link
     microbatch: int
 
 
-def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backward: bool) -> list[Task | Transfer]:
+def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backward: bool) -> list[Task | Handover]:
     """Return the tasks and the transfers of all stages, in an order in which they can run."""
     stages = range(steps.stage_count)
     remaining = [_tasks_of(stage, steps, microbatches, has_backward)[::-1] for stage in stages]
     busy_until = [0] * steps.stage_count
-    pending: list[Transfer] = []
-    done: set[Transfer] = set()
-    events: list[Task | Transfer] = []
+    pending: list[Handover] = []
+    done: set[Handover] = set()
+    events: list[Task | Handover] = []
 
-    def sender(transfer: Transfer) -> int:
+    def sender(transfer: Handover) -> int:
         return steps.stage_of(transfer.link.source_step)
 
     def can_start(stage: int) -> bool:
         if not remaining[stage] or any(sender(transfer) == stage for transfer in pending):
             return False
         step, microbatch = remaining[stage][-1]
-        return all(Transfer(link, microbatch) in done for link in links if link.first_reader == step)
+        return all(Handover(link, microbatch) in done for link in links if link.first_reader == step)
 
     time = 0
     while pending or any(remaining):
@@ -86,7 +86,7 @@ def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backwar
             task = remaining[stage].pop()
             events.append(task)
             busy_until[stage] = time + (_BACKWARD_TIME if steps.is_backward(task.step) else _FORWARD_TIME)
-            pending += [Transfer(link, task.microbatch) for link in links if link.source_step == task.step]
+            pending += [Handover(link, task.microbatch) for link in links if link.source_step == task.step]
         time += 1
     return events
 

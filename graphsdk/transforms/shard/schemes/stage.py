@@ -135,7 +135,7 @@ class Stage:
         return remove_dead_nodes(self.replay.draft.to_graph(outputs, template.output_names))
 
 
-class Transfers:
+class TransferWriter:
     """Adds both sides of the transfers between the stages of one pipeline, each with a tag of its own."""
 
     def __init__(self) -> None:
