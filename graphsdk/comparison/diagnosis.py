@@ -10,6 +10,7 @@ from graphsdk.comparison.matches import Matches
 from graphsdk.comparison.near_ties import chooses
 from graphsdk.comparison.search import find_cause, find_near_tie, wrongly_received
 from graphsdk.comparison.stages import sent_value
+from graphsdk.comparison.tied_weights import unsummed_over_stages
 from graphsdk.ir import dtypes
 
 
@@ -18,7 +19,10 @@ def diagnose(reference: FedGraphs, ranks: FedGraphs, index: int, *, use_float64:
     expected = reference.expected_values(all_values=True)
     results = ranks.run(use_float64=use_float64, all_values=True)
     right = expected[reference.graphs[0].outputs[index]]
-    arrays = {rank: results[rank][graph.outputs[index]] for rank, graph in enumerate(ranks.graphs) if graph.outputs}
+    outputs = {rank: graph.outputs[index] for rank, graph in enumerate(ranks.graphs) if graph.outputs}
+    if unsummed := unsummed_over_stages(ranks.graphs, results, outputs, right, tolerance):
+        return unsummed
+    arrays = {rank: results[rank][output] for rank, output in outputs.items()}
     wrong_ranks = [
         rank
         for rank, array in arrays.items()

@@ -12,11 +12,11 @@ def ranks_of_stage(graphs: Sequence[Graph], rank: int) -> list[int]:
     ranks = range(len(graphs))
     if all(graph.outputs for graph in graphs):
         return list(ranks)
-    stages = [_stages_before(graphs, own) for own in ranks]
+    stages = [stages_before(graphs, own) for own in ranks]
     return [own for own in ranks if stages[own] == stages[rank]]
 
 
-def _stages_before(graphs: Sequence[Graph], rank: int) -> int:
+def stages_before(graphs: Sequence[Graph], rank: int) -> int:
     """Count the ranks that data pass through to reach this one. A first stage sends before it receives anything."""
     for count in range(len(graphs)):
         first = next((node for node in graphs[rank].nodes if node.direction), None)
