@@ -14,6 +14,7 @@ from graphsdk.comparison.stages import stages_before
 from graphsdk.errors import name_ranks
 from graphsdk.ir import Value
 from graphsdk.ir.graph import Graph
+from graphsdk.ir.node import WORLD_GROUP
 
 
 def unsummed_over_stages(
@@ -33,9 +34,16 @@ def unsummed_over_stages(
                 f"it is only a partial sum of the reference's {right.label}; "
                 f"{name_ranks(ranks)} hold the variable {name!r}, and each stage has its own part of the gradient"
             )
-            remedy = f"declare a group of {name_ranks(ranks)}, and create {name!r} with replicated=<that group's name>"
-            return RootCause("partial-output", outputs[ranks[0]].node, message, remedy)
+            return RootCause("partial-output", outputs[ranks[0]].node, message, _remedy(graphs, name, ranks))
     return None
+
+
+def _remedy(graphs: Sequence[Graph], name: str, ranks: Sequence[int]) -> str:
+    """In a stage that uses groups, `replicated=True` stands for those groups, and not for all ranks."""
+    used = {node.attrs["group"] for graph in graphs for node in graph.walk() if node.traits.collective}
+    if len(ranks) == len(graphs) and used == {WORLD_GROUP}:
+        return f"create {name!r} with replicated=True on every stage"
+    return f"declare a group of {name_ranks(ranks)}, and create {name!r} with replicated=<that group's name>"
 
 
 def _differentiated_variables(graph: Graph, output: Value) -> list[str]:
