@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,12 @@ MAX_GROUP_NAME = 128
 Replicated = bool | str | Sequence[str]
 
 
+class Unfinished(Protocol):
+    """Work of a transform that can be done only when the draft has all its other nodes."""
+
+    def finish(self) -> None: ...
+
+
 class GraphDraft:
     """The nodes of a graph so far, with their names and the declared groups.
 
@@ -30,6 +36,7 @@ class GraphDraft:
         groups: The ranks of each declared group.
         inlined_weights: The constants and unnamed variables that `inline` has added, so that it can share them.
         source: While a transform adds nodes, the user's line that they get in place of the caller's.
+        unfinished: What `to_graph` must finish first.
     """
 
     def __init__(self, name: str) -> None:
@@ -39,6 +46,7 @@ class GraphDraft:
         self.groups: dict[str, RankSets] = {}
         self.inlined_weights: dict[Hashable, Node] = {}
         self.source: SourceLocation | None = None
+        self.unfinished: Unfinished | None = None
         self.is_closed = False
         self._names: set[str] = set()
         self._next_numbers: dict[str, int] = {}
@@ -251,6 +259,8 @@ class GraphDraft:
         for name, count in collections.Counter(output_names).items():
             if count > 1:
                 raise RuleError(f"two outputs are named {name!r}; give each its own name")
+        if self.unfinished is not None:
+            self.unfinished.finish()
         return Graph(self.name, self.nodes, outputs, output_names, self.groups)
 
     def close(self) -> None:
@@ -259,6 +269,7 @@ class GraphDraft:
         self.nodes = []
         self.inputs = {}
         self.inlined_weights = {}
+        self.unfinished = None
 
 
 def check_no_gap(what: str, by_index: Mapping[int, Any]) -> None:

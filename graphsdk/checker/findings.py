@@ -19,7 +19,7 @@ REMEDIES = {
     "root-mismatch": "name the same root_rank on every rank",
     "tag-mismatch": "give the send and its receive the same sr_tag, and keep pairs in the same order",
     "gradient-mismatch": (
-        "call grad for the same micro-batches in the same order on every stage, and name each call's sends and "
+        "call grad for the same micro-batches in the same order on every stage, or name each call's sends and "
         "receives with through="
     ),
     "count-mismatch": "make each rank's recv_counts[i] equal what rank i sends to it",

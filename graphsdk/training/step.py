@@ -180,7 +180,7 @@ def _joint_norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Te
         squares = squares_by_axes.setdefault(differentiation.shared_axes(variable), [])
         squares.append(sum_all(at_least_fp32(grad) * grad))
     own_total = _total([mesh.share(_total(squares), axes) for axes, squares in squares_by_axes.items()])
-    if differentiation.exchanges.is_pipeline:  # The stages of a pipeline each have some of the variables.
+    if differentiation.is_pipeline:  # The stages of a pipeline each have some of the variables.
         return ops.Sqrt(ops.HcomAllReduce(own_total, "sum", WORLD_GROUP))
     return ops.Sqrt(mesh.sum(own_total, mesh.axes))
 

@@ -1,20 +1,20 @@
 """`grad`: checking what it is asked, finding what the ranks share, and starting the backward pass."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from graphsdk.builder import TensorHolder, draft_of, node_of, scopes, value_of, with_provenance
-from graphsdk.errors import caller, require
+from graphsdk.errors import SourceLocation, caller, require
 from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ops.define import explaining_misuse
 from graphsdk.ops.hcom import HcomCheckLoss
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, filled_like, sum_all
 from graphsdk.transforms.grad.backward import BackwardPass
-from graphsdk.transforms.grad.exchanges import Exchanges, needed_for
+from graphsdk.transforms.grad.exchanges import StageCalls, is_exchange, needed_for
 from graphsdk.transforms.grad.mesh import NO_AXES, Axes, Mesh
 from graphsdk.transforms.grad.sharing import Sharing, collective_groups
-from graphsdk.transforms.grad.ties import Ties
+from graphsdk.transforms.grad.ties import Ties, is_loss_count
 
 Groups = str | Sequence[str]
 Through = Sequence[TensorHolder] | None
@@ -60,11 +60,16 @@ class Differentiation:
                 self.draft.check_own(tensor).data_type in dtypes.FLOATS,
                 f"{node_of(tensor).label} gives {tensor.data_type}, which has no gradient; only floats have one",
             )
-        self.exchanges = Exchanges(self.draft, self._last_node, self._checked_nodes(through))
-        self.nodes = needed_for(self.draft.nodes, [self._last_node, *self.exchanges.taken, *map(node_of, xs)])
+        self._through = self._checked_nodes(through)
+        self.is_pipeline = any(map(is_exchange, self.draft.nodes))
+        exchanges = StageCalls.of(self.draft).candidates(self._last_node, self._through) if self.is_pipeline else ()
+        self.nodes = needed_for(self.draft.nodes, [self._last_node, *exchanges, *map(node_of, xs)])
+        # A stage may make its backward pass again, when the earlier passes have other nodes than now.
+        self._analysed_again = functools.partial(Differentiation, y, self.xs, sum_over, through and list(through))
 
         summed_groups = self.draft.check_groups(sum_over)
-        in_collectives = [group for node in self.nodes for group in collective_groups(node)]
+        computing = [node for node in self.nodes if not is_loss_count(node)]
+        in_collectives = [group for node in computing for group in collective_groups(node)]
         sources = [node for node in map(node_of, xs) if node.is_input or node.is_variable]
         declared = [group for node in sources for group in node.attrs["replicated_in"] or ()]
         used = [*in_collectives, *summed_groups, *declared]
@@ -73,7 +78,7 @@ class Differentiation:
         whole_mesh = Mesh(used, self.draft.groups)
         self.summed = whole_mesh.within(summed_groups)
         # In a pipeline, an axis that this stage has no collective on may lead to another stage. See ties.py.
-        self.tied = whole_mesh.axes - whole_mesh.within(in_collectives) if self.exchanges.is_pipeline else NO_AXES
+        self.tied = whole_mesh.axes - whole_mesh.within(in_collectives) if self.is_pipeline else NO_AXES
         self.mesh = whole_mesh.without(self.tied)
         self.sharing = Sharing(self.mesh, self.nodes, None if self.y is None else value_of(self.y), self.summed)
         declared_sharing = Sharing(whole_mesh, self.nodes if self.tied else ())
@@ -97,23 +102,38 @@ class Differentiation:
 
     def gradients(self, scale: TensorHolder | None = None) -> list[TensorHolder]:
         """Add the gradients of `scale` times y. If that fails, no node is added."""
+        source = self.draft.source or caller()
+
+        def add_pass(exchanges: Collection[Node]) -> list[TensorHolder]:
+            return self._analysed_again()._add_pass(exchanges, scale, source)
+
+        with scopes.without_controls():
+            if self.is_pipeline:
+                results = StageCalls.of(self.draft).add_call(self._last_node, self._through, self.xs, add_pass)
+            else:
+                results = self._add_pass((), scale, source)
+        if self.mesh.axes or self.is_pipeline:
+            self._record_gradient_groups()
+        return results
+
+    def _add_pass(
+        self, exchanges: Collection[Node], scale: TensorHolder | None, source: SourceLocation | None
+    ) -> list[TensorHolder]:
+        """Add a backward pass through these exchanges, without the nodes that turn out not to be needed."""
         draft = self.draft
         node_count = len(draft.nodes)
         try:
-            with draft.located_at(draft.source or caller()), scopes.without_controls():
-                results = self._backward_pass(scale)
+            with draft.located_at(source):
+                results = self._backward_pass(exchanges, scale)
         except BaseException:
             del draft.nodes[node_count:]
             raise
         added = draft.nodes[node_count:]
         draft.nodes[node_count:] = needed_for(added, [*map(node_of, results), *(node for node in added if node.effect)])
-        self.exchanges.commit(added, map(node_of, results))
-        if self.mesh.axes or self.exchanges.is_pipeline:
-            self._record_gradient_groups()
         return results
 
-    def _backward_pass(self, scale: TensorHolder | None) -> list[TensorHolder]:
-        backward = BackwardPass(self.draft, self.sharing, self.exchanges.taken)
+    def _backward_pass(self, exchanges: Collection[Node], scale: TensorHolder | None) -> list[TensorHolder]:
+        backward = BackwardPass(self.draft, self.sharing, exchanges)
         y = self.y
         with with_provenance(gradient_of=self._last_node.name):
             ties = Ties(self.draft, self.tied, y, self.summed)
@@ -123,7 +143,7 @@ class Differentiation:
                         HcomCheckLoss(sum_all(at_least_fp32(y)), group)
                 seed = filled_like(y, 1) if scale is None else as_dtype(filled_like(y, 1) * scale, y.data_type)
                 backward.accumulate(value_of(y), self.mesh.axes - self.summed, ties.share_of(seed))
-        dxs = backward.run(self.nodes, self.xs)
+        dxs = backward.run(needed_for(self.nodes, [self._last_node, *exchanges]), self.xs)
         with with_provenance(gradient_of=self._last_node.name):
             return ties.join(self.xs, dxs, [self._tied_axes[value_of(x)] for x in self.xs])
 

@@ -1,45 +1,27 @@
-"""Which sends and receives a call of `grad` takes gradients back through.
+"""The calls of `grad` in one stage of a pipeline, and the sends and receives that each of them goes back through.
 
-Each such exchange is *answered* by one in the other direction, so both its sides must make the same choice, and
-neither sees the other's graph. Unless the user names them, a call takes:
+Each exchange that a call takes is *answered* by one in the other direction, so both its sides must make the same
+choice, and neither sees the other's graph. The choice that is always right is to take every exchange so far, with the
+answers of earlier calls, which second derivatives need. But that doubles the transfers with each call. So where the
+calls are for separate micro-batches, each takes only the exchanges of its own.
 
-- The exchanges that no call has taken yet. If y is a send that is followed by more to the same rank, those after y
-  belong to later micro-batches, and are left.
-- All that an earlier call took and added, if y depends on any of that. This gives a second gradient of one loss, and
-  second derivatives.
-
-A receive that nothing depends on may be unused, or may belong to a later micro-batch. It is answered with zeros, and
-that answer is withdrawn if a later call turns out to be for it.
+Only the finished stage shows whether they are. So a call adds a provisional backward pass, and returns its gradients
+through Identity nodes. If there are several calls, their passes are made again when the graph is built.
 
 Where two stages choose differently all the same, the checker sees it, because it knows what each answer is for.
 """
 
+import collections
 import dataclasses
-import weakref
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from graphsdk.builder import GraphDraft
+from graphsdk import ops
+from graphsdk.builder import GraphDraft, TensorHolder, node_of, scopes, value_of, with_provenance
 from graphsdk.ir import Node, dtypes
+from graphsdk.transforms.grad.micro_batches import CallOutline, choose_exchanges
 
-
-class _EarlierCall(NamedTuple):
-    """The nodes of a call of `grad`, by name."""
-
-    y: str
-    exchanges: frozenset[str]  # those that it took, and their answers
-    gradients: frozenset[str]
-
-
-@dataclasses.dataclass
-class _History:
-    """What `grad` has done in one draft. It holds names, since nodes would keep a finished graph's weights alive."""
-
-    calls: list[_EarlierCall] = dataclasses.field(default_factory=list)
-    unclaimed: set[str] = dataclasses.field(default_factory=set)  # the receives that have only had zeros so far
-
-
-_histories: weakref.WeakKeyDictionary[GraphDraft, _History] = weakref.WeakKeyDictionary()
+# It adds a backward pass through these exchanges to the end of the draft, and returns the gradients.
+AddPass = Callable[[Collection[Node]], list[TensorHolder]]
 
 
 def is_exchange(node: Node) -> bool:
@@ -59,93 +41,103 @@ def needed_for(nodes: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node in live]
 
 
-class Exchanges:
-    """The choice of one call. The draft stays as it is until `commit`.
+@dataclasses.dataclass
+class _GradCall:
+    """One call of `grad`, with all that it takes to make its backward pass again."""
 
-    Attributes:
-        is_pipeline: Whether the draft has any exchange, taken or not.
-        taken: The exchanges that this call answers.
-    """
+    y: Node
+    through: Sequence[Node] | None
+    add_pass: AddPass
+    scope: scopes.Scope
+    span: slice  # where its backward pass is among the draft's nodes
+    taken: set[Node]
+    answers: set[Node]
+    gradients: list[Node]  # the Identity nodes, which are all that the user's nodes can read of it
 
-    def __init__(self, draft: GraphDraft, y: Node, through: Sequence[Node] | None) -> None:
+
+class StageCalls:
+    """The calls of `grad` in a draft that has exchanges."""
+
+    def __init__(self, draft: GraphDraft) -> None:
         self._draft = draft
-        self._y = y
-        self._history = _histories.get(draft, _History())
-        exchanges = list(filter(is_exchange, draft.nodes))
-        self.is_pipeline = bool(exchanges)
-        self.taken: set[Node] = set()
-        self._claimed: set[str] = set()  # the unclaimed receives that this call needs
-        self._unneeded: set[str] = set()  # the receives that it is the first to take, although it does not need them
-        self._withdrawn: set[str] = set()  # the receives that were taken too early, and the answers that they got
-        if exchanges:
-            self._choose(exchanges, through)
+        self._calls: list[_GradCall] = []
 
-    def _choose(self, exchanges: Sequence[Node], through: Sequence[Node] | None) -> None:
-        history = self._history
-        new = self._new_exchanges() if through is None else []
-        roots = [self._y, *(through or ()), *(node for node in new if node.direction == "send")]
-        needed = {node.name for node in needed_for(self._draft.nodes, roots)}
-        repeated = _exchanges_of(call for call in history.calls if not call.gradients.isdisjoint(needed))
-        self._claimed = needed & history.unclaimed
+    @classmethod
+    def of(cls, draft: GraphDraft) -> "StageCalls":
+        """Return the draft's calls, which it will finish when its graph is built."""
+        if not isinstance(draft.unfinished, cls):
+            draft.unfinished = cls(draft)
+        return draft.unfinished
+
+    def candidates(self, y: Node, through: Sequence[Node] | None) -> set[Node]:
+        """Return all exchanges that a call at the end of the draft may take."""
+        nodes = self._draft.nodes
         if through is None:
-            repeated = self._with_calls_that_share(repeated | (needed - history.unclaimed))
-            if not (repeated or new or self._claimed):  # Nothing tells which exchanges y is for.
-                repeated = _exchanges_of(history.calls[-1:])
-        self._withdrawn = _with_answers(self._claimed - repeated, exchanges)
-        self._unneeded = {node.name for node in new} - needed
-        names = needed | repeated | self._unneeded
-        self.taken = {node for node in exchanges if node.name in names}
+            return set(filter(is_exchange, nodes))
+        needed = set(needed_for(nodes, [y, *through]))
+        repeated = [call for call in self._calls if not needed.isdisjoint(call.gradients)]
+        return set(filter(is_exchange, needed)).union(*(call.taken | call.answers for call in repeated))
 
-    def _new_exchanges(self) -> list[Node]:
-        """Return the exchanges that no call has taken or added, without those of micro-batches after y's."""
-        nodes, y = self._draft.nodes, self._y
-        end = nodes.index(y) + 1
-        earlier = _exchanges_of(self._history.calls)
-        is_followed = y.direction == "send" and any(
-            _sends_floats_like(node, y) and node.provenance.gradient_of is None for node in nodes[end:]
-        )
-        candidates = nodes[:end] if is_followed else nodes
-        return [node for node in candidates if is_exchange(node) and node.name not in earlier]
+    def add_call(
+        self, y: Node, through: Sequence[Node] | None, xs: Sequence[TensorHolder], add_pass: AddPass
+    ) -> list[TensorHolder]:
+        """Add a provisional backward pass, and return gradients that stay valid if it is made again."""
+        nodes = self._draft.nodes
+        start = len(nodes)
+        # The first call may be the only one. Any other is sure to be made again, so it takes as little as it can.
+        taken = self.candidates(y, [] if self._calls else through)
+        dxs = add_pass(taken)
+        span = slice(start, len(nodes))
+        answers = set(filter(is_exchange, nodes[span]))
+        gradients = []
+        for x, dx in zip(xs, dxs, strict=True):
+            with with_provenance(gradient_of=node_of(x).name):
+                gradients.append(ops.Identity(dx))
+        outlets = list(map(node_of, gradients))
+        self._calls.append(_GradCall(y, through, add_pass, scopes.current.get(), span, taken, answers, outlets))
+        return gradients
 
-    def _with_calls_that_share(self, names: Collection[str]) -> set[str]:
-        """Return the exchanges of the earlier calls that had the same y, or one of these nodes among theirs."""
-        calls = self._history.calls
-        return _exchanges_of(call for call in calls if call.y == self._y.name or not call.exchanges.isdisjoint(names))
-
-    def commit(self, added: Sequence[Node], gradients: Iterable[Node]) -> None:
-        """Record the call, once it has added its nodes, and remove the zeros that it has replaced."""
-        if not self.is_pipeline:
+    def finish(self) -> None:
+        """Make the backward passes again, each in its place, now that all calls are known."""
+        if len(self._calls) < 2:
             return
-        history = _histories.setdefault(self._draft, self._history)
-        exchanges = frozenset(node.name for node in (*self.taken, *filter(is_exchange, added)))
-        history.unclaimed = (history.unclaimed - self._claimed) | self._unneeded
-        if self._withdrawn:
-            self._remove_withdrawn()
-        history.calls.append(_EarlierCall(self._y.name, exchanges, frozenset(node.name for node in gradients)))
+        draft, provisional = self._draft, self._draft.nodes
+        exchanges = self._users_exchanges()
+        outlines = [self._outline(call, exchanges) for call in self._calls]
+        choices = choose_exchanges(exchanges, outlines)
+        answers_by_batch: dict[int, set[Node]] = collections.defaultdict(set)
+        calls, self._calls = self._calls, []
+        draft.nodes = []
+        copied = 0
+        try:
+            for call, choice in zip(calls, choices, strict=True):
+                draft.nodes += provisional[copied : call.span.start]
+                copied = call.span.stop
+                answers = answers_by_batch[choice.micro_batch]
+                final = self._made_again(call, choice.exchanges | answers)
+                answers.update(final.answers)
+                self._calls.append(final)
+        except BaseException:
+            draft.nodes, self._calls = provisional, calls
+            raise
+        draft.nodes += provisional[copied:]
 
-    def _remove_withdrawn(self) -> None:
-        """Nothing reads these answers, and nothing else reads the zeros that they send."""
-        nodes, history = self._draft.nodes, self._history
-        answers = [node for node in nodes if node.name in self._withdrawn and node not in self.taken]
-        removed = set(needed_for(nodes, answers))
-        nodes[:] = [node for node in nodes if node not in removed]
-        history.calls = [call._replace(exchanges=call.exchanges - self._withdrawn) for call in history.calls]
+    def _users_exchanges(self) -> list[Node]:
+        answers = {node for call in self._calls for node in call.answers}
+        return [node for node in self._draft.nodes if is_exchange(node) and node not in answers]
 
+    def _outline(self, call: _GradCall, exchanges: Iterable[Node]) -> CallOutline:
+        before = set(self._draft.nodes[: call.span.start]).intersection(exchanges)
+        return CallOutline(call.y, call.through or (), before, call.gradients)
 
-def _exchanges_of(calls: Iterable[_EarlierCall]) -> set[str]:
-    return {name for call in calls for name in call.exchanges}
-
-
-def _sends_floats_like(node: Node, send: Node) -> bool:
-    """Whether the node sends floats to the rank that `send` goes to."""
-    is_float_send = node.direction == "send" and is_exchange(node)
-    return is_float_send and all(node.attrs[name] == send.attrs[name] for name in ("group", "dest_rank"))
-
-
-def _with_answers(names: Collection[str], exchanges: Sequence[Node]) -> set[str]:
-    """Return the names of some exchanges, of their answers, and of the answers to those."""
-    found = set(names)
-    for node in exchanges:
-        if node.provenance.gradient_of in found:
-            found.add(node.name)
-    return found
+    def _made_again(self, call: _GradCall, by_default: set[Node]) -> _GradCall:
+        """Add a call's backward pass to the end of the draft, and connect its gradients to that."""
+        nodes = self._draft.nodes
+        start = len(nodes)
+        taken = by_default if call.through is None else self.candidates(call.y, call.through)
+        with scopes.entered(call.scope):
+            dxs = call.add_pass(taken)
+        for outlet, dx in zip(call.gradients, dxs, strict=True):
+            outlet.inputs = (value_of(dx),)
+        answers = set(filter(is_exchange, nodes[start:]))
+        return dataclasses.replace(call, span=slice(start, len(nodes)), taken=taken, answers=answers)

@@ -10,8 +10,9 @@ have the loss. The loss must be equal on those members, and each contributes an 
 from collections.abc import Collection, Iterable, Sequence
 
 from graphsdk import ops
+from graphsdk.analysis.communication import reduction_of
 from graphsdk.builder import GraphDraft, node_of, with_provenance
-from graphsdk.ir import dtypes
+from graphsdk.ir import Node, dtypes
 from graphsdk.ops.define import Tensor
 from graphsdk.ops.hcom import HcomCheckLoss
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, sum_all
@@ -54,6 +55,12 @@ class Ties:
                 # Each rank with the loss has an x of its own, so no sum makes up for the division in `share_of`.
                 dx = as_dtype(dx * count, dx.data_type)
         return dx
+
+
+def is_loss_count(node: Node) -> bool:
+    """Whether an earlier backward pass counts the losses at this node. Its group may join different stages."""
+    is_backward = node.provenance.gradient_of is not None
+    return is_backward and reduction_of(node) == "sum" and node.type.dtype not in dtypes.FLOATS
 
 
 def _count_losses(draft: GraphDraft, group: str, y: Tensor | None) -> Tensor:

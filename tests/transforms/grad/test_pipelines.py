@@ -131,6 +131,16 @@ def test_saved_stages_on_real_ranks(world):
     assert_gradients(graphs, losses_in(ONE_F_ONE_B), world(2).run)
 
 
+def test_two_calls_for_one_loss_both_sum_a_shared_variable():
+    def graph(rank):
+        b = gs.GraphBuilder()
+        tied = b.create_variable(2.0, name="tied", replicated=b.create_group("ends", [0, 1]))
+        end = tied * ops.HcomReceive(b, WORLD, 0, 0, [], DataType.DT_FLOAT) if rank else ops.HcomSend(tied, WORLD, 0, 1)
+        return b.build_and_reset(gs.grad(end, [tied]) + gs.grad(end, [tied]))
+
+    assert gs.simulate([graph(0), graph(1)]) == [[4, 4], [4, 4]]
+
+
 def test_stages_that_are_tensor_parallel_and_share_a_variable():
     def graph(rank):
         b, (place, half) = gs.GraphBuilder(), divmod(rank, 2)
@@ -285,10 +295,166 @@ def newest_first(stage, is_named):
         (newest_first, losses_in("B1 B0")),
     ],
 )
-def test_what_the_stages_cannot_tell_is_an_error_until_through_says_it(build, losses_of):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_micro_batches_are_kept_apart_with_through_and_without(build, losses_of, is_named):
+    assert_gradients(graphs_of(lambda stage: build(stage, is_named)), losses_of)
+
+
+def in_parts(order, *, parts=1, y_part=0, shared=0, log=None):
+    """Each activation travels in equal parts, after some shared zeros. `log` sends losses to the first stage."""
+
+    def build(stage):
+        zeros = [stage.receive() for _ in range(shared if stage.rank == 1 else 0)]
+        for _ in range(shared if stage.rank == 0 else 0):
+            stage.send(stage.w[:2] * 0)
+        ends, gradients = {}, []
+
+        def report(numbers):
+            if stage.is_last:
+                ops.HcomSend(sum(ends[number] for number in numbers), WORLD, 0, 0)
+            elif stage.rank == 0:
+                ops.HcomReceive(stage.b, WORLD, 0, log, [], DataType.DT_DOUBLE)
+
+        for kind, *digits in order.split():
+            numbers = list(map(int, digits))
+            if kind == "L":
+                report(numbers)
+            elif kind == "B":
+                gradients += gs.grad(ends[numbers[0]], stage.xs)
+            else:
+                x = sum([stage.receive() for _ in range(parts)] + zeros) if stage.rank else stage.input(numbers[0])
+                h = ops.Tanh(x @ stage.w + stage.bias)
+                ends[numbers[0]] = total(h) if stage.is_last else [stage.send(h / parts) for _ in range(parts)][y_part]
+        return gradients
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("order", "options", "sends"),
+    [
+        ("F0 B0", {"parts": 2}, 8),
+        ("F0 F1 B0 B1", {"parts": 2}, 16),
+        ("F0 F1 B1 B0", {"parts": 2, "y_part": 1}, 16),
+        ("F0 F1 F2 B2 B0 B1", {}, 12),
+        ("F0 B0 F1 B1", {"shared": 1}, 11),
+        ("F0 F1 B0 B1", {"shared": 2, "parts": 2}, 22),
+        ("F0 F1 B1 L1 B0 L0", {"log": 2}, 10),
+        ("F0 F1 L01 B0 B1", {"log": 2}, 9),
+        ("F0 B0 F1 B1 F2", {}, 10),
+    ],
+)
+def test_other_layouts_of_micro_batches_need_no_through(order, options, sends):
+    graphs = graphs_of(in_parts(order, **options), 3)
+    assert_gradients(graphs, losses_in(order))
+    assert send_count(graphs) == sends
+
+
+def test_a_skip_connection():
+    def build(stage):
+        ends = []
+        for number in range(2):
+            x = stage.input(number)
+            if stage.is_last:
+                x += ops.HcomReceive(stage.b, WORLD, 0, 0, [2, 3], DataType.DT_DOUBLE)
+            ends.append(stage.end(x))
+            if stage.rank == 0:
+                ops.HcomSend(x @ stage.w, WORLD, 0, 2)
+        return [dx for end in reversed(ends) for dx in gs.grad(end, stage.xs)]
+
+    def loss(model, number):
+        skipped = torch.as_tensor(BATCHES[number]) @ model.xs[0][0]
+        return model.layer(2, model.layer(1, model.layer(0, BATCHES[number])) + skipped).sum()
+
+    assert_gradients(graphs_of(build, 3), lambda model: [loss(model, 1), loss(model, 0)])
+
+
+def test_own_losses_over_all_micro_batches_in_two_calls():
+    def build(stage):
+        hidden = [ops.Tanh(stage.input(number) @ stage.w + stage.bias) for number in range(2)]
+        for h in [] if stage.is_last else hidden:
+            stage.send(h)
+        return [dx for x in stage.xs for dx in gs.grad(total(sum(hidden)), [x])]
+
+    assert_gradients(graphs_of(build), lambda model: [sum(losses_of_both_stages(model))])
+
+
+def test_a_send_of_integers_can_stand_for_its_micro_batch():
+    def build(stage):
+        ends = []
+        for number in range(2):
+            x = stage.input(number)
+            end = stage.end(x)
+            if stage.is_last:
+                ops.HcomReceive(stage.b, WORLD, 0, 0, [2, 3], DataType.DT_INT32)
+            ends.append(end if stage.is_last else stage.send(ops.Cast(x, dst_type=DataType.DT_INT32)))
+        return [dx for end in ends for dx in gs.grad(end, stage.xs)]
+
+    assert_gradients(graphs_of(build), losses_in("B0 B1"))
+
+
+def test_a_receiver_that_uses_only_shared_tensors_of_one_sender():
+    def build(stage):
+        shared = [stage.send(stage.w[:2]) for _ in range(2)] if stage.rank == 1 else []
+        shared += [stage.receive() for _ in range(2)] if stage.is_last else []
+        ends = []
+        for number in range(2):
+            x = stage.input(number)
+            if stage.is_last:
+                x = sum(shared) + ops.HcomReceive(stage.b, WORLD, 0, 0, [2, 3], DataType.DT_DOUBLE)
+            ends.append(stage.end(x))
+            if stage.rank == 0:
+                ops.HcomSend(x @ stage.w, WORLD, 0, 2)
+        return [dx for end in ends for dx in gs.grad(end, stage.xs)]
+
+    def loss(model, number):
+        return model.layer(2, 2 * model.xs[1][0][:2] + torch.as_tensor(BATCHES[number]) @ model.xs[0][0]).sum()
+
+    assert_gradients(graphs_of(build, 3), lambda model: [loss(model, 0), loss(model, 1)])
+
+
+def test_a_micro_batch_that_has_no_call():
+    order = "F0 F1 F2 B0 B1"
+    assert_gradients(graphs_of(in_order(order), 3), losses_in(order))
+
+
+def with_a_running_total(stage, is_named):
+    ends = [stage.forward(number) for number in range(2)]
+    ys = [ends[0], sum(ends)] if stage.is_last else ends
+    first = gs.grad(ys[0], stage.xs, through=[] if is_named else None)
+    sends = [] if stage.is_last else ends
+    return first + gs.grad(ys[1], stage.xs, through=sends if is_named else None)
+
+
+def with_the_last_send_for_each_loss(stage, is_named):
+    ends = [stage.forward(number) for number in range(2)]
+    return [dx for end in ends for dx in gs.grad(end if stage.is_last or is_named else ends[-1], stage.xs)]
+
+
+@pytest.mark.parametrize(
+    ("build", "losses_of"),
+    [
+        (with_a_running_total, lambda model: [model.loss(0), model.loss(0) + model.loss(1)]),
+        (with_the_last_send_for_each_loss, losses_in("B0 B1")),
+    ],
+)
+def test_what_the_stages_cannot_tell_is_an_error_until_the_calls_say_it(build, losses_of):
+    """One of the stages is, node for node, a stage with one call for each micro-batch."""
     with pytest.raises(gs.CheckError, match="fix: .*through="):
         gs.simulate(graphs_of(lambda stage: build(stage, is_named=False)))
     assert_gradients(graphs_of(lambda stage: build(stage, is_named=True)), losses_of)
+
+
+def test_a_pass_that_is_made_again_keeps_its_names_attributes_and_line():
+    stage = Stage(0)
+    ends = [stage.forward(number) for number in range(2)]
+    with gs.attr_scope({"phase": "first"}):
+        (first,) = gs.grad(ends[0].named("out"), [stage.w])
+    graph = stage.b.build_and_reset([first.named("dw"), *gs.grad(ends[1], [stage.w])])
+    answer, _ = (node for node in graph.nodes if node.direction == "receive")
+    assert (answer.provenance.gradient_of, answer.annotations) == ("out", {"phase": "first"})
+    assert graph.outputs[0].node.name == "dw"
+    assert all(node.source.file == __file__ for node in graph.nodes)
 
 
 def test_gradients_that_would_be_swapped_are_found_although_tags_and_shapes_fit():
