@@ -156,6 +156,10 @@ class Session(Runner):
                 self._close(error)
             raise
 
+    def _return_free_memory(self) -> None:
+        if self._rank is not None:
+            self._rank.return_free_memory()
+
     def _close(self, error: BaseException | None) -> None:
         rank = self._rank
         if rank is None:

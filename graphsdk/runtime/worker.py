@@ -8,15 +8,20 @@ from typing import Any, Concatenate
 from graphsdk.errors import GraphSDKError, RunError
 from graphsdk.formats import wire
 from graphsdk.ir.graph import Graph
+from graphsdk.runtime.first_values import with_releasable_first_values
 from graphsdk.runtime.launch.job import describe_error, find_function
 from graphsdk.runtime.request import RunOptions, RunRequest
 from graphsdk.runtime.session import Session
-from graphsdk.support.channel import Channel, ChannelClosed
+from graphsdk.support.channel import Channel, ChannelClosed, wait_readable
 
 # The launcher's commands.
 RUN = "run"  # Run a graph, and reply with its RunResult.
 CALL = "call"  # Call a RankFunction. Reply with {"item": ...} for each item that it emits, and then {"done": True}.
 CLOSE = "close"  # Close the Session and exit.
+
+# After this long without a command, a rank gives its free memory back. To do so after every run would make the next
+# one pay a page fault for each 4 KB.
+_IDLE_SECONDS = 1.0
 
 Emit = Callable[[Any], None]  # Sends an item to the launcher. Any thread may call it.
 RankFunction = Callable[Concatenate[Session, Emit, ...], None]
@@ -30,7 +35,8 @@ def serve(launcher: Channel, session_settings: dict[str, Any]) -> None:
             launcher.send({"ready": True})
             graphs: dict[int, Graph] = {}  # by the launcher's key
             while _handle_command(launcher, session, graphs):
-                pass
+                if not wait_readable([launcher], _IDLE_SECONDS):
+                    session._return_free_memory()
     except ChannelClosed:
         pass
     except RunError as error:  # It names its rank already.
@@ -59,5 +65,5 @@ def _read_request(message: dict[str, Any], graphs: dict[int, Graph]) -> RunReque
     for key in message["forget"]:
         graphs.pop(key, None)
     if message["graph"] is not None:
-        graphs[message["key"]] = wire.decode(message["graph"])
+        graphs[message["key"]] = with_releasable_first_values(wire.decode(message["graph"]))
     return RunRequest(graphs[message["key"]], message["arrays"], RunOptions.from_message(message["options"]))

@@ -16,6 +16,7 @@ from graphsdk.runtime.engines.evaluation import make_kernel
 from graphsdk.runtime.engines.handshake import guard
 from graphsdk.runtime.engines.kernels.fixed import OverflowReporter, with_saturation
 from graphsdk.runtime.engines.kernels.hcom import batched_all_reduce
+from graphsdk.runtime.engines.kernels.optimizers import step_overwriting_moments
 from graphsdk.runtime.engines.kernels.registry import (
     COLLECTIVE_KERNELS,
     FIRST_OUTPUT_KERNELS,
@@ -68,6 +69,7 @@ class Lowering:
         *,
         tensor_of: Callable[[Weight], torch.Tensor],
         in_place: Collection[Node],
+        overwriting_moments: Collection[Node],
         deferred: Collection[Node],
         branch_observer: Observer | None,
         report_overflow: OverflowReporter,
@@ -79,6 +81,7 @@ class Lowering:
             compiled: The compiled graph.
             tensor_of: Loads a weight.
             in_place: The nodes that overwrite the variables that they update, such as a KV cache.
+            overwriting_moments: The optimiser steps that overwrite their moments, but not their weight.
             deferred: The nodes to leave out, because they run after the plan.
             branch_observer: The observer of the calls inside the branches of an If, if the run checks each result.
             report_overflow: Called when a fixed-point node saturates.
@@ -87,6 +90,7 @@ class Lowering:
         self._compiled = compiled
         self._tensor_of = tensor_of
         self._in_place = in_place
+        self._overwriting_moments = overwriting_moments
         self._deferred = deferred
         self._branch_observer = branch_observer
         self._report_overflow = report_overflow
@@ -193,6 +197,8 @@ class Lowering:
         """Return the fastest kernel that is safe for this node, and the inputs to call it with."""
         if node in self._in_place:
             return IN_PLACE_KERNELS[node.op](node), node.inputs
+        if node in self._overwriting_moments:
+            return step_overwriting_moments(node), node.inputs
         reusable_index = self._compiled.reusable_inputs.get(node)
         if reusable_index is not None and self._is_last_reader(node, reusable_index):
             return OVERWRITING_KERNELS[node.op](node, reusable_index), node.inputs

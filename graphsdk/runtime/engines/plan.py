@@ -1,6 +1,6 @@
 """A plan, which is a flat list of kernel calls over numbered slots, and the loop that runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
     steps: list[KernelCall]
     outputs: list[int]
 
-    def run(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
+    def run(self, inputs: Iterable[Tensor], observer: Observer | None = None) -> list[Tensor]:
         """Call the kernels in order, and return the outputs. A failure is raised as a NodeError that names the node."""
         slots: list[Any] = self.slots.copy()
         for slot, tensor in zip(self.inputs, inputs, strict=False):

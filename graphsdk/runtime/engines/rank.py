@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -35,7 +35,9 @@ from graphsdk.runtime.transport.gloo import GlooTransport
 from graphsdk.runtime.transport.local import LocalWorld
 from graphsdk.support.lru_cache import LRUCache
 from graphsdk.topology.place import Place, Timeouts, threads_per_rank
-from graphsdk.transforms.optimize.buffers import state_updated_in_place
+from graphsdk.transforms.optimize.buffers import state_updated_in_place, steps_that_own_their_moments
+
+_NOTHING = torch.empty(0)
 
 
 class _Prepared:
@@ -57,6 +59,13 @@ class _Prepared:
         assigns = (node for node in self.graph.nodes if node.is_assign and node not in self.deferred.nodes)
         assigned = {variable_of(node): node.outputs[0] for node in assigns}
         self.updates = {variable: value for variable, value in assigned.items() if variable not in self.in_place}
+        self.handed_over: set[int] = set()  # the places of the inputs that the plan frees at their last use
+        self.overwriting_moments: set[Node] = set()
+        if self.digest.peers:
+            # A failed run with peers ends the rank with all its variables, so nobody can miss their old values.
+            places = enumerate(self.variables, start=len(self.graph.inputs))
+            self.handed_over = {place for place, node in places if node in self.updates}
+            self.overwriting_moments = set(filter(is_resolved, steps_that_own_their_moments(self.graph)))
         self.agreement: Agreement | None = None  # the agreement with the peers that `plan` was made for
         self.plan = Plan(slots=[], inputs=[], steps=[], outputs=[])
         self.persistent_buffers: set[int] = set()  # the addresses of memory that the plan keeps between runs
@@ -122,6 +131,11 @@ class Rank:
         self._findings.clear()
         return RunResult(outputs, diagnostics)
 
+    def return_free_memory(self) -> None:
+        """Give the system back the memory that is kept only to make the next run faster."""
+        self.transport.pool.clear()
+        return_free_memory()
+
     def _prepare(self, graph: Graph, arrays: Sequence[Array], fetch: tuple[str, ...], as_written: bool) -> _Prepared:
         """Return the graph compiled for the shapes of these arrays, from the cache if possible."""
         shapes = tuple([array.shape for array in arrays])
@@ -158,6 +172,7 @@ class Rank:
             prepared.compiled,
             tensor_of=self._compiler.tensor,
             in_place=set(prepared.in_place.values()),
+            overwriting_moments=prepared.overwriting_moments,
             deferred=prepared.deferred.nodes,
             branch_observer=branch_observer,
             report_overflow=functools.partial(_record_overflow, self._overflows, self.transport.rank),
@@ -197,8 +212,13 @@ class Rank:
         addresses_in_use = set(map(address_of, inputs[: len(graph.inputs)]))
         if prepared.variables:
             addresses_in_use.update(self._variables.addresses)
+        plan_inputs: Iterable[torch.Tensor] = inputs
+        if prepared.handed_over:
+            addresses_in_use = {address_of(x) for place, x in enumerate(inputs) if place not in prepared.handed_over}
+            self._mark_as_lost(graph, prepared.updates)  # until `_store` writes their new values
+            plan_inputs = _handing_over(inputs, prepared.handed_over)
         try:
-            return _unshared(prepared.plan.run(inputs, observer), addresses_in_use, prepared.persistent_buffers)
+            return _unshared(prepared.plan.run(plan_inputs, observer), addresses_in_use, prepared.persistent_buffers)
         except BaseException:
             self._mark_as_lost(graph, prepared.in_place)
             raise
@@ -231,6 +251,14 @@ class Rank:
     def _mark_as_lost(self, graph: Graph, variables: Iterable[Node]) -> None:
         for variable in variables:
             self._variables.write(graph, variable, None)
+
+
+def _handing_over(tensors: list[torch.Tensor], places: Collection[int]) -> Iterator[torch.Tensor]:
+    """Yield the tensors, and take those at these places out of the list, so that it does not keep them alive."""
+    for place, tensor in enumerate(tensors):
+        if place in places:
+            tensors[place] = _NOTHING
+        yield tensor
 
 
 def _record_overflow(overflows: list[Overflow], rank: int, node: Node, count: int, magnitude: float) -> None:

@@ -10,6 +10,7 @@ from graphsdk.errors import GraphError, RunError
 from graphsdk.ir import Node, Placement
 from graphsdk.ir.graph import Graph
 from graphsdk.runtime.engines.tensors import TORCH, address_of, to_tensor
+from graphsdk.runtime.first_values import ReleasableWeight
 
 
 class _VariableSlot:
@@ -74,8 +75,11 @@ def _value_in(slot: _VariableSlot, node: Node) -> torch.Tensor:
     """Return the slot's value, after checking that it is what this node declares."""
     if slot.is_lost:
         raise RunError(f"{node.label} was being updated in place when a run failed, so it is lost; make a new Session")
+    first_value = node.attrs["value"]
     if slot.tensor is None:
-        slot.tensor = to_tensor(node.attrs["value"].read().copy())
+        slot.tensor = to_tensor(first_value.read().copy())
+    if isinstance(first_value, ReleasableWeight):  # A slot never goes back to its first value.
+        first_value.release()
     tensor = slot.tensor
     _check_split(slot, node, is_same_shape=tensor.shape == node.type.shape)
     if tensor.shape != node.type.shape or tensor.dtype is not TORCH[node.type.dtype]:

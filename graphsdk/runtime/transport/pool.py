@@ -36,6 +36,10 @@ class Pool:
         start = -buffer.ctypes.data % _ALIGNMENT
         return torch.from_numpy(buffer[start : start + size]).view(tensor.dtype).view(tensor.shape)
 
+    def clear(self) -> None:
+        """Drop all buffers. One that is in use lives on for as long as a tensor views it."""
+        self._buffers.clear()
+
     def _take(self, size: int) -> Array:
         """Return an unused buffer of this size. If a new one is needed, the oldest ones may be dropped."""
         for index in range(len(self._buffers)):

@@ -109,3 +109,25 @@ def deferrable_optimizer_steps(graph: Graph) -> dict[Node, list[Node]]:
             if len(assigns) == len(STATE_PORTS):
                 steps[node] = assigns
     return steps
+
+
+def steps_that_own_their_moments(graph: Graph) -> set[Node]:
+    """Return the optimiser steps whose old moments nothing else reads, and whose new moments replace them.
+
+    Under ZeRO, such a step cannot be deferred, because it updates a slice of a weight that is then gathered.
+    """
+
+    def is_replaced_by(ref: Value, new_value: Value) -> bool:
+        users = graph.users[ref]
+        if not ref.node.is_variable or len(users) != 2:
+            return False
+        assign = users[1]
+        return assign is not None and assign.is_assign and assign.inputs == (ref, new_value)
+
+    steps = set()
+    for node in graph.nodes:
+        if node.traits.optimizer_step:
+            _, new_m, new_v = node.outputs
+            if is_replaced_by(node.input("m"), new_m) and is_replaced_by(node.input("v"), new_v):
+                steps.add(node)
+    return steps

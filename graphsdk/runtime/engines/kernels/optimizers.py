@@ -119,3 +119,9 @@ def step_on_copies(node: Node) -> Kernel:
         return new_state
 
     return run
+
+
+def step_overwriting_moments(node: Node) -> Kernel:
+    """Return a kernel that leaves var as it is, since it may be a view of a weight that other nodes still read."""
+    update = IN_PLACE_KERNELS[node.op](node)
+    return lambda var, *others: update(var.clone(memory_format=torch.contiguous_format), *others)
