@@ -41,10 +41,10 @@ def megabytes(field, pid="self"):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 
 
-def reset_peak():
+def reset_peak(pid="self"):
     """Make VmHWM start again from what the process holds now, and give that."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return megabytes("VmRSS")
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return megabytes("VmRSS", pid)
 
 
 def relaunch_on_ranks(count):
