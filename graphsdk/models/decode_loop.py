@@ -50,7 +50,7 @@ class DecodeTask:
     rules: TokenRules
     weight_type: str  # such as "f32" or "q4_0"
     one_at_a_time: bool = False  # whether the prompts run one after another, and not as a batch
-    scheme: Scheme = Scheme()
+    scheme: Scheme = dataclasses.field(default_factory=Scheme)
 
     @property
     def capacity(self) -> int:
