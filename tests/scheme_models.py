@@ -25,11 +25,11 @@ class Decoder:
             self.b.create_input(index, name=name, data_type=DataType.DT_INT64, shape=list(shape))
             for index, name in enumerate(["tokens", "targets"])
         )
-        seed = self.b.create_input(2, name="seed", data_type=DataType.DT_INT64, shape=[])
+        self.seed = self.b.create_input(2, name="seed", data_type=DataType.DT_INT64, shape=[])
         table = self.weight("table", VOCABULARY, WIDTH)
         x = ops.GatherV2(table, tokens, 0)
         for layer in range(layers):
-            x = x + ops.Dropout(self.attention(self.norm(x, f"{layer}.norm1"), layer), seed, p=dropout)
+            x = x + ops.Dropout(self.attention(self.norm(x, f"{layer}.norm1"), layer), self.seed, p=dropout)
             x = (x + getattr(self, mlp)(self.norm(x, f"{layer}.norm2"), layer)).named(f"layer{layer}")
         head = table if is_tied else self.weight("head", VOCABULARY, WIDTH)
         self.logits = ops.BatchMatMul(self.norm(x, "norm"), head, adj_x2=True)
@@ -134,3 +134,17 @@ def assert_same_outputs(program, graph, feeds, tolerance=1e-5):
 def collectives(graph):
     """Count a graph's collectives by their operators' names, without the prefix."""
     return collections.Counter(node.op.name.removeprefix("Hcom") for node in graph.nodes if node.traits.collective)
+
+
+def peak_bytes(graph):
+    """Return the most memory that computed floats and masks take at once, if each is freed at its last use."""
+    last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.operands}
+    changes = np.zeros(len(graph.nodes) + 1, np.int64)
+    for position, node in enumerate(graph.nodes):
+        if node.is_input or node.is_variable or node.is_constant or node.is_assign or node.traits.optimizer_step:
+            continue
+        for value in node.outputs:
+            if value.type.dtype not in (DataType.DT_INT64, DataType.DT_INT32):
+                changes[position] += value.type.nbytes
+                changes[last_use.get(value, position) + 1] -= value.type.nbytes
+    return changes.cumsum().max()

@@ -2,7 +2,7 @@
 
 from graphsdk import ops
 from graphsdk.builder import value_of
-from graphsdk.ir import Node, Value, dtypes
+from graphsdk.ir import Node, Value, dims, dtypes
 from graphsdk.ops.define import Tensor
 
 
@@ -33,4 +33,7 @@ def _before_rearranging(value: Value) -> Value:
 def _keeps_each_element(node: Node) -> bool:
     traits = node.traits
     is_join_of_one = traits.joins_along is not None and len(node.input_list("x")) == 1
-    return traits.reshapes or (traits.elementwise and traits.copies_input) or is_join_of_one
+    if not traits.copies_input:
+        return is_join_of_one
+    counts = {dims.product(own.shape) if own.shape else dims.UNKNOWN for own in (node.input("x").type, node.type)}
+    return traits.reshapes or traits.elementwise or (len(counts) == 1 and dims.UNKNOWN not in counts)

@@ -1,6 +1,5 @@
 """`shard`, which checks its arguments, plans each axis, and writes each rank's graph."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -76,14 +75,14 @@ def shard(
         GraphError: The graph already communicates, or a scheme or a hint cannot be applied to it.
     """
     _check_arguments(graph, hints)
-    scheme = Scheme(tp, pp, dp, ep, sequence_parallel, zero, microbatches, recompute, chunks, cuts)
     graph = remove_dead_nodes(graph)
-    like_plan = None if like is None else _plan_to_follow(like)
-    if like_plan is not None and like_plan.keywords is not None:
-        scheme = _scheme_like(like_plan.keywords, scheme)
-    elif not scheme.keywords() and (nproc, mesh, like) != (None, None, None):
+    sizes = {"tp": tp, "pp": pp, "dp": dp, "ep": ep, "zero": zero, "microbatches": microbatches, "chunks": chunks}
+    keywords: dict[str, Any] = sizes | {"sequence_parallel": sequence_parallel, "recompute": recompute, "cuts": cuts}
+    like_keywords = None if like is None else _plan_to_follow(like).keywords
+    scheme = Scheme(**keywords if like_keywords is None else _keywords_like(like_keywords, keywords))
+    if like_keywords is None and not scheme.keywords() and (nproc, mesh, like) != (None, None, None):
         return _shard_on_mesh(graph, nproc, mesh, hints or {}, like)
-    elif like is not None:
+    if like_keywords is None and like is not None:
         raise ConfigError(f"like was split by nproc or mesh, so {next(iter(scheme.keywords()))} cannot be added to it")
     if mesh is not None:
         raise ConfigError("mesh cannot be combined with tp, pp, dp, ep or their options; leave mesh out")
@@ -183,15 +182,15 @@ def _plan_to_follow(like: Program) -> ShardPlan:
     return plan
 
 
-def _scheme_like(keywords: Mapping[str, Any], given: Scheme) -> Scheme:
-    """Return the given scheme, with the keywords of another Program that decide where the variables lie."""
-    shared = {name: getattr(Scheme(**keywords), name) for name in _DECIDE_WHERE_VARIABLES_LIE}
-    for name, value in given.keywords().items():
-        if shared.get(name, value) != value:
-            raise ConfigError(f"like has {name}={shared[name]}, not {value}; leave {name} out")
-    if shared["chunks"] > 1 and given.microbatches == 1:
-        shared["microbatches"] = keywords["microbatches"]
-    return dataclasses.replace(given, **shared)
+def _keywords_like(other: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the given keywords, with those of another Program that decide where the variables lie."""
+    keywords = dict(given)
+    for name in _DECIDE_WHERE_VARIABLES_LIE:
+        default = getattr(Scheme, name)
+        keywords[name] = other.get(name, default)
+        if given[name] not in (default, keywords[name]):
+            raise ConfigError(f"like has {name}={keywords[name]}, not {given[name]}; leave {name} out")
+    return keywords
 
 
 def _hints_like(plan: ShardPlan, graph: Graph, hints: Hints, axes: Collection[str]) -> Hints:

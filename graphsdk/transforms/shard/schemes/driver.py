@@ -150,7 +150,8 @@ class SchemePlan:
             )
         intervals = rank_intervals(int(size) if dims.is_static(size) else count, 1, count)
         self._batch = plan_batch(graph, phases, labels, seeds, intervals, splits_state=True)
-        _check_splits_work(self._batch, asked)
+        if scheme.ep == 1:  # The experts have a more exact error.
+            _check_splits_work(self._batch, asked)
         self.axes.append(MeshAxis("_".join(names), ranks_along(names, scheme.mesh), self._batch.plan))
         if scheme.ep > 1:
             self._experts = plan_experts(graph, phases, labels, self._batch, scheme.ep, scheme.dp)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from graphsdk import ops
 from graphsdk.analysis.labels import resolved, shape
+from graphsdk.analysis.linearity import linear_inputs
 from graphsdk.builder import TensorHolder, node_of, value_of
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims, dtypes
@@ -120,14 +121,32 @@ def _nodes_at_experts(graph: Graph, batch: BatchPlan, row_values: Collection[Val
     for node in reversed(graph.nodes):
         if node.traits.grouped or (node in leads_to_product and _is_row_wise(node, batch, row_values)):
             leads_to_product.update(value.node for value in node.operands if value in row_values)
-    found: dict[Node, Node] = {}
-    for node in graph.nodes:
-        arrived = {value for value in node.operands if value in row_values and value.node in found}
-        if node.traits.grouped:
-            found[node] = node
-        elif arrived and _is_row_wise(node, batch, row_values) and (node in leads_to_product or len(arrived) > 1):
-            found[node] = found[next(value.node for value in node.operands if value in arrived)]
-    return found
+    movable = {node for node in graph.nodes if _is_row_wise(node, batch, row_values)}
+    while True:
+        found: dict[Node, Node] = {}
+        for node in graph.nodes:
+            arrived = [value for value in dict.fromkeys(node.operands) if value in row_values and value.node in found]
+            if node.traits.grouped:
+                found[node] = node
+            elif arrived and node in movable and (node in leads_to_product or len(arrived) > 1):
+                found[node] = found[arrived[0].node]
+        must_stay = _wrong_for_unrouted_rows(graph, found)
+        if not must_stay:
+            return found
+        movable -= must_stay
+
+
+def _wrong_for_unrouted_rows(graph: Graph, at_experts: Collection[Node]) -> set[Node]:
+    """A row that no expert gets comes back as zeros. Return the nodes that would be read so, but may not give zeros."""
+    gives_zeros = {node for node in at_experts if node.traits.grouped}
+    wrong = set()
+    for node in (node for node in at_experts if not node.traits.grouped):
+        zero_inputs = {index for index, value in enumerate(node.inputs) if value and value.node in gives_zeros}
+        if any(zero_inputs.issuperset(indexes) for indexes in linear_inputs(node.outputs[0])):
+            gives_zeros.add(node)
+        elif any(reader not in at_experts for value in node.outputs for reader in graph.users[value]):
+            wrong.add(node)
+    return wrong
 
 
 def _is_row_wise(node: Node, batch: BatchPlan, row_values: Collection[Value]) -> bool:

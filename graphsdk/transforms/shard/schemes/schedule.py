@@ -60,6 +60,7 @@ def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backwar
     stages = range(steps.stage_count)
     remaining = [_tasks_of(stage, steps, microbatches, has_backward)[::-1] for stage in stages]
     busy_until = [0] * steps.stage_count
+    is_interleaved = steps.chunk_count > steps.stage_count
     pending: list[Handover] = []
     done: set[Handover] = set()
     events: list[Task | Handover] = []
@@ -68,9 +69,14 @@ def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backwar
         return steps.stage_of(transfer.link.source_step)
 
     def can_start(stage: int) -> bool:
-        if not remaining[stage] or any(sender(transfer) == stage for transfer in pending):
+        if not remaining[stage]:
             return False
         step, microbatch = remaining[stage][-1]
+        unsent = [transfer.link.source_step for transfer in pending if sender(transfer) == stage]
+        # With interleaved chunks, the stages meet only after each pair of a forward and a backward pass.
+        may_send_later = is_interleaved and steps.is_backward(step) and not any(map(steps.is_backward, unsent))
+        if unsent and not may_send_later:
+            return False
         return all(Handover(link, microbatch) in done for link in links if link.first_reader == step)
 
     time = 0

@@ -48,10 +48,10 @@ class Scheme:
     def _check_pipeline(self) -> None:
         if self.chunks > 1 and self.pp == 1:
             raise ConfigError(f"chunks={self.chunks} interleaves the stages of a pipeline; give a pp above 1")
-        if self.chunks > 1 and self.microbatches % self.pp:
+        if self.chunks > 1 and self.microbatches > self.pp and self.microbatches % self.pp:
             raise ConfigError(
                 f"with chunks={self.chunks}, the micro-batches run in groups of pp={self.pp}, so microbatches must be "
-                f"a multiple of {self.pp}; got {self.microbatches}"
+                f"a multiple of {self.pp}, or fewer; got {self.microbatches}"
             )
         if self.cuts is None:
             return
