@@ -124,6 +124,10 @@ def trained(program, steps=5, **sizes):
     return np.array([ranks.run(program, batch(step, **sizes)) for step in range(steps)])
 
 
+def saved_and_loaded(program):
+    return gs.Program([gs.load(path) for path in program.save("program")])
+
+
 def assert_same_outputs(program, graph, feeds, tolerance=1e-5):
     (want,) = gs.simulate(graph, feeds)
     for outputs in gs.simulate(program, feeds):

@@ -101,10 +101,7 @@ class Replay:
         """Give an old node's line, annotations, provenance and control edges to the nodes made in the `with` block."""
         controls = tuple(TensorHolder(self.draft, control) for control in self._controls(node))
         self.draft.source = node.source or _UNKNOWN_SOURCE
-        provenance = node.provenance
-        if provenance.declared_layouts:  # They are true of the node's own value alone.
-            provenance = provenance._replace(declared_layouts=())
-        with scopes.entered(scopes.Scope(node.annotations, controls, provenance)):
+        with scopes.entered(scopes.Scope(node.annotations, controls, node.provenance.handed_on())):
             yield
 
     def finish(self) -> Graph:

@@ -43,5 +43,11 @@ class Provenance(NamedTuple):
         """Whether the node belongs to neither a backward pass nor an optimiser's update."""
         return self.gradient_of is None and self.update_of is None
 
+    def handed_on(self) -> "Provenance":
+        """Return the provenance of a node that a transform adds for this one, without what is true of it alone."""
+        if self == FROM_USER:
+            return self
+        return self._replace(only_moves=False, mean_share=None, adds_parts=False, declared_layouts=())
+
 
 FROM_USER = Provenance()

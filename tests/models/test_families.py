@@ -104,6 +104,35 @@ def test_greedy_generation(shared_ranks, tiny, name, split):
     assert [result.token_ids for result in results] == want
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("qwen3", {"pp": 2}),
+        ("mixtral", {"ep": 2}),
+        ("deepseek_v3", {"pp": 2, "ep": 2}),
+        ("mistral", {"tp": 2, "pp": 2}),
+    ],
+    ids=str,
+)
+def test_greedy_generation_with_each_scheme(shared_ranks, tiny, name, keywords):
+    prompts = ["héllo wörld", "a", "bc"]  # Three do not divide by ep.
+    model, tokenizer = reference(tiny(name)), transformers.AutoTokenizer.from_pretrained(tiny(name))
+    results = gs.models.generate(tiny(name), prompts, max_new_tokens=8, **keywords)
+    want = [greedy(model, tokenizer(prompt)["input_ids"], 8)[0] for prompt in prompts]
+    assert [result.token_ids for result in results] == want
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"ep": 2}, "ep=2"), ({"tp": 2, "nproc": 3}, "is 2, but there are 3 ranks"), ({"pp": 0}, "pp must be")],
+    ids=str,
+)
+def test_generation_refuses_a_scheme_before_any_rank_starts(tiny, keywords, message):
+    with pytest.raises(gs.GraphSDKError, match=message):
+        gs.models.generate(tiny("qwen3"), "a", **keywords)
+
+
 def reference_gradients(folder, targets):
     """The gradients of transformers' parameters, under the names of graphsdk's constants."""
     model = reference(folder)

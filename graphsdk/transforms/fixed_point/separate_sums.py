@@ -7,7 +7,7 @@ must be joined and rounded alone here too.
 import functools
 import operator
 
-from graphsdk.builder import Replay, remove_dead_nodes, with_provenance
+from graphsdk.builder import Replay, remove_dead_nodes
 from graphsdk.ir import Graph, Node, Value
 
 
@@ -43,7 +43,7 @@ def _repeat_for_each_term(replay: Replay, node: Node, terms: dict[Value, list[Va
         own_terms = [copy.outputs[index] for copy in copies]
         if not is_joined:
             terms[value] = own_terms
-        with replay.at(node), with_provenance(only_moves=False):
+        with replay.at(node):
             sums.append(functools.reduce(operator.add, map(replay.tensor, own_terms)))
     replay.replace(node, sums)
 

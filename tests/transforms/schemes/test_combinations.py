@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from scheme_models import BATCH, LENGTH, Decoder, batch, trained
+from scheme_models import BATCH, LENGTH, Decoder, batch, saved_and_loaded, trained
 
 import graphsdk as gs
 from graphsdk import training
@@ -41,7 +41,7 @@ def one_device(mlp):
 def test_five_steps_follow_one_device(mlp, seed):
     shape = ("batch", "length") if seed % 2 else (BATCH, LENGTH)
     keywords = drawn_keywords(seed, mlp, most_ranks=8 if seed else 4)
-    program = gs.shard(Decoder(mlp, shape=shape).step(), **keywords)
+    program = saved_and_loaded(gs.shard(Decoder(mlp, shape=shape).step(), **keywords))
     assert gs.check(program) == [], keywords
     assert (one_device(mlp)[..., 1] > 0.5).all()  # Each step is clipped.
     assert np.abs(trained(program) - one_device(mlp)).max() < 1e-4, keywords

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from graphsdk import ops
-from graphsdk.builder import TensorHolder, node_of
+from graphsdk.builder import TensorHolder, node_of, rewrite
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value
 from graphsdk.ir.node import WORLD_GROUP
@@ -56,6 +56,7 @@ class TemplateWriter(RankWriter):
         self._count = count
         super().__init__(graph, [MeshAxis(WORLD_GROUP, (tuple(range(count)),), plan)], rank=0, delayed=())
         self._refuse_reads_of_whole_batch()
+        self.graph = _with_plain_shares(self.graph)
 
     def _refuse_reads_of_whole_batch(self) -> None:
         """A micro-batch is finished before the next has run, so none can wait for a result of them all."""
@@ -100,6 +101,12 @@ class TemplateWriter(RankWriter):
 def batch_seeds(template: Graph, markers: Markers) -> Mapping[Value, int]:
     """Return the values through which a micro-batch enters the template, each with its batch dimension."""
     return {node.outputs[0]: markers.slices[node.name] for node in template.nodes if node.name in markers.slices}
+
+
+def _with_plain_shares(template: Graph) -> Graph:
+    """The weight of a micro-batch's mean is an ordinary factor, since other schemes may put an all-reduce before it."""
+    shares = {node for node in template.nodes if node.provenance.mean_share is not None}
+    return rewrite(template, shares, lambda replay, node: replay.copy(node, provenance=node.provenance.handed_on()))
 
 
 def _reads_any(node: Node, sources: set[Node]) -> bool:
