@@ -1,4 +1,4 @@
-"""Why the ranks leave the reference. docs/sharding.md lists the codes."""
+"""Why the ranks leave the reference. docs/comparing.md lists the codes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -33,7 +33,7 @@ class Comparison:
         message: The error of each output if they do. Otherwise, where they first go wrong and how.
         node: The name of the first of the ranks' nodes that is wrong. It is None if they are right, if the checker
             refused to run them, or if the reference is a module that cannot be imported.
-        code: The kind of cause, such as "wrong-kv-head" or the code of a `Finding`. docs/sharding.md lists them. If
+        code: The kind of cause, such as "wrong-kv-head" or the code of a `Finding`. docs/comparing.md lists them. If
             the ranks are right it is None, or "near-tie" where rounding has changed a choice.
         remedy: What to change, or None if that is not known.
     """
