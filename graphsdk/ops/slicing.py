@@ -22,6 +22,7 @@ Masks = Mapping[str, int]  # the attributes of a StridedSlice
 _WHOLE = slice(None, None, 1)
 _KEEPS_SIZE = (_WHOLE, slice(None, None, -1), slice(0, None, 1))
 _UNKNOWN_BOUND = "?"
+_STOP_FOR_THE_END = 2**63 - 1  # as torch and ONNX write an open end
 
 
 def _slice_type(x: TensorType, offsets: TensorType, size: TensorType) -> TensorType:
@@ -179,6 +180,23 @@ def _sliced_size(whole: dims.Dim, item: slice) -> dims.Dim:
     if dims.is_static(whole) and not isinstance(item.start, str) and not isinstance(item.stop, str):
         return len(range(int(whole))[item])
     return dims.UNKNOWN
+
+
+def sizes_if_long_enough(node: Node) -> dims.Shape:
+    """Return the shape of a StridedSlice, if no named size is less than what a slice such as `1:-1` leaves out."""
+    whole_sizes, sizes = labels.shape(node.input("x").type), list(labels.shape(node.type))
+    key = key_of(node, len(whole_sizes)) or []
+    items_by_input_dim = [(position, item) for position, item in enumerate(key) if item is not None]
+    for (position, item), whole in zip(items_by_input_dim, whole_sizes, strict=False):
+        if not (isinstance(item, slice) and isinstance(whole, str) and item.step == 1):
+            continue
+        start = item.start or 0
+        reaches_end = item.stop is None or item.stop >= _STOP_FOR_THE_END
+        if start >= 0 and (reaches_end or item.stop < 0):
+            left_out = start if reaches_end else start - item.stop
+            result_dim = sum(not isinstance(own, int) for own in key[:position])
+            sizes[result_dim] = dims.from_element(dims.plus(whole, -left_out))
+    return tuple(sizes)
 
 
 @operator(_strided_slice_type, copies_input=True, same_in_fixed_point=True)

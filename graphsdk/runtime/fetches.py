@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphsdk.errors import GraphError, suggestion
 from graphsdk.ir import dtypes
 from graphsdk.ir.graph import Graph
+from graphsdk.ir.plan import MICROBATCH_MARK
 
 
 def fetch_names(fetch: Sequence[str]) -> tuple[str, ...]:
@@ -19,6 +20,11 @@ def with_fetches(graph: Graph, fetch: Sequence[str]) -> Graph:
     """Return a new graph that also outputs these values, each named `<node>` or `<node>:<index>`."""
     values = graph.values_by_name if fetch else {}
     for name in fetch:
+        if name not in values and any(own.startswith(name + MICROBATCH_MARK) for own in values):
+            raise GraphError(
+                f"cannot fetch {name!r}, which is computed once for each micro-batch; make it an output before you "
+                "shard the graph"
+            )
         if name not in values:
             raise GraphError(
                 f"cannot fetch {name!r}: the graph {graph.name!r} has no such value{suggestion(name, values)}"

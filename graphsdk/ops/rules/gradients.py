@@ -31,18 +31,25 @@ class Call:
 
 def sum_to(dx: Tensor, x: Tensor) -> Tensor:
     """Undo the broadcasting of x: sum a gradient of the broadcast shape down to x's shape."""
-    if x.shape == ():
+    total = sum_to_known_shape(dx, x.shape)
+    return ops.reduce.SumToShape(dx, shape_of(x)) if total is None else total
+
+
+def sum_to_known_shape(dx: Tensor, shape: dims.Shape | None) -> Tensor | None:
+    """Sum dx down to a shape that broadcasts to its own, or return None if only the feeds tell what was repeated."""
+    if shape == ():
         return dx if dx.shape == () else sum_all(dx)
-    if x.shape is not None and dx.shape is not None:
-        extra = len(dx.shape) - len(x.shape)
-        pairs = list(zip(x.shape, dx.shape[extra:], strict=True))
-        # A named size that differs from the result's may or may not turn out to be 1.
-        if all(dims.is_static(own) or own == broadcast != dims.UNKNOWN for own, broadcast in pairs):
-            if extra:
-                dx = ops.ReduceSum(dx, list(range(extra)))
-            repeated = [dim for dim, (own, broadcast) in enumerate(pairs) if own == 1 and broadcast != 1]
-            return sum_along(dx, repeated) if repeated else dx
-    return ops.reduce.SumToShape(dx, shape_of(x))
+    if shape is None or dx.shape is None:
+        return None
+    extra = len(dx.shape) - len(shape)
+    pairs = list(zip(shape, dx.shape[extra:], strict=True))
+    # A named size that differs from the result's may or may not turn out to be 1.
+    if not all(dims.is_static(own) or own == broadcast != dims.UNKNOWN for own, broadcast in pairs):
+        return None
+    if extra:
+        dx = ops.ReduceSum(dx, list(range(extra)))
+    repeated = [dim for dim, (own, broadcast) in enumerate(pairs) if own == 1 and broadcast != 1]
+    return sum_along(dx, repeated) if repeated else dx
 
 
 def unbroadcast(gradients: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Tensor]:

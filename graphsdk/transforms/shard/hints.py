@@ -28,7 +28,8 @@ def hints_by_axis(graph: Graph, hints: Hints, sizes: Mapping[str, int]) -> dict[
         dim_count = len(value.type.shape or ())
         if not isinstance(hint, Mapping) and hint != "replicated" and len(sizes) > 1:
             raise ConfigError(
-                f"on a mesh, the hint for {name!r} must name its axis, as {{{next(iter(sizes))!r}: {hint!r}}} does"
+                f"values are split along {' and '.join(map(repr, sizes))}, so the hint for {name!r} must name its "
+                f"axis, as {{{next(iter(sizes))!r}: {hint!r}}} does"
             )
         entries: Mapping[str, Any] = hint if isinstance(hint, Mapping) else dict.fromkeys(sizes, hint)
         for axis, dim in entries.items():

@@ -11,9 +11,8 @@ from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.ir.plan import holds_weight
 from graphsdk.ops.dropout import DropoutMaskRows
 from graphsdk.ops.rules.tensors import count_up_to
+from graphsdk.transforms.shard.hints import Hints
 from graphsdk.transforms.shard.mesh import reads_known_shape
-
-_BATCH_NAME = "batch_size"
 
 
 def batch_inputs(graph: Graph, hints: Mapping[Value, int | None], asked: str) -> dict[Value, int]:
@@ -36,20 +35,27 @@ def batch_inputs(graph: Graph, hints: Mapping[Value, int | None], asked: str) ->
             f"{asked} splits dimension 0 of the inputs that have a batch, but no input has one of more than 1 row; "
             "give the inputs shapes, such as ['batch', 'length']"
         )
-    batch = max(counts, key=lambda size: (not dims.is_static(size), counts[size]))
+    # A name that follows another size in some input, as in [8, "length"], is rather a length than a batch.
+    inner_names = {size for value in others for size in shape(value)[1:] if size != shape(value)[0]}
+    inner_names = {size for size in inner_names if isinstance(size, str)}
+    batch = max(counts, key=lambda size: (size not in inner_names, not dims.is_static(size), counts[size]))
     if hinted and len(counts) > 1:
         raise GraphError(f"the hints along 'dp' name dimensions of the sizes {list(counts)}; a batch has one size")
     return hinted | {value: 0 for value in others if shape(value)[0] == batch}
 
 
+def inputs_with_unnamed_batch(graph: Graph, hints: Hints) -> list[Node]:
+    """Return the inputs whose dimension 0 is -1, except those that a hint keeps whole."""
+    unnamed = [node for node in graph.inputs if shape(node.outputs[0])[:1] == (dims.UNKNOWN,)]
+    return [node for node in unnamed if hints.get(node.name) not in ("replicated", {"dp": "replicated"})]
+
+
 def with_separable_rows(graph: Graph, *, splits_batch: bool) -> Graph:
     """Return the graph with each known shape read from the inputs, so that it ties no stage to an activation.
 
-    With `splits_batch`, a batch of size -1 also gets a name, and each row of a dropout mask can be drawn alone.
+    With `splits_batch`, each row of a dropout mask can also be drawn alone.
     """
     if splits_batch:
-        unnamed = [node for node in graph.inputs if shape(node.outputs[0])[:1] == (dims.UNKNOWN,)]
-        graph = rewrite(graph, unnamed, _name_batch)
         masks = {node for node in graph.nodes if _is_whole_mask(node)}
         graph = rewrite(graph, masks, _draw_by_rows)
     readers = {node for node in graph.nodes if reads_known_shape(node) and not node.input("x").node.is_input}
@@ -58,10 +64,6 @@ def with_separable_rows(graph: Graph, *, splits_batch: bool) -> Graph:
 
 def _is_whole_mask(node: Node) -> bool:
     return node.traits.random and not has_sharding_rule(node) and bool(node.type.shape)
-
-
-def _name_batch(replay: Replay, node: Node) -> None:
-    replay.copy(node, attrs={**node.attrs, "shape": (_BATCH_NAME, *node.attrs["shape"][1:])})
 
 
 def _draw_by_rows(replay: Replay, node: Node) -> None:

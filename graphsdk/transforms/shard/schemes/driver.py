@@ -1,6 +1,7 @@
 """Applying the schemes in turn. docs/architecture.md describes the order and the reasons for it."""
 
 import bisect
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from graphsdk.transforms.shard.late_sums import delayed_values
 from graphsdk.transforms.shard.mesh import MeshAxis, ranks_along
 from graphsdk.transforms.shard.schemes import zero
 from graphsdk.transforms.shard.schemes.batch import BatchPlan, plan_batch
-from graphsdk.transforms.shard.schemes.batch_inputs import batch_inputs, with_separable_rows
+from graphsdk.transforms.shard.schemes.batch_inputs import batch_inputs, inputs_with_unnamed_batch, with_separable_rows
 from graphsdk.transforms.shard.schemes.experts import EXPERT_GROUP, ExpertPlan, ExpertRankWriter, plan_experts
+from graphsdk.transforms.shard.schemes.known_sizes import with_known_sizes
 from graphsdk.transforms.shard.schemes.layers import ForwardPass
 from graphsdk.transforms.shard.schemes.microbatches import Markers, TemplateWriter, batch_seeds
 from graphsdk.transforms.shard.schemes.phases import Phases
@@ -64,9 +66,13 @@ class SchemePlan:
         self._experts: ExpertPlan | None = None
         self.axes: list[MeshAxis] = []
 
-        if scheme.batch_ranks * scheme.microbatches * scheme.pp > 1 or scheme.recompute:
-            graph = with_separable_rows(graph, splits_batch=scheme.batch_ranks * scheme.microbatches > 1)
-        kept = (lambda node: node.traits.routes_rows) if scheme.batch_ranks * scheme.microbatches > 1 else None
+        self._refuse_hints_without_axis()
+        splits_batch = scheme.batch_ranks * scheme.microbatches > 1
+        if scheme.rank_count > 1 or splits_batch:
+            graph = with_known_sizes(graph, inputs_with_unnamed_batch(graph, hints) if splits_batch else ())
+        if splits_batch or scheme.pp > 1 or scheme.recompute:
+            graph = with_separable_rows(graph, splits_batch=splits_batch)
+        kept = (lambda node: node.traits.routes_rows) if splits_batch else None
         self.graph = prepared_for_splitting(graph, hints, self._hint_axes(), fused_names, kept)
         self._cut_and_recompute(chunk_variables)
         if scheme.microbatches > 1:
@@ -77,6 +83,16 @@ class SchemePlan:
         scheme = self._scheme
         sizes = {"dp": scheme.batch_ranks * scheme.microbatches, "tp": scheme.tp}
         return {axis: size for axis, size in sizes.items() if size > 1} or {"tp": 1}
+
+    def _refuse_hints_without_axis(self) -> None:
+        if math.prod(self._hint_axes().values()) > 1:
+            return
+        for name, hint in self._hints.items():
+            if hint not in ("replicated", {"tp": "replicated"}):
+                raise GraphError(
+                    f"the hint for {name!r} cannot be followed: only tp, dp, ep and microbatches split values, and all "
+                    "of them are 1"
+                )
 
     def _batch_hints(self) -> Mapping[Value, int | None]:
         return hints_by_axis(self.graph, self._hints, self._hint_axes()).get("dp", {})

@@ -18,6 +18,7 @@ from graphsdk.transforms.shard.schemes.phases import Phases
 
 # A cut through a wider gap is taken only if the narrow ones leave the slowest chunk this much slower.
 _TOLERATED_IMBALANCE = 1.5
+_NAMES_SHOWN = 8
 
 
 class Gap(NamedTuple):
@@ -106,11 +107,7 @@ class ForwardPass:
         for name in names:
             value = self._graph.values_by_name.get(name)
             if value is None or value.node not in self._position_of:
-                known = [node.name for node in self.nodes]
-                raise GraphError(
-                    f"cannot cut after {name!r}: it must name a node of the forward pass that depends on an input and "
-                    f"a weight{suggestion(name, known)}"
-                )
+                raise GraphError(f"cannot cut after {name!r}: {self._why_no_cut(name)}")
             cuts.append(self._position_of[value.node] + 1)
         if any(start >= stop for start, stop in itertools.pairwise([*cuts, len(self.nodes)])):
             raise GraphError(
@@ -118,6 +115,18 @@ class ForwardPass:
                 "not the last one"
             )
         return cuts
+
+    def _why_no_cut(self, name: str) -> str:
+        if name in self._graph.values_by_name:
+            problem = "it is no activation of the forward pass"
+        else:
+            close_name = suggestion(name, [node.name for node in self.nodes])
+            problem = f"the graph has no such node, or shard replaces it by its parts{close_name}"
+        layer_ends = [self.nodes[start - 1].name for start in self.layer_starts()]
+        if not layer_ends:
+            return problem
+        shown = ", ".join(map(repr, layer_ends[:_NAMES_SHOWN])) + (", ..." if len(layer_ends) > _NAMES_SHOWN else "")
+        return f"{problem}\n  the layers end at {shown}"
 
     def cuts_before(self, first_variables: Iterable[Collection[str]]) -> list[int] | None:
         """Return cuts with which each chunk after the first starts with these variables, or None if there are none."""

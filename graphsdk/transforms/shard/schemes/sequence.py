@@ -7,7 +7,7 @@ tensor parallelism splits, whose input then takes an all-gather.
 from collections.abc import Collection, Sequence
 
 from graphsdk.analysis.labels import shape
-from graphsdk.analysis.linearity import first_input, is_addition
+from graphsdk.analysis.linearity import first_input, is_addition, is_product
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
 from graphsdk.transforms.shard.schemes.phases import Phases
@@ -26,11 +26,12 @@ def split_sequence(
 ) -> None:
     """Extend the plan of the tensor-parallel axis. `delayed` are the values that are read as partial sums."""
     propagation = Propagation(graph, labels, plan, other_plans)
-    sums = [_where_joined(graph, plan, node.outputs[0], delayed) for node in _partial_sums(phases, plan)]
+    sums = {node: _where_joined(graph, plan, node.outputs[0], delayed) for node in _partial_sums(phases, plan)}
     # A loss can have sums with a number for each token, which are no part of the residual stream.
-    least_rank = 3 if any(len(shape(value)) > 2 for value in sums) else 2
-    for value in sums:
-        if len(shape(value)) >= least_rank and (split := _by_sequence(propagation, value, tp)):
+    least_rank = 3 if any(len(shape(value)) > 2 for value in sums.values()) else 2
+    for node, value in sums.items():
+        is_residual = len(shape(value)) >= (2 if is_product(node) else least_rank)
+        if is_residual and (split := _by_sequence(propagation, value, tp)):
             propagation.splits[value] = split
     if not propagation.splits:
         raise GraphError(

@@ -31,7 +31,8 @@ def assign_steps(
         if node.is_variable or node.is_constant:
             continue
         if node.name in chunks:
-            own = chunks[node.name]
+            # An imported model assigns its running statistics at the end, but they belong to their layer's stage.
+            own = 0 if node.is_assign else chunks[node.name]
         elif node.is_assign or (node in phases.update and node in phases.activations):
             own = steps.final
         elif node in phases.activations:
