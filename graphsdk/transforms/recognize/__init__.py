@@ -13,6 +13,7 @@ from graphsdk.transforms.recognize.matching import Replacement
 
 __all__ = ["fused_attention", "recognize"]
 
+_FINDERS_OF_HEADS = (merged_heads.find_merged_heads, merged_heads.find_merged_heads_after_tokens)
 _FINDERS = (
     norms.find_norm,
     activations.find_activation,
@@ -24,7 +25,7 @@ _FINDERS = (
 
 def recognize(graph: Graph) -> Graph:
     """Return the graph with one node for each norm, activation, rotation and attention that it spells out."""
-    graph = _replace_matches(remove_dead_nodes(graph), [merged_heads.find_merged_heads])
+    graph = _replace_matches(remove_dead_nodes(graph), _FINDERS_OF_HEADS)
     return _replace_matches(graph, _FINDERS)
 
 

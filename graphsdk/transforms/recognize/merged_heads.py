@@ -15,7 +15,10 @@ _MAX_DEPTH = 16  # of the operators between the reshapes
 
 
 def find_merged_heads(graph: Graph, value: Value) -> Replacement | None:
-    """Match a product, and any steps after it, that is reshaped from [batch * heads, m, n] to [batch, heads, m, n]."""
+    """Match a product, and any steps after it, that is reshaped from [batch * heads, m, n] to [batch, heads, m, n].
+
+    Heads that were merged only to be moved before the tokens match too.
+    """
     merged = argument_of(value, ops.Reshape)
     shape = value.type.shape or ()
     if merged is None or len(shape) != _MERGED_RANK + 1 or dims.UNKNOWN in shape or not dims.is_static(shape[1]):
@@ -24,8 +27,37 @@ def find_merged_heads(graph: Graph, value: Value) -> Replacement | None:
         return None
     region = _Region(graph, batch=shape[0], heads=int(shape[1]))
     region.extend(merged, _MAX_DEPTH)
-    has_product = any(node.traits.matmul for node in region.nodes)
-    return (lambda new: region.rebuilt(merged, new)) if has_product else None
+    is_worthwhile = region.has_product or region.tokens_first_source(merged) is not None
+    return (lambda new: region.rebuilt(merged, new)) if is_worthwhile else None
+
+
+def find_merged_heads_after_tokens(graph: Graph, value: Value) -> Replacement | None:
+    """Match a product [batch * heads, m, n] that becomes [m * batch, heads * n], as in torch's MultiheadAttention."""
+    tokens_first = argument_of(value, ops.Reshape)
+    merged = tokens_first and _before_swap(tokens_first)
+    shape = value.type.shape or ()
+    if merged is None or len(shape) != 2 or dims.UNKNOWN in shape:
+        return None
+    count, _, head_size = merged.type.shape or (dims.UNKNOWN,) * _MERGED_RANK
+    heads = dims.over(shape[1], head_size) if dims.is_static(shape[1]) and dims.is_static(head_size) else None
+    if not isinstance(heads, int) or heads < 2:
+        return None
+    batch = dims.over(count, heads)
+    if batch is None or "/" in str(batch):  # The rows of the result would mix several tokens.
+        return None
+    region = _Region(graph, batch, heads)
+    region.extend(merged, _MAX_DEPTH)
+
+    def replacement(new: Lookup) -> Tensor:
+        return ops.Reshape(ops.Transpose(region.rebuilt(merged, new), [2, 0, 1, 3]), [-1, shape[1]])
+
+    return replacement if region.has_product else None
+
+
+def _before_swap(value: Value) -> Value | None:
+    """Return the value of rank 3 whose first two dimensions are swapped in this one."""
+    source = argument_of(value, ops.Transpose)
+    return source if source and value.node.input("perm").type.ints == (1, 0, 2) else None
 
 
 class _Region:
@@ -36,6 +68,19 @@ class _Region:
         self._batch = batch
         self._heads = heads
         self.nodes: set[Node] = set()
+
+    @property
+    def has_product(self) -> bool:
+        return any(node.traits.matmul for node in self.nodes)
+
+    def tokens_first_source(self, merged: Value) -> Value | None:
+        """Return the [m, batch, heads * n] of which a merged value is made, as in torch's MultiheadAttention."""
+        tokens_first = _before_swap(merged)
+        source = tokens_first and argument_of(tokens_first, ops.Reshape)
+        _, tokens, head_size = merged.type.shape or ()
+        if source is None or tokens == dims.UNKNOWN or not dims.is_static(head_size):
+            return None
+        return source if source.type.shape == (tokens, self._batch, self._heads * int(head_size)) else None
 
     def _is_merged(self, value: Value) -> bool:
         shape = value.type.shape or ()
@@ -64,6 +109,9 @@ class _Region:
             source = argument_of(value, ops.Reshape)
             if source and source.type.shape == (self._batch, self._heads, *(value.type.shape or ())[1:]):
                 return new(source)
+            if source := self.tokens_first_source(value):
+                with_heads = ops.Reshape(new(source), [self._heads, -1], axis=2, num_axes=1)
+                return ops.Transpose(with_heads, [1, 2, 0, 3])
             return ops.Reshape(new(value), [-1, self._heads], num_axes=1)
         if producer(value, ops.Transpose):
             return ops.Transpose(self.rebuilt(node.input("x"), new), [0, 1, 3, 2])
