@@ -34,6 +34,11 @@ def before_copies(value: Value) -> Value:
     return value
 
 
+def rearranges(node: Node) -> bool:
+    """Return whether a node only gives the elements of its first input another shape or order."""
+    return node.traits.reshapes or node.op is ops.Transpose
+
+
 def first_input(node: Node) -> Value:
     """Return the input that a collective reduces, or that the traits `linear` and `copies_input` speak of."""
     return node.input(node.op.ports[0].name)

@@ -9,8 +9,8 @@ gradient, pass between the fused dimension and its segments. Each gets a label f
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from graphsdk import ops
 from graphsdk.analysis.labels import NodeLabel, labels_of, resolved, shape
+from graphsdk.analysis.linearity import rearranges
 from graphsdk.ir import Graph, Node, Value, dims, dtypes
 from graphsdk.ops.rules.labels import Label
 
@@ -112,8 +112,7 @@ def _ignores_order(node: Node) -> bool:
     """Return whether a node's part is computed in the same way, whichever elements of the dimension the rank has."""
     traits = node.traits
     holds_state = node.is_constant or node.is_variable or node.is_assign or traits.optimizer_step
-    arranges = traits.reshapes or node.op is ops.Transpose
-    return holds_state or arranges or traits.elementwise or _multiplies(node) or traits.sums_elements
+    return holds_state or rearranges(node) or traits.elementwise or _multiplies(node) or traits.sums_elements
 
 
 def _multiplies(node: Node) -> bool:

@@ -1,11 +1,12 @@
-"""Writing a fused variable's segments as a Split, where the graph takes them by indexing, as in `qkv[..., :width]`.
+"""Writing a fused variable's segments as a Split of the fused dimension, where the graph takes them in another way.
 
-`fused.py` can then split the variable by its segments. The gradient of such slices is a sum of padded tensors, which
-becomes the ConcatV2 that a Split would have given.
+It may index, as in `qkv[..., :width]`, or first make heads, as in `qkv.view(batch, tokens, 3, heads, -1).unbind(2)`.
+With the Split, `fused.py` can split the variable by its segments. The gradient of such slices is a sum of padded
+tensors, which becomes the ConcatV2 that a Split would have given.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from graphsdk import ops
@@ -14,6 +15,14 @@ from graphsdk.analysis.linearity import before_copies, first_input, is_addition,
 from graphsdk.analysis.slices import slices_of
 from graphsdk.builder import Replay, TensorHolder, rewrite
 from graphsdk.ir import Graph, Node, Value
+from graphsdk.ops.rules.labels import Interval
+from graphsdk.transforms.shard.rearranging import (
+    Rearrangement,
+    element_readers,
+    rearranged,
+    rearrangements_after,
+    rearrangements_before,
+)
 
 
 class _Tiling(NamedTuple):
@@ -21,29 +30,89 @@ class _Tiling(NamedTuple):
 
     whole: Value
     dim: int
-    slices: Sequence[Node]  # in the order of their places
+    slices: Sequence[Value]  # in the order of their places
+    segments: Sequence[Interval]
+    steps: Sequence[Rearrangement] = ()  # from the fused dimension to `whole`, if heads are made before the slices
+
+    @property
+    def is_split(self) -> bool:
+        """Whether one node gives all the slices. Its gradient is then a ConcatV2 already."""
+        return len(self.slices[0].node.types) > 1
+
+    def drops_dim(self, piece: Value) -> bool:
+        return len(shape(piece)) < len(shape(self.whole))
+
+
+class _Join(NamedTuple):
+    """The gradients of a tiling's slices, and the steps that lead their whole back to the fused dimension."""
+
+    tiling: _Tiling
+    gradients: Sequence[Value]
+    steps: Sequence[Rearrangement]
 
 
 def with_indexed_segments_as_splits(graph: Graph, kept: Collection[Value]) -> Graph:
-    """Return the graph with a SplitV for each tiling of a product with a variable, unless a slice is in `kept`."""
-    found = (_tiling_of(graph, node.outputs[0]) for node in graph.nodes if _is_projection_by_variable(node))
-    tilings = [own for own in found if own and not any(node.outputs[0] in kept for node in own.slices)]
-    tiling_of = {node: tiling for tiling in tilings for node in tiling.slices}
-    joins = _sums_of_padded_gradients(graph, tilings)
-    pieces: dict[Value, list[TensorHolder]] = {}
+    """Return the graph with a SplitV for each tiling of a product with a variable, unless that loses one of `kept`."""
+    tilings = [own for own in _tilings_of_projections(graph) if not _loses_any(own.slices, own.steps, kept)]
+    tiling_of = {piece.node: tiling for tiling in tilings for piece in tiling.slices}
+    joins = _joins(graph, tilings, kept)
+    pieces: dict[Value, TensorHolder] = {}
 
     def replace(replay: Replay, node: Node) -> None:
         if node in joins:
-            dim, gradients = joins[node]
-            replay.replace(node, [ops.ConcatV2([replay.tensor_for(value) for value in gradients], dim)])
+            replay.replace(node, [_add_concatenation(replay, joins[node])])
             return
-        whole, dim, slices = tiling_of[node]
-        if whole not in pieces:
-            sizes = [shape(own.outputs[0])[dim] for own in slices]
-            pieces[whole] = ops.SplitV(replay.tensor_for(whole), sizes, dim, len(sizes), num_split=len(sizes))
-        replay.replace(node, [pieces[whole][slices.index(node)]])
+        tiling = tiling_of[node]
+        if node.outputs[0] not in pieces:
+            pieces.update(zip(tiling.slices, _add_split(replay, tiling), strict=True))
+        replay.replace(node, [pieces[value] for value in node.outputs])
 
     return rewrite(graph, {*tiling_of, *joins}, replace)
+
+
+def _loses_any(slices: Sequence[Value], steps: Sequence[Rearrangement], kept: Collection[Value]) -> bool:
+    return any(value in kept for value in (*slices, *(step.result for step in steps)))
+
+
+def _add_split(replay: Replay, tiling: _Tiling) -> Iterator[TensorHolder]:
+    """Yield what stands for each slice."""
+    steps = tiling.steps
+    fused, dim = (steps[0].source, steps[0].source_dim) if steps else (tiling.whole, tiling.dim)
+    sizes = [segment.size(shape(fused)[dim]) for segment in tiling.segments]
+    parts = ops.SplitV(replay.tensor_for(fused), sizes, dim, len(sizes), num_split=len(sizes))
+    for part, segment, old in zip(parts, tiling.segments, tiling.slices, strict=True):
+        piece = rearranged(replay, part, segment, steps)
+        yield ops.Squeeze(piece, axis=[tiling.dim]) if tiling.drops_dim(old) else piece
+
+
+def _add_concatenation(replay: Replay, join: _Join) -> TensorHolder:
+    tiling, gradients, steps = join
+    parts = []
+    for gradient, segment in zip(gradients, tiling.segments, strict=True):
+        piece = replay.tensor_for(gradient)
+        if tiling.drops_dim(gradient):
+            piece = ops.Unsqueeze(piece, axes=[tiling.dim])
+        parts.append(rearranged(replay, piece, segment, steps))
+    return ops.ConcatV2(parts, steps[-1].result_dim if steps else tiling.dim)
+
+
+def _tilings_of_projections(graph: Graph) -> Iterator[_Tiling]:
+    """Yield the tilings of products with variables, but for those that already are a Split of the fused dimension."""
+    sliced = dict.fromkeys(node.input("x") for node in graph.nodes if node.op.rules.slicing)
+    for tiling in filter(None, (_tiling_of(graph, value) for value in sliced)):
+        before = rearrangements_before(graph, tiling.whole, tiling.dim, tiling.segments)
+        steps = list(itertools.dropwhile(_keeps_size, before))
+        if steps and any(_is_projection_by_variable(step.source.node) for step in before):
+            yield tiling._replace(steps=steps)
+        elif not tiling.is_split and _is_projection_by_variable(tiling.whole.node):
+            keeps_rank = not any(map(tiling.drops_dim, tiling.slices))
+            if keeps_rank:
+                yield tiling
+
+
+def _keeps_size(step: Rearrangement) -> bool:
+    """Such a step leaves a fused dimension as it is, so a rank's segments pass through it."""
+    return shape(step.source)[step.source_dim] == shape(step.result)[step.result_dim]
 
 
 def _is_projection_by_variable(node: Node) -> bool:
@@ -53,35 +122,49 @@ def _is_projection_by_variable(node: Node) -> bool:
 
 
 def _tiling_of(graph: Graph, whole: Value) -> _Tiling | None:
-    readers = [node for node in graph.users[whole] if node is None or not node.traits.reads_only_shape]
-    taken = {node: own for node in readers if node and len(node.types) == 1 and (own := slices_of(node, whole))}
-    if len(taken) < max(len(readers), 2) or len({own.dim for own in taken.values()}) > 1:
+    readers = element_readers(graph, whole)
+    taken = {node: own for node in readers if node and (own := slices_of(node, whole))}
+    sliced_dims = {own.dim for own in taken.values()}
+    has_split_among_others = len(taken) > 1 and any(len(node.types) > 1 for node in taken)
+    if len(taken) < len(readers) or len(sliced_dims) != 1 or has_split_among_others:
         return None
-    slices = sorted(taken, key=lambda node: taken[node].intervals)
-    intervals = [taken[node].intervals[0] for node in slices]
-    has_no_gap = all(earlier.stop == later.start for earlier, later in itertools.pairwise(intervals))
-    keep_rank = all(len(shape(node.outputs[0])) == len(shape(whole)) for node in slices)
-    if not has_no_gap or not keep_rank or intervals[0].start > 0 or intervals[-1].stop < 1:
+    places = {piece: place for node in taken for piece, place in zip(node.outputs, taken[node].intervals, strict=True)}
+    slices = sorted(places, key=places.__getitem__)
+    segments = [places[piece] for piece in slices]
+    has_no_gap = all(earlier.stop == later.start for earlier, later in itertools.pairwise(segments))
+    if len(slices) < 2 or not has_no_gap or segments[0].start > 0 or segments[-1].stop < 1:
         return None
-    return _Tiling(whole, taken[slices[0]].dim, slices)
+    return _Tiling(whole, sliced_dims.pop(), slices, segments)
 
 
-def _sums_of_padded_gradients(graph: Graph, tilings: Sequence[_Tiling]) -> dict[Node, tuple[int, list[Value]]]:
-    """Return each Add that completes the gradient of a tiled value, with the dimension and the slices' gradients."""
-    tiling_by_slice = {node.name: tiling for tiling in tilings for node in tiling.slices}
-    terms: dict[Node, list[Node]] = {}  # the nodes that pad a gradient, for each such node and each sum of them
+def _joins(graph: Graph, tilings: Sequence[_Tiling], kept: Collection[Value]) -> dict[Node, _Join]:
+    """Return the nodes that give the gradients of the fused values."""
     found = {}
+    for node, tiling, gradients in _gradients_of_tiled_values(graph, tilings):
+        steps = rearrangements_after(graph, node.outputs[0], tiling.dim, tiling.segments)[: len(tiling.steps)]
+        if any(step.source in kept for step in steps):
+            steps = []
+        found[steps[-1].node if steps else node] = _Join(tiling, gradients, steps)
+    return found
+
+
+def _gradients_of_tiled_values(graph: Graph, tilings: Sequence[_Tiling]) -> Iterator[tuple[Node, _Tiling, list[Value]]]:
+    """Yield each node that completes the gradient of a tiled value, with the tiling and the slices' gradients."""
+    tiling_by_slice = {piece.node.name: tiling for tiling in tilings for piece in tiling.slices}
+    terms: dict[Node, list[Node]] = {}  # the nodes that pad a gradient, for each such node and each sum of them
     for node in graph.nodes:
         tiling = tiling_by_slice.get(node.provenance.gradient_of or "")
         if tiling is None or node.types != (tiling.whole.type,):
             continue
-        if not is_addition(node):
+        gradients: list[Value] = []
+        if node.traits.joins_along and tiling.is_split:
+            gradients = list(node.input_list("x"))
+        elif not is_addition(node):
             terms[node] = [node]
         elif all(value.node in terms for value in node.operands):
             terms[node] = [term for value in node.operands for term in terms[value.node]]
             by_slice = {term.provenance.gradient_of: first_input(term) for term in terms[node]}
-            gradients = [by_slice.get(own.name) for own in tiling.slices]
-            has_each_slice = [own and own.type for own in gradients] == [own.type for own in tiling.slices]
-            if has_each_slice and len(terms[node]) == len(gradients):
-                found[node] = tiling.dim, list(filter(None, gradients))
-    return found
+            if len(terms[node]) == len(tiling.slices):
+                gradients = [by_slice[piece.node.name] for piece in tiling.slices if piece.node.name in by_slice]
+        if [own.type for own in gradients] == [piece.type for piece in tiling.slices]:
+            yield node, tiling, gradients

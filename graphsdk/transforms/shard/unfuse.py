@@ -61,11 +61,14 @@ def _label_through(value: Value, dim: int, intervals: Sequence[Interval]) -> Nod
     if len(value.node.types) != 1 or value.node.effect:
         return None
     for label in labels_of(value.node):
-        if label.outputs.get(0) == dim and dims.is_static(label.units) and not label.declared.counts:
-            bounds = (bound for interval in intervals for bound in interval)
-            if all((bound * int(label.units)).denominator == 1 for bound in bounds):
-                return label
+        if label.outputs.get(0) == dim and not label.declared.counts and keeps_units_whole(label, intervals):
+            return label
     return None
+
+
+def keeps_units_whole(label: NodeLabel, intervals: Sequence[Interval]) -> bool:
+    bounds = (bound for interval in intervals for bound in interval)
+    return dims.is_static(label.units) and all((bound * int(label.units)).denominator == 1 for bound in bounds)
 
 
 def _comes_from_weight(
