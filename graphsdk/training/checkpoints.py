@@ -21,7 +21,8 @@ from graphsdk.runtime.session import Session
 from graphsdk.support.files import PathLike, as_path, write_atomically
 from graphsdk.training.locations import VariableLocation
 from graphsdk.training.manual_splits import ManualSplits
-from graphsdk.training.state import build_and_run, locate, read_variables, write_variables
+from graphsdk.training.master_weights import master_name, widened
+from graphsdk.training.state import Locations, build_and_run, locate, read_variables, write_variables
 from graphsdk.transforms.fixed_point.numbers import to_state
 
 VERSION = 1
@@ -109,7 +110,8 @@ def load_checkpoint(
         runner: The Session or Executor that holds the variables.
         graphs: A Graph, a list with one for each rank, or a Program. Every variable in them needs a name.
         path: A file from `save_checkpoint`, or any safetensors file with tensors of the variables' names.
-        missing_ok: Whether the file may lack some variables, which then keep their values.
+        missing_ok: Whether the file may lack some variables, which then keep their values. A master weight that the
+            file lacks always starts again from its variable.
         split: How you split variables by hand, as in `read_variables`.
 
     Returns:
@@ -122,14 +124,33 @@ def load_checkpoint(
     weights, metadata = read_header(path)
     checksums, extra = _read_metadata(path, metadata)
     _check_names(path, weights.keys(), checksums.keys())
-    _check_missing(path, list(locations), weights.keys(), missing_ok=missing_ok)
-    locations = {name: location for name, location in locations.items() if name in weights}
+    restarted = _masters_to_restart(path, locations, weights.keys())
+    _check_missing(path, [name for name in locations if name not in restarted], weights.keys(), missing_ok=missing_ok)
     values = {
         name: _checked_weight(path, name, location, weights[name], checksums.get(name))
         for name, location in locations.items()
+        if name in weights
     }
-    write_variables(runner, locations, values)
+    values |= {master: widened(values[variable]) for master, variable in restarted.items()}
+    write_variables(runner, {name: locations[name] for name in values}, values)
     return extra
+
+
+def _masters_to_restart(path: PathLike, locations: Locations, present: Set[str]) -> dict[str, str]:
+    """Return each master weight of which the file has only the variable, with that variable's name.
+
+    If such a master kept its value, the next step would overwrite what was loaded.
+    """
+    restarted = {}
+    for name, location in locations.items():
+        master = master_name(name)
+        if location.dtype not in dtypes.HALVES or master not in locations or not locations[master].is_optimizer_state:
+            continue
+        if name in present and master not in present:
+            restarted[master] = name
+        elif master in present and name not in present:
+            raise FileError(f"{path} has the master weight {master!r} but not its variable {name!r}; it needs both")
+    return restarted
 
 
 def _check_missing(path: PathLike, wanted: list[str], present: Set[str], *, missing_ok: bool) -> None:

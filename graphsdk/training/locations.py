@@ -59,6 +59,10 @@ class VariableLocation:
         return self._any_part.node.type.dtype
 
     @property
+    def is_optimizer_state(self) -> bool:
+        return self._any_part.optimizer is not None
+
+    @property
     def frac_bits(self) -> int | None:
         """The number of fractional bits, if the variable is in fixed point."""
         _, frac_bits = parse_state_name(self._any_part.node.attrs["shared_name"])

@@ -14,9 +14,10 @@ from graphsdk.builder import TensorHolder, draft_of, node_of, type_of
 from graphsdk.errors import ConfigError
 from graphsdk.ir import ArrayWeight, MissingWeight, Weight, dtypes
 from graphsdk.ops.rules.tensors import as_dtype
+from graphsdk.training.master_weights import MASTER_SLOT, widened
 
 Tensor = TensorHolder
-SLOTS = ("m", "v", "momentum")  # The state for a variable is named "<variable>/<slot>".
+SLOTS = ("m", "v", "momentum", MASTER_SLOT)  # The state for a variable is named "<variable>/<slot>".
 
 
 def check_range(name: str, value: Any, low: float, high: float = np.inf, *, exclude_low: bool = False) -> None:
@@ -31,7 +32,7 @@ def check_range(name: str, value: Any, low: float, high: float = np.inf, *, excl
 
 class TrainedVariable(NamedTuple):
     variable: Tensor
-    grad: Tensor
+    grad: Tensor  # in at least fp32
     is_decayed: bool
     is_frozen: bool  # No gradient reaches it. It and its state stay as they are, as torch leaves one with no grad.
 
@@ -60,20 +61,38 @@ class UpdateContext:
         return self._draft.variable(first_value, name=full_name, dtype=self._dtype, replicated=True)
 
     def slot(self, variable: Tensor, name: str) -> Tensor:
-        """Add state for one variable, such as its momentum. It starts at zero, and is placed as the variable is."""
+        """Add state for one variable, such as its momentum. It starts at zero, and is in at least fp32."""
         node = node_of(variable)
-        shared_name = node.attrs["shared_name"]
+        dtype = dtypes.promote(variable.data_type, dtypes.FP32)
         zeros: Weight
         if node.has_missing_weight:  # The graph cannot run, and saving it must not write a model's size in zeros.
-            zeros = MissingWeight(variable.data_type, node.type.sizes)
+            zeros = MissingWeight(dtype, node.type.sizes)
         else:
-            zeros = ArrayWeight(np.broadcast_to(np.zeros((), variable.data_type.numpy), node.type.sizes))
+            zeros = ArrayWeight(np.broadcast_to(np.zeros((), dtype.numpy), node.type.sizes))
+        return self._state_for(variable, name, zeros)
+
+    def master(self, variable: Tensor) -> Tensor:
+        """Return what the optimiser updates: a new fp32 copy of a variable in half precision, or else the variable."""
+        if variable.data_type not in dtypes.HALVES:
+            return variable
+        return self._state_for(variable, MASTER_SLOT, widened(node_of(variable).attrs["value"]))
+
+    def _state_for(self, variable: Tensor, name: str, first_value: Weight) -> Tensor:
+        """Add a variable that is named after this one, and is placed as it is."""
+        node = node_of(variable)
+        shared_name = node.attrs["shared_name"]
         return self._draft.variable(
-            zeros,
+            first_value,
             name=f"{shared_name}/{name}" if shared_name else None,
             replicated=node.attrs["replicated_in"] or node.attrs["replicated"],
             placement=node.placement,
         )
+
+
+def _follow_master(variable: Tensor, new_master: Tensor) -> None:
+    """Round the master's next value into a variable in half precision. Any other variable is its own master."""
+    if variable.data_type in dtypes.HALVES:
+        ops.Assign(variable, as_dtype(new_master, variable.data_type))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,14 +149,16 @@ class SGD(Optimizer):
     def _add_updates(self, update: UpdateContext, trained: Sequence[TrainedVariable]) -> None:
         lr = self._learning_rate(update)
         for variable, grad, is_decayed, is_frozen in trained:
+            master = update.master(variable)
             if self.weight_decay and is_decayed and not is_frozen:
-                grad = grad + variable * self.weight_decay
+                grad = grad + master * self.weight_decay
             if self.momentum:
                 velocity = update.slot(variable, "momentum")
                 momentum = 1.0 if is_frozen else self.momentum
                 grad = ops.Assign(velocity, update.unless_skipped(velocity * momentum + grad, velocity))
             rate = 0.0 if is_frozen else lr
-            ops.Assign(variable, as_dtype(variable - grad * rate, variable.data_type))
+            new_master = ops.Assign(master, as_dtype(master - grad * rate, master.data_type))
+            _follow_master(variable, new_master)
 
 
 class _AdamSettings(NamedTuple):
@@ -210,7 +231,8 @@ class Adam(Optimizer):
         for variable, grad, _, is_frozen in trained:
             settings = self._frozen_settings(update) if is_frozen else shared_settings
             moments = update.slot(variable, "m"), update.slot(variable, "v")
-            ops.ApplyAdam(variable, *moments, grad=grad, **settings._asdict())
+            new_master = ops.ApplyAdam(update.master(variable), *moments, grad=grad, **settings._asdict())
+            _follow_master(variable, new_master)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -242,4 +264,6 @@ class AdamW(Adam):
             settings = self._frozen_settings(update) if is_frozen else shared_settings
             moments = update.slot(variable, "m"), update.slot(variable, "v")
             own_decay = decay if is_decayed else no_decay
-            ops.ApplyAdamW(variable, *moments, weight_decay=own_decay, grad=grad, **settings._asdict())
+            master = update.master(variable)
+            results = ops.ApplyAdamW(master, *moments, weight_decay=own_decay, grad=grad, **settings._asdict())
+            _follow_master(variable, results.ref_var)

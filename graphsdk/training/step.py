@@ -52,7 +52,7 @@ class Step(NamedTuple):
     """What `minimize` returns: tensors that a graph may give as outputs. The update happens whether or not it does.
 
     Args:
-        gradients: The gradient of each trained variable, after unscaling and clipping.
+        gradients: The gradient of each trained variable, after unscaling and clipping. It is in at least fp32.
         grad_norm: The joint norm of the gradients before clipping by norm. It is None without `clip_norm` or a loss
             scale.
         skipped: Whether this step was skipped because a gradient overflowed. It is None without a loss scale.
@@ -74,6 +74,7 @@ def minimize(
     clip_value: float | None = None,
     clip_norm: float | None = None,
     loss_scale: LossScale | None = None,
+    master_weights: bool = False,
     no_decay: Sequence[Tensor] = (),
     sum_over: Groups = (),
     through: Through = None,
@@ -89,6 +90,8 @@ def minimize(
         clip_value: The limit on the size of each element of a gradient. It is applied before `clip_norm`.
         clip_norm: The limit on the joint norm of all gradients, over all ranks.
         loss_scale: A LossScale, for training in fp16.
+        master_weights: Whether variables in fp16 or bf16 may be trained. Each then gets an fp32 copy, named
+            `<variable>/master`, which the optimiser updates and which is rounded into the variable in each step.
         no_decay: The variables to which weight decay does not apply.
         sum_over: The groups over whose ranks the losses are summed, as in `graphsdk.grad`.
         through: In a pipeline, the sends and receives that gradients travel back along, as in `graphsdk.grad`.
@@ -98,7 +101,8 @@ def minimize(
         A Step with the gradients, their norm, and the state of the loss scale.
 
     Raises:
-        GraphError: There is nothing to train, a variable is in half precision, or the loss has no gradient.
+        GraphError: There is nothing to train, a variable is in half precision and `master_weights` is not set, or the
+            loss has no gradient.
         ConfigError: A limit is not a positive number.
     """
     require(isinstance(optimizer, Optimizer), f"optimizer must be an SGD, Adam or AdamW; got {optimizer!r:.60}")
@@ -107,6 +111,9 @@ def minimize(
         if limit is not None:
             check_range(limit_name, limit, 0, exclude_low=True)
     trained = _checked_variables(_default_variables(loss, sum_over, through) if variables is None else variables)
+    require(isinstance(master_weights, bool), f"master_weights must be True or False; got {master_weights!r:.60}")
+    if not master_weights:
+        _refuse_half_precision(trained)
     require(isinstance(no_decay, list | tuple), "no_decay must be a list of variables")
     draft = draft_of(loss)
     undecayed = {node_of(draft.check_own(variable)) for variable in no_decay}
@@ -118,6 +125,7 @@ def minimize(
     grads = differentiation.gradients(scale)
 
     with with_provenance(update_of=name):
+        grads = [at_least_fp32(grad) for grad in grads]  # Unscaling in fp16 would lose what the scale has saved.
         norm = None
         is_taken = None
         if loss_scale is not None and scale is not None:
@@ -163,13 +171,17 @@ def _checked_variables(variables: Sequence[Tensor]) -> list[Tensor]:
     for variable in variables:
         is_variable = isinstance(variable, Tensor) and node_of(variable).is_variable
         require(is_variable, f"{variable!r:.60} is not from create_variable")
+    require(len(set(map(node_of, variables))) == len(variables), "variables holds one of them twice")
+    return list(variables)
+
+
+def _refuse_half_precision(variables: Sequence[Tensor]) -> None:
+    for variable in variables:
         require(
             variable.data_type not in dtypes.HALVES,
             f"small updates would vanish in {node_of(variable).label}, which is {variable.data_type}; "
-            "keep it in float32, and Cast it where it is used",
+            "pass master_weights=True, or keep it in float32, and Cast it where it is used",
         )
-    require(len(set(map(node_of, variables))) == len(variables), "variables holds one of them twice")
-    return list(variables)
 
 
 def _joint_norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Tensor:
@@ -178,7 +190,7 @@ def _joint_norm(grads: Sequence[Tensor], differentiation: Differentiation) -> Te
     squares_by_axes: dict[Axes, list[Tensor]] = {}
     for variable, grad in zip(differentiation.xs, grads, strict=True):
         squares = squares_by_axes.setdefault(differentiation.shared_axes(variable), [])
-        squares.append(sum_all(at_least_fp32(grad) * grad))
+        squares.append(sum_all(grad * grad))
     own_total = _total([mesh.share(_total(squares), axes) for axes, squares in squares_by_axes.items()])
     if differentiation.is_pipeline:  # The stages of a pipeline each have some of the variables.
         return ops.Sqrt(ops.HcomAllReduce(own_total, "sum", WORLD_GROUP))

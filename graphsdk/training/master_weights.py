@@ -1,0 +1,39 @@
+"""Master weights: the fp32 copies that an optimiser updates in place of variables in half precision."""
+
+from collections.abc import Hashable
+
+from graphsdk.ir import FileWeight, MissingWeight, Weight, dtypes
+from graphsdk.ir.dtypes import Array
+
+MASTER_SLOT = "master"
+
+
+def master_name(variable_name: str) -> str:
+    return f"{variable_name}/{MASTER_SLOT}"
+
+
+def widened(weight: Weight) -> Weight:
+    """Return the fp32 values of a weight in half precision, without reading it."""
+    if isinstance(weight, MissingWeight):
+        return weight.converted(dtypes.FP32)
+    if isinstance(weight, FileWeight) and weight.dtype is weight.stored.dtype:  # A rank can read this by itself.
+        return FileWeight(weight.stored, dtypes.FP32, weight.block)
+    return _Widened(weight)
+
+
+class _Widened(Weight):
+    """A weight that is cast to fp32 when it is read. A slice of it reads only that slice of its source."""
+
+    def __init__(self, source: Weight) -> None:
+        super().__init__(dtypes.FP32, source.shape)
+        self._source = source
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return type(self), self._source.fingerprint
+
+    def read(self) -> Array:
+        return self._source.read().astype(self.dtype.numpy)
+
+    def part(self, dim: int, start: int, stop: int) -> Weight:
+        return _Widened(self._source.part(dim, start, stop))
