@@ -7,6 +7,8 @@ from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Tensor, activation, head_size
 from graphsdk.models.pooling import sentence_embeddings
+from graphsdk.models.precision import Precision
+from graphsdk.ops.rules.tensors import as_dtype
 
 
 def norm_epsilon(checkpoint: Checkpoint) -> float:
@@ -19,7 +21,7 @@ def token_types(checkpoint: Checkpoint) -> int:
     return int(checkpoint.setting("type_vocab_size", int, 2))
 
 
-def build(checkpoint: Checkpoint) -> Graph:
+def build(checkpoint: Checkpoint, precision: Precision) -> Graph:
     """Build the graph from the checkpoint's settings and tensors."""
     checkpoint.refuse(
         position_embedding_type="absolute", is_decoder=False, add_cross_attention=False, pruned_heads=None
@@ -37,10 +39,12 @@ def build(checkpoint: Checkpoint) -> Graph:
     mask = builder.create_input(1, name="mask", data_type=DataType.DT_INT64, shape=["batch", "length"])
 
     def weight(name: str, *shape: int) -> Tensor:
-        return checkpoint.constant(builder, f"{prefix}{name}", *shape)
+        name = prefix + name
+        return builder.create_const(precision.convert(checkpoint.tensor(name, shape), name), name=name)
 
     def look_up(table: str, rows: int, indices: Tensor) -> Tensor:
-        return ops.GatherV2(weight(f"embeddings.{table}_embeddings.weight", rows, width), indices, 0)
+        found = ops.GatherV2(weight(f"embeddings.{table}_embeddings.weight", rows, width), indices, 0)
+        return as_dtype(found, precision.floats)  # The rows of a block format come as fp32.
 
     def linear(x: Tensor, name: str, outputs: int, inputs: int) -> Tensor:
         matrix = weight(f"{name}.weight", outputs, inputs)
@@ -48,7 +52,9 @@ def build(checkpoint: Checkpoint) -> Graph:
 
     def norm(x: Tensor, name: str) -> Tensor:
         # Older checkpoints call these two tensors gamma and beta.
-        parts = ("weight", "bias") if checkpoint.find(f"{prefix}{name}.LayerNorm.weight") else ("gamma", "beta")
+        stem = f"{prefix}{name}.LayerNorm"
+        is_older = checkpoint.find(f"{stem}.gamma") and not checkpoint.find(f"{stem}.weight")
+        parts = ("gamma", "beta") if is_older else ("weight", "bias")
         gamma, beta = (weight(f"{name}.LayerNorm.{part}", width) for part in parts)
         return ops.LayerNorm(x, gamma, beta, begin_norm_axis=-1, begin_params_axis=-1, epsilon=epsilon).y
 
@@ -70,6 +76,6 @@ def build(checkpoint: Checkpoint) -> Graph:
         x = norm(x + linear(attended, f"{layer}.attention.output.dense", width, width), f"{layer}.attention.output")
         activated = activate(linear(x, f"{layer}.intermediate.dense", mlp_width, width))
         x = norm(x + linear(activated, f"{layer}.output.dense", width, mlp_width), f"{layer}.output")
-    builder.set_graph_output(sentence_embeddings(checkpoint, builder, x, is_padding), 0, name="embeddings")
+    builder.set_graph_output(sentence_embeddings(checkpoint, builder, x, is_padding, precision), 0, name="embeddings")
     builder.set_graph_output(x, 1, name="hidden")
     return builder.build_and_reset()

@@ -5,7 +5,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
-from graphsdk.builder import GraphBuilder, TensorHolder
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.ir import Weight, dims, dtypes
 from graphsdk.models.sampling import TokenRules
@@ -63,6 +62,8 @@ def parse_tokenizer(data: bytes, origin: object) -> Any:
 
 class Checkpoint(abc.ABC):
     """A pretrained model's files. Settings and tensors go by Hugging Face's names, whatever the format."""
+
+    has_weights = True  # Without them, `tensor` gives missing weights.
 
     def __init__(self, model: PathLike, config_place: str) -> None:
         """Start with no settings. `config_place` is what messages call the place of the settings."""
@@ -153,13 +154,3 @@ class Checkpoint(abc.ABC):
                 f"but {self.settings.place} calls for {dims.show(shape)}"
             )
         return self.used.setdefault(name, weight)
-
-    def constant(self, builder: GraphBuilder, name: str, *shape: int) -> TensorHolder:
-        """Add a tensor of this shape to a graph, as a constant."""
-        return float_constant(builder, name, self.tensor(name, shape))
-
-
-def float_constant(builder: GraphBuilder, name: str, weight: Weight) -> TensorHolder:
-    """Add a weight to a graph as an fp32 constant. A matrix in a block format stays in that format."""
-    is_packed = weight.dtype in dtypes.BLOCKS and len(weight.shape) == 2
-    return builder.create_const(weight, name=name, data_type=None if is_packed else dtypes.FP32)

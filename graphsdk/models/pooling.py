@@ -5,10 +5,13 @@ from collections.abc import Callable
 
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
+from graphsdk.ir import Weight
 from graphsdk.ir.dtypes import DataType
-from graphsdk.models.checkpoint import Checkpoint, Pooling, float_constant
+from graphsdk.models.checkpoint import Checkpoint, Pooling
 from graphsdk.models.decoder import Tensor
+from graphsdk.models.precision import Precision
 from graphsdk.models.text import SentenceTokenizer
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 
 # The activations of a dense layer, under the names of their classes in torch.nn.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -21,7 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def sentence_embeddings(checkpoint: Checkpoint, builder: GraphBuilder, hidden: Tensor, is_padding: Tensor) -> Tensor:
+def sentence_embeddings(
+    checkpoint: Checkpoint, builder: GraphBuilder, hidden: Tensor, is_padding: Tensor, precision: Precision
+) -> Tensor:
     """Pool `hidden` [batch, length, width] into [batch, outputs]. `is_padding` is [batch, length]."""
     settings = checkpoint.sentence_settings()
     ordinals = ops.Cast(ops.Range(builder.create_const(0), "length", 1), dst_type=DataType.DT_FLOAT) + 1
@@ -29,15 +34,22 @@ def sentence_embeddings(checkpoint: Checkpoint, builder: GraphBuilder, hidden: T
     if settings.prompt and not settings.include_prompt:
         is_prompt = ops.LessEqual(ordinals, SentenceTokenizer(checkpoint).prompt_length())
         is_excluded = ops.LogicalOr(is_padding, is_prompt)
+    hidden = at_least_fp32(hidden)  # A half type can hold neither the count of the tokens nor the sum of the squares.
     parts = [_pool(mode, hidden, is_excluded, ordinals) for mode in settings.pooling]
     x = ops.ConcatV2(parts, 1) if len(parts) > 1 else parts[0]
+
+    def constant(name: str, weight: Weight) -> Tensor:
+        return builder.create_const(precision.convert(weight, name), name=name)
+
     for layer in settings.dense:
-        weight = float_constant(builder, f"{layer.name}.weight", layer.weight)
-        bias = None if layer.bias is None else float_constant(builder, f"{layer.name}.bias", layer.bias)
-        x = ACTIVATIONS[layer.activation](ops.BatchMatMulV2(x, weight, bias, adj_x2=True))
+        weight = constant(f"{layer.name}.weight", layer.weight)
+        bias = None if layer.bias is None else constant(f"{layer.name}.bias", layer.bias)
+        product = ops.BatchMatMulV2(as_dtype(x, precision.floats), weight, bias, adj_x2=True)
+        x = at_least_fp32(ACTIVATIONS[layer.activation](product))
     if settings.normalize:
         norm = ops.Sqrt(ops.ReduceSum(x * x, [1], keep_dims=True))
         x = x / ops.Maximum(norm, 1e-12)
+    x = as_dtype(x, precision.floats)
     return x if settings.truncate_dim is None else x[:, : settings.truncate_dim]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphsdk.errors import ModelError
-from graphsdk.models.value_rules import COUNT, RULE_OF_TYPE, ValueRule
+from graphsdk.models.value_rules import COUNT, RATE, RULE_OF_TYPE, ValueRule
 
 REQUIRED: Any = object()  # the default of a key that must be present
 GGUF_PLACE = "its metadata"  # what messages call the keys of a GGUF file
@@ -15,8 +15,8 @@ GGUF_PLACE = "its metadata"  # what messages call the keys of a GGUF file
 class Settings:
     """The keys and values of one file. A null counts as an absent key.
 
-    `get` checks one value as it is read, and `check` checks many against a table. `raw`, `get`, `count` and `refuse`
-    remember their keys, so that `warn_of_unread` can report the others.
+    `get` checks one value as it is read, and `check` checks many against a table. `raw`, `get`, `count`, `rate` and
+    `refuse` remember their keys, so that `warn_of_unread` can report the others.
     """
 
     def __init__(self, values: dict[str, Any], model: str, place: str) -> None:
@@ -47,6 +47,15 @@ class Settings:
         if not COUNT.accepts(value):
             raise self.invalid(key, COUNT.wanted)
         return int(value)
+
+    def rate(self, key: str, default: float) -> float:
+        """Return the share of elements that a dropout zeroes."""
+        value = self.raw(key)
+        if value is None:
+            return default
+        if not RATE.accepts(value):
+            raise self.invalid(key, RATE.wanted)
+        return float(value)
 
     def section(self, key: str) -> "Settings":
         """Return the settings in the JSON object under a key. They are empty if the key is absent."""

@@ -46,6 +46,7 @@ TOKEN_IDS = list_of("token ids", TOKEN_ID)
 NUMBER = ValueRule("a number", _is_number)
 POSITIVE = ValueRule("a finite number above 0", lambda value: _is_number(value) and 0 < value < math.inf)
 NOT_NEGATIVE = ValueRule("a finite number from 0 up", lambda value: _is_number(value) and 0 <= value < math.inf)
+RATE = ValueRule("a number from 0 to below 1", lambda value: _is_number(value) and 0 <= value < 1)
 FLAG = ValueRule("true or false", lambda value: isinstance(value, bool))
 TEXT = ValueRule("a string", lambda value: isinstance(value, str))
 HARMLESS = ValueRule("anything", lambda value: True)  # for a key that affects neither the numbers nor the text

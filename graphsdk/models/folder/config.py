@@ -7,6 +7,8 @@ from graphsdk.models.folder.files import ModelFiles
 from graphsdk.models.folder.generation import GENERATION_KEYS
 from graphsdk.models.settings import Settings
 
+CONFIG_FILE = "config.json"
+
 # transformers' values for absent keys. The other defaults are in the modules that build each family's graph.
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _MISTRAL_DEFAULTS = {"max_position_embeddings": 131072, "eos_token_id": 2, "num_key_value_heads": 8}
@@ -69,7 +71,7 @@ _OTHER_HEADS = """
     sentence_transformers summary_activation summary_first_dropout summary_proj_to_labels summary_type
     summary_use_proj
 """
-# How transformers and other programs would run the model. graphsdk always computes in fp32.
+# How transformers and other programs would run the model. In graphsdk, the caller chooses the dtype.
 _EXECUTION = """
     _attn_implementation _attn_implementation_autoset attn_implementation chunk_size_feed_forward dtype output_past
     prefix reorder_and_upcast_attn return_dict task_specific_params tf_legacy_loss torch_dtype torchscript
@@ -105,7 +107,11 @@ def read_config(files: ModelFiles) -> Settings:
             f"{files.model} has an adapter ({files.place('adapter_config.json')}), which graphsdk cannot apply; "
             "merge it with PEFT's merge_and_unload, and save the result in a new folder"
         )
-    config = files.settings("config.json", required=True)
+    return with_defaults(files.settings(CONFIG_FILE, required=True))
+
+
+def with_defaults(config: Settings) -> Settings:
+    """Fill in the keys that transformers has defaults or other spellings for, and return the same settings."""
     config.refuse(configuration_files=None)
     family = config.raw("model_type")
     if family == "gpt2":

@@ -93,8 +93,8 @@ def is_within_folder(name: object) -> bool:
     return not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
 
 
-def open_files(model: PathLike, revision: str | None) -> ModelFiles:
-    """Open a model's folder, or download the small files of the model that has this name on Hugging Face."""
+def open_files(model: PathLike, revision: str | None, *, only: str | None = None) -> ModelFiles:
+    """Open a model's folder, or download the small files, or `only` one, of the model of this name on Hugging Face."""
     name = str(model)
     path = Path(model).expanduser()
     if path.is_dir():
@@ -107,7 +107,7 @@ def open_files(model: PathLike, revision: str | None) -> ModelFiles:
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise ConfigError(f"the revision must be the name of a branch, a tag or a commit; got {revision!r:.60}")
     with optional_module("huggingface_hub.utils").disable_progress_bars():
-        snapshot = _download_small_files(name, revision)
+        snapshot = _download_small_files(name, revision) if only is None else hub.download(name, revision, [only])
     return ModelFiles(name, snapshot, commit=snapshot.name)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphsdk.errors import ModelError
 from graphsdk.formats.gguf.files import read_gguf
-from graphsdk.ir import ArrayWeight, Weight, dtypes
+from graphsdk.ir import ArrayWeight, MissingWeight, Weight, dtypes
 from graphsdk.models.checkpoint import Checkpoint, SentenceSettings
 from graphsdk.models.gguf import architecture, extensions, layout, sentences, token_rules, vocabulary_keys
 from graphsdk.models.gguf.end_tokens import end_tokens_of
@@ -25,8 +25,10 @@ _CLASSIFIER_PREFIX = "cls."
 class GgufCheckpoint(Checkpoint):
     """A model in a GGUF file. Each key and tensor is followed, known to be harmless, or reported by name."""
 
-    def __init__(self, model: PathLike) -> None:
+    def __init__(self, model: PathLike, *, weights: bool = True) -> None:
         super().__init__(model, GGUF_PLACE)
+        self.has_weights = weights
+        self._missing: dict[str, Weight] = {}
         self.file = read_gguf(self.path)
         self._metadata = Settings(self.file.fields, self.name, GGUF_PLACE)  # under GGUF's keys, unlike `settings`
         self.config, unknown_keys = architecture.read_config(self._metadata, self.file)
@@ -75,6 +77,12 @@ class GgufCheckpoint(Checkpoint):
         return layout.reordered(self.config, stored_name, self.file.tensors[stored_name], to_file=False)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = self._stored_tensor(name, shape)
+        if self.has_weights or name == ROPE_FACTORS:  # The factors are settings, which the graph is built from.
+            return weight
+        return self._missing.setdefault(name, MissingWeight(weight.dtype, shape))
+
+    def _stored_tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         """Return a checked tensor as the base class does, but name it in errors as the file does."""
         stored_name = layout.tensor_name(self.config, name) or name
         stored = self.file.tensors.get(stored_name)

@@ -36,7 +36,12 @@ class GroupedAttention:
             query = layers.norm(query, f"{name}.q_norm")
             key = layers.norm(key, f"{name}.k_norm")
         attended = layers.model.attention(
-            layers.rotate(query), layers.rotate(key), value, self._size**-0.5, window=self._windows.of_layer(index)
+            layers.rotate(query),
+            layers.rotate(key),
+            value,
+            self._size**-0.5,
+            dropout=layers.attention_dropout,
+            window=self._windows.of_layer(index),
         )
         return layers.linear(attended, f"{name}.o_proj", width_of(x), has_bias=self._output_bias)
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphsdk import ops
-from graphsdk.builder.constants import as_weight
-from graphsdk.ir import Weight, dtypes
+from graphsdk.errors import ModelError
+from graphsdk.ir import Weight
 from graphsdk.ir.weights.stacked import Stacked
-from graphsdk.models.checkpoint import Checkpoint, float_constant
 from graphsdk.models.decoder import Decoder, Tensor
+from graphsdk.models.precision import converted
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
@@ -30,26 +30,32 @@ class ExpertChoice(NamedTuple):
 
 
 def expert_matrices(model: Decoder, name: str, *, count: int, width: int, inner_width: int) -> ExpertMatrices:
-    """Add the constants of `count` experts. Their names are the same however the checkpoint stores them."""
+    """Add the matrices of `count` experts. Their names are the same however the checkpoint stores them."""
     checkpoint = model.checkpoint
+    if blocks := model.options.precision.blocks:
+        raise ModelError(
+            f"{checkpoint.name}: the matrices of {name} cannot be {blocks}, because a product with experts takes no "
+            "block format; use the dtype bf16, fp16 or fp32"
+        )
     stored_names = _MIXTRAL_PROJECTIONS if checkpoint.config["model_type"] == "mixtral" else _PROJECTIONS
     gate_name, up_name, down_name = stored_names
     if any(checkpoint.find(f"{name}.0.{stored_name}.weight") for stored_name in stored_names):
-        gate = _stack(checkpoint, name, gate_name, count, (inner_width, width))
-        up = _stack(checkpoint, name, up_name, count, (inner_width, width))
-        down = _stack(checkpoint, name, down_name, count, (width, inner_width))
+        gate = _stack(model, name, gate_name, count, (inner_width, width))
+        up = _stack(model, name, up_name, count, (inner_width, width))
+        down = _stack(model, name, down_name, count, (width, inner_width))
     else:
         gate_and_up = checkpoint.tensor(f"{name}.gate_up_proj", (count, 2 * inner_width, width))
         gate = gate_and_up.part(1, 0, inner_width)
         up = gate_and_up.part(1, inner_width, 2 * inner_width)
         down = checkpoint.tensor(f"{name}.down_proj", (count, width, inner_width))
     named = zip(_PROJECTIONS, (gate, up, down), strict=True)
-    return ExpertMatrices(*(float_constant(model.builder, f"{name}.{own}.weight", weight) for own, weight in named))
+    return ExpertMatrices(*(model.parameter(f"{name}.{own}.weight", weight) for own, weight in named))
 
 
-def _stack(checkpoint: Checkpoint, name: str, projection: str, count: int, shape: tuple[int, int]) -> Weight:
-    stored = (checkpoint.tensor(f"{name}.{expert}.{projection}.weight", shape) for expert in range(count))
-    return Stacked([as_weight(weight, dtypes.FP32) for weight in stored])  # Converting the stack would read it.
+def _stack(model: Decoder, name: str, projection: str, count: int, shape: tuple[int, int]) -> Weight:
+    names = (f"{name}.{expert}.{projection}.weight" for expert in range(count))
+    # Each entry is converted, because converting the stack would read it.
+    return Stacked([converted(model.checkpoint.tensor(own, shape), model.dtype, own) for own in names])
 
 
 def routed_experts(

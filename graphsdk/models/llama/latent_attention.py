@@ -40,7 +40,8 @@ class LatentAttention:
         query = self._query(layers, x, name)
         key, value = self._key_and_value(layers, x, name)
         scale = self._key_size**-0.5 * self.rotation.score_scale
-        attended = layers.model.attention(query, key, value, scale, window=self._windows.of_layer(index))
+        window = self._windows.of_layer(index)
+        attended = layers.model.attention(query, key, value, scale, dropout=layers.attention_dropout, window=window)
         return layers.linear(attended, f"{name}.o_proj", width_of(x), has_bias=self._has_bias)
 
     def _query(self, layers: Layers, x: Tensor, name: str) -> Tensor:

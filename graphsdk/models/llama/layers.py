@@ -28,6 +28,7 @@ class Layers:
     ) -> None:
         self.model = model
         self.activate = activate
+        self.attention_dropout = model.dropout_rate("attention_dropout", 0.0)
         self._epsilon = epsilon
         self._cos, self._sin = rotary_tables(model, rotation)
 

@@ -10,6 +10,7 @@ from graphsdk.models.llama.experts import ExpertChoice, expert_matrices, routed_
 from graphsdk.models.llama.layers import Layers, width_of
 from graphsdk.models.llama.routers import GroupedRouter, SoftmaxRouter
 from graphsdk.models.settings import Settings
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 
 
 class Mixture(NamedTuple):
@@ -29,7 +30,9 @@ class Mixture(NamedTuple):
             name = f"{layer}.block_sparse_moe"
 
         def route(tokens: Tensor) -> ExpertChoice:
-            return self.router.choose(model, f"{name}.gate", layers.linear(tokens, f"{name}.gate", self.expert_count))
+            logits = layers.linear(tokens, f"{name}.gate", self.expert_count)
+            experts, weights = self.router.choose(model, f"{name}.gate", at_least_fp32(logits))
+            return ExpertChoice(experts, as_dtype(weights, model.dtype))
 
         matrices = expert_matrices(
             model, f"{name}.experts", count=self.expert_count, width=width_of(x), inner_width=self.inner_width

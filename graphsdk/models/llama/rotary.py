@@ -11,6 +11,7 @@ from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Decoder, Tensor
 from graphsdk.models.llama import yarn
 from graphsdk.models.settings import Settings
+from graphsdk.ops.rules.tensors import as_dtype
 
 ROPE_FACTORS = "rope_freqs.weight"  # GGUF has this tensor in place of llama3's settings.
 LARGEST_HEAD = 1 << 16
@@ -64,6 +65,8 @@ def rotary_tables(model: Decoder, rotation: Rotation) -> tuple[Tensor, Tensor]:
     cos, sin = ops.Cos(angles), ops.Sin(angles)
     if rotation.table_scale != 1:
         cos, sin = cos * rotation.table_scale, sin * rotation.table_scale
+    # The angles need fp32, but tables of that type would promote the queries and the keys.
+    cos, sin = as_dtype(cos, model.dtype), as_dtype(sin, model.dtype)
     return ops.ConcatV2([cos, cos], -1), ops.ConcatV2([sin, sin], -1)
 
 

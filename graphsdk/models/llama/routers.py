@@ -1,9 +1,10 @@
-"""The two ways to choose each token's experts from its logits, which are [tokens, experts]."""
+"""The two ways to choose each token's experts from its logits, which are [tokens, experts] in fp32."""
 
 import math
 from typing import NamedTuple
 
 from graphsdk import ops
+from graphsdk.ir import dtypes
 from graphsdk.models.decoder import Decoder, Tensor
 from graphsdk.models.llama.experts import ExpertChoice
 
@@ -36,7 +37,10 @@ class GroupedRouter(NamedTuple):
     def choose(self, model: Decoder, name: str, logits: Tensor) -> ExpertChoice:
         scores = ops.Sigmoid(logits)
         # The bias decides only the indices. No gradient reaches it, so `inline(trainable=True)` leaves it a constant.
-        merits = scores + model.weight(f"{name}.e_score_correction_bias", self.groups * self.group_size)
+        bias_name = f"{name}.e_score_correction_bias"
+        bias = model.checkpoint.tensor(bias_name, (self.groups * self.group_size,))
+        # Half types cannot tell its entries apart, so transformers keeps it in fp32 too.
+        merits = scores + model.builder.create_const(bias, name=bias_name, data_type=dtypes.FP32)
         if self.kept_groups < self.groups:
             merits = self._in_best_groups(merits)
         experts = ops.TopKV2(merits, self.choices).indices

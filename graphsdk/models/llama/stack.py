@@ -1,6 +1,5 @@
 """The stack of layers that all these families share."""
 
-from graphsdk import ops
 from graphsdk.ir.graph import Graph
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decoder import Decoder, DecoderOptions, activation
@@ -31,7 +30,7 @@ def build(checkpoint: Checkpoint, options: DecoderOptions) -> Graph:
     model = Decoder(checkpoint, family, options)
     layers = Layers(model, attention.rotation, epsilon, activate)
     embedding = model.weight(f"{prefix}embed_tokens.weight", setting("vocab_size", int), width)
-    x = ops.GatherV2(embedding, model.tokens, 0)
+    x = model.look_up(embedding, model.tokens)
     for index in range(layer_count):
         layer = f"{prefix}layers.{index}"
         normed = layers.norm(x, f"{layer}.input_layernorm")
