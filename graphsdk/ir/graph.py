@@ -100,11 +100,13 @@ class Graph:
     def _input_name_set(self) -> frozenset[str]:
         return frozenset(self.input_names)
 
-    def save(self, path: PathLike) -> Path:
+    def save(self, path: PathLike, *, weights: bool = True) -> Path:
         """Write the graph as ONNX pbtxt, with its big weights in a file beside it.
 
         Args:
             path: The file to write. If it ends in `.dot`, a drawing for Graphviz is written instead.
+            weights: With False, the weights and variables are written as missing weights, which have only a type.
+                The file then loads, shards and checks, but does not run.
 
         Returns:
             The path of the file.
@@ -114,14 +116,17 @@ class Graph:
         """
         from graphsdk.formats import pbtxt  # The formats are built on this class.
 
-        return pbtxt.save(self, path)
+        return pbtxt.save(self, path, weights=weights)
 
-    def dump_to_file(self, suffix: str | None = None, *, directory: PathLike | None = None) -> Path:
+    def dump_to_file(
+        self, suffix: str | None = None, *, directory: PathLike | None = None, weights: bool = True
+    ) -> Path:
         """Save the graph under a new name of GE's form, `ge_onnx_<n>_graph_0_<suffix>.pbtxt`.
 
         Args:
             suffix: The end of the file's name. The default is the graph's name.
             directory: The folder to write in. The default is `$DUMP_GRAPH_PATH`, or else the current one.
+            weights: With False, the weights are left out, as in `save`.
 
         Returns:
             The path of the file.
@@ -131,7 +136,7 @@ class Graph:
         """
         from graphsdk.formats import pbtxt  # The formats are built on this class.
 
-        return pbtxt.dump_to_file(self, self.name if suffix is None else suffix, directory)
+        return pbtxt.dump_to_file(self, self.name if suffix is None else suffix, directory, weights=weights)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{node.name}: {node.type}" for node in self.inputs)
@@ -158,7 +163,7 @@ class Program:
         self.graphs = list(graphs)
         self._plan = plan
 
-    def save(self, directory: PathLike) -> list[Path]:
+    def save(self, directory: PathLike, *, weights: bool = True) -> list[Path]:
         """Write `rank<r>.pbtxt` for each rank, all or none, and remove those of an earlier Program's other ranks.
 
         The numbers are padded with zeros, so that `*.pbtxt` lists the files in order. Each file says which part of a
@@ -166,6 +171,7 @@ class Program:
 
         Args:
             directory: The folder to write in.
+            weights: With False, the weights are left out, as in `Graph.save`.
 
         Returns:
             The path of each rank's file.
@@ -177,7 +183,7 @@ class Program:
 
         digits = len(str(len(self.graphs) - 1))
         by_file_name = {f"rank{rank:0{digits}}.pbtxt": graph for rank, graph in enumerate(self.graphs)}
-        return pbtxt.save_all(by_file_name, directory, replaces=r"rank[0-9]+\.pbtxt")
+        return pbtxt.save_all(by_file_name, directory, replaces=r"rank[0-9]+\.pbtxt", weights=weights)
 
     def __str__(self) -> str:
         if isinstance(self._plan, ShardPlan):

@@ -1,9 +1,8 @@
 """Master weights: the fp32 copies that an optimiser updates in place of variables in half precision."""
 
-from collections.abc import Hashable
-
 from graphsdk.ir import FileWeight, MissingWeight, Weight, dtypes
 from graphsdk.ir.dtypes import Array
+from graphsdk.ir.weights.derived import Derived
 
 MASTER_SLOT = "master"
 
@@ -21,19 +20,11 @@ def widened(weight: Weight) -> Weight:
     return _Widened(weight)
 
 
-class _Widened(Weight):
+class _Widened(Derived):
     """A weight that is cast to fp32 when it is read. A slice of it reads only that slice of its source."""
 
     def __init__(self, source: Weight) -> None:
-        super().__init__(dtypes.FP32, source.shape)
-        self._source = source
-
-    @property
-    def fingerprint(self) -> Hashable:
-        return type(self), self._source.fingerprint
+        super().__init__(source, settings=(), dtype=dtypes.FP32, shape=source.shape)
 
     def read(self) -> Array:
-        return self._source.read().astype(self.dtype.numpy)
-
-    def part(self, dim: int, start: int, stop: int) -> Weight:
-        return _Widened(self._source.part(dim, start, stop))
+        return self.source.read().astype(self.dtype.numpy)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.formats import dot
+from graphsdk.formats.pbtxt.omitted_weights import OmittedWeights
 from graphsdk.formats.schema import Detail
 from graphsdk.ir import Graph, Weight
 from graphsdk.support import log
@@ -25,30 +26,35 @@ _MAX_SUFFIX_BYTES = 200
 _dump_numbers = itertools.count()
 
 
-def save(graph: Graph, path: PathLike) -> Path:
+def save(graph: Graph, path: PathLike, *, weights: bool = True) -> Path:
     """Write a graph file, or a picture for Graphviz if the path ends in .dot or .gv."""
     target = as_path(path)
+    omitted = _omitted_unless(weights)
     if target.suffix in (".onnx", ".air", ".om"):
         raise FileError(
             f"cannot save {target}: graphs are saved as text, so give the file the ending .pbtxt, or use export_onnx"
         )
     if target.suffix.lower() in (".dot", ".gv"):
         return write_atomically(target, dot.to_text(graph).encode())
-    return _write(graph, target.parent, description=target, publish=lambda temporary: temporary.replace(target))
+    return _write(
+        graph, target.parent, omitted, description=target, publish=lambda temporary: temporary.replace(target)
+    )
 
 
-def save_all(graphs: Mapping[str, Graph], directory: PathLike, replaces: str) -> list[Path]:
+def save_all(graphs: Mapping[str, Graph], directory: PathLike, replaces: str, *, weights: bool = True) -> list[Path]:
     """Save several graphs under these file names. None appears unless all could be written.
 
     The folder's other files whose names match the regular expression `replaces` are then removed.
     """
     folder = as_path(directory)
+    omitted = _omitted_unless(weights)
     with (
         staging(folder, f"the graphs into {folder}"),
         tempfile.TemporaryDirectory(prefix=".graphsdk-", dir=folder) as temporary_folder,
     ):
         for name, graph in graphs.items():
-            _write(graph, Path(temporary_folder), description=folder / name, publish=functools.partial(_rename, name))
+            publish = functools.partial(_rename, name)
+            _write(graph, Path(temporary_folder), omitted, description=folder / name, publish=publish)
         weights_first = sorted(Path(temporary_folder).iterdir(), key=lambda path: path.name in graphs)
         for path in weights_first:
             path.replace(folder / path.name)
@@ -58,11 +64,19 @@ def save_all(graphs: Mapping[str, Graph], directory: PathLike, replaces: str) ->
     return [folder / name for name in graphs]
 
 
+def _omitted_unless(weights: bool) -> OmittedWeights | None:
+    if not isinstance(weights, bool):
+        raise ConfigError(f"weights must be True or False; got {weights!r:.60}")
+    return None if weights else OmittedWeights()
+
+
 def _rename(name: str, temporary: Path) -> Path:
     return temporary.replace(temporary.with_name(name))
 
 
-def dump_to_file(graph: Graph, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL) -> Path:
+def dump_to_file(
+    graph: Graph, suffix: str, directory: PathLike | None, detail: Detail = Detail.FULL, *, weights: bool = True
+) -> Path:
     """Write a graph file with a numbered name, as GE does. It never replaces a different file."""
     log.configure()
     folder = _default_directory() if directory is None else as_path(directory)
@@ -78,7 +92,8 @@ def dump_to_file(graph: Graph, suffix: str, directory: PathLike | None, detail: 
             if _publish_unless_taken(temporary, target):
                 return target
 
-    return _write(graph, folder, description=f"a dump into {folder}", publish=publish, detail=detail)
+    omitted = _omitted_unless(weights)
+    return _write(graph, folder, omitted, description=f"a dump into {folder}", publish=publish, detail=detail)
 
 
 def is_dumped(stage: str) -> Detail | None:
@@ -128,18 +143,25 @@ def _publish_unless_taken(temporary: Path, target: Path) -> bool:
 
 
 def _write(
-    graph: Graph, folder: Path, *, description: object, publish: Callable[[Path], Path], detail: Detail = Detail.FULL
+    graph: Graph,
+    folder: Path,
+    omitted: OmittedWeights | None,
+    *,
+    description: object,
+    publish: Callable[[Path], Path],
+    detail: Detail = Detail.FULL,
 ) -> Path:
     """Write the text to a temporary file, and let `publish` give it its name. Errors call the file `description`."""
     from graphsdk.formats.pbtxt import writer  # onnx takes a second to import.
 
-    weights = []
-    if detail is Detail.FULL:
+    stand_ins = {} if omitted is None else omitted.stand_ins(graph)
+    weights = []  # those that may go into a weight file
+    if detail is Detail.FULL and omitted is None:
         weights = [value for node in graph.walk() for value in node.attrs.values() if isinstance(value, Weight)]
     with staging(folder, description) as stage:
         weight_file = writer.WeightFile(weights, stage)
         with stage.open() as file:
-            file.write(writer.to_text(graph, detail, weight_file))
+            file.write(writer.to_text(graph, detail, weight_file, stand_ins))
         with weight_file.published():
             path = publish(Path(file.name))
     log.logger.info("wrote graph %s to %s", graph.name, path)

@@ -153,7 +153,7 @@ class _GraphReader:
             case AttributeProto.TENSOR:
                 return self._read_weight(proto.t)
             case AttributeProto.TYPE_PROTO:
-                return self._read_missing_weight(proto.tp.tensor_type, identity=proto.doc_string)
+                return self._read_missing_weight(proto.tp, identity=proto.doc_string)
             case AttributeProto.INT:
                 return _restore_bools([proto.i], proto.doc_string)[0]
             case AttributeProto.INTS:
@@ -180,12 +180,18 @@ class _GraphReader:
             raise RuleError(f"its tensor, {weight.type}, is not whole blocks of a format {format_name!r:.40}")
         return Packed(weight, dtype)
 
-    def _read_missing_weight(self, proto: onnx.TypeProto.Tensor, identity: str) -> Weight:
+    def _read_missing_weight(self, type_proto: onnx.TypeProto, identity: str) -> Weight:
+        proto, format_name = type_proto.tensor_type, type_proto.denotation
         require(self._has_records, f"its weight is missing, which needs format version {schema.RECORDS_VERSION}")
         has_sizes = proto.HasField("shape") and all(dim.HasField("dim_value") for dim in proto.shape.dim)
         require(has_sizes and identity, "its missing weight lacks a size or its identity")
         shape = _checked_shape(dim.dim_value for dim in proto.shape.dim)
-        return MissingWeight(_checked_dtype(proto.elem_type), shape, identity)
+        if not format_name:
+            return MissingWeight(_checked_dtype(proto.elem_type), shape, identity)
+        dtype = dtypes.BLOCKS_BY_NAME.get(format_name)
+        if dtype is None or not shape or shape[-1] % dtypes.BLOCK_SIZE:
+            raise RuleError(f"its missing weight, {list(shape)}, is not whole blocks of a format {format_name!r:.40}")
+        return MissingWeight(dtype, shape, identity)
 
     def _read_tensor(self, proto: onnx.TensorProto) -> Weight:
         dtype = _checked_dtype(proto.data_type)

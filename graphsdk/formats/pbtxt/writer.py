@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,15 +87,17 @@ class WeightFile:
             raise
 
 
-def to_text(graph: Graph, detail: Detail, weight_file: WeightFile) -> bytes:
-    """Return the contents of the graph's file."""
+def to_text(graph: Graph, detail: Detail, weight_file: WeightFile, stand_ins: Mapping[Node, MissingWeight]) -> bytes:
+    """Return the contents of the graph's file. `stand_ins` are written in place of those nodes' weights."""
     model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="graphsdk")
     model.opset_import.add(domain="", version=_STANDARD_OPSET)
     model.opset_import.add(domain=schema.DOMAIN, version=1)
     version = max(map(_lowest_version, graph.walk()), default=schema.PLAIN_VERSION)
+    if stand_ins:
+        version = max(version, schema.RECORDS_VERSION)
     model.metadata_props.add(key=schema.VERSION_KEY, value=str(version))
     model.metadata_props.add(key=schema.DETAIL_KEY, value=str(detail.value))
-    _GraphWriter(detail, weight_file).write_graph(model.graph, graph, edge_prefix="")
+    _GraphWriter(detail, weight_file, stand_ins).write_graph(model.graph, graph, edge_prefix="")
     text = text_format.MessageToString(model, as_utf8=False).encode()
     if len(text) > schema.MAX_TEXT_BYTES:
         raise FileError(f"the graph's text would be over {format_bytes(schema.MAX_TEXT_BYTES)}; split the graph")
@@ -116,8 +118,9 @@ def _lowest_version(node: Node) -> int:
 class _GraphWriter:
     """Writes the graphs of one file."""
 
-    def __init__(self, detail: Detail, weight_file: WeightFile) -> None:
+    def __init__(self, detail: Detail, weight_file: WeightFile, stand_ins: Mapping[Node, MissingWeight]) -> None:
         self._detail = detail
+        self._stand_ins = stand_ins
         self._weight_file = weight_file
 
     def write_graph(self, proto: onnx.GraphProto, graph: Graph, edge_prefix: str) -> None:
@@ -148,7 +151,10 @@ class _GraphWriter:
             proto.output.append(edge_prefix + control_edge(node))
 
         with_attributes = self._detail is not Detail.STRUCTURE
-        for name, value in {**node.attrs, **node.annotations}.items():
+        attributes = {**node.attrs, **node.annotations}
+        if node in self._stand_ins:
+            attributes["value"] = self._stand_ins[node]
+        for name, value in attributes.items():
             if isinstance(value, Graph):
                 attribute = proto.attribute.add(name=name, type=AttributeProto.GRAPH)
                 self.write_graph(attribute.g, value, f"{edge_prefix}{node.name}/{name}/")
@@ -171,6 +177,10 @@ class _GraphWriter:
             proto.type = AttributeProto.TYPE_PROTO
             proto.doc_string = value.identity
             _write_type(proto.tp, value.type)
+            if value.dtype in dtypes.BLOCKS:
+                proto.tp.denotation = str(value.dtype)
+                # A release that knows no missing blocks then refuses the weight, and does not take it for floats.
+                proto.tp.tensor_type.elem_type = onnx.TensorProto.UNDEFINED
             return
         if isinstance(value, Weight):
             proto.type = AttributeProto.TENSOR
