@@ -11,6 +11,7 @@ from graphsdk.ir.graph_html import graph_html, ranks_html
 from graphsdk.ir.node import Node, RankSets, Value
 from graphsdk.ir.opdef import Effect
 from graphsdk.ir.plan import ShardPlan
+from graphsdk.ir.plan_text import plan_html, plan_text
 from graphsdk.support import notebook
 from graphsdk.support.files import PathLike
 
@@ -187,7 +188,7 @@ class Program:
 
     def __str__(self) -> str:
         if isinstance(self._plan, ShardPlan):
-            return self._plan.as_text(self.graphs)
+            return plan_text(self._plan, self.graphs)
         return self._plan or repr(self)
 
     def __repr__(self) -> str:
@@ -196,7 +197,7 @@ class Program:
     def _repr_html_(self) -> str:
         title = notebook.heading(f"Program {self.graphs[0].name} on {len(self.graphs)} ranks")
         if isinstance(self._plan, ShardPlan):
-            return title + self._plan.as_html(self.graphs)
+            return title + plan_html(self._plan, self.graphs)
         text = notebook.paragraph(self._plan) if self._plan else ""
         return title + text + ranks_html(self.graphs)
 

@@ -8,19 +8,19 @@ _MAX_NAMES = 8
 
 def format_bytes(count: float) -> str:
     """Return a size such as "12 B" or "1.5 MiB"."""
-    for unit in ("B", "KiB", "MiB"):
+    for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
-    return f"{count:.1f} GiB"
+    return f"{count:.1f} TiB"
 
 
-def format_table(title: str, rows: Sequence[Sequence[object]]) -> str:
+def format_table(title: str, rows: Sequence[Sequence[object]], *, max_width: int = _MAX_COLUMN_WIDTH) -> str:
     """Return the title, followed by the rows in aligned columns."""
     if not rows:
         return f"{title}: none"
     cells = [[str(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [min(_MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
+    widths = [min(max_width, max(map(len, column))) for column in zip(*cells, strict=True)]
     lines = [f"{title}:"]
     for row in cells:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]

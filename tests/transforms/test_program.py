@@ -164,7 +164,7 @@ def test_a_notebook_shows_users_names_as_text():
 
 def test_a_notebook_cuts_a_big_graph_short():
     b = gs.GraphBuilder()
-    graph = b.build_and_reset([ops.ConcatV2([b.create_const(np.ones(2)) for _ in range(1000)], 0)])
+    graph = b.build_and_reset([ops.ConcatV2([b.create_const(np.ones(size + 1)) for size in range(1000)], 0)])
     for shown in (graph, gs.shard(graph, nproc=1)):
         page = Page(shown)
         assert page.tags.count("tr") < 220 and "... and 800 more rows" in page.texts
