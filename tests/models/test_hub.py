@@ -144,6 +144,15 @@ def test_all_files_come_from_one_commit_and_nothing_else_is_sent(hub, copy_of):
 
 
 @pytest.mark.slow
+def test_a_graph_without_weights_downloads_only_the_config(hub, tiny):
+    hub.commit(OLD, tiny("llama"))
+    hub.branches["main"] = OLD
+    result = hub.run(sys.executable, "-c", f"import graphsdk as gs; gs.models.build_graph({NAME!r}, weights=False)")
+    assert result.returncode == 0, result.stderr
+    assert hub.downloads() == {"config.json"}
+
+
+@pytest.mark.slow
 def test_a_cache_serves_without_a_network_and_one_that_lacks_files_is_warned_of(hub, copy_of):
     folder = copy_of("bert")
     edit_json(folder / "special_tokens_map.json", cls_token="[CLS]")

@@ -12,6 +12,7 @@ from graphsdk.support.files import PathLike
 
 # No missing tensor stops a mistyped number of layers here, and the graph would grow until the memory is full.
 _MOST_LAYERS = 4096
+_TELLING_BYTES = 64
 
 
 class WeightlessCheckpoint(Checkpoint):
@@ -56,5 +57,12 @@ class WeightlessCheckpoint(Checkpoint):
 
 
 def is_config_file(path: Path) -> bool:
-    """Return whether a path names a JSON file, which holds a model's settings and nothing else."""
-    return path.suffix.lower() == ".json" and not path.is_dir()
+    """Return whether a path names a JSON file, by its suffix or by how the file starts."""
+    if not path.is_file():
+        return path.suffix.lower() == ".json" and not path.exists()
+    try:
+        with path.open("rb") as file:
+            start = file.read(_TELLING_BYTES)
+    except OSError:
+        start = b""  # The file's reader reports that.
+    return not start.startswith(b"GGUF") and (path.suffix.lower() == ".json" or start.lstrip().startswith(b"{"))
