@@ -217,7 +217,7 @@ SWEPT = [
     Case(
         "DropoutMaskRows that keeps all",
         lambda x: DropoutMaskRows(np.array([2, 0]), ops.Shape(x), np.iinfo(np.int64).min, p=0.0, stream=0),
-        lambda x: np.ones((2, 4), bool),
+        lambda x: np.ones((2, x.shape[1]), bool),
         [(3, 4)],
     ),
     *(
