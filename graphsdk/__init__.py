@@ -26,6 +26,7 @@ from graphsdk.formats.onnx import export_onnx, import_onnx
 from graphsdk.formats.torch import from_torch
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph, Program
+from graphsdk.planning import Estimate, RankEstimate, estimate
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.overflow import OverflowReport, OverflowWarning
 from graphsdk.runtime.profile import Profile
@@ -49,6 +50,7 @@ __all__ = [
     "Comparison",
     "ConfigError",
     "DataType",
+    "Estimate",
     "Executor",
     "FeedError",
     "FileError",
@@ -62,6 +64,7 @@ __all__ = [
     "OverflowWarning",
     "Profile",
     "Program",
+    "RankEstimate",
     "RunError",
     "Session",
     "TensorHolder",
@@ -71,6 +74,7 @@ __all__ = [
     "check",
     "compare",
     "control_dependency_scope",
+    "estimate",
     "export_onnx",
     "fixed_point",
     "from_torch",

@@ -10,6 +10,7 @@ from graphsdk.cli import (
     embedding,
     generating,
     inspecting,
+    planning,
     quantizing,
     rank_table,
     running,
@@ -63,7 +64,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (running, checking, inspecting, transforming, generating, embedding, quantizing, rank_table):
+    for module in (
+        running,
+        checking,
+        inspecting,
+        transforming,
+        planning,
+        generating,
+        embedding,
+        quantizing,
+        rank_table,
+    ):
         module.add_commands(commands)
     return parser
 

@@ -1,11 +1,10 @@
 """The flags that choose how a model is split. They have the names of `shard`'s keywords."""
 
 import argparse
-import dataclasses
 from typing import Any, get_args
 
 from graphsdk.cli.common import positive
-from graphsdk.transforms.shard.schemes.settings import ZERO_STAGES, Recompute, Scheme
+from graphsdk.transforms.shard.schemes.settings import KEYWORDS, ZERO_STAGES, Recompute
 
 _AXES = {
     "tp": "tensor parallelism: split each layer's weights over N ranks",
@@ -64,8 +63,15 @@ def add_scheme(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="cut the pipeline after the node of this name; give it once for each cut (default: balance the work)",
     )
+    parser.add_argument(
+        "--fp16-sums",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="send the ranks' parts of an fp16 product in fp16, which halves the traffic but can overflow (default: "
+        "only in the plan of a model)",
+    )
 
 
 def scheme_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags of `add_scheme` as keywords of `shard`."""
-    return {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Scheme)}
+    return {name: getattr(arguments, name) for name in KEYWORDS}

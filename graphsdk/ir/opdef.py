@@ -54,6 +54,7 @@ class Rules:
     sharding: Rule | None = None
     local_node: Rule | None = None
     slicing: Rule | None = None
+    work: Rule | None = None
 
 
 class OpDef:

@@ -62,17 +62,17 @@ class ShardPlan:
     keywords: Mapping[str, Any] | None = None
     chunk_variables: Sequence[Sequence[str]] = ()
 
-    def rule_for_sizes(self) -> str:
-        """Return what the schemes ask of named sizes in the feeds, or nothing."""
-        keywords = self.keywords or {}
-        parts = {name: keywords[name] for name in ("microbatches", "dp", "ep") if name in keywords}
-        rules = []
-        if parts:
-            factors = " times ".join(f"{name}={count}" for name, count in parts.items())
-            rules.append(f"a named batch size must divide by {factors}")
-        if keywords.get("sequence_parallel") and "tp" in keywords:
-            rules.append(f"with sequence_parallel, a named length must divide by tp={keywords['tp']}")
-        return "; ".join(rules)
+
+def rule_for_sizes(keywords: Mapping[str, Any]) -> str:
+    """Return what these keywords of `shard` ask of named sizes in the feeds, or nothing."""
+    parts = {name: keywords[name] for name in ("microbatches", "dp", "ep") if name in keywords}
+    rules = []
+    if parts:
+        factors = " times ".join(f"{name}={count}" for name, count in parts.items())
+        rules.append(f"a named batch size must divide by {factors}")
+    if keywords.get("sequence_parallel") and "tp" in keywords:
+        rules.append(f"with sequence_parallel, a named length must divide by tp={keywords['tp']}")
+    return "; ".join(rules)
 
 
 def holds_weight(node: Node) -> bool:

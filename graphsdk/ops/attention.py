@@ -19,6 +19,7 @@ from graphsdk.ops.rules.attention_types import WHOLE_PAST, AttentionLayout, Attr
 from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.labels import Label, shape
 from graphsdk.ops.rules.tensors import known_shape
+from graphsdk.ops.rules.work import Work
 
 Inputs = Mapping[str, Any]
 
@@ -313,3 +314,13 @@ def CachedAttention(
     The inputs are BNSD. The outputs are the result in BSND, and the two caches.
     """
     return emit_all(CachedAttention, locals())
+
+
+PromptFlashAttention.work(attention_types.forward_work)
+
+
+@IncreFlashAttention.work
+def _incremental_work(query: TensorType, key: list[TensorType], value: list[TensorType], attrs: Attributes) -> Work:
+    query_of_pair = query.with_shape((1, *query.sizes[1:])) if len(key) > 1 else query
+    works = [attention_types.forward_work(query_of_pair, *pair, attrs) for pair in zip(key, value, strict=True)]
+    return Work(sum(work.multiply_adds for work in works), visible_share=1)

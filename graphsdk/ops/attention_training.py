@@ -207,3 +207,7 @@ def _attention_grad_sharding(node: Node, input_layout: str) -> Iterator[Label]:
     in_output_grad = attention_types.head_dimension(attention_types.output_layout_of(input_layout))
     in_gradients = attention_types.head_dimension(attention_types.input_layout_of(input_layout))
     return _labels(node, {"output_grad": in_output_grad}, in_gradients)
+
+
+AttentionWithDropout.work(attention_types.forward_work)
+AttentionGrad.work(attention_types.backward_work)

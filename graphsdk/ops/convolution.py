@@ -32,6 +32,7 @@ from graphsdk.ops.rules.images import (
 )
 from graphsdk.ops.rules.labels import Label, NodePart, shape
 from graphsdk.ops.rules.tensors import as_dtype, count_up_to, shape_of, size_of
+from graphsdk.ops.rules.work import Work
 
 
 @operator(
@@ -317,3 +318,19 @@ def _filter_gradient_decomposition(
     sums = ops.Transpose(sums, [1, 0, 2, 3])
     windows = [filter_size[dim] for dim in filter_dims[2:]]
     return transposed(ops.Slice(sums, [0] * 4, [size_of(sums, 0), size_of(sums, 1), *windows]), inverse(filter_dims))
+
+
+@Conv2D.work
+@FusedConv2D.work
+def _convolution_work(filter: TensorType, y: TensorType, attrs: Attributes) -> Work:
+    return convolution_types.convolution_work(y, filter, attrs)
+
+
+@Conv2DTranspose.work
+def _transposed_convolution_work(x: TensorType, filter: TensorType, attrs: Attributes) -> Work:
+    return convolution_types.convolution_work(x, filter, attrs)
+
+
+@Conv2DBackpropFilter.work
+def _filter_gradient_work(out_backprop: TensorType, y: TensorType, attrs: Attributes) -> Work:
+    return convolution_types.convolution_work(out_backprop, y, attrs)

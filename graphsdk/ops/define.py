@@ -38,6 +38,7 @@ _EXTRAS = {
     "sharding": ("y", "node"),
     "local_node": ("part",),
     "slicing": ("y", "node"),
+    "work": ("y",),
 }
 _RESERVED_NAMES = {"inputs", "attrs"}.union(*_EXTRAS.values())
 
@@ -113,6 +114,13 @@ class Operator(OpDef, Generic[P, R]):
         it for each output, or None if the node does anything else.
         """
         return self._declare("slicing", function)
+
+    def work(self, function: F) -> F:
+        """Declare the multiply-adds of a product, for `estimate`. The rule gets static types, and returns a `Work`.
+
+        `y` is the type of the first output. An operator with the trait `transpose_flags` needs no such rule.
+        """
+        return self._declare("work", function)
 
     def known_values(self, function: F) -> F:
         """Declare how the elements of a short integer output follow from the inputs' types, as a shape's do.

@@ -13,6 +13,7 @@ from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.gradients import Gradients
 from graphsdk.ops.rules.labels import Label, NodePart, shape
 from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32, scalar_like, size_of
+from graphsdk.ops.rules.work import Work, count_elements
 
 GroupListType = Literal[0, 1]
 
@@ -166,11 +167,10 @@ def _grouped_matmul_sharding(weight: list[TensorType], transpose_x: bool, transp
 
 
 @GroupedMatmul.local_node
-def _grouped_matmul_part(part: NodePart, x: list[Tensor], bias: list[Tensor | None]) -> list[Tensor]:
-    """Only the first partial product has the bias. In fp16 a part can overflow where the whole does not."""
+def _grouped_matmul_part(part: NodePart, bias: list[Tensor | None]) -> list[Tensor]:
+    """Only the first partial product has the bias."""
     is_first = all(interval.start == 0 for _, interval in part.reduced_cuts)
-    needs_fp32 = part.reduced_cuts and part.node.type.dtype is dtypes.FP16
-    return part.add(x=[at_least_fp32(x[0])] if needs_fp32 else x, bias=bias if is_first else [None])
+    return part.add(bias=bias if is_first else [None])
 
 
 def _outer_product_type(x1: TensorType, x2: TensorType, group_list: TensorType) -> TensorType:
@@ -202,3 +202,13 @@ def _outer_product_gradient(
 def _outer_product_sharding(y: TensorType) -> Iterator[Label]:
     yield Label({"x1": 1}, {0: 1}, shape(y)[1])
     yield Label({"x2": 1}, {0: 2}, shape(y)[2])
+
+
+@GroupedMatmul.work
+def _grouped_matmul_work(x: list[TensorType], y: TensorType) -> Work:
+    return Work(count_elements(x[0]) * y.sizes[1])
+
+
+@GroupedOuterProduct.work
+def _outer_product_work(x1: TensorType, x2: TensorType) -> Work:
+    return Work(count_elements(x1) * x2.sizes[1])

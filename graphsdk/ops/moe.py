@@ -14,6 +14,7 @@ from graphsdk.ops.rules import checks, elements
 from graphsdk.ops.rules.gradients import Gradients, OutputGradients
 from graphsdk.ops.rules.labels import never_split
 from graphsdk.ops.rules.tensors import at_least_fp32, count_up_to, element_count, shape_of, size_of
+from graphsdk.ops.rules.work import Work, count_elements
 
 MAX_CHOSEN_EXPERTS = 1024
 _WORKS_IN_INT8 = "it works in int8; train in floats"
@@ -232,3 +233,8 @@ def GroupedMatmulFinalizeRouting(
         tuning_config: A scheduling hint for a card, which changes no result.
     """
     return emit(GroupedMatmulFinalizeRouting, locals())
+
+
+@GroupedMatmulFinalizeRouting.work
+def _finalize_routing_work(x: TensorType, y: TensorType) -> Work:
+    return Work(count_elements(x) * y.sizes[1])

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from graphsdk.checker import CheckWarning
 from graphsdk.errors import ConfigError, FeedError, RunError
 from graphsdk.ir.graph import Graphs, Program, graph_per_rank, plan_of
+from graphsdk.ir.plan import rule_for_sizes
 from graphsdk.runtime.feeds import Feeds
 from graphsdk.runtime.fetches import fetch_names
 from graphsdk.runtime.overflow import OverflowReport, OverflowWarner
@@ -78,9 +79,10 @@ class Runner(abc.ABC):
         try:
             rank_arrays = self._preflight.bind(rank_graphs, feeds, options.fetch, is_from_shard=plan is not None)
         except FeedError as error:
-            if plan is None or not plan.rule_for_sizes():
+            rule = rule_for_sizes(plan.keywords or {}) if plan else ""
+            if not rule:
                 raise
-            raise FeedError(f"{error}\n  in this Program, {plan.rule_for_sizes()}") from None
+            raise FeedError(f"{error}\n  in this Program, {rule}") from None
         return [RunRequest(graph, arrays, options) for graph, arrays in zip(rank_graphs, rank_arrays, strict=True)]
 
     @abc.abstractmethod

@@ -37,3 +37,20 @@ def name_some(names: Sequence[str], separator: str = ", ", *, at_most: int = _MA
 def is_unicode(text: str) -> bool:
     """Return whether UTF-8 can encode the text. It cannot encode lone surrogates, which JSON and argv may hold."""
     return text == text.encode(errors="replace").decode()
+
+
+def format_flops(count: float) -> str:
+    """Return a number of operations, such as "1.5 TFLOP"."""
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}FLOP"
+        count /= 1000
+    return f"{count:,.1f} EFLOP"
+
+
+def format_seconds(seconds: float) -> str:
+    """Return a time such as "250 us" or "13.8 s"."""
+    for unit, factor in (("us", 1e6), ("ms", 1e3), ("s", 1)):
+        if seconds * factor < 999.5:
+            return f"{seconds * factor:.3g} {unit}"
+    return f"{seconds:,.0f} s"

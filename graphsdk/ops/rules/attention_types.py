@@ -15,6 +15,7 @@ from graphsdk.errors import require
 from graphsdk.ir import TensorType, dims, dtypes
 from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules import checks
+from graphsdk.ops.rules.work import Work
 
 AttentionLayout = Literal["BSH", "BSND", "BNSD", "BNSD_BSND"]
 SparseMode = Literal[0, 1, 2, 3, 4]
@@ -207,3 +208,22 @@ def quantized_type(
     count = dims.UNKNOWN if scale.shape is None else dims.product(scale.shape)
     require(_may_be_one_or(count, channels), f"quant_scale2 must hold 1 or {channels} elements, not {count}")
     return output.with_dtype(dtypes.INT8)
+
+
+def forward_work(query: TensorType, key: TensorType, value: TensorType, attrs: Attributes) -> Work:
+    return _work(check_operands(query, key, value, attrs), attrs, key_products=1, value_products=1)
+
+
+def backward_work(query: TensorType, key: TensorType, value: TensorType, attrs: Attributes) -> Work:
+    """The backward pass finds the scores again, and then takes two products for each of the forward pass."""
+    return _work(check_operands(query, key, value, attrs), attrs, key_products=3, value_products=2)
+
+
+def _work(sizes: AttentionSizes, attrs: Attributes, *, key_products: int, value_products: int) -> Work:
+    batch, queries, keys, head_size, value_head_size = map(int, sizes)
+    for_each_pair = key_products * head_size + value_products * value_head_size
+    back, ahead = window(attrs["sparse_mode"], attrs) if attrs.get("sparse_mode") else (math.inf, math.inf)
+    places = np.arange(keys - queries, keys)  # The queries are taken to be the last of the keys.
+    visible = np.clip(places + ahead + 1, 0, keys) - np.clip(places - back, 0, keys)
+    visible_share = float(visible.sum()) / max(queries * keys, 1)
+    return Work(batch * attrs["num_heads"] * queries * keys * for_each_pair, visible_share)

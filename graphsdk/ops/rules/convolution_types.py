@@ -17,6 +17,7 @@ from graphsdk.ops.rules.images import (
     permuted,
     slides_of,
 )
+from graphsdk.ops.rules.work import Work, count_elements
 
 _UNKNOWN_SHAPE = (dims.UNKNOWN,) * 4
 
@@ -148,3 +149,9 @@ def filter_gradient_type(
     filter = _requested_type("filter_size", filter_size, dtypes.promote(x.dtype, out_backprop.dtype))
     checks.check_shape(convolution_type(x, filter, None, None, attrs).shape, out_backprop=out_backprop)
     return filter
+
+
+def convolution_work(result: TensorType, filter: TensorType, attrs: Attributes) -> Work:
+    """Each element of the filter is used once for each pixel of the convolution's result."""
+    batch, _, height, width = map(int, _nchw_sizes("the result", result, attrs))
+    return Work(batch * height * width * count_elements(filter))

@@ -181,7 +181,7 @@ class RankWriter:
             for index in node.input_indexes(port):
                 addends.append(self._replay.tensor(cast(Value, inputs[index])))
                 inputs[index] = None
-        if _needs_fp32_parts(node):
+        if _needs_fp32_parts(node, [self._axes[split.axis] for split in splits if split.label.reduction]):
             self._widen_summed_input(node, inputs)
         (part,) = self._add_part(node, inputs, splits, self._replay.copy)
         reductions = [split for split in splits if split.label.reduction]
@@ -367,12 +367,12 @@ class RankWriter:
         return tensor
 
 
-def _needs_fp32_parts(node: Node) -> bool:
+def _needs_fp32_parts(node: Node, axes: Sequence[MeshAxis]) -> bool:
     """Return whether the ranks' parts of a sum stay in fp32 until they are joined, as the terms do on one device.
 
     In fp16 a part can overflow where the whole does not. bf16 has the range of fp32, so its products, which make up
     most of a model's traffic, are sent as they are.
     """
-    if node.traits.matmul:
-        return node.type.dtype is dtypes.FP16
+    if node.traits.matmul or (node.traits.grouped and node.traits.weight_ports):
+        return node.type.dtype is dtypes.FP16 and not all(axis.plan.sums_in_fp16 for axis in axes)
     return node.type.dtype in dtypes.HALVES and node.traits.sums_elements

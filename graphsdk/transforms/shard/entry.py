@@ -38,6 +38,7 @@ def shard(
     recompute: Recompute | None = None,
     chunks: int = 1,
     cuts: Sequence[str] | None = None,
+    fp16_sums: bool = False,
     mesh: Mapping[str, int] | None = None,
     hints: Hints | None = None,
     like: Program | None = None,
@@ -60,6 +61,8 @@ def shard(
         recompute: What the backward pass computes again and does not keep: "full" for each layer, or "attention".
         chunks: The number of separate runs of layers on each stage. More than 1 interleaves the stages.
         cuts: The names of the nodes after which the pipeline is cut. By default, the work is balanced.
+        fp16_sums: Whether the ranks' parts of an fp16 product are sent and added in fp16, as cluster frameworks do.
+            By default they are in fp32, which doubles the traffic, because a part can overflow where the whole does not.
         mesh: The sizes of several axes by name, such as {"dp": 2, "tp": 4}. The last axis is on neighbouring ranks,
             and each axis becomes a group.
         hints: For some values by name, the dimension to split, or "replicated". With several axes, a hint is a dict by
@@ -77,7 +80,8 @@ def shard(
     _check_arguments(graph, hints)
     graph = remove_dead_nodes(graph)
     sizes = {"tp": tp, "pp": pp, "dp": dp, "ep": ep, "zero": zero, "microbatches": microbatches, "chunks": chunks}
-    keywords: dict[str, Any] = sizes | {"sequence_parallel": sequence_parallel, "recompute": recompute, "cuts": cuts}
+    options = {"sequence_parallel": sequence_parallel, "recompute": recompute, "cuts": cuts, "fp16_sums": fp16_sums}
+    keywords: dict[str, Any] = {**sizes, **options}
     like_keywords = None if like is None else _plan_to_follow(like).keywords
     scheme = Scheme(**keywords if like_keywords is None else _keywords_like(like_keywords, keywords))
     if like_keywords is None and not scheme.keywords() and (nproc, mesh, like) != (None, None, None):
@@ -95,9 +99,14 @@ def shard(
 
 def shard_for_rank(graph: Graph, scheme: Scheme, rank: int) -> Graph:
     """Return one rank's graph of what `shard` gives for a scheme, without writing the other pipelines."""
-    _check_arguments(graph, None)
     stage, first_rank = divmod(rank, scheme.rank_count // scheme.pp)
-    return SchemePlan(remove_dead_nodes(graph), scheme, {}).write(first_rank).graphs[stage]
+    return SchemePlan(single_device_graph(graph), scheme, {}).write(first_rank).graphs[stage]
+
+
+def single_device_graph(graph: Graph) -> Graph:
+    """Return the graph as a SchemePlan takes it, or raise the error that `shard` has for it."""
+    _check_arguments(graph, None)
+    return remove_dead_nodes(graph)
 
 
 def _shard_by_scheme(graph: Graph, scheme: Scheme, hints: Hints, like: Program | None) -> Program:

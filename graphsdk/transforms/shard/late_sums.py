@@ -113,7 +113,8 @@ def _can_take(graph: Graph, node: Node, value: Value, partial: _Partial, axes: S
         return shape(value) == node.type.shape
     if partial.broadcast_rank is not None and not _only_regroups_rows(node, value, partial.broadcast_rank):
         return False
-    if partial.may_be_fixed or value.type.dtype is dtypes.FP16:  # The parts of an fp16 sum are in fp32.
+    has_fp32_parts = value.type.dtype is dtypes.FP16 and not all(axis.plan.sums_in_fp16 for axis in axes)
+    if partial.may_be_fixed or has_fp32_parts:
         return passes_accumulator(node) and node.traits.copies_input
     return _is_linear_in(node, value)
 

@@ -1,9 +1,10 @@
 """What a plan says of one axis: which rank has which part of each node and value."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -78,8 +79,22 @@ class AxisPlan:
     hinted: dict[Value, ValueSplit | None]  # what the user's hints ask for; None is replicated
     # The weights that are gathered anew for the backward pass, so that no rank keeps them whole in between.
     gathered_for_each_pass: set[Value] = dataclasses.field(default_factory=set)
+    sums_in_fp16: bool = False  # whether the parts of an fp16 product are joined as they are, and not in fp32
+
+    def shares_by_position(self, rank_count: int) -> list[Hashable]:
+        """Return a key for each rank along the axis. Ranks with equal keys do the same work, on parts of one size."""
+        splits: list[LabelSplit | ValueSplit] = [own for splits in self.node_splits.values() for own in splits]
+        splits += filter(None, self.hinted.values())
+        all_intervals = [own.intervals for own in splits] + [part.intervals for own in splits for part in own.segments]
+        distinct = set({id(own): own for own in all_intervals}.values())  # Most are one object, and slow to hash.
+        # Of the ranks that hold the same part, only the first counts it in a sum.
+        return [
+            tuple((own[rank].share, rank > 0 and own[rank] == own[rank - 1]) for own in distinct)
+            for rank in range(rank_count)
+        ]
 
 
+@functools.lru_cache(maxsize=1024)
 def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> Intervals:
     """Give each rank whole groups. If there are more ranks than groups, those that share one divide its units."""
     if group_count >= rank_count:

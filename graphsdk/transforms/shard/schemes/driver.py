@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from graphsdk.analysis.labels import labels_of, shape
 from graphsdk.errors import GraphError
@@ -24,12 +24,15 @@ from graphsdk.transforms.shard.schemes.phases import Phases
 from graphsdk.transforms.shard.schemes.pipeline import PipelineWriter
 from graphsdk.transforms.shard.schemes.propagation import Labels, Propagation
 from graphsdk.transforms.shard.schemes.recompute import with_recomputation
+from graphsdk.transforms.shard.schemes.sample import FoldedStage, SampleWriter
 from graphsdk.transforms.shard.schemes.schedule import Steps
 from graphsdk.transforms.shard.schemes.sequence import split_sequence
 from graphsdk.transforms.shard.schemes.settings import Scheme
 from graphsdk.transforms.shard.schemes.steps import assign_steps, carry_steps, chunks_by_name
-from graphsdk.transforms.shard.splits import rank_intervals
+from graphsdk.transforms.shard.splits import AxisPlan, rank_intervals
 from graphsdk.transforms.shard.tensor import plan_tensor_axes, prepared_for_splitting
+
+WriterT = TypeVar("WriterT", bound=PipelineWriter)
 
 
 class Pipeline(NamedTuple):
@@ -124,6 +127,7 @@ class SchemePlan:
         intervals = rank_intervals(count, 1, count)
         batch = plan_batch(self.graph, Phases(self.graph), labels, seeds, intervals, splits_state=False)
         _check_splits_work(batch, f"microbatches={count}")
+        batch.plan.sums_in_fp16 = self._scheme.fp16_sums
         writer = TemplateWriter(self.graph, batch.plan, count)
         self.graph, self._markers = writer.graph, writer.markers
         self._steps_by_name = carry_steps(self.graph, writer.origins, self._steps_by_name, self._markers, self._steps)
@@ -139,7 +143,7 @@ class SchemePlan:
             tensor_hints = {"tp": hints_by_axis(graph, self._hints, self._hint_axes())["tp"]}
             other_plans = [axis.plan for axis in self.axes]
             plan = plan_tensor_axes(graph, labels, {"tp": scheme.tp}, tensor_hints, fused_names, other_plans)["tp"]
-            self.axes.append(MeshAxis("tp", ranks_along(["tp"], scheme.mesh), plan))
+            self._add_axis(["tp"], plan)
             if scheme.sequence_parallel:
                 delayed = delayed_values(graph, self.axes, accumulations)
                 split_sequence(graph, phases, labels, plan, other_plans, delayed, scheme.tp)
@@ -148,6 +152,11 @@ class SchemePlan:
             scatters_each = scheme.zero > 1 and scheme.microbatches > 1
             self._plan_zero(phases, labels, set() if scatters_each else delayed_values(graph, self.axes, accumulations))
         self._delayed = delayed_values(graph, self.axes, accumulations)
+
+    def _add_axis(self, names: Sequence[str], plan: AxisPlan) -> None:
+        """Add the axis that runs along these axes of the mesh."""
+        plan.sums_in_fp16 = self._scheme.fp16_sums
+        self.axes.append(MeshAxis("_".join(names), ranks_along(names, self._scheme.mesh), plan))
 
     def _plan_batch(self, phases: Phases, labels: Labels) -> None:
         scheme, graph = self._scheme, self.graph
@@ -168,12 +177,12 @@ class SchemePlan:
         self._batch = plan_batch(graph, phases, labels, seeds, intervals, splits_state=True)
         if scheme.ep == 1:  # The experts have a more exact error.
             _check_splits_work(self._batch, asked)
-        self.axes.append(MeshAxis("_".join(names), ranks_along(names, scheme.mesh), self._batch.plan))
+        self._add_axis(names, self._batch.plan)
         if scheme.ep > 1:
             self._experts = plan_experts(graph, phases, labels, self._batch, scheme.ep, scheme.dp)
-            self.axes.append(MeshAxis(EXPERT_GROUP, ranks_along(["ep"], scheme.mesh), self._experts.weights))
+            self._add_axis([EXPERT_GROUP], self._experts.weights)
             if scheme.dp > 1:
-                self.axes.append(MeshAxis("dp", ranks_along(["dp"], scheme.mesh), self._experts.replicas))
+                self._add_axis(["dp"], self._experts.replicas)
             for value in self._batch_hints():
                 if value.node in self._experts.weights.node_splits:
                     raise GraphError(
@@ -197,19 +206,41 @@ class SchemePlan:
 
     def write(self, first_rank: int) -> Pipeline:
         """Write the graphs of the pipeline whose first stage is this rank."""
-        scheme = self._scheme
-        if self._experts is not None and self._batch is not None:
-            writer: RankWriter = ExpertRankWriter(
-                self.graph, self.axes, first_rank, self._delayed, self._experts, self._batch
-            )
-        else:
-            writer = RankWriter(self.graph, self.axes, first_rank, self._delayed)
-        if scheme.pp == 1 and scheme.microbatches == 1:
+        writer = self._write_template(first_rank)
+        if self._scheme.pp == 1 and self._scheme.microbatches == 1:
             return Pipeline([writer.graph], [writer.reasons], writer)
-        steps_by_name = carry_steps(writer.graph, writer.origins, self._steps_by_name, self._markers, self._steps)
-        pipelines = ranks_along(["pp"], scheme.mesh)
-        stages = PipelineWriter(writer.graph, steps_by_name, self._markers, self._steps, scheme.microbatches, pipelines)
+        stages = self._write_stages(PipelineWriter, writer)
         return Pipeline(stages.graphs, [writer.reasons | own for own in stages.reasons], writer)
+
+    def write_sample(self, first_rank: int) -> list[FoldedStage]:
+        """Describe the stages that `write` gives, without repeating their nodes for every micro-batch."""
+        writer = self._write_template(first_rank)
+        if self._scheme.pp == 1 and self._scheme.microbatches == 1:
+            return [FoldedStage.of_whole(writer.graph)]
+        return self._write_stages(SampleWriter, writer).folded_stages()
+
+    def first_ranks_by_share(self) -> list[int]:
+        """For each rank of the first stage, return the lowest rank whose parts are all as large as its own."""
+        shares: list[list[Hashable]] = [[] for _ in range(self._scheme.rank_count // self._scheme.pp)]
+        for axis in self.axes:
+            by_position = axis.plan.shares_by_position(len(axis.ranks[0]))
+            for ranks in axis.ranks:
+                for rank, own in zip(ranks, by_position, strict=True):
+                    if rank < len(shares):
+                        shares[rank].append(own)
+        first_ranks: dict[Hashable, int] = {}
+        return [first_ranks.setdefault(tuple(own), rank) for rank, own in enumerate(shares)]
+
+    def _write_template(self, rank: int) -> RankWriter:
+        if self._experts is not None and self._batch is not None:
+            return ExpertRankWriter(self.graph, self.axes, rank, self._delayed, self._experts, self._batch)
+        return RankWriter(self.graph, self.axes, rank, self._delayed)
+
+    def _write_stages(self, writer_type: type[WriterT], template: RankWriter) -> WriterT:
+        graph = template.graph
+        steps_by_name = carry_steps(graph, template.origins, self._steps_by_name, self._markers, self._steps)
+        pipelines = ranks_along(["pp"], self._scheme.mesh)
+        return writer_type(graph, steps_by_name, self._markers, self._steps, self._scheme.microbatches, pipelines)
 
 
 def _check_splits_work(batch: BatchPlan, asked: str) -> None:

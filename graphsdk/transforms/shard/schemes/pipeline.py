@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from graphsdk import ops
 from graphsdk.builder import TensorHolder, node_of
@@ -13,7 +13,7 @@ from graphsdk.ir.node import RankSets, variable_of
 from graphsdk.ir.plan import Cause, Reason
 from graphsdk.transforms.shard.schemes.final_step import FinalStep, Stages
 from graphsdk.transforms.shard.schemes.microbatches import Markers
-from graphsdk.transforms.shard.schemes.schedule import Link, Steps, Task, schedule
+from graphsdk.transforms.shard.schemes.schedule import Event, Link, Steps, Task, schedule
 from graphsdk.transforms.shard.schemes.stage import PIPELINE_GROUP, Lifetime, Stage, TransferWriter
 
 
@@ -77,7 +77,7 @@ class PipelineWriter:
             nodes_by_step[step].append(node)
         crossing = self._crossing_values()
         has_backward = any(map(self._steps.is_backward, nodes_by_step))
-        for event in schedule(self._steps, list(crossing), microbatches, has_backward):
+        for event in self._events(list(crossing), microbatches, has_backward):
             if isinstance(event, Task):
                 for node in nodes_by_step[event.step]:
                     self._stage_of(event.step).add_with_sources(node, event)
@@ -86,6 +86,9 @@ class PipelineWriter:
             source, destination = self._stage_of(link.source_step), self._stages[link.destination]
             for value in crossing[link]:
                 self._transfer(value, Task(link.source_step, event.microbatch), source, destination)
+
+    def _events(self, links: Sequence[Link], microbatches: int, has_backward: bool) -> Iterable[Event]:
+        return schedule(self._steps, links, microbatches, has_backward)
 
     def _stage_of(self, step: int) -> Stage:
         return self._stages[self._steps.stage_of(step)]

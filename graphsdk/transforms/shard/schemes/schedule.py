@@ -55,44 +55,50 @@ class Handover(NamedTuple):
     microbatch: int
 
 
-def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backward: bool) -> list[Task | Handover]:
+Event = Task | Handover
+
+
+def schedule(steps: Steps, links: Sequence[Link], microbatches: int, has_backward: bool) -> list[Event]:
     """Return the tasks and the transfers of all stages, in an order in which they can run."""
     stages = range(steps.stage_count)
     remaining = [_tasks_of(stage, steps, microbatches, has_backward)[::-1] for stage in stages]
+    links_from = [[link for link in links if link.source_step == step] for step in range(steps.final)]
+    links_to = [[link for link in links if link.first_reader == step] for step in range(steps.final)]
     busy_until = [0] * steps.stage_count
     is_interleaved = steps.chunk_count > steps.stage_count
-    pending: list[Handover] = []
+    pending: dict[Handover, int] = {}  # the transfers that are still to do, in order, each with its sender
+    unsent: list[set[Handover]] = [set() for _ in stages]  # the same, by sender
     done: set[Handover] = set()
-    events: list[Task | Handover] = []
-
-    def sender(transfer: Handover) -> int:
-        return steps.stage_of(transfer.link.source_step)
+    events: list[Event] = []
 
     def can_start(stage: int) -> bool:
         if not remaining[stage]:
             return False
         step, microbatch = remaining[stage][-1]
-        unsent = [transfer.link.source_step for transfer in pending if sender(transfer) == stage]
-        # With interleaved chunks, the stages meet only after each pair of a forward and a backward pass.
-        may_send_later = is_interleaved and steps.is_backward(step) and not any(map(steps.is_backward, unsent))
-        if unsent and not may_send_later:
-            return False
-        return all(Handover(link, microbatch) in done for link in links if link.first_reader == step)
+        if unsent[stage]:
+            # With interleaved chunks, the stages meet only after each pair of a forward and a backward pass.
+            has_unsent_gradient = any(steps.is_backward(own.link.source_step) for own in unsent[stage])
+            if not is_interleaved or not steps.is_backward(step) or has_unsent_gradient:
+                return False
+        return all(Handover(link, microbatch) in done for link in links_to[step])
 
     time = 0
     while pending or any(remaining):
         idle = [stage for stage in stages if busy_until[stage] <= time]
         # A stage that could go on does not stop to receive, since a late sender would then hold it up.
         waiting = {stage for stage in idle if not can_start(stage)}
-        ready = [own for own in pending if sender(own) in waiting and own.link.destination in waiting]
+        ready = [own for own, sender in pending.items() if sender in waiting and own.link.destination in waiting]
         events += ready
         done.update(ready)
-        pending = [transfer for transfer in pending if transfer not in done]
+        for transfer in ready:
+            unsent[pending.pop(transfer)].remove(transfer)
         for stage in filter(can_start, idle):
             task = remaining[stage].pop()
             events.append(task)
             busy_until[stage] = time + (_BACKWARD_TIME if steps.is_backward(task.step) else _FORWARD_TIME)
-            pending += [Handover(link, task.microbatch) for link in links if link.source_step == task.step]
+            results = [Handover(link, task.microbatch) for link in links_from[task.step]]
+            pending.update(dict.fromkeys(results, stage))
+            unsent[stage].update(results)
         time += 1
     return events
 

@@ -12,6 +12,7 @@ from graphsdk.topology.table import checked_nproc
 Recompute = Literal["full", "attention"]
 
 _COUNTS = ("tp", "pp", "dp", "ep", "microbatches", "chunks")
+_SWITCHES = ("sequence_parallel", "fp16_sums")
 ZERO_STAGES = (0, 1, 2, 3)
 
 
@@ -29,6 +30,7 @@ class Scheme:
     recompute: Recompute | None = None
     chunks: int = 1
     cuts: Sequence[str] | None = None
+    fp16_sums: bool = False
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -39,8 +41,9 @@ class Scheme:
         checked_nproc(self.rank_count)
         if not _is_integer(self.zero) or self.zero not in ZERO_STAGES:
             raise ConfigError(f"zero must be 0, 1, 2 or 3; got {self.zero!r:.60}")
-        if self.sequence_parallel not in (False, True):
-            raise ConfigError(f"sequence_parallel must be True or False; got {self.sequence_parallel!r:.60}")
+        for name in _SWITCHES:
+            if getattr(self, name) not in (False, True):
+                raise ConfigError(f"{name} must be True or False; got {getattr(self, name)!r:.60}")
         if self.recompute not in (None, *get_args(Recompute)):
             raise ConfigError(f"recompute must be 'full', 'attention' or None; got {self.recompute!r:.60}")
         self._check_pipeline()
@@ -85,6 +88,9 @@ class Scheme:
         """Return the settings that are not at their defaults."""
         fields = dataclasses.fields(self)
         return {own.name: getattr(self, own.name) for own in fields if getattr(self, own.name) != own.default}
+
+
+KEYWORDS = tuple(field.name for field in dataclasses.fields(Scheme))
 
 
 def _is_integer(value: object) -> bool:

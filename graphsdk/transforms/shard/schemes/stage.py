@@ -124,9 +124,11 @@ class Stage:
     def _add_join(self, node: Node, task: Task) -> None:
         if task.microbatch < self._microbatches - 1:
             return
-        inputs = self._inputs(node, task)
+        inputs, part = self._inputs(node, task), node.input_list("x")[0]
         for microbatch, index in enumerate(node.input_indexes("x")):
-            inputs[index] = self._inputs(node, task._replace(microbatch=microbatch))[index]
+            # A sample of a pipeline has fewer micro-batches than are joined, and its last stands for the rest.
+            own_task = task._replace(microbatch=min(microbatch, task.microbatch))
+            inputs[index] = value_of(self.tensor(part, own_task))
         self.set(node.outputs[0], task, self.replay.tensor(self._copy(node, task, inputs, None).outputs[0]))
 
     def finish(self) -> Graph:

@@ -1,0 +1,54 @@
+"""A model with one layer of each kind, on which a search can try many splits quickly."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from graphsdk.builder import Replay, remove_dead_nodes
+from graphsdk.ir import Graph, Node, Value
+from graphsdk.transforms.shard.schemes.layers import ForwardPass
+from graphsdk.transforms.shard.schemes.phases import Phases
+
+
+class ShortModel(NamedTuple):
+    """The blocks of a model that differ: as a rule the embedding, one layer, and the head."""
+
+    graph: Graph
+    cuts: Sequence[str]  # the name of the last node of each block but the last
+    repeats: Sequence[int]  # how many blocks of the whole model each stands for
+
+
+def shortened(forward: Graph) -> ShortModel:
+    """Leave out each layer that has the same operators and types as an earlier one, and hands on a single value."""
+    forward_pass = ForwardPass(forward, Phases(forward))
+    bounds = [0, *forward_pass.layer_starts(), len(forward_pass.nodes)]
+    blocks = [forward_pass.nodes[start:stop] for start, stop in itertools.pairwise(bounds)]
+    kept: list[Sequence[Node]] = []
+    place_of: dict[Hashable, int] = {}
+    repeats: collections.Counter[int] = collections.Counter()
+    bypasses: dict[Value, Value] = {}  # the input of each layer that is left out, by its output
+    left_out: set[Node] = set()
+    for previous, block in itertools.pairwise([[], *blocks]):
+        kind = tuple((node.op, node.types) for node in block)
+        entering, leaving = _handed_on(forward, previous), _handed_on(forward, block)
+        if kind in place_of and len(entering) == len(leaving) == 1 and entering[0].type == leaving[0].type:
+            bypasses[leaving[0]] = entering[0]
+            left_out.update(block)
+        else:
+            place_of[kind] = len(kept)
+            kept.append(block)
+        repeats[place_of[kind]] += 1
+
+    replay = Replay(forward)
+    for node in forward.nodes:
+        if node not in left_out:
+            replay.copy(node)
+        replay.values.update((value, replay.values[bypasses[value]]) for value in node.outputs if value in bypasses)
+    cuts = [block[-1].name for block in kept[:-1]]
+    return ShortModel(remove_dead_nodes(replay.finish()), cuts, [repeats[place] for place in range(len(kept))])
+
+
+def _handed_on(graph: Graph, block: Sequence[Node]) -> list[Value]:
+    inside = set(block)
+    return [value for node in block for value in node.outputs if not inside.issuperset(graph.users[value])]

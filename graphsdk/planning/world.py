@@ -1,0 +1,100 @@
+"""The ranks of a job: what each does, which server it is on, and which ranks stand for others that are alike."""
+
+import collections
+from collections.abc import Sequence
+
+from graphsdk.errors import CheckError, GraphError, name_ranks
+from graphsdk.ir import Graph
+from graphsdk.ir.node import WORLD_GROUP
+from graphsdk.ir.plan import rule_for_sizes
+from graphsdk.planning.operations import Operation
+from graphsdk.planning.sections import RankWork
+from graphsdk.planning.sizes import Sizes
+from graphsdk.planning.traffic import Pattern
+from graphsdk.transforms.shard.schemes.driver import SchemePlan
+from graphsdk.transforms.shard.schemes.sample import FoldedStage
+from graphsdk.transforms.shard.schemes.settings import Scheme
+
+Traffic = dict[tuple[str, Pattern], int]  # by group and kind of collective
+
+
+class World:
+    """The work of all ranks.
+
+    Attributes:
+        work: That of each rank.
+        leaders: For each rank, the rank whose time is played for it. The ranks of a stage that `shard` made keep in
+            step, so its first, which has the largest parts, stands for them all.
+    """
+
+    def __init__(self, work: Sequence[RankWork], leaders: Sequence[int]) -> None:
+        self.work = work
+        self.leaders = leaders
+        self._members_by_rank: dict[tuple[RankWork, str], dict[int, Sequence[int]]] = {}
+
+    @classmethod
+    def of_graphs(cls, graphs: Sequence[Graph], sizes: Sizes) -> "World":
+        """Return the world of one graph for each rank."""
+        by_graph = {graph: RankWork(FoldedStage.of_whole(graph), sizes) for graph in dict.fromkeys(graphs)}
+        return cls([by_graph[graph] for graph in graphs], range(len(graphs)))
+
+    @classmethod
+    def of_scheme(cls, graph: Graph, scheme: Scheme, sizes: Sizes, *, is_exact: bool = True) -> "World":
+        """Return the world that `shard` would give. Unless `is_exact`, all ranks of a stage count as its first."""
+        plan = SchemePlan(graph, scheme, hints={})
+        stage_size = scheme.rank_count // scheme.pp
+        first_ranks = plan.first_ranks_by_share() if is_exact else [0] * stage_size
+        samples = {rank: plan.write_sample(rank) for rank in dict.fromkeys(first_ranks)}
+        try:
+            stages = {rank: [RankWork(stage, sizes) for stage in sample] for rank, sample in samples.items()}
+        except GraphError as error:
+            given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            rule = rule_for_sizes(scheme.keywords()) or str(error)
+            raise GraphError(f"the sizes {given} cannot be split in this way: {rule}") from None
+        work = [stages[rank][stage] for stage in range(scheme.pp) for rank in first_ranks]
+        return cls(work, [rank - rank % stage_size for rank in range(scheme.rank_count)])
+
+    def members(self, group: str, rank: int) -> Sequence[int]:
+        """Return the ranks that a group stands for on this rank."""
+        if group == WORLD_GROUP:
+            return range(len(self.work))
+        key = self.work[rank], group
+        if key not in self._members_by_rank:
+            rank_sets = self.work[rank].communication.groups.get(group, ())
+            self._members_by_rank[key] = {member: ranks for ranks in rank_sets for member in ranks}
+            if outside := [member for member in self._members_by_rank[key] if member >= len(self.work)]:
+                raise CheckError(
+                    f"the group {group!r} has {name_ranks(outside)}, but the last rank is {len(self.work) - 1}; give "
+                    "a graph for each rank, or their number with nproc or a rank table"
+                )
+        if rank not in self._members_by_rank[key]:
+            raise CheckError(f"rank {rank} communicates in {group!r}, but is not in that group; `gs.check` says more")
+        return self._members_by_rank[key][rank]
+
+    def partners(self, operation: Operation, rank: int) -> Sequence[int]:
+        """Return the ranks that take part in a message: its group, or its sender and its receiver."""
+        message = operation.message
+        assert message is not None
+        members = self.members(message.group, rank)
+        if message.place is not None and message.place >= len(members):
+            raise CheckError(
+                f"{operation.node.label} names rank {message.place} of {message.group!r}, whose size is "
+                f"{len(members)}; give the number of ranks with nproc or a rank table"
+            )
+        if message.place is None or not message.is_point_to_point:
+            return members
+        peer = members[message.place]
+        return (rank, peer) if message.pattern is Pattern.SEND else (peer, rank)
+
+    def traffic(self, rank: int) -> Traffic:
+        """Return the bytes that a rank sends."""
+        work = self.work[rank]
+        sent: Traffic = collections.Counter()
+        for operation, count in work.messages:
+            message = operation.message
+            assert message is not None
+            self.partners(operation, rank)  # It is called for its errors.
+            members = self.members(message.group, rank)
+            if nbytes := message.bytes_sent(members.index(rank), len(members)):
+                sent[message.group, message.pattern] += nbytes * count
+        return dict(sent)
