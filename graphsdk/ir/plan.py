@@ -27,6 +27,7 @@ class Cause(enum.Enum):
     TO_EXPERTS = "takes the rows of {node} to their experts"
     FROM_EXPERTS = "brings the rows of {node} back from their experts"
     BETWEEN_STAGES = "passes {node} {reader}"
+    IN_SLICES = "gathers {node}, which came from the other stage in slices"
     OVER_STAGES = "adds up the stages' terms of {node}"
 
 

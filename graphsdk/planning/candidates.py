@@ -52,8 +52,8 @@ class Candidates:
                 found.append(mesh)
         if not found:
             raise ConfigError(
-                f"no split uses {self.cards} cards: tp * pp * dp * ep must give that number, and dp * ep * microbatches "
-                f"must divide the batch of {self.batch}; change --cards or --batch, or give fewer of those flags"
+                f"no split uses {self.cards} cards: tp * pp * dp * ep must give that number, and dp * ep * "
+                f"microbatches must divide the batch of {self.batch}; change --cards or --batch, or pin fewer flags"
             )
         largest_tp = max(2 * self.cards_per_server, min(mesh["tp"] for mesh in found))
         return [mesh for mesh in found if mesh["tp"] <= largest_tp]

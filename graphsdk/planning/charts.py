@@ -43,7 +43,8 @@ class Chart(NamedTuple):
 def _charts(plans: Sequence[Figures]) -> list[Chart]:
     hardware = plans[0].hardware
     memory_bars = [plan.memory_by_part() for plan in plans]
-    charts = [Chart("memory of the fullest rank", memory_bars, format_bytes, hardware and hardware.memory_bytes)]
+    limit = None if hardware is None else hardware.memory_bytes
+    charts = [Chart("memory of the fullest rank", memory_bars, format_bytes, limit)]
     if hardware is not None:
         charts.append(Chart("time of the busiest rank", [plan.seconds_by_part() for plan in plans], format_seconds))
     return charts

@@ -60,7 +60,7 @@ def estimate(
 def figures_of_graphs(
     graphs: Graphs, sizes: Sizes | None, hardware: Hardware | None, table: RankTable | None
 ) -> Figures:
-    per_rank = graph_per_rank(graphs, table and table.world_size)
+    per_rank = graph_per_rank(graphs, None if table is None else table.world_size)
     sizes = checked_sizes(per_rank, sizes)
     with collector_paused():
         world = World.of_graphs(per_rank, sizes)

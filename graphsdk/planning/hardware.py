@@ -51,6 +51,7 @@ class Hardware:
     memory_bytes: int
     memory_bytes_per_second: float
     operator_seconds: float
+    fuses_operators: bool
     flops_per_second: Mapping[DataType, float]
     cards_per_server: int
     inside: Links
@@ -75,28 +76,29 @@ class Hardware:
 
 
 class _Range(NamedTuple):
-    """The numbers that a setting may have."""
+    """The values that a setting may have."""
 
     text: str
-    least: float
-    most: float
-    is_whole: bool = False
+    types: tuple[type, ...]
+    least: float = 0
+    most: float = math.inf
 
-    def holds(self, value: object) -> bool:
-        is_number = type(value) is int or (type(value) is float and not self.is_whole)
-        return is_number and isinstance(value, int | float) and self.least <= value <= self.most
+    def holds(self, value: Any) -> bool:
+        return type(value) in self.types and self.least <= value <= self.most
 
 
 # The limits keep every time finite, and catch figures that were given in bytes or operations.
-_AMOUNT = _Range("a number from 0.000001 to 1000000, in the unit that its name gives", 1e-6, 1e6)
-_DELAY = _Range("a number of microseconds, from 0 to 1000000", 0, 1e6)
-_SHARE = _Range("a share from 0.001 to 1, such as 0.8", 1e-3, 1)
-_COUNT = _Range("a whole number of at least 1", 1, math.inf, is_whole=True)
+_AMOUNT = _Range("a number from 0.000001 to 1000000, in the unit that its name gives", (int, float), 1e-6, 1e6)
+_DELAY = _Range("a number of microseconds, from 0 to 1000000", (int, float), 0, 1e6)
+_SHARE = _Range("a share from 0.001 to 1, such as 0.8", (int, float), 1e-3, 1)
+_COUNT = _Range("a whole number of at least 1", (int,), 1)
+_SWITCH = _Range("true or false", (bool,))
 
 _REQUIRED = {
     "card.memory_gib": _AMOUNT,
     "card.memory_gb_per_s": _AMOUNT,
     "card.operator_us": _DELAY,
+    "card.fuses_operators": _SWITCH,
     "server.cards": _COUNT,
     "links.inside.gb_per_s": _AMOUNT,
     "links.inside.latency_us": _DELAY,
@@ -150,6 +152,7 @@ def parse_hardware(text: str, place: str, default_name: str) -> Hardware:
         memory_bytes=int(settings["card.memory_gib"] * GIB),
         memory_bytes_per_second=settings["card.memory_gb_per_s"] * 1e9,
         operator_seconds=settings["card.operator_us"] * 1e-6,
+        fuses_operators=settings["card.fuses_operators"],
         flops_per_second={dtype: tflops * 1e12 for dtype, tflops in peaks.items() if tflops is not None},
         cards_per_server=settings["server.cards"],
         inside=links("inside"),

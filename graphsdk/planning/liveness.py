@@ -5,6 +5,7 @@ afterwards. The next value of a variable takes the variable's own memory.
 """
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 from graphsdk.analysis.linearity import first_input
@@ -28,10 +29,15 @@ class Change(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Buffer:
+class Buffer:
+    """The memory of one value and of its views."""
+
     nbytes: int
     owner: Node | None  # the node that allocates it; None for a weight or a variable
     last_reader: Node | None  # None if it lasts until the run ends
+
+    def is_private_to(self, nodes: Collection[Node]) -> bool:
+        return self.owner in nodes and self.last_reader in nodes
 
 
 class Liveness:
@@ -40,28 +46,27 @@ class Liveness:
     Attributes:
         changes: What each node allocates and frees, in the order in which that happens.
         idle_nodes: The nodes that move no data, such as views and shapes.
-        stored_bytes: The size of the memory behind each value.
+        buffers: The memory behind each value.
     """
 
     def __init__(self, graph: Graph, types: StaticTypes) -> None:
         self.changes: dict[Node, list[Change]] = {node: [] for node in graph.nodes}
         self.idle_nodes: set[Node] = set()
         self._types = types
-        self._buffers: dict[Value, _Buffer] = {}
+        self.buffers: dict[Value, Buffer] = {}
         self._strided: set[Value] = set()  # the views whose elements do not lie in order
         self._updaters = set(state_updated_in_place(graph).values())
         for node in graph.nodes:
             self._visit(node)
         for value in (*graph.outputs, *(node.outputs[0] for node in graph.inputs)):
-            self._buffers[value].last_reader = None
-        self.stored_bytes = {value: buffer.nbytes for value, buffer in self._buffers.items()}
+            self.buffers[value].last_reader = None
         self._note_changes(overwriting=set(reusable_inputs(graph)))
 
     def _visit(self, node: Node) -> None:
         is_known = bool(node.types) and node.type.known is not None
         if not (is_known or node.traits.reads_only_shape):
             for value in node.operands:
-                self._buffers[value].last_reader = node
+                self.buffers[value].last_reader = node
         if is_known or (not node.inputs and not node.effect) or node.is_assign or node.traits.reads_only_shape:
             self.idle_nodes.add(node)
         if self._is_view(node):
@@ -74,7 +79,7 @@ class Liveness:
                 node in self._updaters and value.index in node.traits.updated_ports
             )
             owner = None if is_held_anyway or is_in_place else node
-            self._buffers[value] = _Buffer(self._types[value].nbytes, owner, last_reader=node)
+            self.buffers[value] = Buffer(self._types[value].nbytes, owner, last_reader=node)
 
     def _is_view(self, node: Node) -> bool:
         traits = node.traits
@@ -89,14 +94,14 @@ class Liveness:
     def _add_views(self, node: Node) -> None:
         source = node.input("x") if node.traits.cuts_along else first_input(node)
         for value in node.outputs:
-            self._buffers[value] = self._buffers[source]
+            self.buffers[value] = self.buffers[source]
             takes_whole_rows = node.op.rules.slicing and self._types[value].sizes[1:] == self._types[source].sizes[1:]
             keeps_order = node.traits.reshapes or node.traits.elementwise or takes_whole_rows
             if source in self._strided or not keeps_order:
                 self._strided.add(value)
 
     def _note_changes(self, overwriting: set[Node]) -> None:
-        for buffer in {id(own): own for own in self._buffers.values()}.values():
+        for buffer in {id(own): own for own in self.buffers.values()}.values():
             owner = buffer.owner
             if owner is None:
                 continue

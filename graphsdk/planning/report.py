@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 
 from graphsdk.errors import SourceLocation, name_ranks
-from graphsdk.ir.plan_tables.table import Table
+from graphsdk.ir.plan_tables.table import Row, Table
 from graphsdk.planning.charts import text_chart
 from graphsdk.planning.figures import Figures, RankEstimate
 from graphsdk.support import notebook
@@ -65,15 +65,12 @@ def _rank_table(ranks: Sequence[RankEstimate]) -> Table:
     rank_sets = list(alike.values())
     if len(rank_sets) > _MAX_RANK_ROWS:  # In a long pipeline, the first and the last stage differ the most.
         rank_sets = [rank_sets[0], [number for own in rank_sets[1:-1] for number in own], rank_sets[-1]]
-    rows = [
-        [
-            name_ranks(numbers),
-            *(_range_text((read(ranks[own]) for own in numbers), show) for read, show in columns.values()),
-        ]
-        for numbers in rank_sets
-    ]
+    rows: list[Row] = []
+    for numbers in rank_sets:
+        cells = [_range_text((read(ranks[own]) for own in numbers), show) for read, show in columns.values()]
+        rows.append((name_ranks(numbers), *cells))
     if len(ranks) > 1:
-        rows.append(["in all", *(show(sum(map(read, ranks))) for read, show in columns.values())])
+        rows.append(("total", *(show(sum(map(read, ranks))) for read, show in columns.values())))
     return Table("each rank, in one run", ("", *columns), rows)
 
 
@@ -93,7 +90,7 @@ def _traffic_table(ranks: Sequence[RankEstimate]) -> Table:
         (group, kind, len(counts), _range_text(counts, format_bytes), format_bytes(sum(counts)))
         for (group, kind), counts in sorted(sent.items(), key=lambda item: -sum(item[1]))
     ]
-    return Table("bytes sent", ("group", "collective", "ranks", "each", "in all"), rows)
+    return Table("bytes sent", ("group", "collective", "ranks", "each", "total"), rows)
 
 
 def _peak_table(figures: Figures) -> Table:

@@ -11,9 +11,9 @@ from graphsdk.builder import specialize
 from graphsdk.ir import Graph, Node
 from graphsdk.ir.plan import weight_bytes
 from graphsdk.planning.liveness import Change, Liveness, Origin
-from graphsdk.planning.operations import Operation, operation_of
+from graphsdk.planning.operations import Operation, operations_of
 from graphsdk.planning.sizes import Sizes, StaticTypes, with_sizes
-from graphsdk.planning.traffic import Message, message_of
+from graphsdk.planning.traffic import Message
 from graphsdk.transforms.shard.schemes.phases import Phases
 from graphsdk.transforms.shard.schemes.sample import FoldedStage, Occurrence
 
@@ -94,6 +94,7 @@ class RankWork:
         self.guessed += types.guessed
         events = self.communication.events if graph is self.graph else ()
         batched = {event.name for event in events if event.joins_batch}
+        operations = operations_of(graph, types, liveness, batched)
         for node in graph.nodes:
             changes = liveness.changes[node]
             if node.is_if:
@@ -101,11 +102,8 @@ class RankWork:
                 origin = Origin(node.provenance.is_forward, node.op.name, node.source)
                 inside = [Change(origin, branch.peak_bytes), Change(origin, -branch.peak_bytes)]
                 yield node, branch.operations, inside + changes
-            elif node in liveness.idle_nodes:
-                yield node, [], changes
             else:
-                message = message_of(node, types, joins_batch=node.name in batched)
-                yield node, [operation_of(node, types, liveness.stored_bytes, message)], changes
+                yield node, [operations[node]] if node in operations else [], changes
 
     def _costlier_branch(self, node: Node, types: StaticTypes) -> Section:
         """All ranks must take the same collectives, so the number of those decides first."""

@@ -13,18 +13,24 @@ from graphsdk.planning.traffic import Message, Pattern
 def compute_seconds(operation: Operation, hardware: Hardware) -> float:
     """Return the time of an operation without its message.
 
-    The times for arithmetic and for memory are added, which makes small and narrow products less efficient than large
-    ones, as they are on a card.
+    That is the longer of its times for arithmetic and for memory, as in the roofline model.
     """
     efficiency = hardware.efficiency
-    seconds = hardware.operator_seconds + operation.moved_bytes / (hardware.memory_bytes_per_second * efficiency.memory)
+    moved_bytes = operation.fused_bytes if hardware.fuses_operators else operation.moved_bytes
+    if hardware.fuses_operators and not moved_bytes and operation.message is None:
+        return 0
+    memory_seconds = moved_bytes / (hardware.memory_bytes_per_second * efficiency.memory)
+    return hardware.operator_seconds + max(memory_seconds, _arithmetic_seconds(operation, hardware))
+
+
+def _arithmetic_seconds(operation: Operation, hardware: Hardware) -> float:
     if not operation.flops:
-        return seconds
-    ideal = operation.flops / hardware.peak_flops(operation.dtype)
+        return 0
+    at_peak = operation.flops / hardware.peak_flops(operation.dtype)
     visible_share = operation.work.visible_share
-    return seconds + (
-        ideal / efficiency.products if visible_share is None else ideal * visible_share / efficiency.attention
-    )
+    if visible_share is None:
+        return at_peak / hardware.efficiency.products
+    return at_peak * visible_share / hardware.efficiency.attention
 
 
 class Spread(NamedTuple):

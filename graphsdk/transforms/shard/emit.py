@@ -92,6 +92,11 @@ class RankWriter:
                 replay.values[value] = value_of(self._in_layout(value, {}, Cause.OUTPUT))
         self.graph = remove_dead_nodes(replay.finish())
 
+    def values_equal_along(self, axis: int) -> set[Value]:
+        """Return the values of the rank's graph that are known to be the same on all ranks along an axis."""
+        finished = (tensors for value, tensors in self._tensors.items() if value not in self._sums)
+        return {value_of(tensor) for tensors in finished for layout, tensor in tensors if axis not in layout}
+
     @contextlib.contextmanager
     def _adding_for(self, node: Node) -> Iterator[None]:
         nodes = self._replay.draft.nodes

@@ -62,7 +62,7 @@ def shard(
         chunks: The number of separate runs of layers on each stage. More than 1 interleaves the stages.
         cuts: The names of the nodes after which the pipeline is cut. By default, the work is balanced.
         fp16_sums: Whether the ranks' parts of an fp16 product are sent and added in fp16, as cluster frameworks do.
-            By default they are in fp32, which doubles the traffic, because a part can overflow where the whole does not.
+            By default they are in fp32, at twice the traffic, because a part can overflow where the whole does not.
         mesh: The sizes of several axes by name, such as {"dp": 2, "tp": 4}. The last axis is on neighbouring ranks,
             and each axis becomes a group.
         hints: For some values by name, the dimension to split, or "replicated". With several axes, a hint is a dict by

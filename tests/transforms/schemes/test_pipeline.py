@@ -165,3 +165,21 @@ def test_the_plan_shows_each_stage_and_counts_the_repeats():
     assert "HcomSend_0 float32[4, 4, 16] 1.0 KiB, 4 times passes layer0 from stage 0 to 1" in lines
     assert "collectives of stage 1, with what rank 2 brings:" in lines
     assert not any("later transform" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, pytest.param({"dp": 2, "recompute": "full"}, marks=pytest.mark.slow)], ids=str
+)
+def test_tensor_parallel_ranks_each_send_a_slice_of_a_large_value(monkeypatch, keywords):
+    graph = Decoder(shape=(BATCH, LENGTH), is_tied=False).step()
+
+    def sharded():
+        program = gs.shard(graph, tp=2, pp=2, microbatches=2, **keywords)
+        return program, sum(node.inputs[0].type.nbytes for node in program.graphs[0].nodes if node.direction == "send")
+
+    _, whole_bytes = sharded()
+    monkeypatch.setattr("graphsdk.transforms.shard.schemes.transfers.MIN_SLICED_BYTES", 256)
+    program, sliced_bytes = sharded()
+    assert sliced_bytes == whole_bytes // 2 and "which came from the other stage in slices" in str(program)
+    assert gs.check(program) == []
+    assert np.abs(trained(program, steps=2) - trained(graph, steps=2)).max() < 1e-4

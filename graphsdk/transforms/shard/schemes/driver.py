@@ -29,6 +29,7 @@ from graphsdk.transforms.shard.schemes.schedule import Steps
 from graphsdk.transforms.shard.schemes.sequence import split_sequence
 from graphsdk.transforms.shard.schemes.settings import Scheme
 from graphsdk.transforms.shard.schemes.steps import assign_steps, carry_steps, chunks_by_name
+from graphsdk.transforms.shard.schemes.transfers import TENSOR_GROUP, TensorRanks
 from graphsdk.transforms.shard.splits import AxisPlan, rank_intervals
 from graphsdk.transforms.shard.tensor import plan_tensor_axes, prepared_for_splitting
 
@@ -209,7 +210,7 @@ class SchemePlan:
         writer = self._write_template(first_rank)
         if self._scheme.pp == 1 and self._scheme.microbatches == 1:
             return Pipeline([writer.graph], [writer.reasons], writer)
-        stages = self._write_stages(PipelineWriter, writer)
+        stages = self._write_stages(PipelineWriter, writer, first_rank)
         return Pipeline(stages.graphs, [writer.reasons | own for own in stages.reasons], writer)
 
     def write_sample(self, first_rank: int) -> list[FoldedStage]:
@@ -217,7 +218,7 @@ class SchemePlan:
         writer = self._write_template(first_rank)
         if self._scheme.pp == 1 and self._scheme.microbatches == 1:
             return [FoldedStage.of_whole(writer.graph)]
-        return self._write_stages(SampleWriter, writer).folded_stages()
+        return self._write_stages(SampleWriter, writer, first_rank).folded_stages()
 
     def first_ranks_by_share(self) -> list[int]:
         """For each rank of the first stage, return the lowest rank whose parts are all as large as its own."""
@@ -236,11 +237,16 @@ class SchemePlan:
             return ExpertRankWriter(self.graph, self.axes, rank, self._delayed, self._experts, self._batch)
         return RankWriter(self.graph, self.axes, rank, self._delayed)
 
-    def _write_stages(self, writer_type: type[WriterT], template: RankWriter) -> WriterT:
+    def _write_stages(self, writer_type: type[WriterT], template: RankWriter, rank: int) -> WriterT:
         graph = template.graph
         steps_by_name = carry_steps(graph, template.origins, self._steps_by_name, self._markers, self._steps)
         pipelines = ranks_along(["pp"], self._scheme.mesh)
-        return writer_type(graph, steps_by_name, self._markers, self._steps, self._scheme.microbatches, pipelines)
+        tensor_ranks = TensorRanks()
+        for number, axis in enumerate(self.axes):
+            if axis.group == TENSOR_GROUP:
+                tensor_ranks = TensorRanks(self._scheme.tp, rank % self._scheme.tp, template.values_equal_along(number))
+        microbatches = self._scheme.microbatches
+        return writer_type(graph, steps_by_name, self._markers, self._steps, microbatches, pipelines, tensor_ranks)
 
 
 def _check_splits_work(batch: BatchPlan, asked: str) -> None:

@@ -34,6 +34,7 @@ class ForwardPass:
 
     def __init__(self, graph: Graph, phases: Phases) -> None:
         self._graph = graph
+        self._phases = phases
         self.nodes = [node for node in graph.nodes if node in phases.activations and phases.is_forward(node)]
         self._position_of = {node: position for position, node in enumerate(self.nodes)}
         crossing = self._crossing_bytes()
@@ -62,9 +63,12 @@ class ForwardPass:
         """Return the position at which each layer but the first starts. Attention and the MLP after it are one."""
         starts = [gap.position for gap in _narrowest(self._gaps)]
         blocks = itertools.pairwise([0, *starts, len(self.nodes)])
-        attends = [any(node.traits.attention for node in self.nodes[start:stop]) for start, stop in blocks]
+        attends = [any(map(self._attends, self.nodes[start:stop])) for start, stop in blocks]
         neighbours = zip(starts, itertools.pairwise(attends), strict=True)
         return [start for start, (before, after) in neighbours if after or not before or start == starts[-1]]
+
+    def _attends(self, node: Node) -> bool:
+        return node.traits.attention or self._phases.multiplies_activations(node)
 
     def balanced_cuts(self, chunk_count: int) -> list[int]:
         """Return the positions that give the chunks about equal work, at gaps that are as narrow as that allows."""

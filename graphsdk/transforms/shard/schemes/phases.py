@@ -51,6 +51,10 @@ class Phases:
     def is_forward(self, node: Node) -> bool:
         return node not in self.backward and node not in self.update
 
+    def multiplies_activations(self, node: Node) -> bool:
+        """Return whether a node is a product with no weight, as the two of attention are if it is spelled out."""
+        return node.traits.matmul and all(node.input(port).node in self.activations for port in ("x1", "x2"))
+
     def applies_weight(self, node: Node) -> bool:
         """Return whether a node is a product, or the lookup in an embedding table."""
         if not node.traits.lookup:

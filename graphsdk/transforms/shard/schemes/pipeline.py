@@ -14,7 +14,8 @@ from graphsdk.ir.plan import Cause, Reason
 from graphsdk.transforms.shard.schemes.final_step import FinalStep, Stages
 from graphsdk.transforms.shard.schemes.microbatches import Markers
 from graphsdk.transforms.shard.schemes.schedule import Event, Link, Steps, Task, schedule
-from graphsdk.transforms.shard.schemes.stage import PIPELINE_GROUP, Lifetime, Stage, TransferWriter
+from graphsdk.transforms.shard.schemes.stage import Lifetime, Stage
+from graphsdk.transforms.shard.schemes.transfers import PIPELINE_GROUP, TensorRanks, TransferWriter
 
 
 class PipelineWriter:
@@ -33,6 +34,7 @@ class PipelineWriter:
         steps: Steps,
         microbatches: int,
         pipelines: RankSets,
+        tensor_ranks: TensorRanks,
     ) -> None:
         """`pipelines` has the ranks of each pipeline of the mesh, in the order of their stages."""
         self._template = template
@@ -46,7 +48,7 @@ class PipelineWriter:
         lifetimes = self._lifetimes(markers)
         self._final_task = Task(steps.final, microbatches - 1)
         self._stages = [Stage(template, own, markers, lifetimes, self._final_task) for own in range(steps.stage_count)]
-        self._transfers = TransferWriter()
+        self._transfers = TransferWriter(tensor_ranks)
         if steps.stage_count > 1:
             self._declare_group(PIPELINE_GROUP, range(steps.stage_count))
         self._add_microbatches(microbatches)

@@ -79,14 +79,10 @@ def _attention_regions(graph: Graph, phases: Phases, forward: ForwardPass) -> It
     for node in forward.nodes:
         if node.traits.attention:
             yield _masks_read_by([node])
-        elif _multiplies_activations(node, phases):
+        elif phases.multiplies_activations(node):
             scores = _up_to_next_products(graph, phases, node)
             if any(own.traits.whole_ports for own in scores):  # They include a softmax.
                 yield scores | _masks_read_by(scores)
-
-
-def _multiplies_activations(node: Node, phases: Phases) -> bool:
-    return node.traits.matmul and all(node.input(port).node in phases.activations for port in ("x1", "x2"))
 
 
 def _up_to_next_products(graph: Graph, phases: Phases, product: Node) -> set[Node]:
@@ -96,7 +92,7 @@ def _up_to_next_products(graph: Graph, phases: Phases, product: Node) -> set[Nod
         for reader in (reader for value in unvisited.pop().outputs for reader in graph.users[value]):
             if reader is None or reader in found or not phases.is_forward(reader):
                 continue
-            if _multiplies_activations(reader, phases):
+            if phases.multiplies_activations(reader):
                 continue
             if is_product(reader) or reader.effect:
                 return set()

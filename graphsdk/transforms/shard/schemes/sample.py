@@ -12,6 +12,7 @@ from graphsdk.ir.node import RankSets
 from graphsdk.transforms.shard.schemes.microbatches import Markers
 from graphsdk.transforms.shard.schemes.pipeline import PipelineWriter
 from graphsdk.transforms.shard.schemes.schedule import Event, Handover, Link, Steps, Task, schedule
+from graphsdk.transforms.shard.schemes.transfers import TensorRanks
 
 _SAMPLE_SIZE = 3
 
@@ -53,12 +54,15 @@ class SampleWriter(PipelineWriter):
         steps: Steps,
         microbatches: int,
         pipelines: RankSets,
+        tensor_ranks: TensorRanks,
     ) -> None:
         self._microbatches = microbatches
         self._whole_schedule: list[Event] = []
         self._section_of: dict[Event, int] = {}
         self._node_sections: list[dict[str, int]] = [{} for _ in range(steps.stage_count)]
-        super().__init__(template, steps_by_name, markers, steps, min(microbatches, _SAMPLE_SIZE), pipelines)
+        super().__init__(
+            template, steps_by_name, markers, steps, min(microbatches, _SAMPLE_SIZE), pipelines, tensor_ranks
+        )
 
     def _events(self, links: Sequence[Link], microbatches: int, has_backward: bool) -> Iterator[Event]:
         self._whole_schedule = schedule(self._steps, links, self._microbatches, has_backward)

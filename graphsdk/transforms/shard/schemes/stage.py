@@ -4,16 +4,11 @@ import enum
 from collections.abc import Hashable, Mapping, Sequence
 
 from graphsdk import ops
-from graphsdk.builder import Replay, TensorHolder, node_of, remove_dead_nodes, value_of
-from graphsdk.errors import GraphError
-from graphsdk.ir import Graph, Node, Value, dims, dtypes
+from graphsdk.builder import Replay, TensorHolder, remove_dead_nodes, value_of
+from graphsdk.ir import Graph, Node, Value
 from graphsdk.ir.plan import MICROBATCH_MARK, Reason
-from graphsdk.ops.hcom import HcomReceiveSized
-from graphsdk.ops.rules.tensors import as_dtype
 from graphsdk.transforms.shard.schemes.microbatches import Markers
 from graphsdk.transforms.shard.schemes.schedule import Task
-
-PIPELINE_GROUP = "pp"
 
 _COMBINE = {"sum": ops.Add, "max": ops.Maximum, "min": ops.Minimum}
 
@@ -135,50 +130,3 @@ class Stage:
         template = self.replay.graph
         outputs = [value_of(self.tensor(value, self._final_task)) for value in template.outputs]
         return remove_dead_nodes(self.replay.draft.to_graph(outputs, template.output_names))
-
-
-class TransferWriter:
-    """Adds both sides of the transfers between the stages of one pipeline, each with a tag of its own."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def add(self, value: Value, task: Task, source: Stage, destination: Stage, reason: Reason) -> None:
-        """Give the destination a value that the source has."""
-        if value.type.shape is None:
-            raise GraphError(
-                f"{value.node.label} would cross between two stages, but its number of dimensions is unknown; give the "
-                "inputs shapes, or choose other cuts="
-            )
-        with source.replay.at(value.node), destination.replay.at(value.node):
-            sent = source.tensor(value, task)
-            sizes: list[dims.Dim | TensorHolder] = list(value.type.shape)
-            if dims.UNKNOWN in value.type.shape:  # Only the sender can tell such a size.
-                actual = self._move(ops.Shape(sent, dtype=dtypes.INT64), [len(sizes)], source, destination, reason)
-                sizes = [actual[dim] if size == dims.UNKNOWN else size for dim, size in enumerate(value.type.shape)]
-            payload = as_dtype(sent, dtypes.UINT8) if sent.data_type is dtypes.BOOL else sent
-            received = self._move(payload, sizes, source, destination, reason)
-            destination.set(value, task, as_dtype(received, value.type.dtype))
-
-    def _move(
-        self,
-        sent: TensorHolder,
-        sizes: Sequence[dims.Dim | TensorHolder],
-        source: Stage,
-        destination: Stage,
-        reason: Reason,
-    ) -> TensorHolder:
-        tag = self._count
-        self._count += 1
-        send = ops.HcomSend(sent, PIPELINE_GROUP, tag, destination.index)
-        source.reasons[node_of(send).name] = reason
-        attrs = {"group": PIPELINE_GROUP, "sr_tag": tag, "src_rank": source.index, "dtype": sent.data_type}
-        draft = destination.replay.draft
-        known = [size for size in sizes if not isinstance(size, TensorHolder)]
-        if all(isinstance(size, int) for size in sizes):
-            (received,) = draft.add(ops.HcomReceive, (), {**attrs, "shape": sizes})
-        else:
-            shape = destination.replay.sizes(known) if len(known) == len(sizes) else sizes
-            (received,) = draft.add(HcomReceiveSized, [shape], attrs)
-        destination.reasons[node_of(received).name] = reason
-        return received
