@@ -9,6 +9,7 @@ from graphsdk.cli import (
     checking,
     embedding,
     generating,
+    hardware,
     inspecting,
     planning,
     quantizing,
@@ -22,6 +23,20 @@ from graphsdk.cli.streams import OutputClosed, print_error, standard_streams
 from graphsdk.errors import GraphSDKError
 from graphsdk.support import log
 from graphsdk.version import __version__
+
+# In the order in which the help lists their commands.
+_COMMAND_MODULES = (
+    running,
+    checking,
+    inspecting,
+    transforming,
+    planning,
+    hardware,
+    generating,
+    embedding,
+    quantizing,
+    rank_table,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,17 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"graphsdk {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (
-        running,
-        checking,
-        inspecting,
-        transforming,
-        planning,
-        generating,
-        embedding,
-        quantizing,
-        rank_table,
-    ):
+    for module in _COMMAND_MODULES:
         module.add_commands(commands)
     return parser
 
