@@ -51,10 +51,13 @@ def op_counts(graph):
     return collections.Counter(node.op.name for node in graph.nodes)
 
 
+def head_counts(graph):
+    return [node.attrs["num_heads"] for node in graph.nodes if node.op is ops.PromptFlashAttention]
+
+
 def assert_splits_by_heads(program, heads, layers):
     """Each layer has two all-reduces. The embedding may have one more."""
-    nodes = program.graphs[0].nodes
-    assert {node.attrs["num_heads"] for node in nodes if node.op is ops.PromptFlashAttention} <= {heads}
+    assert set(head_counts(program.graphs[0])) <= {heads}
     assert op_counts(program.graphs[0])["HcomAllReduce"] in (2 * layers, 2 * layers + 1)
 
 
@@ -69,7 +72,11 @@ def check_exported(name, opset):
     program = gs.shard(graph, nproc=3)
     for (result,) in [*gs.simulate(gs.load(graph.save("saved.pbtxt")), feeds), *gs.simulate(program, feeds)]:
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
-    if name in DENSE_DECODERS or name == "bert":
+    if name == "gpt_neox":
+        # Attention and the MLP run side by side, so they share an all-reduce. The embedding has one more.
+        assert head_counts(program.graphs[0]) == [2] * LAYERS
+        assert op_counts(program.graphs[0])["HcomAllReduce"] == LAYERS + 1
+    elif name in DENSE_DECODERS or name == "bert":
         assert_splits_by_heads(program, heads=2, layers=LAYERS)
     return graph
 
