@@ -92,6 +92,16 @@ class Decoder:
         return self.b.build_and_reset([self.loss, step.grad_norm])
 
 
+class HalfDecoder(Decoder):
+    def __init__(self, dtype, *arguments, **settings):
+        self.dtype = dtype
+        super().__init__(*arguments, **settings)
+
+    def weight(self, name, *shape):
+        values = self.rng.standard_normal(shape) / WIDTH**0.5 + (len(shape) == 1)
+        return self.b.create_variable(values.astype(self.dtype.numpy), name=name)
+
+
 def batch(step, rows=BATCH, length=LENGTH):
     """Each row has its own number of padded targets, so that a mean of the parts' means would be wrong."""
     rng = np.random.default_rng(step)

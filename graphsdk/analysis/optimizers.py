@@ -27,12 +27,13 @@ def state_owners(graph: Graph) -> dict[str, str]:
     the state's variables cannot tell two optimisers apart: they are the same by default, and they cannot be changed
     because checkpoints hold them.
     """
+    # A weight's Assign does not tell the kind: a Cast of a master weight or ZeRO's all-gather may come before it.
+    kinds = {node.provenance.update_of: node.op.name for node in graph.nodes if node.traits.optimizer_step}
     trained: dict[str, set[tuple[str, str]]] = {}  # by optimiser: each variable's name and kind of update
     for assign in weight_updates(graph):
-        update = assign.input("value").node
-        kind = update.op.name if update.traits.optimizer_step else ""
         optimizer_name = assign.provenance.update_of or ""
         variable_name = variable_of(assign).attrs["shared_name"]
+        kind = kinds.get(optimizer_name, "")
         trained.setdefault(optimizer_name, set()).add((variable_name, kind))
     identities = {name: _identity(name, variables) for name, variables in trained.items()}
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from scheme_models import BATCH, LENGTH, WIDTH, Decoder, peak_bytes, trained
+from scheme_models import BATCH, LENGTH, HalfDecoder, peak_bytes, trained
 from support import assert_same_bits
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
+from graphsdk.analysis.optimizers import state_owners
 from graphsdk.ir import ArrayWeight, MissingWeight
 
 BF16, FP16, FP32 = DataType.DT_BF16, DataType.DT_FLOAT16, DataType.DT_FLOAT
@@ -91,6 +92,15 @@ def test_a_skipped_step_changes_no_weight():
     assert_same_bits(state["up/master"], state["up"].astype(np.float32))
 
 
+@pytest.mark.parametrize("scheme", [{}, {"dp": 2, "zero": 1}])
+def test_adam_and_adamw_of_one_name_have_their_own_state(scheme):
+    def owners(optimizer):
+        graph = mlp(optimizer)
+        return set(state_owners(gs.shard(graph, **scheme).graphs[0] if scheme else graph).values())
+
+    assert owners(training.Adam(0.1)) == owners(training.Adam(0.2)) != owners(training.AdamW(0.1))
+
+
 def test_building_and_sharding_read_no_weight(monkeypatch):
     weights = {name: ArrayWeight(array.astype(BF16.numpy)) for name, array in WEIGHTS.items()}
     for weight in weights.values():
@@ -131,14 +141,9 @@ def test_masters_follow_plain_weights_that_are_loaded():
             training.load_checkpoint(session, graph, "master.safetensors", missing_ok=True)
 
 
-class HalfDecoder(Decoder):
-    def weight(self, name, *shape):
-        values = self.rng.standard_normal(shape) / WIDTH**0.5 + (len(shape) == 1)
-        return self.b.create_variable(values.astype(BF16.numpy), name=name)
-
-
-def half_step(mlp="dense", **settings):
-    return HalfDecoder(mlp, **{"shape": (BATCH, LENGTH), **settings}).step(master_weights=True)
+def half_step(mlp="dense", dtype=BF16, loss_scale=None, **settings):
+    model = HalfDecoder(dtype, mlp, **{"shape": (BATCH, LENGTH), **settings})
+    return model.step(master_weights=True, loss_scale=loss_scale)
 
 
 def bytes_by_slot(graph):
