@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from scheme_models import BATCH, LENGTH, HalfDecoder, peak_bytes, trained
+from scheme_models import BATCH, LENGTH, HalfDecoder, assert_same_outputs, peak_bytes, trained
 from support import assert_same_bits
 
 import graphsdk as gs
@@ -174,6 +174,22 @@ def test_each_gradient_is_reduced_once(scheme):
     nodes = gs.shard(graph, dp=2, **scheme).graphs[0].nodes
     reduced = [node.input("x").type.sizes for node in nodes if node.op in (ops.HcomAllReduce, ops.HcomReduceScatter)]
     assert sum(math.prod(sizes) for sizes in reduced if sizes) == bytes_by_slot(graph)[""] // 2
+
+
+@pytest.mark.parametrize("dtype, fp16_sums", [(BF16, False), (FP16, False), (FP16, True)])
+@pytest.mark.parametrize("is_reshaped", [False, True])
+def test_the_gradient_of_a_tied_weight_is_reduced_once_after_microbatches(dtype, fp16_sums, is_reshaped):
+    b = gs.GraphBuilder()
+    tokens = b.create_input(0, name="tokens", data_type=DataType.DT_INT64, shape=[8])
+    table = b.create_variable(WEIGHTS["down"].astype(dtype.numpy), name="table")
+    x = ops.GatherV2(table, tokens, 0)
+    logits = x @ ops.Reshape(table, [8, 12]) if is_reshaped else ops.MatMul(x, table, transpose_x2=True)
+    step = training.minimize(ops.CrossEntropyLoss(logits, tokens), training.SGD(0.1), master_weights=True)
+    graph = b.build_and_reset(step.gradients)
+    program = gs.shard(graph, dp=2, microbatches=2, fp16_sums=fp16_sums)
+    reduced = [node.type.shape for node in program.graphs[0].nodes if node.op is ops.HcomAllReduce]
+    assert [shape for shape in reduced if shape] == [(12, 8)]
+    assert_same_outputs(program, graph, {"tokens": np.arange(8)}, tolerance=0.01)
 
 
 @pytest.mark.slow

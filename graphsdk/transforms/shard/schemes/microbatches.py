@@ -6,18 +6,19 @@ schemes then split, and `pipeline.py` repeats its nodes for each micro-batch.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from graphsdk import ops
+from graphsdk.analysis.linearity import first_input, is_addition
 from graphsdk.builder import TensorHolder, node_of, rewrite
 from graphsdk.errors import GraphError
-from graphsdk.ir import Graph, Node, Value
+from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.plan import Reason
 from graphsdk.ops.hcom import Reduction
-from graphsdk.ops.rules.tensors import at_least_fp32
+from graphsdk.ops.rules.tensors import as_dtype, at_least_fp32
 from graphsdk.transforms.shard.emit import RankWriter
-from graphsdk.transforms.shard.mesh import Layout, MeshAxis
+from graphsdk.transforms.shard.mesh import Layout, MeshAxis, NodeSplit, splits_of
 from graphsdk.transforms.shard.splits import AxisPlan, ValueSplit
 
 
@@ -54,6 +55,7 @@ class TemplateWriter(RankWriter):
     def __init__(self, graph: Graph, plan: AxisPlan, count: int) -> None:
         self.markers = Markers()
         self._count = count
+        self._unrounded: dict[Value, TensorHolder] = {}  # the fp32 tensors of totals that are in half precision
         super().__init__(graph, [MeshAxis(WORLD_GROUP, (tuple(range(count)),), plan)], rank=0, delayed=())
         self._refuse_reads_of_whole_batch()
         self.graph = _with_plain_shares(self.graph)
@@ -74,6 +76,38 @@ class TemplateWriter(RankWriter):
 
     def _label(self, node: Node) -> str:
         return self._single_device_graph.values_by_name[self.origins[node.name]].node.label
+
+    def _add_computation(self, node: Node, splits: Sequence[NodeSplit]) -> list[TensorHolder]:
+        outputs = super()._add_computation(node, splits)
+        if self._continues_totals(node):
+            self._unrounded[node.outputs[0]] = outputs[0]
+            return [as_dtype(outputs[0], node.type.dtype)]
+        reduces_batch = any(split.label.reduction for split in splits)
+        if reduces_batch and (total := self._total_before_rounding(outputs[0])) is not None:
+            self._unrounded[node.outputs[0]] = total
+        return outputs
+
+    def _total_before_rounding(self, tensor: TensorHolder) -> TensorHolder | None:
+        """Return the total over the micro-batches that a tensor holds in half precision, if there is one."""
+        rounding = node_of(tensor)
+        if tensor.data_type not in dtypes.HALVES or not rounding.traits.copies_input:
+            return None
+        source = first_input(rounding)
+        return self._replay.tensor(source) if source.node.name in self.markers.totals else None
+
+    def _continues_totals(self, node: Node) -> bool:
+        """Return whether a node adds or reshapes totals, as for the gradient of a tied weight, and so stays in fp32.
+
+        Ranks join their parts of a total before it is rounded, so rounding each term would cost a collective for each.
+        """
+        if splits_of(node, self._axes):
+            return False
+        if is_addition(node):
+            return all(value in self._unrounded for value in node.operands)
+        return node.traits.reshapes and first_input(node) in self._unrounded
+
+    def _as_input_of(self, node: Node, value: Value, tensor: TensorHolder) -> TensorHolder:
+        return self._unrounded.get(value, tensor) if self._continues_totals(node) else tensor
 
     def _only_part_needed(self, value: Value, axis: int) -> None:
         return None
