@@ -192,6 +192,18 @@ def test_the_gradient_of_a_tied_weight_is_reduced_once_after_microbatches(dtype,
     assert_same_outputs(program, graph, {"tokens": np.arange(8)}, tolerance=0.01)
 
 
+def test_each_stage_updates_its_own_tied_weight_under_a_loss_scale():
+    graph = half_step(dtype=FP16, loss_scale=training.LossScale(256))
+    program = gs.shard(graph, pp=2, microbatches=2)
+    table_shape = graph.values_by_name["table"].type.shape
+    for stage in program.graphs:
+        assert {"table/master", "table/m", "table/v"} <= {node.name for node in stage.nodes if node.is_variable}
+        senders = [node for node in stage.nodes if node.op in (ops.HcomSend, ops.HcomAllReduce)]
+        assert [node.op for node in senders if node.input("x").type.shape == table_shape] == [ops.HcomAllReduce]
+    got, wanted = (trained(own, steps=2).astype(np.float32) for own in (program, graph))
+    np.testing.assert_allclose(got, np.broadcast_to(wanted, got.shape), rtol=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_gradients_take_four_bytes_for_each_weight(microbatches):

@@ -5,7 +5,7 @@ for clipping and the gradient of a tied embedding come out right. Anything else 
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from graphsdk.analysis.linearity import is_addition
 from graphsdk.ir import Graph, Node, Value
@@ -58,18 +58,22 @@ class FinalStep:
     def _home(self, node: Node) -> Stages:
         if node.is_assign:
             return self._homes[node.input("ref").node]
-        common = self._all_stages.intersection(*(self._homes[value.node] for value in node.operands))
         if is_addition(node) and all(value.type == node.type for value in node.operands) and node.type.is_static:
             inner = [value.node for value in node.operands if self._is_unjoined(value)]
-            if inner or not common:
+            if inner or not self._common_home(node.operands):
                 self.inner_sums.update(inner)
                 own_shares = (self.stages_with_share(value) for value in node.operands)
                 self.shares[node] = frozenset().union(*own_shares)
                 return self._all_stages if node.type.shape == () else self.shares[node]
-        if common:
-            return common
+        # A number, such as the loss scale, costs nothing to send, so it must not draw a tensor's work to one stage.
+        tensors = [value for value in node.operands if value.type.shape != ()]
+        if home := self._common_home(tensors or node.operands):
+            return home
         placed = [value for value in node.operands if self._homes[value.node] != self._all_stages]
         return self._homes[max(placed, key=element_count).node]
+
+    def _common_home(self, values: Iterable[Value]) -> Stages:
+        return self._all_stages.intersection(*(self._homes[value.node] for value in values))
 
     def _is_unjoined(self, value: Value) -> bool:
         return value.node in self.shares and len(self._graph.users[value]) == 1
