@@ -14,6 +14,7 @@ import graphsdk as gs
 from graphsdk import DataType, ops, training
 from graphsdk.analysis.optimizers import state_owners
 from graphsdk.ir import ArrayWeight, MissingWeight
+from graphsdk.transforms.optimize.buffers import deferrable_optimizer_steps
 
 BF16, FP16, FP32 = DataType.DT_BF16, DataType.DT_FLOAT16, DataType.DT_FLOAT
 rng = np.random.default_rng(0)
@@ -99,6 +100,32 @@ def test_adam_and_adamw_of_one_name_have_their_own_state(scheme):
         return set(state_owners(gs.shard(graph, **scheme).graphs[0] if scheme else graph).values())
 
     assert owners(training.Adam(0.1)) == owners(training.Adam(0.2)) != owners(training.AdamW(0.1))
+
+
+def test_a_step_is_taken_in_place_and_a_failed_run_changes_nothing():
+    b = gs.GraphBuilder()
+    table = b.create_variable(np.ones(4, BF16.numpy), name="table")
+    index = b.create_input(0, name="index", data_type=DataType.DT_INT64, shape=[1])
+    training.minimize(table * table, training.AdamW(0.25, weight_decay=0), master_weights=True)
+    graph = b.build_and_reset([table, ops.GatherV2(table, index, 0)])
+    (results,) = deferrable_optimizer_steps(graph).values()
+    assert results.rounded_assign.input("ref").node.name == "table"
+    with gs.Session() as session:
+        before = training.read_variables(session, graph)
+        with pytest.raises(gs.RunError, match="outside the range"):
+            session.run(graph, {"index": [99]})
+        assert_same_bits(list(training.read_variables(session, graph).values()), list(before.values()))
+        old_tables = [session.run(graph, {"index": [0]})[0] for _ in range(2)]
+    assert [table.tolist() for table in old_tables] == [[1] * 4, [0.75] * 4]
+
+
+def test_a_step_whose_rounded_weight_is_read_is_not_deferred():
+    b = gs.GraphBuilder()
+    master, m, v = (b.create_variable([value]) for value in (1.0, 0.0, 0.0))
+    half = b.create_variable(np.ones(1, BF16.numpy), name="half")
+    new_master = ops.ApplyAdam(master, m, v, 0.9, 0.999, 0.25, 0.9, 0.999, 1e-8, master * 2)
+    graph = b.build_and_reset([ops.Assign(half, ops.Cast(new_master, dst_type=BF16))])
+    assert gs.simulate(graph)[0][0].tolist() == [0.75]
 
 
 def test_building_and_sharding_read_no_weight(monkeypatch):

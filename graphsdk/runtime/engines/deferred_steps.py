@@ -7,6 +7,7 @@ import torch
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node, Value
 from graphsdk.ir.graph import Graph
+from graphsdk.ir.node import variable_of
 from graphsdk.ops.optimizers import STATE_PORTS, scalar_ports
 from graphsdk.runtime.engines.kernels.optimizers import COEFFICIENTS
 from graphsdk.runtime.engines.kernels.registry import IN_PLACE_KERNELS
@@ -18,15 +19,15 @@ class DeferredSteps:
     """The optimiser steps of a graph that run last and in place, with a plan of their own.
 
     Attributes:
-        nodes: The steps and their Assigns, which the graph's main plan leaves out.
+        nodes: The steps, their Assigns and the Casts of master weights, which the graph's main plan leaves out.
         overwritten: The variables that the steps write to.
         other_inputs: The steps' other inputs, which the main plan computes. They must not share a variable's memory.
         plan: It takes the values of all the graph's variables, and then those of `other_inputs`.
     """
 
     def __init__(self, graph: Graph, variables: Sequence[Node]) -> None:
-        steps = {node: assigns for node, assigns in deferrable_optimizer_steps(graph).items() if is_resolved(node)}
-        self.nodes = {member for node, assigns in steps.items() for member in (node, *assigns)}
+        steps = {node: results for node, results in deferrable_optimizer_steps(graph).items() if is_resolved(node)}
+        self.nodes = {member for node, results in steps.items() for member in (node, *results.assigns)}
         self.overwritten = [node.input(port).node for node in steps for port in STATE_PORTS]
         connected = [value for node in steps for value in _inputs_beside_state(node) if value is not None]
         self.other_inputs = list(dict.fromkeys(connected))
@@ -37,11 +38,17 @@ class DeferredSteps:
         calls = []
         # Steps that have the same scalars are checked only once.
         self._step_by_scalar_slots: dict[tuple[int, ...], Node] = {}
-        for node in steps:
+        for node, results in steps.items():
             state_slots = tuple(slot_of_variable[node.input(port).node] for port in STATE_PORTS)
             input_slots = (*state_slots, *(slot_of[value] for value in _inputs_beside_state(node)))
             kernel = IN_PLACE_KERNELS[node.op](node)
             calls.append(KernelCall(kernel, inputs=input_slots, output=state_slots, last_uses=(), nodes=(node,)))
+            if (assign := results.rounded_assign) is not None:
+                cast, variable = assign.input("value").node, variable_of(assign)
+                self.nodes.update((cast, assign))
+                self.overwritten.append(variable)
+                slots = slot_of_variable[variable], slot_of_variable[node.input("var").node]
+                calls.append(KernelCall(torch.Tensor.copy_, inputs=slots, output=slots[0], last_uses=(), nodes=(cast,)))
             if node.op in COEFFICIENTS:
                 self._step_by_scalar_slots[tuple(slot_of[node.input(port)] for port in scalar_ports(node))] = node
         input_count = len(variables) + len(self.other_inputs)

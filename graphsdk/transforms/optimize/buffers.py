@@ -1,6 +1,7 @@
 """Finding the nodes that may write into one of their inputs, which saves memory and copies."""
 
 import collections
+from typing import NamedTuple
 
 from graphsdk.builder import Replay, rewrite
 from graphsdk.ir import Node, Value, dtypes
@@ -84,31 +85,57 @@ def state_updated_in_place(graph: Graph) -> dict[Node, Node]:
     return in_place
 
 
-def deferrable_optimizer_steps(graph: Graph) -> dict[Node, list[Node]]:
-    """Return the optimiser steps whose results go only into their own variables, each with its Assigns.
+class StepResults(NamedTuple):
+    """The nodes that store the results of an optimiser step.
+
+    Attributes:
+        assigns: The Assigns of its weight and its moments.
+        rounded_assign: If that weight is a master, the Assign that gives a Cast of it to a variable in half precision.
+    """
+
+    assigns: list[Node]
+    rounded_assign: Node | None
+
+
+def deferrable_optimizer_steps(graph: Graph) -> dict[Node, StepResults]:
+    """Return the optimiser steps whose results go only into variables, each with the nodes that store them.
 
     Such a step can wait until the rest of the run has succeeded, and then overwrite the variables.
     """
     assign_counts = _count_assigns(graph)
 
-    def only_assign_of(ref: Value, new_value: Value) -> Node | None:
-        """Return the Assign of the new value to `ref`, if nothing else uses that value or assigns the variable."""
-        users = graph.users[new_value]
-        assign = users[0] if len(users) == 1 else None
-        if assign is None or not assign.is_assign or assign.input("ref") != ref:
-            return None
-        is_read = bool(graph.users[assign.outputs[0]])
-        return assign if assign_counts[ref.node] == 1 and not is_read else None
+    def only_user_of(value: Value) -> Node | None:
+        users = graph.users[value]
+        return users[0] if len(users) == 1 else None
 
-    steps = {}
-    for node in graph.nodes:
-        if node.traits.optimizer_step:
-            updates = zip(STATE_PORTS, node.outputs, strict=True)
-            found = [only_assign_of(node.input(port), new_value) for port, new_value in updates]
-            assigns = [assign for assign in found if assign is not None]
-            if len(assigns) == len(STATE_PORTS):
-                steps[node] = assigns
-    return steps
+    def only_assign_of(new_value: Value) -> Node | None:
+        """Return the Assign of a new value, if nothing else uses that value or assigns the variable."""
+        assign = only_user_of(new_value)
+        if assign is None or not assign.is_assign or assign.input("value") != new_value:
+            return None
+        return assign if assign_counts[variable_of(assign)] == 1 else None
+
+    def rounded_assign_of(master: Value) -> Node | None:
+        cast = only_user_of(master)
+        if cast is None or not (cast.traits.copies_input and cast.traits.elementwise):
+            return None
+        return only_assign_of(cast.outputs[0]) if cast.type.dtype in dtypes.HALVES else None
+
+    def results_of(step: Node) -> StepResults | None:
+        assigns = []
+        for port, new_value in zip(STATE_PORTS, step.outputs, strict=True):
+            assign = only_assign_of(new_value)
+            if assign is None or assign.input("ref") != step.input(port):
+                return None
+            assigns.append(assign)
+        weight_assign, *moment_assigns = assigns
+        rounded_assign = rounded_assign_of(weight_assign.outputs[0])
+        last_assigns = [rounded_assign or weight_assign, *moment_assigns]
+        is_read = any(graph.users[assign.outputs[0]] for assign in last_assigns)
+        return None if is_read else StepResults(assigns, rounded_assign)
+
+    found = {node: results_of(node) for node in graph.nodes if node.traits.optimizer_step}
+    return {node: results for node, results in found.items() if results is not None}
 
 
 def steps_that_own_their_moments(graph: Graph) -> set[Node]:
