@@ -79,7 +79,7 @@ def _encode_attribute(value: Any) -> Any:
     if isinstance(value, FileWeight):  # Only its place in the file is sent, and the rank reads it from there.
         path, *other_fields = dataclasses.astuple(value.stored)
         return {"file": [str(path), *other_fields], "dtype": value.dtype, "block": value.block}
-    if isinstance(value, Derived) and type(value).__name__ in DERIVED:
+    if isinstance(value, Derived):
         return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
     if isinstance(value, Stacked):
         return {"stacked": [_encode_attribute(entry) for entry in value.entries]}

@@ -1,8 +1,7 @@
 """Master weights: the fp32 copies that an optimiser updates in place of variables in half precision."""
 
 from graphsdk.ir import FileWeight, MissingWeight, Weight, dtypes
-from graphsdk.ir.dtypes import Array
-from graphsdk.ir.weights.derived import Derived
+from graphsdk.ir.weights.derived import Widened
 
 MASTER_SLOT = "master"
 
@@ -17,14 +16,4 @@ def widened(weight: Weight) -> Weight:
         return weight.converted(dtypes.FP32)
     if isinstance(weight, FileWeight) and weight.dtype is weight.stored.dtype:  # A rank can read this by itself.
         return FileWeight(weight.stored, dtypes.FP32, weight.block)
-    return _Widened(weight)
-
-
-class _Widened(Derived):
-    """A weight that is cast to fp32 when it is read. A slice of it reads only that slice of its source."""
-
-    def __init__(self, source: Weight) -> None:
-        super().__init__(source, settings=(), dtype=dtypes.FP32, shape=source.shape)
-
-    def read(self) -> Array:
-        return self.source.read().astype(self.dtype.numpy)
+    return Widened(weight)

@@ -85,6 +85,16 @@ class Quantized(Derived):
         return result
 
 
+class Widened(Derived):
+    """The fp32 values of a weight in half precision."""
+
+    def __init__(self, source: Weight) -> None:
+        super().__init__(source, settings=(), dtype=dtypes.FP32, shape=source.shape)
+
+    def read(self) -> Array:
+        return self.source.read().astype(self.dtype.numpy)
+
+
 class Dequantized(Derived):
     """The fp32 values of a weight whose DataType is a block format."""
 
@@ -174,7 +184,7 @@ class Interleaved(Derived):
 
 # The classes by name, for rebuilding a weight that another process has sent.
 DERIVED: dict[str, Any] = {
-    kind.__name__: kind for kind in (Packed, Quantized, Dequantized, Decoded, Transposed, Interleaved)
+    kind.__name__: kind for kind in (Packed, Quantized, Widened, Dequantized, Decoded, Transposed, Interleaved)
 }
 
 
