@@ -126,8 +126,19 @@ def test_neither_the_memory_nor_the_saved_file_holds_anything_big():
     assert types_of(gs.load("saved/rank.pbtxt")) == types_of(program.graphs[0])
 
 
+def test_a_quantized_model_shards_saves_and_loads():
+    program = gs.shard(weightless(SMALL | {"intermediate_size": 128}, dtype="q4_0"), tp=2)
+    loaded = [gs.load(path) for path in program.save("ranks")]
+    assert not gs.check(loaded)
+    for got, want in zip(loaded, program.graphs, strict=True):
+        assert types_of(got) == types_of(want)
+        quantized = [node for node in got.nodes if node.is_constant and node.type.dtype in dtypes.BLOCKS]
+        assert all(node.has_missing_weight for node in quantized)
+        assert {(64, 32), (64, 64)} <= {node.type.shape for node in quantized}  # halves of the output projections
+
+
 def test_it_cannot_run():
-    with pytest.raises(gs.GraphError, match="has no values"):
+    with pytest.raises(gs.GraphError, match="has no values.*weights=False"):
         gs.simulate(weightless(SMALL), {"tokens": [[1]], "position": 0})
 
 

@@ -21,8 +21,9 @@ from graphsdk.support.files import FileVersion, settled_version
 _BUFFER_BYTES = 1 << 20
 
 WHY_MISSING = (
-    "A module on the meta device has none, so its graph can only be sharded, differentiated, checked and saved. "
-    "Load the module's weights on the CPU, and import it again"
+    "A module on the meta device has none, nor has a graph that was built or saved with weights=False, so it can only "
+    "be sharded, differentiated, checked and saved. Load the module's weights on the CPU and import it again, or leave "
+    "out weights=False"
 )
 
 
@@ -91,7 +92,7 @@ class ArrayWeight(Weight):
 
 
 class MissingWeight(Weight):
-    """A weight with a type and no data, such as a parameter of a torch module on the meta device.
+    """A weight with a type and no data: one on torch's meta device, or one that `weights=False` left out.
 
     There are no values to compare, so `identity` says which weight this is. Each new weight gets its own, and keeps
     it in a file. Two missing weights are equal only if they have the same identity. Its dtype is no block format.
