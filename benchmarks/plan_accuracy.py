@@ -12,7 +12,7 @@ from scheme_graphs import mixture
 
 import graphsdk as gs
 from graphsdk.planning.hardware import read_hardware
-from graphsdk.planning.jobs import Job
+from graphsdk.planning.jobs import Workload
 from graphsdk.planning.measuring import measure
 from graphsdk.planning.search import search
 from graphsdk.planning.sizes import with_sizes
@@ -94,7 +94,7 @@ def main(hardware):
     )
     compare([*cases, experts], hardware)
 
-    pick = search(Job(with_sizes(graph, sizes), False), 2, read_hardware(hardware), {}, lambda _: None).picks[0]
+    pick = search(Workload(with_sizes(graph, sizes), False), 2, read_hardware(hardware), {}, lambda _: None).picks[0]
     picked = Case(graph, pick.scheme.keywords(), feeds, sizes)
     rivals = {case.title: case for case in [*cases, picked]}
     executors = {title: gs.Executor(nproc=2) for title in rivals}
@@ -112,7 +112,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tiny", action="store_true", help="use tiny models, only to see that the script works")
 parser.add_argument("--rounds", type=int, default=7, help="the steps of which the median counts")
 options = parser.parse_args()
-SHAPE, BATCH, EXPERT_WIDTH = nanogpt.Shape(2048, 256, 256, 4, 4), 16, 512
+SHAPE, BATCH, EXPERT_WIDTH = nanogpt.Shape(1024, 256, 256, 4, 4), 4, 384
 if options.tiny:
     SHAPE, BATCH, EXPERT_WIDTH = nanogpt.Shape(16, 8, 16, 2, 2), 4, 16
     DENSE_SCHEMES, options.rounds = DENSE_SCHEMES[:1], 1

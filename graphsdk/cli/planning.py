@@ -18,7 +18,7 @@ from graphsdk.planning.charts import svg_chart
 from graphsdk.planning.entry import figures_of_graphs, figures_of_scheme
 from graphsdk.planning.figures import Figures
 from graphsdk.planning.hardware import BUILT_IN, Hardware, read_hardware
-from graphsdk.planning.jobs import DEFAULT_LENGTH, Attention, Job, ModelRun, job_of_model, training_step
+from graphsdk.planning.jobs import DEFAULT_LENGTH, Attention, ModelRun, Workload, job_of_model, training_step
 from graphsdk.planning.search import search
 from graphsdk.planning.search_report import flags_of, reason_for, search_text
 from graphsdk.planning.sizes import checked_sizes, with_sizes
@@ -198,7 +198,7 @@ def _search(arguments: argparse.Namespace, pinned: Mapping[str, Any], hardware: 
         raise ConfigError("--cut suits only one number of stages, so it cannot be combined with --cards")
     if _are_graphs(arguments):
         graph = load(_only_source(arguments))
-        job = Job(with_sizes(graph, checked_sizes([graph], _sizes(arguments))), arguments.train)
+        job = Workload(with_sizes(graph, checked_sizes([graph], _sizes(arguments))), arguments.train)
     else:
         parts = pinned.get("dp", 1) * pinned.get("ep", 1)
         job = _model_job(arguments, (cards if arguments.train else parts) * pinned.get("microbatches", 1))
@@ -252,7 +252,7 @@ def _sizes(arguments: argparse.Namespace) -> dict[str, int]:
     return sizes
 
 
-def _model_job(arguments: argparse.Namespace, default_batch: int) -> Job:
+def _model_job(arguments: argparse.Namespace, default_batch: int) -> Workload:
     run = ModelRun(
         batch=arguments.batch or default_batch,
         length=arguments.length,

@@ -9,6 +9,7 @@ from graphsdk.planning.figures import Figures
 from graphsdk.support.text import format_bytes, format_seconds
 
 _TEXT_WIDTH = 56
+_ENTRIES_IN_A_LINE = 4
 _FILLS = "#=+:o*x%~"
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#76b7b2", "#edc948", "#9c755f", "#bab0ac")
 _SVG_WIDTH = 900
@@ -68,7 +69,9 @@ def _text_lines(chart: Chart) -> Iterator[str]:
             text = f"{text[:mark]}|{text[mark:]}"
         yield f"  {'' if is_single else f'{number}  '}{text}  {chart.show(sum(bar.values()))}"
     amounts = [f" {chart.show(chart.bars[0][part])}" if is_single else "" for part in chart.parts]
-    yield "  " + "   ".join(f"{fill} {part}{own}" for fill, part, own in zip(fills, chart.parts, amounts, strict=True))
+    entries = [f"{fill} {part}{amount}" for fill, part, amount in zip(fills, chart.parts, amounts, strict=True)]
+    for start in range(0, len(entries), _ENTRIES_IN_A_LINE):
+        yield "  " + "   ".join(entries[start : start + _ENTRIES_IN_A_LINE])
 
 
 def svg_chart(plans: Sequence[Figures], labels: Sequence[str]) -> str:

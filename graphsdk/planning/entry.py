@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphsdk.errors import ConfigError, GraphError, suggestion
-from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
+from graphsdk.ir.graph import Graph, Graphs, Program, graph_per_rank, plan_of
 from graphsdk.planning.estimates import Estimate
 from graphsdk.planning.figures import Figures
 from graphsdk.planning.hardware import Hardware, read_hardware
-from graphsdk.planning.sizes import Sizes, checked_sizes, with_sizes
+from graphsdk.planning.sizes import Sizes, checked_sizes, explaining_sizes, with_sizes
 from graphsdk.planning.world import World
 from graphsdk.support.files import PathLike
 from graphsdk.support.garbage import collector_paused
@@ -62,9 +62,11 @@ def figures_of_graphs(
 ) -> Figures:
     per_rank = graph_per_rank(graphs, None if table is None else table.world_size)
     sizes = checked_sizes(per_rank, sizes)
-    with collector_paused():
+    plan = plan_of(graphs) if isinstance(graphs, Program) else None
+    keywords = (plan.keywords if plan else None) or {}
+    with collector_paused(), explaining_sizes(sizes, keywords):
         world = World.of_graphs(per_rank, sizes)
-        return Figures(_title(per_rank[0], len(per_rank), {}), world, hardware, servers_of(table, hardware))
+        return Figures(_title(per_rank[0], len(per_rank), keywords), world, hardware, servers_of(table, hardware))
 
 
 def figures_of_scheme(

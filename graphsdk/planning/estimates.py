@@ -69,7 +69,7 @@ class Estimate:
         """
         if self.seconds is None:
             raise ConfigError("a trace shows times, which depend on the hardware; give --hardware, or hardware=")
-        return write_atomically(path, trace_bytes(list(self._figures.lanes.values())))
+        return write_atomically(path, trace_bytes(list(self._figures.tracks.values())))
 
     def save_chart(self, path: PathLike) -> Path:
         """Draw the memory and the time by part.

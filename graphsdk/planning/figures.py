@@ -5,7 +5,7 @@ import functools
 from collections.abc import Hashable, Sequence
 
 from graphsdk.planning.hardware import Hardware
-from graphsdk.planning.timeline import Lane, lanes_of, play
+from graphsdk.planning.timeline import Track, play, tracks_of
 from graphsdk.planning.world import World
 
 WEIGHTS = "weights"
@@ -44,7 +44,7 @@ class Figures:
     """Adds up a world's work, and plays it if there is hardware.
 
     Attributes:
-        lanes: The played lanes, by their leaders. Without hardware there are none.
+        tracks: The played tracks, by their leaders. Without hardware there are none.
         seconds: The time of a run, or None without hardware.
     """
 
@@ -54,14 +54,14 @@ class Figures:
         self.world = world
         self.hardware = hardware
         self.ranks = [self._rank_estimate(rank) for rank in range(len(world.work))]
-        self.lanes: dict[int, Lane] = {}
+        self.tracks: dict[int, Track] = {}
         self.seconds: float | None = None
         self.server_count = 1
         if hardware is not None:
             servers = servers or servers_in_order(len(self.ranks), hardware)
             self.server_count = len(set(servers))
-            self.lanes = lanes_of(world, hardware, servers)
-            self.seconds = play(self.lanes)
+            self.tracks = tracks_of(world, hardware, servers)
+            self.seconds = play(self.tracks)
 
     def _rank_estimate(self, rank: int) -> RankEstimate:
         work, traffic = self.world.work[rank], self.world.traffic(rank)
@@ -91,9 +91,9 @@ class Figures:
         return None if self.hardware is None else self.memory_bytes <= self.hardware.memory_bytes
 
     @functools.cached_property
-    def busiest_lane(self) -> Lane:
-        """The lane that waits least, and so decides the time."""
-        return max(self.lanes.values(), key=lambda lane: lane.seconds - sum(lane.waits))
+    def busiest_track(self) -> Track:
+        """The track that waits least, and so decides the time."""
+        return max(self.tracks.values(), key=lambda track: track.seconds - sum(track.waits))
 
     def memory_by_part(self) -> dict[str, int]:
         """Divide the fullest rank's peak. Whatever the backward pass and the update compute counts as gradients."""
@@ -108,7 +108,7 @@ class Figures:
         return {part: nbytes for part, nbytes in parts.items() if nbytes}
 
     def seconds_by_part(self) -> dict[str, float]:
-        return {} if self.seconds is None else self.busiest_lane.seconds_by_part(self.seconds)
+        return {} if self.seconds is None else self.busiest_track.seconds_by_part(self.seconds)
 
     def notes(self) -> list[str]:
         """Return what had to be assumed about the graphs."""

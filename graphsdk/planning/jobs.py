@@ -18,7 +18,7 @@ Attention = Literal["fused", "stored"]
 DEFAULT_LENGTH = 2048
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """A single-device graph whose sizes are all fixed."""
 
     forward: Graph
@@ -41,7 +41,7 @@ class ModelRun(NamedTuple):
     attention: Attention | None = None
 
 
-def job_of_model(checkpoint: Checkpoint, run: ModelRun) -> Job:
+def job_of_model(checkpoint: Checkpoint, run: ModelRun) -> Workload:
     """Build the job from a model's settings alone."""
     limit = catalog.context_length(checkpoint)
     length = run.length or min(limit, DEFAULT_LENGTH)
@@ -72,7 +72,7 @@ def job_of_model(checkpoint: Checkpoint, run: ModelRun) -> Job:
         description = f"{'decoding the last' if run.is_decoding else 'the prefill'} of {tokens}"
     used_sizes = {name: sizes[name] for name in named_sizes([graph])}
     keywords = {"fp16_sums": precision.floats is dtypes.FP16}  # That is how a model runs on a cluster.
-    return Job(with_sizes(graph, used_sizes), run.is_trained, description, keywords)
+    return Workload(with_sizes(graph, used_sizes), run.is_trained, description, keywords)
 
 
 def _with_loss(model: Graph) -> Graph:

@@ -15,7 +15,7 @@ from graphsdk.planning.sizes import StaticTypes
 from graphsdk.transforms.optimize.buffers import reusable_inputs, state_updated_in_place
 
 
-class Origin(NamedTuple):
+class MemoryOrigin(NamedTuple):
     """What memory is counted under."""
 
     is_forward: bool
@@ -24,7 +24,7 @@ class Origin(NamedTuple):
 
 
 class Change(NamedTuple):
-    origin: Origin
+    origin: MemoryOrigin
     nbytes: int  # negative if they are freed
 
 
@@ -105,7 +105,7 @@ class Liveness:
             owner = buffer.owner
             if owner is None:
                 continue
-            origin = Origin(owner.provenance.is_forward, owner.op.name, owner.source)
+            origin = MemoryOrigin(owner.provenance.is_forward, owner.op.name, owner.source)
             self.changes[owner].append(Change(origin, buffer.nbytes))
             if buffer.last_reader is not None:
                 self.changes[buffer.last_reader].append(Change(origin, -buffer.nbytes))

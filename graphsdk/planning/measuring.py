@@ -10,7 +10,7 @@ from graphsdk.errors import ConfigError
 from graphsdk.ir import Graph
 from graphsdk.planning import probes
 from graphsdk.planning.hardware import GIB, PRODUCT_TYPES
-from graphsdk.planning.operations import Operation
+from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import RankWork
 from graphsdk.runtime.executor import Executor
 from graphsdk.transforms.shard.schemes.sample import FoldedStage
@@ -51,7 +51,7 @@ links = 1
 
 class _Timing(NamedTuple):
     seconds: float
-    operations: list[Operation]
+    operations: list[NodeCost]
 
     def without(self, other_seconds: float) -> float:
         return max(self.seconds - other_seconds, _LEAST_SHARE * self.seconds)

@@ -15,7 +15,7 @@ from graphsdk.planning.traffic import Message, message_of
 _NO_WORK = Work(0)
 
 
-class Operation(NamedTuple):
+class NodeCost(NamedTuple):
     """One node that takes time."""
 
     node: Node
@@ -32,7 +32,7 @@ class Operation(NamedTuple):
 
 def operations_of(
     graph: Graph, types: StaticTypes, liveness: Liveness, batched: Collection[str]
-) -> dict[Node, Operation]:
+) -> dict[Node, NodeCost]:
     """`batched` has the names of the all-reduces that travel together with the one before them."""
     operations = {}
     fusable: list[Node] = []  # the nodes since the last product or message
@@ -47,11 +47,11 @@ def operations_of(
         fusable = []
         moved = sum(sum(own.values()) for own in _accesses(node, types, liveness)) if work.multiply_adds else 0
         dtype = _multiplied_dtype(node) if work.multiply_adds else dtypes.FP32
-        operations[node] = Operation(node, work, dtype, moved, moved, message)
+        operations[node] = NodeCost(node, work, dtype, moved, moved, message)
     return operations | _fused_operations(fusable, types, liveness)
 
 
-def _fused_operations(nodes: list[Node], types: StaticTypes, liveness: Liveness) -> dict[Node, Operation]:
+def _fused_operations(nodes: list[Node], types: StaticTypes, liveness: Liveness) -> dict[Node, NodeCost]:
     """One kernel reads each of its inputs once, and writes only what is read after it."""
     inside = set(nodes)
     already_read: set[Value] = set()
@@ -62,7 +62,7 @@ def _fused_operations(nodes: list[Node], types: StaticTypes, liveness: Liveness)
         outputs = [value for value in written if not liveness.buffers[value].is_private_to(inside)]
         already_read.update(inputs)
         fused = sum(read[value] for value in inputs) + sum(written[value] for value in outputs)
-        operations[node] = Operation(
+        operations[node] = NodeCost(
             node, _NO_WORK, dtypes.FP32, sum(read.values()) + sum(written.values()), fused, None
         )
     return operations

@@ -104,17 +104,17 @@ def _peak_table(figures: Figures) -> Table:
 
 
 def _time_table(figures: Figures) -> Table:
-    if not figures.lanes:
+    if not figures.tracks:
         return Table("", (), [])
-    lane = figures.busiest_lane
+    track = figures.busiest_track
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
-    for timed, count in lane.counted():
+    for timed, count in track.counted():
         node = timed.operation.node
         key = _operator_text(node.op.name, node.provenance.is_forward), _line_text(node.source)
         seconds[key] += (timed.compute_seconds + timed.message_seconds) * count
     slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MAX_SOURCE_ROWS]
     rows = [(format_seconds(seconds[key]), *key) for key in slowest]
-    return Table(f"the slowest operators of rank {lane.ranks[0]}", ("time", "in", "line"), rows)
+    return Table(f"the slowest operators of rank {track.ranks[0]}", ("time", "in", "line"), rows)
 
 
 def _operator_text(op: str, is_forward: bool) -> str:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from graphsdk.planning.figures import servers_in_order
 from graphsdk.planning.hardware import Hardware
-from graphsdk.planning.jobs import Job
+from graphsdk.planning.jobs import Workload
 from graphsdk.planning.short_models import ShortModel
-from graphsdk.planning.timeline import Lane, lanes_of
+from graphsdk.planning.timeline import Track, tracks_of
 from graphsdk.planning.world import World
 from graphsdk.transforms.shard.schemes.settings import Scheme
 
@@ -38,7 +38,7 @@ class _Block(NamedTuple):
 class Screen:
     """Guesses for the splits of one job."""
 
-    def __init__(self, job: Job, model: ShortModel, hardware: Hardware) -> None:
+    def __init__(self, job: Workload, model: ShortModel, hardware: Hardware) -> None:
         self._graph = job._replace(forward=model.graph).graph()
         self._model = model
         self._hardware = hardware
@@ -48,8 +48,8 @@ class Screen:
         by_blocks = dataclasses.replace(scheme, pp=len(self._model.repeats), chunks=1, cuts=tuple(self._model.cuts))
         if by_blocks not in self._blocks:
             world = World.of_scheme(self._graph, by_blocks, {}, is_exact=False)
-            lanes = lanes_of(world, self._hardware, self._servers(scheme, by_blocks))
-            self._blocks[by_blocks] = [_block_of(lane, scheme.microbatches) for lane in lanes.values()]
+            tracks = tracks_of(world, self._hardware, self._servers(scheme, by_blocks))
+            self._blocks[by_blocks] = [_block_of(track, scheme.microbatches) for track in tracks.values()]
         blocks = self._blocks[by_blocks]
         return Score(self._seconds(scheme, blocks), self._memory_bytes(scheme, blocks))
 
@@ -91,19 +91,19 @@ def _stage_bytes(blocks: Sequence[_Block], counts: Sequence[float], in_flight: f
     return held + passing + (gradients + activations if microbatches > 1 else max(gradients, activations))
 
 
-def _block_of(lane: Lane, microbatches: int) -> _Block:
-    work = lane.work
+def _block_of(track: Track, microbatches: int) -> _Block:
+    work = track.work
     *passes, final = (work.sections[own.section] for own in work.order)
-    seconds = sum(lane.seconds_in(section) * count for section, count in work.repeats.items() if section is not final)
-    transfers = sum(timed.message_seconds * count for timed, count in lane.counted() if timed.meeting)
-    final_transfers = sum(timed.message_seconds for timed in lane.timed[final] if timed.meeting)
+    seconds = sum(track.seconds_in(section) * count for section, count in work.repeats.items() if section is not final)
+    transfers = sum(timed.message_seconds * count for timed, count in track.counted() if timed.meeting)
+    final_transfers = sum(timed.message_seconds for timed in track.timed[final] if timed.meeting)
     transfers -= final_transfers
     forward_passes = [work.sections[own.section] for own in work.order if own.label.startswith("forward")]
     kept = max(forward_passes[len(forward_passes) // 2].kept_bytes, 0)
     return _Block(
         microbatch_seconds=(seconds - transfers) / microbatches,
         transfer_seconds=transfers / microbatches,
-        final_seconds=lane.seconds_in(final) - final_transfers,
+        final_seconds=track.seconds_in(final) - final_transfers,
         held_bytes=work.weights_bytes + work.state_bytes,
         gradient_bytes=sum(section.kept_bytes for section in passes),
         kept_bytes=kept,

@@ -15,7 +15,7 @@ from graphsdk.planning.candidates import Candidates
 from graphsdk.planning.entry import figures_of_scheme
 from graphsdk.planning.figures import Figures
 from graphsdk.planning.hardware import Hardware
-from graphsdk.planning.jobs import Job
+from graphsdk.planning.jobs import Workload
 from graphsdk.planning.screening import Score, Screen
 from graphsdk.planning.short_models import shortened
 from graphsdk.support.garbage import collector_paused
@@ -43,14 +43,18 @@ class SearchResult(NamedTuple):
     tried: int
 
 
-def search(job: Job, cards: int, hardware: Hardware, pinned: Mapping[str, Any], progress: Progress) -> SearchResult:
+def search(
+    job: Workload, cards: int, hardware: Hardware, pinned: Mapping[str, Any], progress: Progress
+) -> SearchResult:
     """`pinned` has the keywords of `shard` that every split must have. `progress` is told of each stage."""
     with collector_paused():
         return _Search(job, cards, hardware, pinned, progress).run()
 
 
 class _Search:
-    def __init__(self, job: Job, cards: int, hardware: Hardware, pinned: Mapping[str, Any], progress: Progress) -> None:
+    def __init__(
+        self, job: Workload, cards: int, hardware: Hardware, pinned: Mapping[str, Any], progress: Progress
+    ) -> None:
         self._hardware = hardware
         self._progress = progress
         self._graph = graph = job.graph()

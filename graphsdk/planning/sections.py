@@ -10,8 +10,8 @@ from graphsdk.analysis.communication import CommunicationTrace, trace_of
 from graphsdk.builder import specialize
 from graphsdk.ir import Graph, Node
 from graphsdk.ir.plan import weight_bytes
-from graphsdk.planning.liveness import Change, Liveness, Origin
-from graphsdk.planning.operations import Operation, operations_of
+from graphsdk.planning.liveness import Change, Liveness, MemoryOrigin
+from graphsdk.planning.operations import NodeCost, operations_of
 from graphsdk.planning.sizes import Sizes, StaticTypes, with_sizes
 from graphsdk.planning.traffic import Message
 from graphsdk.transforms.shard.schemes.phases import Phases
@@ -22,7 +22,7 @@ from graphsdk.transforms.shard.schemes.sample import FoldedStage, Occurrence
 class Section:
     """Nodes that run one after another, such as the forward pass of one micro-batch."""
 
-    operations: list[Operation] = dataclasses.field(default_factory=list)
+    operations: list[NodeCost] = dataclasses.field(default_factory=list)
     changes: list[Change] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -77,9 +77,9 @@ class RankWork:
         self.peak_bytes = sum(self.peak_by_origin.values())
 
     @functools.cached_property
-    def messages(self) -> list[tuple[Operation, int]]:
+    def messages(self) -> list[tuple[NodeCost, int]]:
         """One operation for each distinct message, with the number of times that such a message occurs."""
-        examples: dict[Message, Operation] = {}
+        examples: dict[Message, NodeCost] = {}
         counts: collections.Counter[Message] = collections.Counter()
         for section, count in self.repeats.items():
             for operation in section.operations:
@@ -88,7 +88,7 @@ class RankWork:
                     counts[operation.message] += count
         return [(examples[message], count) for message, count in counts.items()]
 
-    def _costs(self, graph: Graph) -> Iterator[tuple[Node, list[Operation], list[Change]]]:
+    def _costs(self, graph: Graph) -> Iterator[tuple[Node, list[NodeCost], list[Change]]]:
         types = StaticTypes(graph)
         liveness = Liveness(graph, types)
         self.guessed += types.guessed
@@ -99,7 +99,7 @@ class RankWork:
             changes = liveness.changes[node]
             if node.is_if:
                 branch = self._costlier_branch(node, types)
-                origin = Origin(node.provenance.is_forward, node.op.name, node.source)
+                origin = MemoryOrigin(node.provenance.is_forward, node.op.name, node.source)
                 inside = [Change(origin, branch.peak_bytes), Change(origin, -branch.peak_bytes)]
                 yield node, branch.operations, inside + changes
             else:
@@ -117,12 +117,12 @@ class RankWork:
             branches.append(branch)
         return max(branches, key=_weight_of_branch)
 
-    def _find_peak(self) -> collections.Counter[Origin]:
+    def _find_peak(self) -> collections.Counter[MemoryOrigin]:
         sections = [self.sections[own.section] for own in self.order]
         starts = itertools.accumulate((section.kept_bytes for section in sections), initial=0)
         peaks = [start + section.peak_bytes for start, section in zip(starts, sections, strict=False)]
         at_peak = peaks.index(max(peaks))
-        in_use: collections.Counter[Origin] = collections.Counter()
+        in_use: collections.Counter[MemoryOrigin] = collections.Counter()
         for section, count in collections.Counter(sections[:at_peak]).items():
             for origin, nbytes in section.changes:
                 in_use[origin] += nbytes * count

@@ -1,12 +1,15 @@
 """Giving every size of a graph a number: named sizes from the user, and an assumption where the data decides."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from graphsdk.builder import specialize
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Graph, Node, TensorType, Value, dims
+from graphsdk.ir.plan import rule_for_sizes
 
 Sizes = Mapping[str, int]
 
@@ -48,6 +51,18 @@ def with_sizes(graph: Graph, sizes: Sizes) -> Graph:
     """Return the graph with numbers for its inputs' named sizes. A type rule that they break raises a GraphError."""
     types = [node.type.with_shape(tuple(_number(own, sizes) for own in node.type.shape or ())) for node in graph.inputs]
     return specialize(graph, types)
+
+
+@contextlib.contextmanager
+def explaining_sizes(sizes: Sizes, keywords: Mapping[str, Any]) -> Iterator[None]:
+    """If the sizes break a type rule in the `with` block, add what these keywords of `shard` ask of them."""
+    try:
+        yield
+    except GraphError as error:
+        if not (sizes and (rule := rule_for_sizes(keywords))):
+            raise
+        given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        raise GraphError(f"the sizes {given} do not suit the split, in which {rule}\n  {error}") from None
 
 
 def _number(size: dims.Dim, sizes: Sizes) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphsdk.errors import CheckError
 from graphsdk.planning.hardware import Hardware
-from graphsdk.planning.operations import Operation
+from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import Section
 from graphsdk.planning.timing import Network, Spread, compute_seconds
 from graphsdk.planning.world import World
@@ -18,28 +18,28 @@ WAITING = "waiting"
 
 
 class Meeting(NamedTuple):
-    """The lanes that must all have come before a message starts."""
+    """The tracks that must all have come before a message starts."""
 
     group: str
     leaders: tuple[int, ...]
     is_point_to_point: bool
 
 
-class TimedOperation(NamedTuple):
-    operation: Operation
+class TimedNode(NamedTuple):
+    operation: NodeCost
     compute_seconds: float
     message_seconds: float
-    meeting: Meeting | None  # None if the lane waits for no other
+    meeting: Meeting | None  # None if the track waits for no other
 
 
 class _Stretch(NamedTuple):
     """The time up to the next meeting, and that meeting's message."""
 
     seconds: float
-    end: TimedOperation | None
+    end: TimedNode | None
 
 
-class Lane:
+class Track:
     """The time of one rank, and of those that it stands for.
 
     Attributes:
@@ -59,17 +59,17 @@ class Lane:
         self._routes: dict[Hashable, tuple[set[Spread], Meeting | None]] = {}
         self.timed = {section: list(map(self._time, section.operations)) for section in self.work.repeats}
 
-    def _time(self, operation: Operation) -> TimedOperation:
+    def _time(self, operation: NodeCost) -> TimedNode:
         seconds, message = compute_seconds(operation, self._hardware), operation.message
         if message is None:
-            return TimedOperation(operation, seconds, 0, None)
+            return TimedNode(operation, seconds, 0, None)
         key = message.group, message.pattern, message.place
         if key not in self._routes:
             self._routes[key] = self._route(operation)
         spreads, meeting = self._routes[key]
-        return TimedOperation(operation, seconds, max(self._network.seconds(message, own) for own in spreads), meeting)
+        return TimedNode(operation, seconds, max(self._network.seconds(message, own) for own in spreads), meeting)
 
-    def _route(self, operation: Operation) -> tuple[set[Spread], Meeting | None]:
+    def _route(self, operation: NodeCost) -> tuple[set[Spread], Meeting | None]:
         assert operation.message is not None
         partners = {tuple(self._world.partners(operation, rank)) for rank in self.ranks}
         own_partners = self._world.partners(operation, self.ranks[0])
@@ -77,8 +77,8 @@ class Lane:
         meeting = Meeting(operation.message.group, leaders, operation.message.is_point_to_point)
         return set(map(self._network.spread, partners)), meeting if len(leaders) > 1 else None
 
-    def meetings(self) -> Iterator[TimedOperation]:
-        """Run up to each operation that must meet other lanes, and yield it. The caller moves the clock past it."""
+    def meetings(self) -> Iterator[TimedNode]:
+        """Run up to each operation that must meet other tracks, and yield it. The caller moves the clock past it."""
         stretches = {section: list(_stretches(timed)) for section, timed in self.timed.items()}
         for occurrence in self.work.order:
             for seconds, end in stretches[self.work.sections[occurrence.section]]:
@@ -90,7 +90,7 @@ class Lane:
         """Return the time of a section, without its waits."""
         return sum(own.compute_seconds + own.message_seconds for own in self.timed[section])
 
-    def counted(self) -> Iterator[tuple[TimedOperation, int]]:
+    def counted(self) -> Iterator[tuple[TimedNode, int]]:
         """Yield each operation, with the number of times that it runs."""
         for section, count in self.work.repeats.items():
             for timed in self.timed[section]:
@@ -109,13 +109,13 @@ class Lane:
         return {part: seconds for part, seconds in parts.items() if seconds > total * 1e-9}
 
 
-def kind_of(operation: Operation) -> str:
+def kind_of(operation: NodeCost) -> str:
     if not operation.flops:
         return OTHER_OPERATORS
     return PRODUCTS if operation.work.visible_share is None else ATTENTION
 
 
-def _stretches(operations: Sequence[TimedOperation]) -> Iterator[_Stretch]:
+def _stretches(operations: Sequence[TimedNode]) -> Iterator[_Stretch]:
     seconds = 0.0
     for timed in operations:
         seconds += timed.compute_seconds
@@ -127,20 +127,20 @@ def _stretches(operations: Sequence[TimedOperation]) -> Iterator[_Stretch]:
     yield _Stretch(seconds, None)
 
 
-def lanes_of(world: World, hardware: Hardware, servers: Sequence[Hashable]) -> dict[int, Lane]:
-    """Return a lane for each leader, before it is played."""
+def tracks_of(world: World, hardware: Hardware, servers: Sequence[Hashable]) -> dict[int, Track]:
+    """Return a track for each leader, before it is played."""
     network = Network(hardware, servers)
     followers = collections.defaultdict(list)
     for rank, leader in enumerate(world.leaders):
         followers[leader].append(rank)
-    return {leader: Lane(world, ranks, hardware, network) for leader, ranks in followers.items()}
+    return {leader: Track(world, ranks, hardware, network) for leader, ranks in followers.items()}
 
 
-def play(lanes: dict[int, Lane]) -> float:
-    """Run all lanes to their ends, and return the time at which the last has finished."""
-    positions = {leader: lane.meetings() for leader, lane in lanes.items()}
-    arrived: dict[Meeting, dict[int, TimedOperation]] = collections.defaultdict(dict)
-    running = list(lanes)
+def play(tracks: dict[int, Track]) -> float:
+    """Run all tracks to their ends, and return the time at which the last has finished."""
+    positions = {leader: track.meetings() for leader, track in tracks.items()}
+    arrived: dict[Meeting, dict[int, TimedNode]] = collections.defaultdict(dict)
+    running = list(tracks)
     while running:
         leader = running.pop()
         timed = next(positions[leader], None)
@@ -150,12 +150,12 @@ def play(lanes: dict[int, Lane]) -> float:
         present = arrived[timed.meeting]
         present[leader] = timed
         if len(present) == len(timed.meeting.leaders):
-            start = max(lanes[own].seconds for own in present)
+            start = max(tracks[own].seconds for own in present)
             for own, own_timed in arrived.pop(timed.meeting).items():
-                lanes[own].waits.append(start - lanes[own].seconds)
-                lanes[own].seconds = start + own_timed.message_seconds
+                tracks[own].waits.append(start - tracks[own].seconds)
+                tracks[own].seconds = start + own_timed.message_seconds
                 running.append(own)
     for present in arrived.values():
         rank, timed = next(iter(present.items()))
         raise CheckError(f"rank {rank} would wait for ever at {timed.operation.node.label}; `gs.check` says why")
-    return max(lane.seconds for lane in lanes.values())
+    return max(track.seconds for track in tracks.values())

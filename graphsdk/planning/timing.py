@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from graphsdk.planning.hardware import Hardware, Links
-from graphsdk.planning.operations import Operation
+from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.traffic import Message, Pattern
 
 
-def compute_seconds(operation: Operation, hardware: Hardware) -> float:
+def compute_seconds(operation: NodeCost, hardware: Hardware) -> float:
     """Return the time of an operation without its message.
 
     That is the longer of its times for arithmetic and for memory, as in the roofline model.
@@ -23,7 +23,7 @@ def compute_seconds(operation: Operation, hardware: Hardware) -> float:
     return hardware.operator_seconds + max(memory_seconds, _arithmetic_seconds(operation, hardware))
 
 
-def _arithmetic_seconds(operation: Operation, hardware: Hardware) -> float:
+def _arithmetic_seconds(operation: NodeCost, hardware: Hardware) -> float:
     if not operation.flops:
         return 0
     at_peak = operation.flops / hardware.peak_flops(operation.dtype)

@@ -3,13 +3,12 @@
 import collections
 from collections.abc import Sequence
 
-from graphsdk.errors import CheckError, GraphError, name_ranks
+from graphsdk.errors import CheckError, name_ranks
 from graphsdk.ir import Graph
 from graphsdk.ir.node import WORLD_GROUP
-from graphsdk.ir.plan import rule_for_sizes
-from graphsdk.planning.operations import Operation
+from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import RankWork
-from graphsdk.planning.sizes import Sizes
+from graphsdk.planning.sizes import Sizes, explaining_sizes
 from graphsdk.planning.traffic import Pattern
 from graphsdk.transforms.shard.schemes.driver import SchemePlan
 from graphsdk.transforms.shard.schemes.sample import FoldedStage
@@ -45,12 +44,8 @@ class World:
         stage_size = scheme.rank_count // scheme.pp
         first_ranks = plan.first_ranks_by_share() if is_exact else [0] * stage_size
         samples = {rank: plan.write_sample(rank) for rank in dict.fromkeys(first_ranks)}
-        try:
+        with explaining_sizes(sizes, scheme.keywords()):
             stages = {rank: [RankWork(stage, sizes) for stage in sample] for rank, sample in samples.items()}
-        except GraphError as error:
-            given = ", ".join(f"{name}={size}" for name, size in sizes.items())
-            rule = rule_for_sizes(scheme.keywords()) or str(error)
-            raise GraphError(f"the sizes {given} cannot be split in this way: {rule}") from None
         work = [stages[rank][stage] for stage in range(scheme.pp) for rank in first_ranks]
         return cls(work, [rank - rank % stage_size for rank in range(scheme.rank_count)])
 
@@ -71,7 +66,7 @@ class World:
             raise CheckError(f"rank {rank} communicates in {group!r}, but is not in that group; `gs.check` says more")
         return self._members_by_rank[key][rank]
 
-    def partners(self, operation: Operation, rank: int) -> Sequence[int]:
+    def partners(self, operation: NodeCost, rank: int) -> Sequence[int]:
         """Return the ranks that take part in a message: its group, or its sender and its receiver."""
         message = operation.message
         assert message is not None
