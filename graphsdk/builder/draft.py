@@ -39,7 +39,8 @@ class GraphDraft:
         unfinished: What `to_graph` must finish first.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, reserved_names: frozenset[str] = frozenset()) -> None:
+        """`fresh_name` gives none of the `reserved_names`, which nodes will get later."""
         self.name = name
         self.nodes: list[Node] = []
         self.inputs: dict[int, Node] = {}
@@ -48,6 +49,7 @@ class GraphDraft:
         self.source: SourceLocation | None = None
         self.unfinished: Unfinished | None = None
         self.is_closed = False
+        self._reserved_names = reserved_names
         self._names: set[str] = set()
         self._next_numbers: dict[str, int] = {}
         self._stream_count = 0
@@ -141,11 +143,11 @@ class GraphDraft:
 
     def append(self, node: Node) -> Node:
         """Add a finished node, whose inputs are values of this draft. No scope applies to it."""
-        if node.is_input:
+        if node.op.is_input:
             index = node.attrs["index"]
             if self.inputs.setdefault(index, node) is not node:
                 raise RuleError(f"input {index} is already {self.inputs[index].label}; use another index")
-        if node.is_assign and not variable_of(node).is_variable:
+        if node.op.is_assign and not variable_of(node).is_variable:
             raise RuleError(f"ref must come from create_variable, not from {variable_of(node).label}")
         self._names.add(node.name)
         self.nodes.append(node)
@@ -195,24 +197,20 @@ class GraphDraft:
     def fresh_name(self, stem: str) -> str:
         """Return a name such as "MatMul_3" that no node has."""
         number = self._next_numbers.get(stem, 0)
-        while (name := f"{stem}_{number}") in self._names:
+        while self.is_taken(name := f"{stem}_{number}"):
             number += 1
         self._next_numbers[stem] = number
         return name
 
     def is_taken(self, name: str) -> bool:
         """Return whether a node has this name, or will get it."""
-        return name in self._names
+        return name in self._names or name in self._reserved_names
 
     def check_unused(self, name: str) -> str:
         """Return the name, after checking that it is valid and that no node has it."""
-        if to_name(name) in self._names:
+        if self.is_taken(to_name(name)):
             raise RuleError(f"the name {name!r} is taken; every node needs its own")
         return name
-
-    def reserve_names(self, names: Sequence[str]) -> None:
-        """Keep `fresh_name` from giving these names, which nodes will get later."""
-        self._names.update(names)
 
     def rename(self, node: Node, name: str) -> None:
         """Give one of this draft's nodes a name that no other node has now. It may be a reserved one."""

@@ -195,6 +195,7 @@ class Inliner:
                 source=node.source,
                 provenance=self._provenance(node.provenance),
                 placement=node.placement,
+                original=node,
             )
         except GraphError as error:
             raise RuleError(f"the graph {self._graph.name!r} does not work on these inputs: {error}") from None

@@ -1,7 +1,7 @@
 """Making one graph from another. Types are inferred again where they may change, and names and source lines survive."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from graphsdk.builder import scopes
@@ -26,8 +26,7 @@ class Replay:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.draft = GraphDraft(graph.name)
-        self.draft.reserve_names([node.name for node in graph.nodes])
+        self.draft = GraphDraft(graph.name, graph.node_names)
         self.draft.groups.update(graph.groups)
         self.values: dict[Value, Value] = {}
         self._new_nodes: dict[Node, tuple[Node, ...]] = {}
@@ -59,9 +58,24 @@ class Replay:
     def copy(self, node: Node, **changes: Any) -> Node:
         """Add the node under its own name, to stand for the old one. `changes` are the keywords of `add_like`."""
         new = self.add_like(node, name=node.name, **changes)
-        self.values.update(zip(node.outputs, new.outputs, strict=False))
-        self._new_nodes[node] = (new,)
+        self._record(node, new)
         return new
+
+    def keep(self, node: Node) -> None:
+        """Add the node with no change. If it reads only nodes that both graphs share, they share it too."""
+        inputs = self.inputs(node)
+        if inputs == node.inputs and self._controls(node) == node.controls:
+            new = self.draft.append(node)
+        else:
+            new = self.add_like(node, name=node.name, inputs=inputs)
+        self._record(node, new)
+
+    def _record(self, old: Node, new: Node) -> None:
+        if len(old.types) == len(new.types) == 1:
+            self.values[old.output(0)] = new.output(0)
+        else:
+            self.values.update(zip(old.outputs, new.outputs, strict=False))
+        self._new_nodes[old] = (new,)
 
     def add_like(
         self,
@@ -96,13 +110,11 @@ class Replay:
         self.values.update(zip(node.outputs, values, strict=False))
         self._new_nodes[node] = tuple(value.node for value in values)
 
-    @contextlib.contextmanager
-    def at(self, node: Node) -> Iterator[None]:
+    def at(self, node: Node) -> contextlib.AbstractContextManager[None]:
         """Give an old node's line, annotations, provenance and control edges to the nodes made in the `with` block."""
-        controls = tuple(TensorHolder(self.draft, control) for control in self._controls(node))
+        controls = tuple([TensorHolder(self.draft, control) for control in self._controls(node)])
         self.draft.source = node.source or _UNKNOWN_SOURCE
-        with scopes.entered(scopes.Scope(node.annotations, controls, node.provenance.handed_on())):
-            yield
+        return scopes.entered(scopes.Scope(node.annotations, controls, node.provenance.handed_on()))
 
     def finish(self) -> Graph:
         """Return the new graph, whose outputs stand for the old graph's."""
@@ -127,7 +139,7 @@ def rewrite(graph: Graph, chosen: Collection[Node], change: Callable[[Replay, No
             with replay.at(node):
                 change(replay, node)
         else:
-            replay.copy(node)
+            replay.keep(node)
     return remove_dead_nodes(replay.finish())
 
 
@@ -137,7 +149,9 @@ def remove_dead_nodes(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if node in live or node.effect:
             live.add(node)
-            live.update(node.controls, (value.node for value in node.operands))
+            live.update(node.controls)
+            for value in node.operands:
+                live.add(value.node)
     if len(live) == len(graph.nodes):
         return graph
     kept = [node for node in graph.nodes if node in live]

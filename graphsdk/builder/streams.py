@@ -21,6 +21,9 @@ def with_new_streams(graphs: Sequence[Graph], draft: GraphDraft) -> list[Graph]:
             return graph
         replay = Replay(graph)
         for node in graph.nodes:
+            if not (node.op.subgraph_attributes or _has_automatic_stream(node)):
+                replay.keep(node)
+                continue
             attrs = dict(node.attrs)
             attrs.update((name, renumbered(branch)) for name, branch in node.subgraphs.items())
             if _has_automatic_stream(node):

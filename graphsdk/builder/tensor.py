@@ -34,7 +34,7 @@ class TensorHolder:
     def _value(self) -> Value:
         if not self._node.types:
             raise GraphError(f"{self._node.label} has no output; its handle serves only for control edges")
-        return Value(self._node, self._index, self._node.types[self._index])
+        return self._node.output(self._index)
 
     @property
     def shape(self) -> dims.Shape | None:

@@ -65,6 +65,11 @@ class Graph:
         return tuple(node for node in self.walk() if node.traits.opaque)
 
     @functools.cached_property
+    def node_names(self) -> frozenset[str]:
+        """The names of the nodes, without those in branches."""
+        return frozenset([node.name for node in self.nodes])
+
+    @functools.cached_property
     def values_by_name(self) -> Mapping[str, Value]:
         """Each value under the name `<node>:<index>`. A node's first output is also under the node's name."""
         values = {value.name: value for node in self.nodes for value in node.outputs}

@@ -1,6 +1,7 @@
 """Nodes, and the values that flow between them."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -39,11 +40,19 @@ class Value(NamedTuple):
         return f"<{self.name} {self.type}>"
 
 
+# Passes make a Value for each output that they look at, and this takes half the time of calling the class.
+_new_value: Callable[[tuple["Node", int, TensorType]], Value] = functools.partial(tuple.__new__, Value)
+
+InputTypes = tuple[TensorType | None, ...]
+
+
 class Node:
     """One use of an operator. Making it runs the type rule, so an ill-typed node cannot exist.
 
     Attributes:
         inputs: One entry for each port, or for each tensor of a dynamic port. An absent input is None.
+        input_types: The type of each of those.
+        operands: The inputs that are connected. They have no positions, which an absent input would shift.
         attrs: The value of each of the operator's attributes.
         types: The type of each output.
         controls: The nodes that must run before this one, though it reads none of their outputs.
@@ -57,12 +66,15 @@ class Node:
         "annotations",
         "attrs",
         "controls",
+        "input_types",
         "inputs",
         "name",
         "op",
+        "operands",
         "placement",
         "provenance",
         "source",
+        "traits",
         "types",
     )
 
@@ -82,30 +94,36 @@ class Node:
     ) -> None:
         """`original` is the node that this one copies. Its types are reused if the type rule would see no change."""
         self.op = op
+        self.traits: Traits = op.traits
         self.name = name
-        self.inputs = inputs
+        self.connect(inputs)
         self.attrs = attrs
         self.controls = controls
         self.annotations = annotations
         self.source = source
         self.provenance = provenance
         self.placement = placement
-        if original is not None and self._has_types_of(original):
-            self.types: tuple[TensorType, ...] = original.types
+        self.types: tuple[TensorType, ...]
+        input_types = self.input_types
+        if original and op is original.op and attrs is original.attrs and input_types == original.input_types:
+            self.types = original.types
             return
         try:
-            for value in inputs:
-                if value is not None and value.type.dtype in BLOCKS:
+            for type in input_types:
+                if type is not None and type.dtype in BLOCKS:
                     self._check_block_formats()
-            self.types = self._infer_types()
+            if op.holds_data:
+                self.types = _infer_types(op, input_types, attrs)
+            else:
+                self.types = _cached_types(op, input_types, tuple(attrs.items()))
         except RuleError as error:
             raise GraphError(self.explain(error)) from None
 
-    def _has_types_of(self, other: "Node") -> bool:
-        return self.op is other.op and self.attrs is other.attrs and self._input_types() == other._input_types()
-
-    def _input_types(self) -> list[TensorType | None]:
-        return [value and value.type for value in self.inputs]
+    def connect(self, inputs: tuple[Value | None, ...]) -> None:
+        """Set the inputs of a node that no graph has yet, with what every pass asks of them. Its types stay."""
+        self.inputs = inputs
+        self.input_types: InputTypes = tuple([value and value.type for value in inputs])
+        self.operands: Collection[Value] = tuple(filter(None, inputs))
 
     def _check_block_formats(self) -> None:
         for port, value in zip(self.op.port_of_each(len(self.inputs)), self.inputs, strict=True):
@@ -114,24 +132,6 @@ class Node:
                     f"it cannot read {value.type.dtype} there; Cast {value.node.name} to a float type first"
                 )
 
-    def _infer_types(self) -> tuple[TensorType, ...]:
-        """Run the type rule, and then the rule for known values.
-
-        A node whose elements are known is never run. So only the second rule can make them known: a type rule that
-        returns its input's type does not hand on the input's elements.
-        """
-        rules = self.op.rules
-        input_types = self.op.by_port(self._input_types())
-        inferred = rules.type(input_types, self.attrs)
-        types = []
-        for type in inferred if isinstance(inferred, list) else [inferred]:
-            if type.shape is not None and len(type.shape) > MAX_RANK:
-                raise RuleError(f"a tensor has at most {MAX_RANK} dimensions")
-            types.append(type if type.known is None else type.with_shape(type.shape))
-        if rules.known_values and types[0].dtype in INDICES and types[0].shape is not None:
-            types[0] = types[0].with_known(rules.known_values(input_types, self.attrs, y=types[0]))
-        return tuple(types)
-
     def __repr__(self) -> str:
         return f"<{self.op.name} node {self.name!r}>"
 
@@ -139,18 +139,17 @@ class Node:
     def outputs(self) -> list[Value]:
         """The outputs. They are made on demand: if stored, they would form cycles that keep weights alive."""
         if len(self.types) == 1:  # This is the usual case, and passes ask it of every node.
-            return [Value(self, 0, self.types[0])]
-        return [Value(self, index, type) for index, type in enumerate(self.types)]
+            return [_new_value((self, 0, self.types[0]))]
+        return [_new_value((self, index, type)) for index, type in enumerate(self.types)]
+
+    def output(self, index: int) -> Value:
+        """Return one output, without making the others."""
+        return _new_value((self, index, self.types[index]))
 
     @property
     def type(self) -> TensorType:
         """The type of the first output."""
         return self.types[0]
-
-    @property
-    def operands(self) -> Collection[Value]:
-        """The inputs that are connected. They have no positions, which an absent input would shift; use `input`."""
-        return [value for value in self.inputs if value is not None]
 
     def input(self, port: str) -> Value:
         """Return the input at a port that is connected."""
@@ -172,7 +171,10 @@ class Node:
 
     def input_indexes(self, port: str) -> list[int]:
         """Return the positions in `inputs` of the connected inputs at a port."""
-        wanted = self.op.ports[self.op.port_number(port)]
+        number = self.op.port_number(port)
+        if not self.op.has_lists:
+            return [] if self.inputs[number] is None else [number]
+        wanted = self.op.ports[number]
         ports = self.op.port_of_each(len(self.inputs))
         return [index for index, own in enumerate(ports) if own is wanted and self.inputs[index] is not None]
 
@@ -182,10 +184,6 @@ class Node:
         if ints is None:
             raise DeclarationError(f"the elements of the input {port} of {self.label} are not known yet")
         return ints
-
-    @property
-    def traits(self) -> Traits:
-        return self.op.traits
 
     @property
     def is_input(self) -> bool:
@@ -252,6 +250,30 @@ class Node:
         if len(shown) > _MAX_INPUTS_SHOWN:
             shown[_MAX_INPUTS_SHOWN:] = ["..."]
         return f"{self.label}: {problem}\n  in {self.op.name}({', '.join(shown)})"
+
+
+def _infer_types(op: OpDef, input_types: InputTypes, attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+    """Run the type rule, and then the rule for known values.
+
+    A node whose elements are known is never run. So only the second rule can make them known: a type rule that
+    returns its input's type does not hand on the input's elements.
+    """
+    rules = op.rules
+    by_port = op.by_port(input_types)
+    inferred = rules.type(by_port, attrs)
+    types = []
+    for type in inferred if isinstance(inferred, list) else [inferred]:
+        if type.shape is not None and len(type.shape) > MAX_RANK:
+            raise RuleError(f"a tensor has at most {MAX_RANK} dimensions")
+        types.append(type if type.known is None else type.with_shape(type.shape))
+    if rules.known_values and types[0].dtype in INDICES and types[0].shape is not None:
+        types[0] = types[0].with_known(rules.known_values(by_port, attrs, y=types[0]))
+    return tuple(types)
+
+
+@functools.lru_cache(maxsize=4096)  # Every layer of a model asks the same questions.
+def _cached_types(op: OpDef, input_types: InputTypes, attrs: tuple[tuple[str, Any], ...]) -> tuple[TensorType, ...]:
+    return _infer_types(op, input_types, dict(attrs))
 
 
 def variable_of(node: Node) -> Node:

@@ -77,6 +77,8 @@ class OpDef:
         self.is_variable = traits.role is Role.VARIABLE
         self.is_assign = traits.role is Role.ASSIGN
         self.is_if = traits.role is Role.IF
+        # The attributes of any other operator are plain numbers and strings, which a cache may keep.
+        self.holds_data = self.is_constant or self.is_variable or bool(self.subgraph_attributes)
         self.effect = Effect.NONE
         if traits.collective:
             self.effect = Effect.COMMUNICATION

@@ -45,7 +45,7 @@ class Provenance(NamedTuple):
 
     def handed_on(self) -> "Provenance":
         """Return the provenance of a node that a transform adds for this one, without what is true of it alone."""
-        if self == FROM_USER:
+        if not (self.only_moves or self.mean_share or self.adds_parts or self.declared_layouts):
             return self
         return self._replace(only_moves=False, mean_share=None, adds_parts=False, declared_layouts=())
 

@@ -129,10 +129,11 @@ def _local_labels(node: Node) -> list[NodeLabel]:
 
     widened = copy.copy(node)
     ports = node.op.port_of_each(len(node.inputs))
-    widened.inputs = tuple(
+    inputs = tuple(
         value if value is None or port.kind is PortKind.STATIC else value._replace(type=_widened(value.type))
         for port, value in zip(ports, node.inputs, strict=True)
     )
+    widened.connect(inputs)
     widened.types = tuple(map(_widened, node.types))
     # Labels that follow another one refer to it by its position, so none is removed. An empty label allows nothing.
     kept = [

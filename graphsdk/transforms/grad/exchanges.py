@@ -138,6 +138,6 @@ class StageCalls:
         with scopes.entered(call.scope):
             dxs = call.add_pass(taken)
         for outlet, dx in zip(call.gradients, dxs, strict=True):
-            outlet.inputs = (value_of(dx),)
+            outlet.connect((value_of(dx),))
         answers = set(filter(is_exchange, nodes[start:]))
         return dataclasses.replace(call, span=slice(start, len(nodes)), taken=taken, answers=answers)
