@@ -42,12 +42,13 @@ class Interval(NamedTuple):
 
     def bounds(self, whole_size: Dim) -> tuple[int, int]:
         """Return where the part starts and stops in a dimension whose size is a number."""
-        return int(self.start * int(whole_size)), int(self.stop * int(whole_size))
+        start, stop = (int(whole_size) * bound.numerator // bound.denominator for bound in self)
+        return start, stop
 
     def size(self, whole_size: Dim) -> Dim:
         """Return the size of the part."""
-        scaled = dims.times(dims.to_element(whole_size), self.share.numerator)
-        return dims.from_element(dims.over(scaled, self.share.denominator))
+        numerator, denominator = self.share.as_integer_ratio()
+        return dims.from_element(dims.over(dims.times(dims.to_element(whole_size), numerator), denominator))
 
 
 Cut = tuple[Label, Interval]  # a label that is split, and the part of it that one rank has

@@ -4,11 +4,10 @@ This is right for any plan: wherever a node needs a value in another layout than
 sliced. A poor plan therefore costs only time.
 """
 
-import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from graphsdk import ops
@@ -39,6 +38,8 @@ from graphsdk.transforms.shard.mesh import (
 )
 from graphsdk.transforms.shard.splits import Intervals, ValueSplit
 from graphsdk.transforms.shard.vocabulary import splits_classes
+
+_REPLICATED: Layout = {}
 
 
 class _Sum(NamedTuple):
@@ -77,6 +78,8 @@ class RankWriter:
         self._positions = [next(ranks.index(rank) for ranks in axis.ranks if rank in ranks) for axis in axes]
         # The tensors that hold each value, in each layout so far. The first is the one that others are made from.
         self._tensors: dict[Value, list[tuple[Layout, TensorHolder]]] = {}
+        self._split_nodes = {node for axis in axes for node in axis.plan.node_splits}
+        self._hinted_nodes = {value.node for axis in axes for value in axis.plan.hinted}
         self._replay = replay = Replay(graph)
         for axis in axes:
             if axis.group != WORLD_GROUP:
@@ -85,11 +88,18 @@ class RankWriter:
         for node in graph.nodes:
             if node is first_of_backward:
                 self._forget_gathered_weights()
-            with self._adding_for(node):
-                self._add_node(node)
+            node_count = len(replay.draft.nodes)
+            if self._is_untouched(node):
+                self._add_untouched(node)
+            else:
+                with replay.at(node):
+                    self._add_node(node)
+            self._record_origin(node, node_count)
         for value in graph.outputs:
-            with self._adding_for(value.node):
+            node_count = len(replay.draft.nodes)
+            with replay.at(value.node):
                 replay.values[value] = value_of(self._in_layout(value, {}, Cause.OUTPUT))
+            self._record_origin(value.node, node_count)
         self.graph = remove_dead_nodes(replay.finish())
 
     def values_equal_along(self, axis: int) -> set[Value]:
@@ -97,13 +107,26 @@ class RankWriter:
         finished = (tensors for value, tensors in self._tensors.items() if value not in self._sums)
         return {value_of(tensor) for tensors in finished for layout, tensor in tensors if axis not in layout}
 
-    @contextlib.contextmanager
-    def _adding_for(self, node: Node) -> Iterator[None]:
-        nodes = self._replay.draft.nodes
-        node_count = len(nodes)
-        with self._replay.at(node):
-            yield
-        self.origins.update((added.name, node.name) for added in nodes[node_count:])
+    def _record_origin(self, node: Node, earlier_count: int) -> None:
+        for added in self._replay.draft.nodes[earlier_count:]:
+            self.origins[added.name] = node.name
+
+    def _is_untouched(self, node: Node) -> bool:
+        """Return whether a node is the same on every rank as on a single device, as most constants are."""
+        if node in self._split_nodes or node in self._hinted_nodes or node.is_input or node.is_variable:
+            return False
+        if not node.types or node.type.dtype in dtypes.BLOCKS:
+            return False
+        return not any(self.layouts[value] or value in self._sums for value in node.operands)
+
+    def _add_untouched(self, node: Node) -> None:
+        inputs = [value and value_of(self._tensors[value][0][1]) for value in node.inputs]
+        copy = self._replay.copy(node, inputs=inputs)
+        for value in node.outputs:
+            self.layouts[value] = _REPLICATED
+            self._tensors[value] = [(_REPLICATED, TensorHolder(self._replay.draft, copy, value.index))]
+        if node.is_constant:
+            self.weight_sources[node.name] = node.name
 
     def _forget_gathered_weights(self) -> None:
         for axis in self._axes:
@@ -129,8 +152,7 @@ class RankWriter:
             layout = {**own_layout, **self._scattered.get(value, {})}
             self.layouts[value] = layout
             self._tensors[value] = [(layout, tensor)]
-            hinted = with_hints(value, layout, self._axes)
-            if hinted != layout:
+            if node in self._hinted_nodes and (hinted := with_hints(value, layout, self._axes)) != layout:
                 self._tensors[value].insert(0, (hinted, self._in_layout(value, hinted, Cause.HINT)))
                 self.layouts[value] = hinted
         replay.replace(node, outputs)

@@ -79,7 +79,7 @@ def _as_fusion(node: Node) -> Fusion | None:
 
 def _dimensions_of(node: Node, label: NodeLabel) -> Iterator[Dimension]:
     yield from ((value, dim) for index, dim in label.inputs.items() if (value := node.inputs[index]))
-    yield from ((node.outputs[index], dim) for index, dim in label.outputs.items())
+    yield from ((node.output(index), dim) for index, dim in label.outputs.items())
 
 
 def _split_together(graph: Graph, start: Dimension) -> tuple[set[Dimension], set[Node]]:

@@ -38,11 +38,13 @@ def delayed_values(graph: Graph, axes: Sequence[MeshAxis], accumulations: Mappin
     sources: dict[Value, list[Value]] = {}
     least_traffic: dict[Value, float] = {}
     worth_a_delay: set[Value] = set()
+    planned = (item for axis in axes for item in axis.plan.node_splits.items())
+    reducing = {node for node, splits in planned for split in splits if split.label.reduction}
     for node in graph.nodes:
         if len(node.types) != 1 or node.type.dtype not in dtypes.FLOATS or node.type.shape is None:
             continue
         value = node.outputs[0]
-        if any(split.label.reduction for split in splits_of(node, axes)):
+        if node in reducing:
             if (partial := _partial_result(node, axes)) is not None:
                 partials[value] = partial
                 least_traffic[value] = _traffic(graph, value, partial, axes)

@@ -12,7 +12,7 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval, NodePart
 from graphsdk.ops.rules.tensors import known_shape
 from graphsdk.transforms.blocks import blocks_along_rows
-from graphsdk.transforms.shard.splits import ValueSplit, are_equal_blocks, unit_count
+from graphsdk.transforms.shard.splits import Intervals, ValueSplit
 
 
 def add_part(
@@ -27,11 +27,11 @@ def add_part(
 
     `add_like` and `row_count` are as in NodePart.
     """
-    if not cuts:
+    rule = node.op.rules.local_node
+    if not cuts or (rule is None and not any(label.declared.counts for label, _ in cuts)):
         return [replay.tensor(value) for value in add_like(node, inputs=inputs).outputs]
     declared = [(label.declared, interval) for label, interval in cuts]
     part = NodePart(replay, add_like, node, inputs, declared, row_count)
-    rule = node.op.rules.local_node
     outputs: list[TensorHolder] = part.add() if rule is None else rule(part.inputs, part.attrs, part=part)
     return outputs
 
@@ -51,7 +51,7 @@ def slice_of(x: TensorHolder, dim: int, interval: Interval) -> TensorHolder:
     size = known_shape(x)[dim]
     if dims.is_static(size):
         return _along(x, dim, slice(*interval.bounds(size)))
-    count = unit_count([interval])  # A named size must divide into these, which Split checks in each run.
+    count = Intervals([interval]).unit_count  # A named size must divide into these, which Split checks in each run.
     units = ops.Split(dim, x, count, num_split=count)[slice(*interval.bounds(count))]
     return units[0] if len(units) == 1 else ops.ConcatV2(units, dim)
 
@@ -73,16 +73,16 @@ def _along(x: TensorHolder, dim: int, part: slice) -> TensorHolder:
     return x[(slice(None),) * dim + (part,)]
 
 
-def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Interval], group: str) -> TensorHolder:
+def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Intervals, group: str) -> TensorHolder:
     """Return the whole value from each rank's part. HcomAllGather joins only equal blocks, and only on dimension 0."""
     if x.data_type is dtypes.BOOL:
         as_bytes = gather(ops.Cast(x, dst_type=dtypes.UINT8), dim, whole_size, intervals, group)
         return ops.Cast(as_bytes, dst_type=dtypes.BOOL)
     count = len(intervals)
-    if are_equal_blocks(intervals):
+    if intervals.are_equal_blocks:
         return _gather_equal_parts(x, dim, count, group)
     if not dims.is_static(whole_size):  # The parts are whole numbers of units, whose size is the named one.
-        units = unit_count(intervals)
+        units = intervals.unit_count
         unit_size = Interval(Fraction(0), Fraction(1, units)).size(whole_size)
         in_units = ops.Reshape(x, [-1, unit_size], axis=dim, num_axes=1)
         return ops.Reshape(gather(in_units, dim, units, intervals, group), [whole_size], axis=dim, num_axes=2)
@@ -94,9 +94,9 @@ def gather(x: TensorHolder, dim: int, whole_size: Dim, intervals: Sequence[Inter
     return ops.ConcatV2([_along(block, dim, slice(own.size(whole_size))) for own, block in distinct.items()], dim)
 
 
-def blocks_to_scatter(x: TensorHolder, dim: int, intervals: Sequence[Interval]) -> TensorHolder:
+def blocks_to_scatter(x: TensorHolder, dim: int, intervals: Intervals) -> TensorHolder:
     """Return the ranks' parts of a value as equal blocks of dimension 0. Uneven parts are padded to the longest."""
-    if are_equal_blocks(intervals):
+    if intervals.are_equal_blocks:
         return blocks_along_rows(x, dim, len(intervals))
     longest = max(int(interval.size(known_shape(x)[dim])) for interval in intervals)
     return ops.ConcatV2([_padded(slice_of(x, dim, interval), dim, longest) for interval in intervals], 0)

@@ -46,8 +46,7 @@ def ranks_along(axes: Sequence[str], sizes: Mapping[str, int]) -> RankSets:
 
 
 def splits_of(node: Node, axes: Sequence[MeshAxis]) -> list[NodeSplit]:
-    by_axis = (axis.plan.node_splits.get(node, ()) for axis in axes)
-    return [NodeSplit(number, planned) for number, splits in enumerate(by_axis) for planned in splits]
+    return [NodeSplit(number, own) for number, axis in enumerate(axes) for own in axis.plan.node_splits.get(node, ())]
 
 
 def input_layout(splits: Sequence[NodeSplit], index: int) -> Layout:

@@ -9,6 +9,7 @@ Within a candidate, the labels that must be split at the same places form a dime
 Grouped-query attention has two, the query heads and the KV heads, and the second follows the first.
 """
 
+import collections
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Mapping
@@ -40,15 +41,25 @@ class _UnionFind:
 
     def __init__(self) -> None:
         self._parent: dict[Hashable, Hashable] = {}
+        self._roots: set[Hashable] = set()  # the members that others have been put under
 
     def find(self, item: Hashable) -> Hashable:
-        while (parent := self._parent.get(item, item)) != item:
-            self._parent[item] = self._parent.get(parent, parent)
-            item = parent
+        parents = self._parent
+        while (parent := parents.get(item)) is not None:
+            if (grandparent := parents.get(parent)) is None:
+                return parent
+            parents[item] = grandparent
+            item = grandparent
         return item
 
     def union(self, first: Hashable, second: Hashable) -> None:
-        self._parent[self.find(first)] = self.find(second)
+        first, second = self.find(first), self.find(second)
+        if first == second:
+            return
+        if first in self._roots:  # A new member joins an old set, and not the reverse, so searches stay short.
+            first, second = second, first
+        self._parent[first] = second
+        self._roots.add(second)
 
 
 class Planner:
@@ -78,11 +89,11 @@ class Planner:
         self._weight_nodes = weight_nodes
         self._rank_count = rank_count
         self._hints = hints
-        # The members of both are labels, as (node, number), and dimensions of values, as (value, dim).
+        # Its members are labels, as (node, number), and dimensions of values, as (value, dim).
         self._dimension_classes = _UnionFind()
-        self._candidate_sets = _UnionFind()
+        self._candidate_sets = _UnionFind()  # Its members are dimension classes.
         self._connect_labels()
-        self._candidates: dict[Hashable, Candidate] = {}
+        self._candidates: dict[Hashable, Candidate] = collections.defaultdict(Candidate)
         for node in graph.nodes:
             for number in range(len(labels[node])):
                 self._candidate_of((node, number)).labels.append((node, number))
@@ -93,22 +104,27 @@ class Planner:
     def _connect_labels(self) -> None:
         """Join each label with the dimensions that it gives split, and with those that can reach it split."""
         splittable = {(value, dim) for value, dim in self._hints.items() if dim is not None}
+        classes = self._dimension_classes
+        links: list[tuple[Hashable, Hashable]] = []  # between members of two classes that are one candidate
         for node in self._graph.nodes:
             if self._is_shared_bias(node):  # Each product gets its own part, or one choice would bind all layers.
                 continue
             for number, label in enumerate(self._labels[node]):
-                outputs = [(node.outputs[index], dim) for index, dim in label.outputs.items()]
-                if node.inputs:  # A hint for another layout ends the candidate at this output.
+                outputs = [(node.output(index), dim) for index, dim in label.outputs.items()]
+                if node.inputs and self._hints:  # A hint for another layout ends the candidate at this output.
                     outputs = [(value, dim) for value, dim in outputs if self._hints.get(value, dim) == dim]
                 splittable.update(outputs)
                 inputs = [(node.inputs[index], dim) for index, dim in label.inputs.items()]
                 fusion = self._fusion_at(node, number)
-                for dimension in (*outputs, *(own for own in inputs if own in splittable)):
-                    if fusion is None or dimension[0] == fusion.fused:  # Each segment has a class of its own.
-                        self._dimension_classes.union(dimension, (node, number))
-                    self._candidate_sets.union(dimension, (node, number))
+                for dimension in [own for own in inputs if own in splittable] + outputs:
+                    if fusion is None or dimension[0] == fusion.fused:
+                        classes.union(dimension, (node, number))
+                    else:  # Each segment has a class of its own.
+                        links.append((dimension, (node, number)))
                 if label.follows is not None:
-                    self._candidate_sets.union((node, number), (node, label.follows))
+                    links.append(((node, number), (node, label.follows)))
+        for first, second in links:
+            self._candidate_sets.union(classes.find(first), classes.find(second))
 
     def _fusion_at(self, node: Node, number: int) -> Fusion | None:
         return self._fusions.get(node) if number == len(self._labels[node]) - 1 else None
@@ -120,7 +136,7 @@ class Planner:
         return sum(bool(user and user.traits.matmul) for user in self._graph.users[node.outputs[0]]) > 1
 
     def _candidate_of(self, member: Hashable) -> Candidate:
-        return self._candidates.setdefault(self._candidate_sets.find(member), Candidate())
+        return self._candidates[self._candidate_sets.find(self._dimension_classes.find(member))]
 
     def plan(self, earlier_plans: Iterable[AxisPlan]) -> AxisPlan:
         """Return the plan for this axis. It splits no dimension that the plan of an earlier axis splits."""
@@ -312,7 +328,7 @@ class Planner:
         if node.is_constant:  # A rank can hold a constant in several layouts.
             return traffic
         for index, dim in label.outputs.items():
-            value = node.outputs[index]
+            value = node.output(index)
             is_gathered = dim not in readable_dims.get(value, {dim}) or self._hints.get(value, dim) != dim
             if is_gathered:
                 traffic += element_count(value)
@@ -365,7 +381,8 @@ class Planner:
 
 def _deciding_nodes(graph: Graph) -> list[Node]:
     """Return the nodes whose costs count. A backward pass mirrors its forward pass, so it is split as that is."""
-    return [node for node in graph.nodes if node.provenance.gradient_of not in graph.values_by_name]
+    names = {node.name for node in graph.nodes if node.types}
+    return [node for node in graph.nodes if node.provenance.gradient_of not in names]
 
 
 def _turn_of_hint(node: Node) -> int:

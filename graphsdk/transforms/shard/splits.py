@@ -14,7 +14,29 @@ from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules.labels import Interval
 from graphsdk.transforms.shard.fused import Fusion
 
-Intervals = tuple[Interval, ...]  # the part of each rank along the axis; several ranks can have the same
+
+class Intervals(tuple[Interval, ...]):
+    """The part of each rank along an axis. Several ranks can have the same.
+
+    Thousands of nodes share one such object, and fractions are slow, so it keeps what it has worked out.
+    """
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    @functools.cached_property
+    def are_equal_blocks(self) -> bool:
+        count = len(self)
+        return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(self))
+
+    @functools.cached_property
+    def unit_count(self) -> int:
+        """The fewest equal units into which a dimension can be divided so that each part has whole ones."""
+        return math.lcm(*(bound.denominator for interval in self for bound in interval))
 
 
 class FusedSegment(NamedTuple):
@@ -86,7 +108,7 @@ class AxisPlan:
         splits: list[LabelSplit | ValueSplit] = [own for splits in self.node_splits.values() for own in splits]
         splits += filter(None, self.hinted.values())
         all_intervals = [own.intervals for own in splits] + [part.intervals for own in splits for part in own.segments]
-        distinct = set({id(own): own for own in all_intervals}.values())  # Most are one object, and slow to hash.
+        distinct = set(all_intervals)
         # Of the ranks that hold the same part, only the first counts it in a sum.
         return [
             tuple((own[rank].share, rank > 0 and own[rank] == own[rank - 1]) for own in distinct)
@@ -99,25 +121,15 @@ def rank_intervals(group_count: int, units_per_group: int, rank_count: int) -> I
     """Give each rank whole groups. If there are more ranks than groups, those that share one divide its units."""
     if group_count >= rank_count:
         ranges = _even_ranges(group_count, rank_count)
-        return tuple(Interval(Fraction(own.start, group_count), Fraction(own.stop, group_count)) for own in ranges)
+        return _shared(*(Interval(Fraction(own.start, group_count), Fraction(own.stop, group_count)) for own in ranges))
     intervals = []
     for group, ranks in enumerate(_even_ranges(rank_count, group_count)):
         if units_per_group > 1:
             parts = rank_intervals(units_per_group, 1, len(ranks))
         else:
-            parts = (Interval(Fraction(0), Fraction(1)),) * len(ranks)
+            parts = Intervals([Interval(Fraction(0), Fraction(1))] * len(ranks))
         intervals += [Interval((group + part.start) / group_count, (group + part.stop) / group_count) for part in parts]
-    return tuple(intervals)
-
-
-def are_equal_blocks(intervals: Sequence[Interval]) -> bool:
-    count = len(intervals)
-    return all(own == (Fraction(rank, count), Fraction(rank + 1, count)) for rank, own in enumerate(intervals))
-
-
-def unit_count(intervals: Sequence[Interval]) -> int:
-    """Return the fewest equal units into which a dimension can be divided so that each part has whole ones."""
-    return math.lcm(*(bound.denominator for interval in intervals for bound in interval))
+    return _shared(*intervals)
 
 
 def laid_end_to_end(segments: Sequence[FusedSegment]) -> Intervals:
@@ -129,7 +141,13 @@ def laid_end_to_end(segments: Sequence[FusedSegment]) -> Intervals:
         size = sum(part.share * segment.size for part, segment in zip(parts, segments, strict=True))
         intervals[parts] = Interval(start, start + Fraction(size, whole_size))
         start = intervals[parts].stop
-    return tuple(intervals[parts] for parts in parts_by_rank)
+    return _shared(*(intervals[parts] for parts in parts_by_rank))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(*intervals: Interval) -> Intervals:
+    """Return one object for equal intervals. Layouts then compare without looking at a fraction."""
+    return Intervals(intervals)
 
 
 def _even_ranges(total: int, count: int) -> list[range]:

@@ -96,7 +96,7 @@ class _Attempt:
         self.propagation.split(node, found.label, self._intervals)
         routers = frozenset(router for rows in given.values() for router in rows.routers) or frozenset({node})
         for index, rows in found.outputs.items():
-            self.rows[node.outputs[index]] = rows._replace(routers=routers if rows.is_private else frozenset())
+            self.rows[node.output(index)] = rows._replace(routers=routers if rows.is_private else frozenset())
         if any(rows.is_private for rows in (*given.values(), *found.outputs.values())):
             self._routing_nodes.add(node)
         if node.traits.grouped and not self._keep_counts_private(node):
@@ -150,7 +150,7 @@ class _Attempt:
         if matched[0].order is None:
             return True
         sizes = {shape(value)[label.inputs[index]] for index, value in inputs.items()}
-        sizes |= {shape(node.outputs[index])[dim] for index, dim in label.outputs.items()}
+        sizes |= {shape(node.output(index))[dim] for index, dim in label.outputs.items()}
         others = [value for index, value in inputs.items() if index not in given or given[index] not in matched]
         return len(sizes) == 1 and all(map(is_uniform, others))
 

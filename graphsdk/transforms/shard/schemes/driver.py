@@ -78,10 +78,11 @@ class SchemePlan:
             graph = with_separable_rows(graph, splits_batch=splits_batch)
         kept = (lambda node: node.traits.routes_rows) if splits_batch else None
         self.graph = prepared_for_splitting(graph, hints, self._hint_axes(), fused_names, kept)
-        self._cut_and_recompute(chunk_variables)
+        phases = self._cut_and_recompute(chunk_variables)
         if scheme.microbatches > 1:
-            self._make_template()
-        self._plan_axes(fused_names)
+            self._make_template(phases)
+            phases = Phases(self.graph)
+        self._plan_axes(phases, fused_names)
 
     def _hint_axes(self) -> dict[str, int]:
         scheme = self._scheme
@@ -101,7 +102,8 @@ class SchemePlan:
     def _batch_hints(self) -> Mapping[Value, int | None]:
         return hints_by_axis(self.graph, self._hints, self._hint_axes()).get("dp", {})
 
-    def _cut_and_recompute(self, like: Sequence[Collection[str]]) -> None:
+    def _cut_and_recompute(self, like: Sequence[Collection[str]]) -> Phases:
+        """Return the phases of the graph that results."""
         scheme = self._scheme
         phases = Phases(self.graph)
         forward = ForwardPass(self.graph, phases)
@@ -117,8 +119,9 @@ class SchemePlan:
             self.graph = with_recomputation(self.graph, phases, forward, scheme.recompute, cuts)
             phases = Phases(self.graph)
         self._steps_by_name = assign_steps(self.graph, phases, chunks, self._steps, scheme.microbatches > 1)
+        return phases
 
-    def _make_template(self) -> None:
+    def _make_template(self, phases: Phases) -> None:
         count = self._scheme.microbatches
         seeds = batch_inputs(self.graph, self._batch_hints(), f"microbatches={count}")
         size = _batch_size(seeds)
@@ -126,16 +129,15 @@ class SchemePlan:
             raise GraphError(f"microbatches={count} does not divide the batch of {size}; choose a number that does")
         labels = {node: labels_of(node) for node in self.graph.nodes}
         intervals = rank_intervals(count, 1, count)
-        batch = plan_batch(self.graph, Phases(self.graph), labels, seeds, intervals, splits_state=False)
+        batch = plan_batch(self.graph, phases, labels, seeds, intervals, splits_state=False)
         _check_splits_work(batch, f"microbatches={count}")
         batch.plan.sums_in_fp16 = self._scheme.fp16_sums
         writer = TemplateWriter(self.graph, batch.plan, count)
         self.graph, self._markers = writer.graph, writer.markers
         self._steps_by_name = carry_steps(self.graph, writer.origins, self._steps_by_name, self._markers, self._steps)
 
-    def _plan_axes(self, fused_names: Collection[str]) -> None:
+    def _plan_axes(self, phases: Phases, fused_names: Collection[str]) -> None:
         scheme, graph = self._scheme, self.graph
-        phases = Phases(graph)
         labels = {node: labels_of(node) for node in graph.nodes}
         accumulations = dict.fromkeys(self._markers.totals, scheme.microbatches)
         if scheme.batch_ranks > 1:

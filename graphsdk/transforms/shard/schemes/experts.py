@@ -225,6 +225,10 @@ class ExpertRankWriter(RankWriter):
         self._moved: dict[Value, TensorHolder] = {}  # by the value of the rank's graph that was moved
         super().__init__(graph, axes, rank, delayed)
 
+    def _is_untouched(self, node: Node) -> bool:
+        """A value can be whole along every axis, and still lie on the other side of an all-to-all."""
+        return not node.inputs and super()._is_untouched(node)
+
     def _as_input_of(self, node: Node, value: Value, tensor: TensorHolder) -> TensorHolder:
         at_experts = self._experts.at_experts
         if node.traits.grouped and value == node.input("group_list"):

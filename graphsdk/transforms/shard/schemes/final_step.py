@@ -91,7 +91,7 @@ class FinalStep:
         for node in reversed(self._graph.nodes):
             home = self._homes[node]
             stages = set(holders.get(node, ()))
-            for value in node.outputs:
+            for value in filter(needed.__contains__, node.outputs):
                 stages |= needed[value] & home
                 if node not in self.inner_sums and (elsewhere := needed[value] - home):
                     self.sent_to[value] = frozenset(elsewhere)

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from graphsdk import ops
-from graphsdk.analysis.labels import shape
 from graphsdk.builder import Replay, remove_dead_nodes
 from graphsdk.ir import Graph, Node, dims
 from graphsdk.ops.reduce import SumToShape
@@ -18,7 +17,7 @@ def with_known_sizes(graph: Graph, unnamed_batches: Collection[Node]) -> Graph:
 
     A gradient that had to allow for any broadcast now needs none.
     """
-    if not any(dims.UNKNOWN in shape(value) for node in graph.nodes for value in node.outputs):
+    if not any(dims.UNKNOWN in (type.shape or ()) for node in graph.nodes for type in node.types):
         return graph
     replay = Replay(graph)
     for node in graph.nodes:

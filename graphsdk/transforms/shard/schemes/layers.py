@@ -6,7 +6,7 @@ the fewest bytes cross. In a transformer, the narrowest gaps are those where onl
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphsdk.analysis.labels import labels_of
@@ -27,6 +27,14 @@ class Gap(NamedTuple):
     position: int  # the number of forward activations before it
     crossing_bytes: int
     work_before: int  # in multiply-adds
+
+
+class _FirstChunks(NamedTuple):
+    """The first chunks of a pipeline."""
+
+    cost: int  # the sum of their squared work
+    traffic: int
+    ends: list[Gap]
 
 
 class ForwardPass:
@@ -88,20 +96,11 @@ class ForwardPass:
     def _best_partition(self, gaps: Sequence[Gap], chunk_count: int) -> tuple[int, list[int]]:
         """Return the work of the slowest chunk, and the cuts. The sum of the chunks' squared work is the least."""
         ends = [*gaps, Gap(len(self.nodes), 0, self._total_work)]
-        # For each end, the best way to fill the chunks so far up to it: its cost, its traffic, and its chunks' ends.
-        best = {index: (gap.work_before**2, gap.crossing_bytes, [gap]) for index, gap in enumerate(ends)}
+        # For each end, the best way to fill the chunks so far up to it.
+        best = {index: _FirstChunks(gap.work_before**2, gap.crossing_bytes, [gap]) for index, gap in enumerate(ends)}
         for chunk in range(1, chunk_count):
-            extended = {}
-            for index in range(chunk, len(ends)):
-                gap = ends[index]
-                cost, traffic, earlier = min(
-                    (cost + (gap.work_before - ends[earlier].work_before) ** 2, traffic + gap.crossing_bytes, earlier)
-                    for earlier, (cost, traffic, _) in best.items()
-                    if earlier < index
-                )
-                extended[index] = cost, traffic, [*best[earlier][2], gap]
-            best = extended
-        chosen = best[len(gaps)][2]
+            best = dict(_with_one_more_chunk(best, ends, range(chunk, len(ends)), range(chunk - 1, len(ends))))
+        chosen = best[len(gaps)].ends
         bounds = itertools.pairwise([0, *(gap.work_before for gap in chosen)])
         return max(stop - start for start, stop in bounds), [gap.position for gap in chosen[:-1]]
 
@@ -154,6 +153,27 @@ class ForwardPass:
                     positions[value.node] = min(positions[node], positions.get(value.node, len(self.nodes)))
         named = (node for node in positions if node.is_variable and node.attrs["shared_name"])
         return {node.attrs["shared_name"]: positions[node] for node in named}
+
+
+def _with_one_more_chunk(
+    best: Mapping[int, _FirstChunks], ends: Sequence[Gap], stops: range, starts: range
+) -> Iterator[tuple[int, _FirstChunks]]:
+    """Yield the best partition up to each of the `stops`, whose last chunk begins at one of the `starts`.
+
+    Both are indexes into `ends`. The cost is convex, so a chunk that stops later never starts earlier. The start for
+    the middle stop therefore bounds those on either side, which saves trying every pair.
+    """
+    if not stops:
+        return
+    stop = stops[len(stops) // 2]
+    gap = ends[stop]
+    cost, traffic, start = min(
+        (best[own].cost + (gap.work_before - ends[own].work_before) ** 2, best[own].traffic + gap.crossing_bytes, own)
+        for own in range(starts.start, min(starts.stop, stop))
+    )
+    yield stop, _FirstChunks(cost, traffic, [*best[start].ends, gap])
+    yield from _with_one_more_chunk(best, ends, range(stops.start, stop), range(starts.start, start + 1))
+    yield from _with_one_more_chunk(best, ends, range(stop + 1, stops.stop), range(start, starts.stop))
 
 
 def _work(node: Node) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from graphsdk import ops
 from graphsdk.analysis.linearity import first_input, is_addition
-from graphsdk.builder import TensorHolder, node_of, rewrite
+from graphsdk.builder import TensorHolder, node_of
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import WORLD_GROUP
@@ -58,7 +58,7 @@ class TemplateWriter(RankWriter):
         self._unrounded: dict[Value, TensorHolder] = {}  # the fp32 tensors of totals that are in half precision
         super().__init__(graph, [MeshAxis(WORLD_GROUP, (tuple(range(count)),), plan)], rank=0, delayed=())
         self._refuse_reads_of_whole_batch()
-        self.graph = _with_plain_shares(self.graph)
+        _make_shares_plain(self.graph)
 
     def _refuse_reads_of_whole_batch(self) -> None:
         """A micro-batch is finished before the next has run, so none can wait for a result of them all."""
@@ -137,10 +137,11 @@ def batch_seeds(template: Graph, markers: Markers) -> Mapping[Value, int]:
     return {node.outputs[0]: markers.slices[node.name] for node in template.nodes if node.name in markers.slices}
 
 
-def _with_plain_shares(template: Graph) -> Graph:
+def _make_shares_plain(template: Graph) -> None:
     """The weight of a micro-batch's mean is an ordinary factor, since other schemes may put an all-reduce before it."""
-    shares = {node for node in template.nodes if node.provenance.mean_share is not None}
-    return rewrite(template, shares, lambda replay, node: replay.copy(node, provenance=node.provenance.handed_on()))
+    for node in template.nodes:
+        if node.provenance.mean_share is not None:  # No other graph has this node yet, so it can still change.
+            node.provenance = node.provenance.handed_on()
 
 
 def _reads_any(node: Node, sources: set[Node]) -> bool:

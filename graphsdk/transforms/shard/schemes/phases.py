@@ -29,7 +29,7 @@ class Phases:
             sources = {value.node for value in node.operands}
             if node.provenance.gradient_of is not None:
                 self.backward.add(node)
-            elif node.provenance.update_of is not None or any(not self.is_forward(own) for own in sources):
+            elif node.provenance.update_of is not None or not self._are_forward(sources):
                 self.update.add(node)
             if node.is_assign:
                 self.assigns.setdefault(variable_of(node), []).append(node)
@@ -50,6 +50,9 @@ class Phases:
 
     def is_forward(self, node: Node) -> bool:
         return node not in self.backward and node not in self.update
+
+    def _are_forward(self, nodes: set[Node]) -> bool:
+        return self.backward.isdisjoint(nodes) and self.update.isdisjoint(nodes)
 
     def multiplies_activations(self, node: Node) -> bool:
         """Return whether a node is a product with no weight, as the two of attention are if it is spelled out."""

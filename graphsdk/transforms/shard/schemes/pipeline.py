@@ -47,7 +47,11 @@ class PipelineWriter:
         }
         lifetimes = self._lifetimes(markers)
         self._final_task = Task(steps.final, microbatches - 1)
-        self._stages = [Stage(template, own, markers, lifetimes, self._final_task) for own in range(steps.stage_count)]
+        positions = {node: position for position, node in enumerate(template.nodes)}
+        self._stages = [
+            Stage(template, index, markers, lifetimes, positions, self._final_task)
+            for index in range(steps.stage_count)
+        ]
         self._transfers = TransferWriter(tensor_ranks)
         if steps.stage_count > 1:
             self._declare_group(PIPELINE_GROUP, range(steps.stage_count))
@@ -69,9 +73,10 @@ class PipelineWriter:
         return lifetimes
 
     def _declare_group(self, name: str, stages: Sequence[int]) -> None:
-        ranks = [[pipeline[stage] for stage in stages] for pipeline in self._pipelines]
-        for stage in self._stages:
-            stage.replay.draft.declare_group(name, ranks)
+        first, *others = (stage.replay.draft for stage in self._stages)
+        first.declare_group(name, [[pipeline[stage] for stage in stages] for pipeline in self._pipelines])
+        for draft in others:  # The ranks are checked only once, since there can be thousands.
+            draft.groups[name] = first.groups[name]
 
     def _add_microbatches(self, microbatches: int) -> None:
         nodes_by_step = collections.defaultdict(list)
@@ -116,27 +121,26 @@ class PipelineWriter:
         task = self._final_task
         placed = self._placed_nodes()
         final = FinalStep(self._template, placed, len(self._stages))
+        senders = {value.node for value in final.sent_to}
         shares: dict[tuple[Node, int], TensorHolder] = {}
         for node in self._template.nodes:
             if node in final.shares and node in final.runs_on:
                 self._add_sum_over_stages(node, final, shares)
             elif node not in placed:
-                for stage in (self._stages[index] for index in sorted(final.runs_on.get(node, ()))):
-                    if not stage.has(node.outputs[0], task):
-                        stage.add(node, task)
-            for value in node.outputs:
-                for destination in (self._stages[index] for index in sorted(final.sent_to.get(value, ()))):
-                    if not destination.has(value, task):
-                        self._transfer(value, task, self._stages[final.source_of(value)], destination)
+                for index in sorted(final.runs_on.get(node, ())):
+                    if not self._stages[index].has(node.output(0), task):
+                        self._stages[index].add(node, task)
+            for value in node.outputs if node in senders else ():
+                for index in sorted(final.sent_to.get(value, ())):
+                    if not self._stages[index].has(value, task):
+                        self._transfer(value, task, self._stages[final.source_of(value)], self._stages[index])
 
     def _placed_nodes(self) -> dict[Node, Stages]:
         """Return the stage of each node so far, and the stages that hold each variable."""
         placed = {node: frozenset({self._steps.stage_of(step)}) for node, step in self._step_of.items()}
-        for node in self._template.nodes:
-            if node.is_variable:
-                holders = [stage.index for stage in self._stages if stage.has(node.outputs[0], self._final_task)]
-                if holders:
-                    placed[node] = frozenset(holders)
+        for stage in self._stages:
+            for variable in stage.variables():
+                placed[variable] = placed.get(variable, frozenset()) | {stage.index}
         for node in self._step_of:
             if node.is_assign and placed[node] != placed[variable_of(node)]:
                 raise GraphError(

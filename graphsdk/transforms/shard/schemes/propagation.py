@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from graphsdk.analysis.labels import NodeLabel, shape
 from graphsdk.ir import Graph, Node, Value, dims
-from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit, are_equal_blocks, unit_count
+from graphsdk.transforms.shard.splits import AxisPlan, Intervals, LabelSplit, ValueSplit
 
 Labels = Mapping[Node, list[NodeLabel]]
 NodeTest = Callable[[Node], bool]
@@ -42,7 +42,7 @@ class Propagation:
 
     def split(self, node: Node, label: NodeLabel, intervals: Intervals) -> None:
         self.plan.node_splits[node] = [LabelSplit(label, intervals)]
-        self.splits.update((node.outputs[index], ValueSplit(dim, intervals)) for index, dim in label.outputs.items())
+        self.splits.update((node.output(index), ValueSplit(dim, intervals)) for index, dim in label.outputs.items())
 
     def unsplit(self, node: Node) -> None:
         del self.plan.node_splits[node]
@@ -123,13 +123,13 @@ class Propagation:
 
 def _cuts_no_unit(node: Node, label: NodeLabel, intervals: Intervals) -> bool:
     """A run checks that a named size divides into equal parts. Other parts need a size such as "6*length"."""
-    count = unit_count(intervals)
+    count = intervals.unit_count
     if dims.is_static(label.units):
         return int(label.units) % count == 0
-    if are_equal_blocks(intervals):
+    if intervals.are_equal_blocks:
         return True
     sizes = [shape(node.inputs[index])[dim] for index, dim in label.inputs.items()]
-    sizes += [shape(node.outputs[index])[dim] for index, dim in label.outputs.items()]
+    sizes += [shape(node.output(index))[dim] for index, dim in label.outputs.items()]
     return dims.UNKNOWN not in sizes and all(own % count == 0 for size in sizes for own in dims.terms(size).values())
 
 

@@ -46,7 +46,7 @@ def with_recomputation(
 
     for node in graph.nodes:
         if node not in phases.backward:
-            replay.copy(node)
+            replay.keep(node)
             continue
         recomputed = [value for value in node.operands if value in region_of]
         for value in recomputed:

@@ -31,8 +31,15 @@ class Stage:
     """
 
     def __init__(
-        self, template: Graph, index: int, markers: Markers, lifetimes: Mapping[Node, Lifetime], final_task: Task
+        self,
+        template: Graph,
+        index: int,
+        markers: Markers,
+        lifetimes: Mapping[Node, Lifetime],
+        positions: Mapping[Node, int],
+        final_task: Task,
     ) -> None:
+        """`positions` has the place of each node in the template."""
         self.index = index
         self.replay = Replay(template)
         self.reasons: dict[str, Reason] = {}
@@ -40,7 +47,7 @@ class Stage:
         self._lifetimes = lifetimes
         self._final_task = final_task
         self._microbatches = final_task.microbatch + 1
-        self._positions = {node: position for position, node in enumerate(template.nodes)}
+        self._positions = positions
         self._copies: dict[tuple[Node, Hashable], Node] = {}
         self._values: dict[tuple[Value, Hashable], Value] = {}
         self._named: set[Node] = set()  # the nodes whose own names a copy has taken
@@ -53,6 +60,10 @@ class Stage:
 
     def has(self, value: Value, task: Task) -> bool:
         return (value, self._instance(value.node, task)) in self._values
+
+    def variables(self) -> list[Node]:
+        """Return the template's variables that the stage holds so far."""
+        return [node for node in self._named if node.is_variable]
 
     def tensor(self, value: Value, task: Task) -> TensorHolder:
         return self.replay.tensor(self._values[value, self._instance(value.node, task)])
@@ -80,9 +91,10 @@ class Stage:
         elif node.name in self._markers.joins:
             self._add_join(node, task)
         else:
-            copy = self._copy(node, task, self._inputs(node, task), self._instance(node, task))
-            for old, new in zip(node.outputs, copy.outputs, strict=True):
-                self.set(old, task, self.replay.tensor(new))
+            instance = self._instance(node, task)
+            copy = self._copy(node, task, self._inputs(node, task), instance)
+            for value in node.outputs:
+                self._values[value, instance] = copy.output(value.index)
 
     def _inputs(self, node: Node, task: Task) -> list[Value | None]:
         return [value and self._values[value, self._instance(value.node, task)] for value in node.inputs]
@@ -92,13 +104,14 @@ class Stage:
         is_repeated = is_per_microbatch or node in self._named
         self._named.add(node)
         name = self.replay.draft.fresh_name(node.name + MICROBATCH_MARK) if is_repeated else node.name
-        # A control edge from another stage is left out. The order of the nodes keeps it.
-        controls = [self._copies.get((own, self._instance(own, task))) for own in node.controls]
-        if node.controls and not any(controls):
-            controls = [self.replay.draft.nodes[-1]]
-        copy = self.replay.add_like(node, name=name, inputs=inputs, controls=list(filter(None, controls)))
-        self._copies[node, instance] = copy
+        controls = self._controls(node, task) if node.controls else ()
+        copy = self._copies[node, instance] = self.replay.add_like(node, name=name, inputs=inputs, controls=controls)
         return copy
+
+    def _controls(self, node: Node, task: Task) -> list[Node]:
+        """A control edge from another stage is left out. The order of the nodes keeps it."""
+        copies = (self._copies.get((own, self._instance(own, task))) for own in node.controls)
+        return list(filter(None, copies)) or [self.replay.draft.nodes[-1]]
 
     def _add_slice(self, node: Node, task: Task) -> None:
         whole = node.input("x").node
@@ -106,15 +119,15 @@ class Stage:
         split = self._copies.get((node, instance)) if instance is None else None
         if split is None:
             split = self._copy(node, task, self._inputs(node, task), instance)
-        self.set(node.outputs[0], task, self.replay.tensor(split.outputs[task.microbatch]))
+        self.set(node.output(0), task, self.replay.tensor(split.output(task.microbatch)))
 
     def _add_to_total(self, node: Node, task: Task) -> None:
         total = self.tensor(node.input("x"), task)
         if task.microbatch:
-            so_far = self.tensor(node.outputs[0], task._replace(microbatch=task.microbatch - 1))
+            so_far = self.tensor(node.output(0), task._replace(microbatch=task.microbatch - 1))
             with self.replay.at(node):
                 total = _COMBINE[self._markers.totals[node.name]](so_far, total)
-        self.set(node.outputs[0], task, total)
+        self.set(node.output(0), task, total)
 
     def _add_join(self, node: Node, task: Task) -> None:
         if task.microbatch < self._microbatches - 1:
@@ -124,7 +137,7 @@ class Stage:
             # A sample of a pipeline has fewer micro-batches than are joined, and its last stands for the rest.
             own_task = task._replace(microbatch=min(microbatch, task.microbatch))
             inputs[index] = value_of(self.tensor(part, own_task))
-        self.set(node.outputs[0], task, self.replay.tensor(self._copy(node, task, inputs, None).outputs[0]))
+        self.set(node.output(0), task, self.replay.tensor(self._copy(node, task, inputs, None).outputs[0]))
 
     def finish(self) -> Graph:
         template = self.replay.graph
