@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from graphsdk.analysis.linearity import first_input
+from graphsdk.analysis.linearity import first_input, is_addition
 from graphsdk.ir import Graph, Node, PortKind, Value, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.linalg import matrix_sizes, transposes
@@ -36,8 +36,17 @@ def operations_of(
     """`batched` has the names of the all-reduces that travel together with the one before them."""
     operations = {}
     fusable: list[Node] = []  # the nodes since the last product or message
+    product = finished = None  # the last product, and the last node that its kernel takes over
     for node in graph.nodes:
         if node in liveness.idle_nodes or node.is_if:
+            continue
+        if product and finished and not fusable and _can_finish_product(node, finished, liveness):
+            read, written = _accesses(node, types, liveness)
+            moved = sum(read.values()) + sum(written.values())
+            operations[node] = NodeCost(node, _NO_WORK, dtypes.FP32, moved, 0, None)
+            # The result so far is then neither written nor read.
+            fused_bytes = operations[product].fused_bytes + moved - 2 * types[finished.output(0)].nbytes
+            operations[product], finished = operations[product]._replace(fused_bytes=fused_bytes), node
             continue
         work, message = work_of(node, types), message_of(node, types, joins_batch=node.name in batched)
         if message is None and not work.multiply_adds:
@@ -48,7 +57,14 @@ def operations_of(
         moved = sum(sum(own.values()) for own in _accesses(node, types, liveness)) if work.multiply_adds else 0
         dtype = _multiplied_dtype(node) if work.multiply_adds else dtypes.FP32
         operations[node] = NodeCost(node, work, dtype, moved, moved, message)
+        product = finished = node if message is None else None
     return operations | _fused_operations(fusable, types, liveness)
+
+
+def _can_finish_product(node: Node, earlier: Node, liveness: Liveness) -> bool:
+    """A product's kernel can cast its result and add it to a tensor, which is how gradients are accumulated."""
+    is_cast = node.traits.elementwise and node.traits.copies_input
+    return (is_cast or is_addition(node)) and liveness.buffers[earlier.output(0)].last_reader is node
 
 
 def _fused_operations(nodes: list[Node], types: StaticTypes, liveness: Liveness) -> dict[Node, NodeCost]:
