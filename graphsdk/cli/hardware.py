@@ -31,7 +31,7 @@ def add_commands(commands: Commands) -> None:
         actions,
         "measure",
         measure,
-        details="Each rank's share of the machine counts as a card. It takes some 15 seconds, in which nothing else "
+        details="Each rank's share of the machine counts as a card. It takes some 20 seconds, in which nothing else "
         "should run.",
         examples=[measure_example],
     )

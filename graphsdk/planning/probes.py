@@ -61,9 +61,9 @@ def other_operators() -> Graph:
     """A training step of layers without their products: norms, activations, residuals and the update."""
     builder = GraphBuilder("other_operators")
     x = _variable(builder, _BATCH * _LENGTH, _WIDTH)
-    for _ in range(_LAYERS):
+    for activation in (ops.Swish, ops.Gelu) * (_LAYERS // 2):
         normed = ops.RmsNorm(x, _variable(builder, _WIDTH)).y
-        x = x + ops.Swish(normed) * _variable(builder, _BATCH * _LENGTH, _WIDTH)
+        x = x + activation(normed) * _variable(builder, _BATCH * _LENGTH, _WIDTH)
     loss = sum_all(x * x)
     training.minimize(loss, training.AdamW(1e-4), clip_norm=1.0)
     return builder.build_and_reset([loss])

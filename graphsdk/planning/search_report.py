@@ -39,11 +39,20 @@ def reason_for(pick: Pick, best: Pick) -> str:
     of_best = best.figures.seconds_by_part()
     extra = {part: seconds - of_best.get(part, 0) for part, seconds in parts.items()}
     cause = max(extra, key=extra.__getitem__)
-    recomputes = cause in _COMPUTING and pick.scheme.recompute not in (None, best.scheme.recompute)
-    return (
-        f"{figures.seconds / best.figures.seconds - 1:.1%} slower: it spends {format_seconds(extra[cause])} more on "
-        f"{cause}{', since it recomputes' if recomputes else ''}"
-    )
+    slower = f"{figures.seconds / best.figures.seconds - 1:.1%} slower"
+    why = _why_it_computes_longer(pick, best) if cause in _COMPUTING else ""
+    return f"{slower}: it spends {format_seconds(extra[cause])} more on {cause}{why}"
+
+
+def _why_it_computes_longer(pick: Pick, best: Pick) -> str:
+    if pick.scheme.recompute not in (None, best.scheme.recompute):
+        return ", since it recomputes"
+    return ", since its ranks' shares are less even" if _imbalance(pick) > _imbalance(best) else ""
+
+
+def _imbalance(pick: Pick) -> float:
+    flops = [rank.flops for rank in pick.figures.ranks]
+    return max(flops) * len(flops) / (sum(flops) or 1)
 
 
 def _what_it_lacks(figures: Figures, card_bytes: int) -> str:

@@ -174,5 +174,5 @@ def test_hardware_files_are_printed(capsys):
 
 @pytest.mark.slow
 def test_this_machine_is_measured_into_a_valid_file():
-    hardware = parse_hardware(measuring.measure(2, "gloo", print, seconds=0), "the measurement", "")
+    hardware = parse_hardware(measuring.measure(2, "gloo", print, rounds=1), "the measurement", "")
     assert hardware.cards_per_server == 2 and len(hardware.flops_per_second) == 3
