@@ -70,7 +70,7 @@ class SourceLocation(NamedTuple):
 
 
 def caller() -> SourceLocation | None:
-    """Return the innermost line on the stack that is the user's code. graphsdk's own models count as such."""
+    """Return the innermost line on the stack that is the user's code. The graphs that graphsdk builds count as such."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if _is_users_module(frame.f_globals.get("__name__", "")):
@@ -81,7 +81,7 @@ def caller() -> SourceLocation | None:
 
 @functools.lru_cache(maxsize=1024)  # It is asked about several frames for each node that is built.
 def _is_users_module(name: str) -> bool:
-    return not name.startswith("graphsdk.") or name.startswith("graphsdk.models.")
+    return not name.startswith("graphsdk.") or name.startswith(("graphsdk.models.", "graphsdk.planning.jobs"))
 
 
 def require(condition: object, rule: str) -> None:

@@ -189,7 +189,7 @@ def _figures_of_files(
         return figures_of_scheme(graph, Scheme(**keywords), _sizes(arguments), hardware, table)
     world_size = len(arguments.sources) if table is None else table.world_size
     graphs = one_for_each(arguments.sources, load, world_size, "graphs")
-    return figures_of_graphs(graphs, _sizes(arguments), hardware, table)
+    return figures_of_graphs(graphs[0] if len(arguments.sources) == 1 else graphs, _sizes(arguments), hardware, table)
 
 
 def _search(arguments: argparse.Namespace, pinned: Mapping[str, Any], hardware: Hardware) -> None:

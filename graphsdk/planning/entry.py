@@ -4,7 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from graphsdk.checker.check import check_ranks
+from graphsdk.checker.findings import raise_errors
 from graphsdk.errors import ConfigError, GraphError, suggestion
+from graphsdk.ir import Effect
 from graphsdk.ir.graph import Graph, Graphs, Program, graph_per_rank, plan_of
 from graphsdk.planning.estimates import Estimate
 from graphsdk.planning.figures import Figures
@@ -34,7 +37,7 @@ def estimate(
         graphs: One Graph for all ranks, a list with one for each rank, or a Program.
         sizes: The value of each named size of the inputs, such as {"batch": 8}.
         hardware: "a100-80g", or the path of a hardware file. Without it there are no times.
-        nproc: The number of ranks, if they all have one Graph. The default is 1.
+        nproc: The number of ranks, if they all have one Graph. A Graph with collectives needs it, or a table.
         rank_table: The path of a rank table, which says which ranks share a server. By default, the ranks fill the
             hardware's servers in order.
         split: Keywords of `shard`, such as {"tp": 8, "pp": 2}, for a single-device Graph. The figures are those of
@@ -63,6 +66,10 @@ def figures_of_graphs(
     per_rank = graph_per_rank(graphs, None if table is None else table.world_size)
     sizes = checked_sizes(per_rank, sizes)
     plan = plan_of(graphs) if isinstance(graphs, Program) else None
+    if isinstance(graphs, Graph) and table is None and Effect.COMMUNICATION in graphs.effect:
+        raise ConfigError("one graph with collectives can run on any number of ranks; give --nproc, or nproc=")
+    if plan is None:  # What `shard` has made fits together.
+        raise_errors(check_ranks(per_rank, with_layouts=False))
     keywords = (plan.keywords if plan else None) or {}
     with collector_paused(), explaining_sizes(sizes, keywords):
         world = World.of_graphs(per_rank, sizes)

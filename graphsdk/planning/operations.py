@@ -34,7 +34,7 @@ def operations_of(
     graph: Graph, types: StaticTypes, liveness: Liveness, batched: Collection[str]
 ) -> dict[Node, NodeCost]:
     """`batched` has the names of the all-reduces that travel together with the one before them."""
-    operations = {}
+    operations: dict[Node, NodeCost] = {}
     fusable: list[Node] = []  # the nodes since the last product or message
     product = finished = None  # the last product, and the last node that its kernel takes over
     for node in graph.nodes:

@@ -114,7 +114,7 @@ def _time_table(figures: Figures) -> Table:
         seconds[key] += (timed.compute_seconds + timed.message_seconds) * count
     slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MAX_SOURCE_ROWS]
     rows = [(format_seconds(seconds[key]), *key) for key in slowest]
-    return Table(f"the slowest operators of rank {track.ranks[0]}", ("time", "in", "line"), rows)
+    return Table(f"the slowest operators of {name_ranks(track.ranks)}", ("time", "in", "line"), rows)
 
 
 def _operator_text(op: str, is_forward: bool) -> str:

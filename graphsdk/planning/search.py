@@ -17,7 +17,7 @@ from graphsdk.planning.figures import Figures
 from graphsdk.planning.hardware import Hardware
 from graphsdk.planning.jobs import Workload
 from graphsdk.planning.screening import Score, Screen
-from graphsdk.planning.short_models import shortened
+from graphsdk.planning.short_models import ShortModel, shortened
 from graphsdk.support.garbage import collector_paused
 from graphsdk.transforms.shard.schemes.batch_inputs import batch_inputs
 from graphsdk.transforms.shard.schemes.phases import Phases
@@ -26,7 +26,7 @@ from graphsdk.transforms.shard.schemes.settings import Scheme
 _MESHES_IMPROVED = 5
 _PICKS = 3
 _MOST_FULL_ESTIMATES = 5
-_LEAST_REPEATS_TO_SCREEN = 5  # A model with fewer layers is hardly larger than its short form.
+_LEAST_REPEATS_TO_SCREEN = 3  # A model with fewer layers is hardly larger than its short form.
 _LEAST_GAIN = 0.995  # A setting must save more than noise, or the flags would be longer for nothing.
 _DOUBT = 0.05  # the share of the memory by which a guess may be too high
 
@@ -51,6 +51,19 @@ def search(
         return _Search(job, cards, hardware, pinned, progress).run()
 
 
+def _screen_of(job: Workload, short: ShortModel, hardware: Hardware) -> Screen | None:
+    """Return None if the short model would save little, or cannot be cut between its blocks."""
+    has_both_ends = len(short.repeats) > 2
+    if max(short.repeats) < _LEAST_REPEATS_TO_SCREEN or not has_both_ends:
+        return None
+    try:
+        screen = Screen(job, short, hardware)
+        screen.score(Scheme())
+    except GraphError:
+        return None
+    return screen
+
+
 class _Search:
     def __init__(
         self, job: Workload, cards: int, hardware: Hardware, pinned: Mapping[str, Any], progress: Progress
@@ -67,18 +80,15 @@ class _Search:
         if job.is_trained or not phases.backward:  # No layer can be taken out of a backward pass.
             short = shortened(job.forward)
             layer_count = sum(short.repeats)
-            if max(short.repeats) >= _LEAST_REPEATS_TO_SCREEN and len(short.repeats) > 2:
-                self._screen = Screen(job, short, hardware)
+            self._screen = _screen_of(job, short, hardware)
+        expert_counts = [node.input("group_list").type.sizes[0] for node in graph.nodes if node.traits.grouped]
         self._candidates = Candidates(
             cards=cards,
             cards_per_server=hardware.cards_per_server,
             pinned=pinned,
             batch=self._batch_size(),
             layer_count=layer_count,
-            expert_count=math.gcd(
-                *(node.input("group_list").type.sizes[0] for node in graph.nodes if node.traits.grouped)
-            )
-            or 1,
+            expert_count=math.gcd(*expert_counts) or 1,
             is_training=bool(phases.backward),
             has_microbatches=not any(phases.is_forward(own) for assigns in phases.assigns.values() for own in assigns),
         )
@@ -97,15 +107,17 @@ class _Search:
             self._progress(f"trying mesh {number} of {len(meshes)}")
             starts += self._first_that_fits(mesh)
         if not starts:
-            raise GraphError(
-                f"no split of {self._candidates.cards} cards can be applied. The last was refused: {self._refusal}"
-            )
+            raise self._nothing_applies()
         best = sorted(starts, key=self._cost)[:_MESHES_IMPROVED]
         for number, scheme in enumerate(best, start=1):
             self._progress(f"improving the settings of mesh {number} of {len(best)}")
             self._improve(scheme)
         picks = self._estimate_the_best()
         return SearchResult(picks, len(self._scores))
+
+    def _nothing_applies(self) -> GraphError:
+        cause = "the flags that you gave exclude each other" if self._refusal is None else self._refusal
+        return GraphError(f"no split of {self._candidates.cards} cards can be applied: {cause}")
 
     def _first_that_fits(self, mesh: Mapping[str, int]) -> list[Scheme]:
         """Return the first split of a mesh that fits, or else the last, or nothing if all are refused."""
@@ -175,6 +187,6 @@ class _Search:
             elif (guess := self._scores[scheme]) is not None:
                 memory_factor = max(memory_factor, figures.memory_bytes / guess.memory_bytes)
         if not picks:
-            raise GraphError(f"no split can be applied. The last was refused: {self._refusal}")
+            raise self._nothing_applies()
         fitting = sorted((pick for pick in picks if pick.figures.fits), key=lambda pick: pick.figures.seconds or 0)
         return fitting or [min(picks, key=lambda pick: pick.figures.memory_bytes)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphsdk.builder import Replay, remove_dead_nodes
 from graphsdk.ir import Graph, Node, Value
+from graphsdk.transforms.shard.mesh import reads_known_shape
 from graphsdk.transforms.shard.schemes.layers import ForwardPass
 from graphsdk.transforms.shard.schemes.phases import Phases
 
@@ -42,7 +43,9 @@ def shortened(forward: Graph) -> ShortModel:
 
     replay = Replay(forward)
     for node in forward.nodes:
-        if node not in left_out:
+        if reads_known_shape(node) and node.input("x").node in left_out:
+            replay.replace(node, [replay.draft.constant(list(node.input("x").type.sizes), node.type.dtype)])
+        elif node not in left_out:
             replay.copy(node)
         replay.values.update((value, replay.values[bypasses[value]]) for value in node.outputs if value in bypasses)
     cuts = [block[-1].name for block in kept[:-1]]
@@ -51,4 +54,8 @@ def shortened(forward: Graph) -> ShortModel:
 
 def _handed_on(graph: Graph, block: Sequence[Node]) -> list[Value]:
     inside = set(block)
-    return [value for node in block for value in node.outputs if not inside.issuperset(graph.users[value])]
+
+    def needs_value(reader: Node | None) -> bool:
+        return reader is None or not (reader in inside or reads_known_shape(reader))
+
+    return [value for node in block for value in node.outputs if any(map(needs_value, graph.users[value]))]

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from graphsdk.errors import CheckError
+from graphsdk.errors import GraphError
 from graphsdk.planning.hardware import Hardware
 from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import Section
@@ -44,13 +44,14 @@ class Track:
 
     Attributes:
         ranks: All of them. The first is the leader.
+        work: That of the one that computes the most.
         waits: The seconds that it waits at each of its meetings.
         seconds: When it has finished.
     """
 
     def __init__(self, world: World, ranks: Sequence[int], hardware: Hardware, network: Network) -> None:
         self.ranks = ranks
-        self.work = world.work[ranks[0]]
+        self.work = max((world.work[rank] for rank in ranks), key=lambda work: work.flops)
         self.waits: list[float] = []
         self.seconds = 0.0
         self._world = world
@@ -157,5 +158,8 @@ def play(tracks: dict[int, Track]) -> float:
                 running.append(own)
     for present in arrived.values():
         rank, timed = next(iter(present.items()))
-        raise CheckError(f"rank {rank} would wait for ever at {timed.operation.node.label}; `gs.check` says why")
+        raise GraphError(
+            f"rank {rank} would wait for ever at {timed.operation.node.label} if each If took its costlier branch, so "
+            "the time cannot be estimated; leave out the hardware"
+        )
     return max(track.seconds for track in tracks.values())

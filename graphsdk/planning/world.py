@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Sequence
 
-from graphsdk.errors import CheckError, name_ranks
 from graphsdk.ir import Graph
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.planning.operations import NodeCost
@@ -23,7 +22,7 @@ class World:
     Attributes:
         work: That of each rank.
         leaders: For each rank, the rank whose time is played for it. The ranks of a stage that `shard` made keep in
-            step, so its first, which has the largest parts, stands for them all.
+            step, so one track stands for them all.
     """
 
     def __init__(self, work: Sequence[RankWork], leaders: Sequence[int]) -> None:
@@ -33,7 +32,7 @@ class World:
 
     @classmethod
     def of_graphs(cls, graphs: Sequence[Graph], sizes: Sizes) -> "World":
-        """Return the world of one graph for each rank."""
+        """Return the world of one graph for each rank. Their collectives must fit together."""
         by_graph = {graph: RankWork(FoldedStage.of_whole(graph), sizes) for graph in dict.fromkeys(graphs)}
         return cls([by_graph[graph] for graph in graphs], range(len(graphs)))
 
@@ -57,13 +56,6 @@ class World:
         if key not in self._members_by_rank:
             rank_sets = self.work[rank].communication.groups.get(group, ())
             self._members_by_rank[key] = {member: ranks for ranks in rank_sets for member in ranks}
-            if outside := [member for member in self._members_by_rank[key] if member >= len(self.work)]:
-                raise CheckError(
-                    f"the group {group!r} has {name_ranks(outside)}, but the last rank is {len(self.work) - 1}; give "
-                    "a graph for each rank, or their number with nproc or a rank table"
-                )
-        if rank not in self._members_by_rank[key]:
-            raise CheckError(f"rank {rank} communicates in {group!r}, but is not in that group; `gs.check` says more")
         return self._members_by_rank[key][rank]
 
     def partners(self, operation: NodeCost, rank: int) -> Sequence[int]:
@@ -71,11 +63,6 @@ class World:
         message = operation.message
         assert message is not None
         members = self.members(message.group, rank)
-        if message.place is not None and message.place >= len(members):
-            raise CheckError(
-                f"{operation.node.label} names rank {message.place} of {message.group!r}, whose size is "
-                f"{len(members)}; give the number of ranks with nproc or a rank table"
-            )
         if message.place is None or not message.is_point_to_point:
             return members
         peer = members[message.place]
@@ -88,7 +75,6 @@ class World:
         for operation, count in work.messages:
             message = operation.message
             assert message is not None
-            self.partners(operation, rank)  # It is called for its errors.
             members = self.members(message.group, rank)
             if nbytes := message.bytes_sent(members.index(rank), len(members)):
                 sent[message.group, message.pattern] += nbytes * count

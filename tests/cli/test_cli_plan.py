@@ -176,3 +176,19 @@ def test_hardware_files_are_printed(capsys):
 def test_this_machine_is_measured_into_a_valid_file():
     hardware = parse_hardware(measuring.measure(2, "gloo", print, rounds=1), "the measurement", "")
     assert hardware.cards_per_server == 2 and len(hardware.flops_per_second) == 3
+
+
+@pytest.mark.parametrize(
+    ("config", "repeats"),
+    [
+        # The first layer of GPT-2 also has the dropout of the embedding.
+        ({"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 3, "n_positions": 16}, [1, 1, 2, 1]),
+        ({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3}, [1, 3, 1]),
+    ],
+    ids=["dropout", "experts"],
+)
+def test_layers_that_read_shapes_are_found_to_repeat(config, repeats):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2} if "hidden_size" in config else {}
+    Path("config.json").write_text(json.dumps({"vocab_size": 64, **heads, **config}))
+    job = job_of_model(open_checkpoint("config.json", weights=False), ModelRun(batch=2, length=16, is_trained=True))
+    assert shortened(job.forward).repeats == repeats

@@ -94,7 +94,7 @@ def test_experts_that_get_equal_shares_send_what_is_estimated(world):
         (lambda x: ops.HcomAllGather(x, 4, WORLD), [384] * 4),
         (lambda x: ops.HcomReduceScatter(x, "sum", WORLD, 4), [96] * 4),
         (lambda x: ops.HcomAllToAll(x, WORLD), [96] * 4),
-        (lambda x: ops.HcomAllToAllV(x, [2, 4, 6, 8], [0] * 4, [1] * 4, [0, 1, 2, 3], WORLD), [72, 64, 56, 48]),
+        (lambda x: ops.HcomAllToAllV(x, [2] * 4, [0] * 4, [2] * 4, [0, 2, 4, 6], WORLD), [24] * 4),
         (lambda x: ops.HcomBroadcast([x], 1, 1, WORLD)[0], [0, 128, 128, 128]),
         (lambda x: ops.HcomReduce(x, 1, "sum", WORLD), [128, 0, 128, 128]),
         (lambda x: ops.MatmulAllReduce(x, np.ones((4, 2), "f"), group=WORLD), [96] * 4),
@@ -105,6 +105,8 @@ def test_each_collective_sends_what_a_ring_would(collective, sent):
     b = gs.GraphBuilder()
     graph = b.build_and_reset([collective(b.create_input(0, name="x", shape=[8, 4]))])
     assert [rank.sent_bytes for rank in gs.estimate(graph, nproc=4).ranks] == sent
+    with pytest.raises(gs.ConfigError, match="can run on any number of ranks"):
+        gs.estimate(graph)
 
 
 class Mixed(torch.nn.Module):

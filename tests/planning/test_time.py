@@ -80,7 +80,7 @@ def test_the_faster_rank_waits_at_a_collective():
 
 def test_ranks_that_would_hang_get_no_time():
     graphs = [graph_of(lambda x, _: ops.HcomAllReduce(x, "sum", WORLD)), graph_of(lambda x, _: -x)]
-    with pytest.raises(gs.CheckError, match="rank 0 would wait for ever at HcomAllReduce_0"):
+    with pytest.raises(gs.CheckError, match="missing-collective"):
         gs.estimate(graphs, hardware=hardware())
 
 

@@ -97,7 +97,8 @@ def _terms(node: Node) -> list[Node]:
 def _residual_sums(start: Node, followers: Sequence[Node]) -> list[Node]:
     """Return the sums that join the stream with a branch that left it and has gone through a product."""
     sums = []
-    stream, branch = {start}, set()
+    stream = {start}
+    branch: set[Node] = set()
     for node in followers:
         sources = _sources(node)
         if not stream.isdisjoint(_terms(node)) and not branch.isdisjoint(sources):
