@@ -67,18 +67,17 @@ class Liveness:
         if not (is_known or node.traits.reads_only_shape):
             for value in node.operands:
                 self.buffers[value].last_reader = node
-        if is_known or (not node.inputs and not node.effect) or node.is_assign or node.traits.reads_only_shape:
+        only_holds_value = node.is_input or node.is_constant or node.is_variable or node.is_assign
+        if is_known or only_holds_value or node.traits.reads_only_shape:
             self.idle_nodes.add(node)
         if self._is_view(node):
             self.idle_nodes.add(node)
             self._add_views(node)
             return
         for value in node.outputs:
-            is_held_anyway = node.is_constant or node.is_variable or node.is_assign or is_known
-            is_in_place = node.traits.optimizer_step or (
-                node in self._updaters and value.index in node.traits.updated_ports
-            )
-            owner = None if is_held_anyway or is_in_place else node
+            is_held_anyway = is_known or (only_holds_value and not node.is_input)
+            updates_cache = node in self._updaters and value.index in node.traits.updated_ports
+            owner = None if is_held_anyway or updates_cache or node.traits.optimizer_step else node
             self.buffers[value] = Buffer(self._types[value].nbytes, owner, last_reader=node)
 
     def _is_view(self, node: Node) -> bool:

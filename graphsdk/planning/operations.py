@@ -36,17 +36,16 @@ def operations_of(
     """`batched` has the names of the all-reduces that travel together with the one before them."""
     operations: dict[Node, NodeCost] = {}
     fusable: list[Node] = []  # the nodes since the last product or message
-    product = finished = None  # the last product, and the last node that its kernel takes over
+    kernel: list[Node] = []  # the last product, and the nodes after it that its kernel takes over
     for node in graph.nodes:
         if node in liveness.idle_nodes or node.is_if:
             continue
-        if product and finished and not fusable and _can_finish_product(node, finished, liveness):
-            read, written = _accesses(node, types, liveness)
-            moved = sum(read.values()) + sum(written.values())
+        if kernel and not fusable and _can_finish_product(node, kernel[-1], liveness):
+            moved, product = _moved_bytes(node, types, liveness), operations[kernel[0]]
             operations[node] = NodeCost(node, _NO_WORK, dtypes.FP32, moved, 0, None)
-            # The result so far is then neither written nor read.
-            fused_bytes = operations[product].fused_bytes + moved - 2 * types[finished.output(0)].nbytes
-            operations[product], finished = operations[product]._replace(fused_bytes=fused_bytes), node
+            saved = 2 * types[kernel[-1].output(0)].nbytes  # The result so far is neither written nor read.
+            operations[product.node] = product._replace(fused_bytes=product.fused_bytes + moved - saved)
+            kernel.append(node)
             continue
         work, message = work_of(node, types), message_of(node, types, joins_batch=node.name in batched)
         if message is None and not work.multiply_adds:
@@ -54,10 +53,10 @@ def operations_of(
             continue
         operations |= _fused_operations(fusable, types, liveness)
         fusable = []
-        moved = sum(sum(own.values()) for own in _accesses(node, types, liveness)) if work.multiply_adds else 0
+        moved = _moved_bytes(node, types, liveness) if work.multiply_adds else 0
         dtype = _multiplied_dtype(node) if work.multiply_adds else dtypes.FP32
         operations[node] = NodeCost(node, work, dtype, moved, moved, message)
-        product = finished = node if message is None else None
+        kernel = [node] if message is None else []
     return operations | _fused_operations(fusable, types, liveness)
 
 
@@ -82,6 +81,11 @@ def _fused_operations(nodes: list[Node], types: StaticTypes, liveness: Liveness)
             node, _NO_WORK, dtypes.FP32, sum(read.values()) + sum(written.values()), fused, None
         )
     return operations
+
+
+def _moved_bytes(node: Node, types: StaticTypes, liveness: Liveness) -> int:
+    read, written = _accesses(node, types, liveness)
+    return sum(read.values()) + sum(written.values())
 
 
 def _accesses(node: Node, types: StaticTypes, liveness: Liveness) -> tuple[dict[Value, int], dict[Value, int]]:

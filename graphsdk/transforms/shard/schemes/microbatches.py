@@ -77,6 +77,9 @@ class TemplateWriter(RankWriter):
     def _label(self, node: Node) -> str:
         return self._single_device_graph.values_by_name[self.origins[node.name]].node.label
 
+    def _is_untouched(self, node: Node) -> bool:
+        return super()._is_untouched(node) and not self._continues_totals(node)
+
     def _add_computation(self, node: Node, splits: Sequence[NodeSplit]) -> list[TensorHolder]:
         outputs = super()._add_computation(node, splits)
         if self._continues_totals(node):
