@@ -36,7 +36,9 @@ def test_the_default_target_dumps_the_block():
     [
         ([], [0, 1]),
         (["--rank-table", DATA / "rank_tables" / "ranks-out-of-order.json"], [1, 2, 3]),
-        (["--rank-table", ROOT / "rank_tables" / "a2" / "rank_table_8p.json"], range(8)),
+        pytest.param(
+            ["--rank-table", ROOT / "rank_tables" / "a2" / "rank_table_8p.json"], range(8), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_sample_and_run(flags, devices):

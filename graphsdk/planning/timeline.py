@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphsdk.errors import GraphError
 from graphsdk.planning.hardware import Hardware
 from graphsdk.planning.operations import NodeCost
-from graphsdk.planning.sections import Section
+from graphsdk.planning.sections import RankWork, Section
 from graphsdk.planning.timing import Network, Spread, compute_seconds
 from graphsdk.planning.world import World
 
@@ -51,7 +51,7 @@ class Track:
 
     def __init__(self, world: World, ranks: Sequence[int], hardware: Hardware, network: Network) -> None:
         self.ranks = ranks
-        self.work = max((world.work[rank] for rank in ranks), key=lambda work: work.flops)
+        self.work = max(dict.fromkeys(world.work[rank] for rank in ranks), key=_amount_of_work)
         self.waits: list[float] = []
         self.seconds = 0.0
         self._world = world
@@ -108,6 +108,10 @@ class Track:
             parts[kind_of(operation)] += computing * count
         parts[WAITING] = total - sum(parts.values())
         return {part: seconds for part, seconds in parts.items() if seconds > total * 1e-9}
+
+
+def _amount_of_work(work: RankWork) -> tuple[int, int]:
+    return work.flops, sum(len(section.operations) * count for section, count in work.repeats.items())
 
 
 def kind_of(operation: NodeCost) -> str:

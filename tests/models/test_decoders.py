@@ -30,7 +30,7 @@ def decode(executor, graph, prompt, count):
     return tokens[len(prompt) :], np.concatenate(logits, 1)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CONFIGS)
 @each_backend
 def test_tiny_models_follow_transformers(world, tiny, name, size, backend):

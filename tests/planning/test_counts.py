@@ -119,7 +119,7 @@ class Mixed(torch.nn.Module):
 
     def forward(self, x):
         heads = self.linear(self.images(x))
-        return torch.softmax(heads @ heads.transpose(-1, -2), -1) @ heads
+        return torch.tanh(heads @ heads.transpose(-1, -2)) @ heads
 
 
 @pytest.mark.slow

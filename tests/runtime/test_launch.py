@@ -78,6 +78,7 @@ def test_by_hand_in_either_order_and_after_a_crash(early, late):
                 assert finish(first).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_whole_production_table_runs_on_loopback_with_local():
     command = [*GRAPHSDK, "launch", "--rank-table", DATA / "rank_tables" / "super-pod.json"]
     refused = run(*command, write_script(SUM))

@@ -27,7 +27,12 @@ def losses_of(executor, program, steps):
 
 @pytest.mark.parametrize(
     ("nproc", "parallel", "engine"),
-    [(1, "tp", "torch"), (2, "tp", "torch"), (2, "dp", "torch"), (2, "tp", "onnxruntime")],
+    [
+        (1, "tp", "torch"),
+        (2, "tp", "torch"),
+        (2, "dp", "torch"),
+        pytest.param(2, "tp", "onnxruntime", marks=pytest.mark.slow),
+    ],
 )
 def test_twenty_steps_follow_torch(nproc, parallel, engine):
     step, feeds = stepper(TorchGPT(SHAPE, WEIGHTS)), [nanogpt.feeds_of(at, TOKENS, SHAPE, OPTIONS) for at in range(20)]

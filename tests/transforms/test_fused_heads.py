@@ -102,7 +102,7 @@ def assert_agrees(graph, program):
             np.testing.assert_allclose(got, want, atol=1e-10)
 
 
-@pytest.mark.parametrize("has_named_sizes", [False, True])
+@pytest.mark.parametrize("has_named_sizes", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODULES)
 def test_training_has_an_all_reduce_for_each_block_and_pass(name, has_named_sizes):
     _, model = imported(name, has_named_sizes)
@@ -115,7 +115,7 @@ def test_training_has_an_all_reduce_for_each_block_and_pass(name, has_named_size
     assert_agrees(graph, gs.shard(graph, tp=2))
 
 
-@pytest.mark.parametrize("has_named_sizes", [False, True])
+@pytest.mark.parametrize("has_named_sizes", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "block_count"), [("MultiheadAttention", 1), ("TransformerEncoderLayer", 2)])
 def test_inference_with_the_layers_of_torch(name, block_count, has_named_sizes):
     module, graph = imported(name, has_named_sizes)
@@ -126,6 +126,7 @@ def test_inference_with_the_layers_of_torch(name, block_count, has_named_sizes):
         np.testing.assert_allclose(result, module(torch.from_numpy(X)).detach(), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -142,6 +143,7 @@ def test_with_other_schemes(name, options):
     assert_agrees(graph, gs.shard(graph, **options))
 
 
+@pytest.mark.slow
 def test_an_optimizer_step_and_a_checkpoint_are_those_of_one_device(tmp_path):
     graph = training_step(imported("permute and unbind")[1])
     program = gs.shard(graph, nproc=2)

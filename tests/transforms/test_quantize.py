@@ -49,7 +49,7 @@ def assert_is_tied_mlp(got, kind, engine="torch"):
 
 @pytest.mark.parametrize("kind", [*TYPES, "f16"])
 @each_engine
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_quantized_graph_runs_whole_and_in_parts(world, kind, engine, size):
     program = gs.shard(gs.quantize(tied_mlp(), kind.upper()), nproc=size)
     for (got,) in world(size, engine=engine).run(program, TOKENS):

@@ -149,6 +149,7 @@ def test_a_segment_that_is_fused_again():
     assert_agrees(graph, gs.shard(graph, nproc=2))
 
 
+@pytest.mark.slow
 def test_training_moves_between_ranks_through_a_checkpoint():
     graph = layer(6, 3, optimizer=training.AdamW(0.01))
     evaluation = layer(6, 3)

@@ -77,7 +77,8 @@ def test_a_model_matches_torch_at_other_sizes(name, world):
         if name in (*DENSE_DECODERS, "mixtral", "qwen3_moe"):
             collectives = [node for node in program.graphs[0].nodes if node.traits.collective]
             in_layers = [(layer_of(node), node.op) for node in collectives if layer_of(node) is not None]
-            assert in_layers == [(layer, ops.HcomAllReduce) for layer in range(LAYERS) for _ in range(2)]
+            per_layer = 1 if name == "gpt_neox" else 2  # Its attention and MLP run side by side, and share one.
+            assert in_layers == [(layer, ops.HcomAllReduce) for layer in range(LAYERS) for _ in range(per_layer)]
 
 
 def test_a_decoder_reads_as_its_operators():

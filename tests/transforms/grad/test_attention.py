@@ -70,6 +70,7 @@ class Problem:
         ]
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.integers(0, 2**32), st.booleans())
 def test_matches_autograd_in_every_combination(seed, is_named):

@@ -131,7 +131,8 @@ def test_fixed_point_has_the_bits_of_one_device(keywords):
     assert_same_outputs(gs.fixed_point(program), gs.fixed_point(graph), feeds, tolerance=0)
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(own, marks=pytest.mark.slow) for own in (20, 40, 60, 80, 100))])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_graphs_are_right_or_refused(first):
     accepted = 0
     for seed in range(first, first + 20):
