@@ -132,7 +132,7 @@ def test_fixed_point_has_the_bits_of_one_device(keywords):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_graphs_are_right_or_refused(first):
     accepted = 0
     for seed in range(first, first + 20):

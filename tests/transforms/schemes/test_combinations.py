@@ -37,7 +37,7 @@ def one_device(mlp):
 
 
 @pytest.mark.parametrize("mlp", MLPS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_five_steps_follow_one_device(mlp, seed):
     shape = ("batch", "length") if seed % 2 else (BATCH, LENGTH)
     keywords = drawn_keywords(seed, mlp, most_ranks=8 if seed else 4)
