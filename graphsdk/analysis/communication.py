@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphsdk.ir import Effect, Node, dims
+from graphsdk.ir import Effect, Node, Value, dims
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import WORLD_GROUP, RankSets
 from graphsdk.ops.control import branches
@@ -105,19 +105,24 @@ def communicates(node: Node) -> bool:
     return Effect.COMMUNICATION in node.effect
 
 
+def payload_of(node: Node) -> list[Value]:
+    """Return the values that a collective sends or receives, without the inputs that only hold counts."""
+    collective = node.traits.collective
+    assert collective is not None
+    payload = list(node.outputs if collective.payload == "outputs" else node.operands)
+    return payload[:1] if collective.payload == "first input" or collective.count_ports else payload
+
+
 def event_of(node: Node, *, branch: str = "", batch_key: str = "", joins_batch: bool = False) -> Event:
     """Describe a node whose operator has the `Collective` trait. The keywords go into the event as they are."""
     attrs = node.attrs
     collective = node.traits.collective
     assert collective is not None
-    payload = [value.type for value in (node.outputs if collective.payload == "outputs" else node.operands)]
-    if collective.payload == "first input":
-        payload = payload[:1]
+    payload = [value.type for value in payload_of(node)]
     shapes: tuple[dims.Shape | None, ...]
     if collective.count_ports:
         # The ranks' buffers may differ in size. It is the counts that have to fit.
         send_counts, recv_counts = (node.input(port).type.ints for port in collective.count_ports)
-        payload = payload[:1]
         shapes = (None,)
         is_static = send_counts is not None and recv_counts is not None
     else:

@@ -154,7 +154,6 @@ def onnx_number(dtype: DataType) -> int:
 
 
 @functools.cache
-@functools.lru_cache(maxsize=64)  # numpy works out a dtype's name anew each time, and every constant asks.
 def from_numpy(dtype: np.dtype[Any]) -> DataType:
     """Return the DataType of a numpy dtype, or raise a RuleError."""
     if dtype.name not in BY_NAME:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from graphsdk.ir.plan import ShardPlan
@@ -36,7 +36,7 @@ class _StageRows(NamedTuple):
 
 def plan_text(plan: ShardPlan, graphs: Sequence["Graph"]) -> str:
     """Return the plan as a Program with these graphs prints it."""
-    title = f"{graphs[0].name} on {len(graphs)} ranks{_settings_text(plan)}"
+    title = f"{graphs[0].name} on {len(graphs)} ranks{settings_text(plan.keywords)}"
     tables = [format_table(table.title, table.rows, max_width=_MAX_COLUMN_WIDTH) for table in _tables(plan, graphs)]
     return "\n".join([title, *tables, *_notes(graphs[0])])
 
@@ -45,7 +45,7 @@ def plan_html(plan: ShardPlan, graphs: Sequence["Graph"]) -> str:
     """Return the plan as a notebook shows it."""
     parts = []
     if plan.keywords:
-        parts.append(notebook.paragraph(f"split{_settings_text(plan)}"))
+        parts.append(notebook.paragraph(f"split{settings_text(plan.keywords)}"))
     elif len(plan.mesh) > 1:
         parts.append(notebook.paragraph("mesh: " + ", ".join(f"{axis}={size}" for axis, size in plan.mesh.items())))
     for table in _tables(plan, graphs):
@@ -57,8 +57,9 @@ def plan_html(plan: ShardPlan, graphs: Sequence["Graph"]) -> str:
     return "".join([*parts, *map(notebook.paragraph, _notes(graphs[0]))])
 
 
-def _settings_text(plan: ShardPlan) -> str:
-    settings = ", ".join(f"{name}={value!r}" for name, value in (plan.keywords or {}).items())
+def settings_text(keywords: Mapping[str, object] | None) -> str:
+    """Return the end of a title, such as ", with tp=2, dp=4". It is empty if there are no keywords."""
+    settings = ", ".join(f"{name}={value!r}" for name, value in (keywords or {}).items())
     return f", with {settings}" if settings else ""
 
 

@@ -102,7 +102,6 @@ def _draw(chart: Chart, labels: Sequence[str], top: float, shapes: list[str]) ->
     for label, bar in zip(labels, chart.bars, strict=True):
         shapes.append(_text(_MARGIN, top + 1.3 * _LINE, label))
         top += 2.3 * _LINE
-        stop = 0.0
         for part, (start, stop) in zip(chart.parts, chart.edges(bar, _BAR_WIDTH), strict=True):
             tip = f"{part}: {chart.show(bar.get(part, 0))}"
             shapes.append(_box(_MARGIN + start, top, stop - start, _LINE, colours[part], tip))

@@ -9,6 +9,7 @@ from graphsdk.checker.findings import raise_errors
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Effect
 from graphsdk.ir.graph import Graph, Graphs, Program, graph_per_rank, plan_of
+from graphsdk.ir.plan_text import settings_text
 from graphsdk.planning.estimates import Estimate
 from graphsdk.planning.figures import Figures
 from graphsdk.planning.hardware import Hardware, read_hardware
@@ -112,13 +113,11 @@ def _scheme_of(split: Mapping[str, Any]) -> Scheme:
         if name not in KEYWORDS:
             raise ConfigError(
                 f"split cannot have {name!r}{suggestion(name, KEYWORDS)}; it takes {', '.join(KEYWORDS)}. For others, "
-                "pass "
-                "the Program that shard gives"
+                "pass the Program that shard gives"
             )
     return Scheme(**split)
 
 
 def _title(graph: Graph, rank_count: int, keywords: Mapping[str, object]) -> str:
-    settings = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
     ranks = "1 rank" if rank_count == 1 else f"{rank_count} ranks"
-    return f"{graph.name} on {ranks}" + (f", with {settings}" if settings else "")
+    return f"{graph.name} on {ranks}{settings_text(keywords)}"

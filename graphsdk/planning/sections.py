@@ -77,16 +77,14 @@ class RankWork:
         self.peak_bytes = sum(self.peak_by_origin.values())
 
     @functools.cached_property
-    def messages(self) -> list[tuple[NodeCost, int]]:
-        """One operation for each distinct message, with the number of times that such a message occurs."""
-        examples: dict[Message, NodeCost] = {}
+    def messages(self) -> collections.Counter[Message]:
+        """How often each distinct message occurs."""
         counts: collections.Counter[Message] = collections.Counter()
         for section, count in self.repeats.items():
             for operation in section.operations:
                 if operation.message is not None:
-                    examples.setdefault(operation.message, operation)
                     counts[operation.message] += count
-        return [(examples[message], count) for message, count in counts.items()]
+        return counts
 
     def _costs(self, graph: Graph) -> Iterator[tuple[Node, list[NodeCost], list[Change]]]:
         types = StaticTypes(graph)

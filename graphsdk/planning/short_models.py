@@ -22,17 +22,15 @@ class ShortModel(NamedTuple):
 
 def shortened(forward: Graph) -> ShortModel:
     """Leave out each layer that has the same operators and types as an earlier one, and hands on a single value."""
-    forward_pass = ForwardPass(forward, Phases(forward))
-    bounds = [0, *forward_pass.layer_starts(), len(forward_pass.nodes)]
-    blocks = [forward_pass.nodes[start:stop] for start, stop in itertools.pairwise(bounds)]
+    blocks = ForwardPass(forward, Phases(forward)).layers()
+    handed_on = [_handed_on(forward, block) for block in blocks]
     kept: list[Sequence[Node]] = []
     place_of: dict[Hashable, int] = {}
     repeats: collections.Counter[int] = collections.Counter()
     bypasses: dict[Value, Value] = {}  # the input of each layer that is left out, by its output
     left_out: set[Node] = set()
-    for previous, block in itertools.pairwise([[], *blocks]):
+    for block, (entering, leaving) in zip(blocks, itertools.pairwise([[], *handed_on]), strict=True):
         kind = tuple((node.op, node.types) for node in block)
-        entering, leaving = _handed_on(forward, previous), _handed_on(forward, block)
         if kind in place_of and len(entering) == len(leaving) == 1 and entering[0].type == leaving[0].type:
             bypasses[leaving[0]] = entering[0]
             left_out.update(block)

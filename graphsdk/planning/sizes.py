@@ -6,10 +6,12 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from graphsdk.analysis.linearity import first_input
 from graphsdk.builder import specialize
 from graphsdk.errors import ConfigError, GraphError, suggestion
 from graphsdk.ir import Graph, Node, TensorType, Value, dims
 from graphsdk.ir.plan import rule_for_sizes
+from graphsdk.ops.rules.work import count_elements
 
 Sizes = Mapping[str, int]
 
@@ -86,7 +88,7 @@ class StaticTypes:
         self.guessed: list[Node] = []
         self._types: dict[Value, TensorType] = {}
         self._open_sizes: dict[Node, int] = {}  # the number that stands for -1 in each node's outputs
-        exchanged = (node.input(node.op.ports[0].name).type for node in graph.nodes if _exchanges_rows(node))
+        exchanged = (first_input(node).type for node in graph.nodes if _exchanges_rows(node))
         self._routed_rows = next((type.sizes[0] for type in exchanged if type.is_static and type.shape), None)
         for node in graph.nodes:
             for value in node.outputs:
@@ -98,7 +100,7 @@ class StaticTypes:
 
     def _guess_shape(self, value: Value) -> tuple[int, ...]:
         node = value.node
-        counts = [math.prod(self[own].sizes) for own in node.operands] or [1]
+        counts = [count_elements(self[own]) for own in node.operands] or [1]
         if value.type.shape is None:
             self.guessed.append(node)
             return (max(counts),)

@@ -9,6 +9,7 @@ from graphsdk.planning.hardware import Hardware
 from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import RankWork, Section
 from graphsdk.planning.timing import Network, Spread, compute_seconds
+from graphsdk.planning.traffic import Message
 from graphsdk.planning.world import World
 
 PRODUCTS = "products"
@@ -66,16 +67,15 @@ class Track:
             return TimedNode(operation, seconds, 0, None)
         key = message.group, message.pattern, message.place
         if key not in self._routes:
-            self._routes[key] = self._route(operation)
+            self._routes[key] = self._route(message)
         spreads, meeting = self._routes[key]
         return TimedNode(operation, seconds, max(self._network.seconds(message, own) for own in spreads), meeting)
 
-    def _route(self, operation: NodeCost) -> tuple[set[Spread], Meeting | None]:
-        assert operation.message is not None
-        partners = {tuple(self._world.partners(operation, rank)) for rank in self.ranks}
-        own_partners = self._world.partners(operation, self.ranks[0])
+    def _route(self, message: Message) -> tuple[set[Spread], Meeting | None]:
+        partners = {tuple(self._world.partners(message, rank)) for rank in self.ranks}
+        own_partners = self._world.partners(message, self.ranks[0])
         leaders = tuple(dict.fromkeys(self._world.leaders[rank] for rank in own_partners))
-        meeting = Meeting(operation.message.group, leaders, operation.message.is_point_to_point)
+        meeting = Meeting(message.group, leaders, message.is_point_to_point)
         return set(map(self._network.spread, partners)), meeting if len(leaders) > 1 else None
 
     def meetings(self) -> Iterator[TimedNode]:

@@ -13,7 +13,7 @@ TraceEvent = dict[str, object]
 
 
 def trace_bytes(tracks: Sequence[Track]) -> bytes:
-    """Return a trace with a track for each track. Operators and waits are nested in their passes."""
+    """Return a trace with one process for each track. Operators and waits are nested in their passes."""
     operation_count = sum(count for track in tracks for _, count in track.counted())
     events: list[TraceEvent] = []
     for track in tracks:

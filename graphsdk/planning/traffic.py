@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from graphsdk.analysis.communication import payload_of
 from graphsdk.ir import Node
 from graphsdk.planning.sizes import StaticTypes
 
@@ -72,15 +73,12 @@ def message_of(node: Node, types: StaticTypes, *, joins_batch: bool) -> Message 
     collective = node.traits.collective
     if collective is None or collective.tells:
         return None
-    payload = node.outputs if collective.payload == "outputs" else list(node.operands)
-    if collective.payload == "first input" or collective.count_ports:
-        payload = payload[:1]
     element_counts = node.input(collective.count_ports[0]).type.ints if collective.count_ports else None
     places = (node.attrs.get(name) for name in ("dest_rank", "src_rank", "root_rank"))
     return Message(
         group=node.attrs["group"],
         pattern=_pattern_of(node),
-        nbytes=sum(types[value].nbytes for value in payload),
+        nbytes=sum(types[value].nbytes for value in payload_of(node)),
         place=next((place for place in places if place is not None), None),
         counts=element_counts and tuple(count * node.type.dtype.itemsize for count in element_counts),
         is_result=collective.scatters and collective.payload == "outputs",

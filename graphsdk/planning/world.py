@@ -1,14 +1,13 @@
-"""The ranks of a job: what each does, which server it is on, and which ranks stand for others that are alike."""
+"""The ranks of a job: what each does, and which ranks stand for others that are alike."""
 
 import collections
 from collections.abc import Sequence
 
 from graphsdk.ir import Graph
 from graphsdk.ir.node import WORLD_GROUP
-from graphsdk.planning.operations import NodeCost
 from graphsdk.planning.sections import RankWork
 from graphsdk.planning.sizes import Sizes, explaining_sizes
-from graphsdk.planning.traffic import Pattern
+from graphsdk.planning.traffic import Message, Pattern
 from graphsdk.transforms.shard.schemes.driver import SchemePlan
 from graphsdk.transforms.shard.schemes.sample import FoldedStage
 from graphsdk.transforms.shard.schemes.settings import Scheme
@@ -58,10 +57,8 @@ class World:
             self._members_by_rank[key] = {member: ranks for ranks in rank_sets for member in ranks}
         return self._members_by_rank[key][rank]
 
-    def partners(self, operation: NodeCost, rank: int) -> Sequence[int]:
+    def partners(self, message: Message, rank: int) -> Sequence[int]:
         """Return the ranks that take part in a message: its group, or its sender and its receiver."""
-        message = operation.message
-        assert message is not None
         members = self.members(message.group, rank)
         if message.place is None or not message.is_point_to_point:
             return members
@@ -72,9 +69,7 @@ class World:
         """Return the bytes that a rank sends."""
         work = self.work[rank]
         sent: Traffic = collections.Counter()
-        for operation, count in work.messages:
-            message = operation.message
-            assert message is not None
+        for message, count in work.messages.items():
             members = self.members(message.group, rank)
             if nbytes := message.bytes_sent(members.index(rank), len(members)):
                 sent[message.group, message.pattern] += nbytes * count

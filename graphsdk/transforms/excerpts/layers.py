@@ -1,7 +1,5 @@
 """The layers of a graph, each with its backward pass and with the nodes that prepare its weights."""
 
-import itertools
-
 from graphsdk.ir import Graph, Node
 from graphsdk.transforms.excerpts.microbatches import later_microbatches, original_name
 from graphsdk.transforms.excerpts.residuals import ResidualStream
@@ -37,9 +35,7 @@ class GraphLayers:
 
     def _layers_between_gaps(self) -> list[list[Node]]:
         """Return the layers of any other model, as `shard` finds them, without an embedding that stands alone."""
-        forward = ForwardPass(self._graph, self._phases)
-        bounds = itertools.pairwise([0, *forward.layer_starts(), len(forward.nodes)])
-        blocks = [forward.nodes[start:stop] for start, stop in bounds]
+        blocks = ForwardPass(self._graph, self._phases).layers()
         return [block for block in blocks if any(map(self._multiplies, block))]
 
     def _multiplies(self, node: Node) -> bool:

@@ -17,6 +17,7 @@ from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.transforms.fixed_point.accumulators import passes_accumulator
 from graphsdk.transforms.shard.costs import element_count
 from graphsdk.transforms.shard.mesh import MeshAxis, input_layout, output_layout, split_that_all_want, splits_of
+from graphsdk.transforms.shard.rearranging import element_readers
 
 Axes = frozenset[int]
 
@@ -101,7 +102,7 @@ def _traffic(graph: Graph, value: Value, partial: _Partial, axes: Sequence[MeshA
 
 def _can_take(graph: Graph, node: Node, value: Value, partial: _Partial, axes: Sequence[MeshAxis]) -> bool:
     """Return whether a node can work on the ranks' parts of one of its inputs."""
-    readers = [reader for reader in graph.users[value] if reader is None or not reader.traits.reads_only_shape]
+    readers = element_readers(graph, value)
     if readers != [node] or any(value in axis.plan.hinted for axis in axes):
         return False
     splits = splits_of(node, axes)

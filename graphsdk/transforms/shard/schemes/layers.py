@@ -75,6 +75,11 @@ class ForwardPass:
         neighbours = zip(starts, itertools.pairwise(attends), strict=True)
         return [start for start, (before, after) in neighbours if after or not before or start == starts[-1]]
 
+    def layers(self) -> list[list[Node]]:
+        """Return the nodes of each layer."""
+        bounds = itertools.pairwise([0, *self.layer_starts(), len(self.nodes)])
+        return [self.nodes[start:stop] for start, stop in bounds]
+
     def _attends(self, node: Node) -> bool:
         return node.traits.attention or self._phases.multiplies_activations(node)
 

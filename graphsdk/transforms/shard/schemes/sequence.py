@@ -10,6 +10,7 @@ from graphsdk.analysis.labels import shape
 from graphsdk.analysis.linearity import first_input, is_addition, is_product
 from graphsdk.errors import GraphError
 from graphsdk.ir import Graph, Node, Value, dims
+from graphsdk.transforms.shard.rearranging import element_readers
 from graphsdk.transforms.shard.schemes.phases import Phases
 from graphsdk.transforms.shard.schemes.propagation import Labels, Propagation
 from graphsdk.transforms.shard.splits import AxisPlan, ValueSplit, rank_intervals
@@ -64,7 +65,7 @@ def _partial_sums(phases: Phases, plan: AxisPlan) -> list[Node]:
 def _where_joined(graph: Graph, plan: AxisPlan, value: Value, delayed: Collection[Value]) -> Value:
     """Follow a partial sum to its join, and on to where its tokens, if they were flattened, are a batch again."""
     while True:
-        readers = [node for node in graph.users[value] if node is None or not node.traits.reads_only_shape]
+        readers = element_readers(graph, value)
         reader = readers[0] if len(readers) == 1 else None
         if reader is None or reader in plan.node_splits:
             return value
