@@ -21,6 +21,7 @@ from graphsdk.errors import (
     ModelError,
     RunError,
 )
+from graphsdk.exporting import export_torch
 from graphsdk.formats import load, load_safetensors
 from graphsdk.formats.onnx import export_onnx, import_onnx
 from graphsdk.formats.torch import from_torch
@@ -76,6 +77,7 @@ __all__ = [
     "control_dependency_scope",
     "estimate",
     "export_onnx",
+    "export_torch",
     "fixed_point",
     "from_torch",
     "grad",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphsdk.ops.fixed import COEFFICIENT_BITS, SIGMOID_SPAN
+from graphsdk.formats.torch.standalone.integers import COEFFICIENT_BITS, SIGMOID_SPAN
 
 FILE = Path(__file__).parents[1] / "graphsdk" / "transforms" / "fixed_point" / "polynomials.json"
 DEGREE = 3

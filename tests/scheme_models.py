@@ -1,17 +1,12 @@
-"""Tiny decoders with their training steps, and simulated ranks that keep their variables from step to step."""
+"""Tiny decoders with their training steps."""
 
 import collections
-import functools
 
 import numpy as np
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
-from graphsdk.runtime.backend import Backend
-from graphsdk.runtime.engines.compiler import Compiler
-from graphsdk.runtime.engines.rank import Rank
-from graphsdk.runtime.runner import Runner
-from graphsdk.runtime.transport.local import LocalWorld
+from graphsdk.runtime.simulation import Simulator
 
 BATCH, LENGTH, WIDTH, HEADS, VOCABULARY, INNER, EXPERTS, CHOICES = 16, 4, 16, 4, 32, 32, 4, 2
 
@@ -110,27 +105,9 @@ def batch(step, rows=BATCH, length=LENGTH):
     return {"tokens": rng.integers(0, VOCABULARY, (rows, length)), "targets": targets, "seed": step}
 
 
-class SimulatedRanks(Runner):
-    """Runs all ranks in this process as `gs.simulate` does, but keeps their variables."""
-
-    def __init__(self, world_size):
-        super().__init__(world_size)
-        self.world = LocalWorld(world_size)
-        compiler = Compiler(Backend.choose("gloo", "torch", None))
-        self.ranks = [Rank(transport, compiler) for transport in self.world.transports]
-
-    def run(self, graphs, feeds):
-        return [result.outputs for result in self._run(graphs, feeds)]
-
-    def _execute(self, requests):
-        return self.world.run(
-            [functools.partial(rank.run, own) for rank, own in zip(self.ranks, requests, strict=True)]
-        )
-
-
 def trained(program, steps=5, **sizes):
     """Return the outputs of each step on each rank, as [step, rank, output]."""
-    ranks = SimulatedRanks(len(program.graphs) if isinstance(program, gs.Program) else 1)
+    ranks = Simulator(len(program.graphs) if isinstance(program, gs.Program) else 1)
     return np.array([ranks.run(program, batch(step, **sizes)) for step in range(steps)])
 
 

@@ -5,10 +5,11 @@ import os
 import runpy
 from pathlib import Path
 
-from graphsdk.cli.arrays import read_feed, remove_stale_results, write_results
+from graphsdk.cli.arrays import read_feed, write_results
 from graphsdk.cli.common import GRAPHS_HELP, Commands, add_backends, add_command, add_world, one_for_each, printable
 from graphsdk.errors import ConfigError, FileError
 from graphsdk.formats import load
+from graphsdk.formats.torch.standalone.npz_files import remove_stale_results
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.launch import script
 from graphsdk.runtime.preflight import Preflight

@@ -6,27 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from graphsdk.errors import FileError
+from graphsdk.formats.torch.standalone.tensor_files import DTYPE_CODES, LENGTH_BYTES, METADATA_KEY
 from graphsdk.ir import FileWeight, StoredTensor, Weight, dtypes
 from graphsdk.ir.types import MAX_RANK, is_possible_shape
 from graphsdk.support.files import FileVersion, PathLike, as_path, settled_version
 
-_LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
 _MAX_HEADER_BYTES = 100 << 20
-_DTYPES = {
-    "F16": dtypes.FP16,
-    "BF16": dtypes.BF16,
-    "F32": dtypes.FP32,
-    "F64": dtypes.FP64,
-    "I8": dtypes.INT8,
-    "I16": dtypes.INT16,
-    "I32": dtypes.INT32,
-    "I64": dtypes.INT64,
-    "U8": dtypes.UINT8,
-    "U16": dtypes.UINT16,
-    "U32": dtypes.UINT32,
-    "U64": dtypes.UINT64,
-    "BOOL": dtypes.BOOL,
-}
+_DTYPES = {code: dtypes.BY_NAME[name] for name, (code, _) in DTYPE_CODES.items()}
 
 
 def load_safetensors(path: PathLike) -> dict[str, Weight]:
@@ -54,14 +40,14 @@ def read_header(path: PathLike) -> tuple[dict[str, FileWeight], dict[str, Any]]:
     try:
         with file.open("rb") as stream:
             version = settled_version(stream.fileno())
-            header_bytes = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-            if not 0 < header_bytes <= min(version.size - _LENGTH_BYTES, _MAX_HEADER_BYTES):
+            header_bytes = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+            if not 0 < header_bytes <= min(version.size - LENGTH_BYTES, _MAX_HEADER_BYTES):
                 raise ValueError("it has no header")
             header = json.loads(stream.read(header_bytes))
-        metadata = dict(header.pop("__metadata__", None) or {})
+        metadata = dict(header.pop(METADATA_KEY, None) or {})
         tensors = {}
         for name, entry in header.items():
-            stored = _stored_tensor(name, entry, file=file, version=version, data_start=_LENGTH_BYTES + header_bytes)
+            stored = _stored_tensor(name, entry, file=file, version=version, data_start=LENGTH_BYTES + header_bytes)
             tensors[name] = FileWeight(stored)
         return tensors, metadata
     except OSError as error:

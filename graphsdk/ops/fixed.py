@@ -19,9 +19,6 @@ Rounding = Literal["stochastic", "nearest"]
 
 LARGEST = 2**31 - 1
 FRAC_BITS = range(2, 31, 2)
-COEFFICIENT_BITS = 30  # the bits of fraction in a polynomial's coefficients
-# A polynomial's pieces share an interval evenly: the sigmoid's is 0 to 16, and that of Rsqrt 1 to 4.
-SIGMOID_SPAN = 16
 
 _INT32 = frozenset({dtypes.INT32})
 _EXACT: Mapping[str, Any] = {"internal": True, "no_gradient": "take gradients before fixed_point"}
@@ -209,3 +206,22 @@ def FixedAdam(
 ) -> list[Tensor]:
     """Gives the next var, m and v. `settings` holds the scalar inputs of ApplyAdam or ApplyAdamW, in their order."""
     return emit_all(FixedAdam, locals())
+
+
+FIXED_POINT_OPERATORS = (
+    ToFixed,
+    FromFixed,
+    FixedAdd,
+    FixedSub,
+    FixedMul,
+    WideMul,
+    FixedMatMul,
+    WideMatMul,
+    Widen,
+    Narrow,
+    FixedSigmoid,
+    FixedTanh,
+    FixedRsqrt,
+    FixedLog,
+    FixedAdam,
+)

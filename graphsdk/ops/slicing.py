@@ -114,8 +114,10 @@ def _only_sliced_dim(x: TensorType, kept: Sequence[int]) -> int | None:
     return sliced[0] if len(sliced) == 1 and dims.is_static(labels.shape(x)[sliced[0]]) else None
 
 
-def slice_key(rank: int, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[int], masks: Masks) -> Key:
-    """Return the numpy index that a StridedSlice stands for, with an entry for every dimension."""
+def written_key(
+    begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any], masks: Masks
+) -> list[int | slice | EllipsisType | None]:
+    """Return the numpy index that a StridedSlice stands for, as a user would write it."""
     require(len(begin) == len(end) == len(strides), "begin, end and strides must have the same length")
     key: list[int | slice | EllipsisType | None] = []
     for position, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
@@ -130,6 +132,12 @@ def slice_key(rank: int, begin: Sequence[Any], end: Sequence[Any], strides: Sequ
             require(step != 0, "a step cannot be 0")
             key.append(slice(None if "begin_mask" in flags else start, None if "end_mask" in flags else stop, step))
     require(key.count(...) <= 1, "an index may hold only one ...")
+    return key
+
+
+def slice_key(rank: int, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[int], masks: Masks) -> Key:
+    """Return the numpy index that a StridedSlice stands for, with an entry for every dimension."""
+    key = written_key(begin, end, strides, masks)
     index_count = sum(isinstance(item, int | slice) for item in key)
     require(index_count <= rank, f"there are {index_count} indices for {rank} dimensions")
     full_key: Key = []

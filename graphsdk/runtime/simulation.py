@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph, Graphs, graph_per_rank
@@ -14,6 +15,10 @@ from graphsdk.runtime.runner import Runner
 from graphsdk.support import log
 from graphsdk.support.files import PathLike
 from graphsdk.topology import choose_table
+
+if TYPE_CHECKING:
+    from graphsdk.runtime.engines.rank import Rank
+    from graphsdk.runtime.transport.local import LocalWorld
 
 
 def simulate(
@@ -55,7 +60,7 @@ def simulate(
     """
     log.configure()
     backend = Backend.choose("gloo", engine, disable_passes)  # The transport is not used.
-    simulator = _Simulator(_world_size(graphs, feeds, nproc, rank_table), backend)
+    simulator = Simulator(_world_size(graphs, feeds, nproc, rank_table), backend)
     results = simulator._run(
         graphs, feeds, fetch=fetch, check_finite=check_finite, profile=profile, overflows=overflows
     )
@@ -70,22 +75,28 @@ def _world_size(graphs: Graphs, feeds: Feeds, nproc: int | None, rank_table: Pat
     return len(graph_per_rank(graphs, None))
 
 
-class _Simulator(Runner):
-    """Runs each rank in a thread of this process."""
+class Simulator(Runner):
+    """Runs each rank in a thread of this process. The ranks keep their variables from run to run."""
 
-    def __init__(self, world_size: int, backend: Backend) -> None:
+    def __init__(self, world_size: int, backend: Backend | None = None) -> None:
         super().__init__(world_size)
-        self._backend = backend
+        self._backend = backend or Backend.choose("gloo", "torch", None)
 
-    def _execute(self, requests: list[RunRequest]) -> list[RunResult]:
-        from graphsdk.runtime.engines.compiler import Compiler  # imports torch
+    def run(self, graphs: Graphs, feeds: Feeds = None) -> list[list[Array]]:
+        """Return each rank's outputs."""
+        return [result.outputs for result in self._run(graphs, feeds)]
+
+    @functools.cached_property
+    def _world_and_ranks(self) -> "tuple[LocalWorld, list[Rank]]":
+        """They are made in the first run that has passed its checks, because that imports torch."""
+        from graphsdk.runtime.engines.compiler import Compiler
         from graphsdk.runtime.engines.rank import Rank
         from graphsdk.runtime.transport.local import LocalWorld
 
         world = LocalWorld(self.world_size)
         compiler = Compiler(self._backend)  # Ranks that have the same graph compile it once.
-        tasks = [
-            functools.partial(Rank(transport, compiler).run, request)
-            for transport, request in zip(world.transports, requests, strict=True)
-        ]
-        return world.run(tasks)
+        return world, [Rank(transport, compiler) for transport in world.transports]
+
+    def _execute(self, requests: list[RunRequest]) -> list[RunResult]:
+        world, ranks = self._world_and_ranks
+        return world.run([functools.partial(rank.run, own) for rank, own in zip(ranks, requests, strict=True)])

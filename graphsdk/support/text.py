@@ -1,5 +1,6 @@
 """Formatting sizes and tables for reports, and checking that text can be encoded."""
 
+import re
 from collections.abc import Sequence
 
 _MAX_COLUMN_WIDTH = 50  # A longer cell is printed in full, but does not widen its column.
@@ -32,6 +33,11 @@ def name_some(names: Sequence[str], separator: str = ", ", *, at_most: int = _MA
     """Return the names as a list in a sentence, or the first few and the number of the others."""
     shown = separator.join(names[:at_most])
     return shown if len(names) <= at_most else f"{shown} and {len(names) - at_most} more"
+
+
+def snake_case(name: str) -> str:
+    """Return a name such as "FixedMatMul" as "fixed_mat_mul"."""
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def is_unicode(text: str) -> bool:

@@ -1,7 +1,6 @@
 """Checkpoints: every variable whole, in one safetensors file. docs/file-format.md has the format."""
 
 import dataclasses
-import json
 import zlib
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -11,6 +10,7 @@ from graphsdk import ops
 from graphsdk.builder import GraphBuilder, fresh_scope
 from graphsdk.errors import ConfigError, FileError, RuleError, suggestion
 from graphsdk.formats.safetensors import read_header
+from graphsdk.formats.torch.standalone.checkpoint_format import as_json, check_names, metadata_of, read_metadata
 from graphsdk.ir import ArrayWeight, FileWeight, TensorType, Weight, dtypes
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graphs
@@ -24,10 +24,6 @@ from graphsdk.training.manual_splits import ManualSplits
 from graphsdk.training.master_weights import master_name, widened
 from graphsdk.training.state import Locations, build_and_run, locate, read_variables, write_variables
 from graphsdk.transforms.fixed_point.numbers import to_state
-
-VERSION = 1
-_KEY = "graphsdk.checkpoint"
-_DETAILS_CHECKSUM = "metadata_crc32"  # Older files of version 1 lack it.
 
 
 def save_checkpoint(
@@ -60,10 +56,7 @@ def save_checkpoint(
         GraphError: A variable has no name, or the graphs hold only a part of it.
     """
     target = as_path(path)
-    try:
-        extra_as_json = json.loads(json.dumps(dict(extra or {})))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ConfigError(f"extra must be a dict that JSON can hold: {error}") from None
+    extra_as_json = as_json(extra)
     arrays = read_variables(runner, graphs, split=split, check_replicas=check_replicas)
     if "__metadata__" in arrays:
         raise ConfigError("safetensors keeps the name '__metadata__' for itself; rename that variable")
@@ -83,9 +76,7 @@ def _serialized(arrays: dict[str, Array], extra: Mapping[str, Any]) -> bytes:
     import safetensors.numpy
 
     checksums = {name: zlib.crc32(raw_bytes(array)) for name, array in arrays.items()}
-    details = {"version": VERSION, "crc32": checksums, "extra": extra}
-    metadata = json.dumps(details | {_DETAILS_CHECKSUM: _checksum_of(details)})
-    return safetensors.numpy.save(arrays, {_KEY: metadata})
+    return safetensors.numpy.save(arrays, metadata_of(checksums, extra))
 
 
 def _is_true_on_any_rank(runner: Session | Executor, flag: bool) -> bool:
@@ -122,8 +113,8 @@ def load_checkpoint(
     """
     locations = locate(runner, graphs, split)
     weights, metadata = read_header(path)
-    checksums, extra = _read_metadata(path, metadata)
-    _check_names(path, weights.keys(), checksums.keys())
+    checksums, extra = read_metadata(path, metadata)
+    check_names(path, weights.keys(), checksums.keys())
     restarted = _masters_to_restart(path, locations, weights.keys())
     _check_missing(path, [name for name in locations if name not in restarted], weights.keys(), missing_ok=missing_ok)
     values = {
@@ -185,42 +176,3 @@ def _checked_weight(
         return ArrayWeight(to_state(array, location.frac_bits))
     except RuleError as error:
         raise FileError(f"cannot load {name!r} from {path}: {error}") from None
-
-
-def _checksum_of(details: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(details, sort_keys=True).encode())
-
-
-def _read_metadata(path: PathLike, metadata: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
-    """Return the tensors' checksums and the user's `extra`, after checking the metadata that holds them."""
-    if _KEY not in metadata:
-        if any(_DETAILS_CHECKSUM in str(text) for text in metadata.values()):
-            raise _damaged(path, f"its metadata is not under the key {_KEY}")
-        return {}, {}  # plain weights, from another tool
-    try:
-        details = dict(json.loads(metadata[_KEY]))
-        if details["version"] > VERSION:
-            raise FileError(f"{path} is a checkpoint of version {details['version']}; upgrade graphsdk to load it")
-        checksum = _checksum_of({key: details[key] for key in ("version", "crc32", "extra")})
-        checksums = dict(details["crc32"])
-        extra = dict(details["extra"])
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise _damaged(path, f"its metadata cannot be read ({error!r:.100})") from None
-    if unknown := details.keys() - {"version", "crc32", "extra", _DETAILS_CHECKSUM}:
-        raise _damaged(path, f"its metadata has the unknown entry {min(map(str, unknown))!r:.60}")
-    if details.get(_DETAILS_CHECKSUM, checksum) != checksum:
-        raise _damaged(path, "its metadata, which holds `extra`, is not what was saved")
-    return checksums, extra
-
-
-def _check_names(path: PathLike, present: Set[str], saved: Set[str]) -> None:
-    """Refuse a file in which a tensor was renamed, since it would be skipped unnoticed.
-
-    Only dropping tensors, or only adding some, is allowed.
-    """
-    if present - saved and saved - present:
-        raise _damaged(path, f"it was saved with {min(saved - present)!r}, and holds {min(present - saved)!r} instead")
-
-
-def _damaged(path: PathLike, problem: str) -> FileError:
-    return FileError(f"the checkpoint {path} is damaged: {problem}; copy it again, or load an earlier one")

@@ -80,6 +80,11 @@ def locate_variables(graphs: Graphs, world_size: int, split: ManualSplits | None
     """Return the location of each variable by name, after checking that the ranks' parts make up all of it."""
     per_rank = graph_per_rank(graphs, world_size)
     refuse_incomplete(per_rank, "read or write the variables of")
+    return locate_parts(per_rank, split)
+
+
+def locate_parts(per_rank: Sequence[Graph], split: ManualSplits | None) -> dict[str, VariableLocation]:
+    """Do the work of `locate_variables`, also for graphs that have no weights."""
     holders = _holders_by_name(per_rank)
     manual_splits = read_splits(split or {}, holders)
     owners = {graph: state_owners(graph) for graph in set(per_rank)}

@@ -12,7 +12,7 @@ from support import WORLD, feed_of, graph_of
 import graphsdk as gs
 from graphsdk import ops
 from graphsdk.builder import draft_of
-from graphsdk.runtime.engines.kernels import integers
+from graphsdk.formats.torch.standalone import integers
 
 LARGEST = 2**31 - 1
 

@@ -7,6 +7,7 @@ import torch
 
 from graphsdk import ops
 from graphsdk.errors import require
+from graphsdk.formats.torch.standalone import operators
 from graphsdk.ir import Node, dtypes
 from graphsdk.runtime.engines.kernels.conversions import (
     SIGNED_OF_SAME_SIZE,
@@ -79,9 +80,7 @@ def div(node: Node) -> Kernel:
         check_divisor(x1, x2)
         if dtype in dtypes.UNSIGNED:
             return in_numpy(np.floor_divide)(x1, x2)
-        # The processor traps on the lowest integer divided by -1, which would kill the rank.
-        is_minus_one = x2 == -1
-        return torch.where(is_minus_one, -x1, torch.div(x1, x2.masked_fill(is_minus_one, 1), rounding_mode="trunc"))
+        return operators.divide_integers(x1, x2, "trunc")
 
     return with_promotion(torch.div if dtype in dtypes.FLOATS else divide_integers, node)
 

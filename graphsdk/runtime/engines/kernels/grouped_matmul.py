@@ -1,13 +1,12 @@
 """The kernels of matrix products in which each run of rows has a weight of its own."""
 
-import itertools
 import math
 from collections.abc import Callable
 
 import torch
 
 from graphsdk import ops
-from graphsdk.errors import require
+from graphsdk.formats.torch.standalone.experts import rows_of_each_group
 from graphsdk.ir import Node
 from graphsdk.ops.grouped_matmul import GroupedOuterProduct
 from graphsdk.runtime.engines import torch_internals
@@ -21,20 +20,8 @@ _MIN_ONEDNN_WEIGHT_ELEMENTS = 1 << 20
 _MIN_ONEDNN_ROWS = 8
 
 
-def rows_of_each_group(port: str, running_totals: list[int], row_count: int) -> list[slice]:
-    """Return the rows of each group, or raise RuleError if the totals at this port cannot be right."""
-    bounds = [0, *running_totals]
-    require(
-        bounds == sorted(bounds) and bounds[-1] <= row_count,
-        f"{port} gives the running totals {running_totals}; they must never fall, nor pass the {row_count} rows of x",
-    )
-    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-
-
 def _listed_groups(node: Node, group_list: Tensor, row_count: int) -> list[slice]:
-    numbers = group_list.tolist()
-    running_totals = list(itertools.accumulate(numbers)) if node.attrs["group_list_type"] else numbers
-    return rows_of_each_group("group_list", running_totals, row_count)
+    return rows_of_each_group(group_list, row_count, are_counts=bool(node.attrs["group_list_type"]))
 
 
 def _product_dtype(node: Node, *, has_bias: bool = False) -> torch.dtype:

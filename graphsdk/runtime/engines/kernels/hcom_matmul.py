@@ -3,9 +3,9 @@
 import torch
 
 from graphsdk import ops
+from graphsdk.formats.torch.standalone.operators import integer_product
 from graphsdk.ir import Node
 from graphsdk.ops.linalg import transposes
-from graphsdk.runtime.engines.kernels.linalg import int8_product
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, collective_kernel
 from graphsdk.runtime.engines.tensors import TORCH
 from graphsdk.runtime.transport.group import Group
@@ -32,7 +32,7 @@ def _local_product(node: Node) -> Kernel:
             x1 = x1.mT
         if transpose_x2:
             x2 = x2.mT
-        y = x1.to(compute_dtype) @ x2.to(compute_dtype) if dequant_scale is None else int8_product(x1, x2)
+        y = x1.to(compute_dtype) @ x2.to(compute_dtype) if dequant_scale is None else integer_product(x1, x2)
         if bias is not None:
             y.add_(bias)
         if dequant_scale is not None:

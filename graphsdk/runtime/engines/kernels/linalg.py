@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from graphsdk.formats.torch.standalone.operators import integer_product
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.linalg import MATMULS, FusedMatMul, bias_of, transposes
 from graphsdk.runtime.engines import torch_internals
@@ -23,16 +24,6 @@ _ACTIVATIONS: dict[str, Kernel] = {
     "gelu": gelu_erf,
     "gelu_tanh": gelu_tanh,
 }
-
-
-def int8_product(x1: Tensor, x2: Tensor) -> Tensor:
-    """Multiply int8 matrices into int32, in a float type that holds every sum exactly.
-
-    BLAS multiplies floats far faster than torch multiplies integers.
-    """
-    largest_sum = x1.shape[-1] * 128 * 128
-    exact_dtype = torch.float32 if largest_sum <= 2**24 else torch.float64
-    return (x1.to(exact_dtype) @ x2.to(exact_dtype)).long().int()
 
 
 @kernel(*MATMULS)
@@ -71,7 +62,7 @@ def _torch_product(node: Node) -> Kernel:
             x2 = x2.mT
         if needs_no_cast and bias is None:
             return torch.matmul(x1, x2)
-        y = int8_product(x1, x2) if is_int8 else torch.matmul(x1.to(compute_dtype), x2.to(compute_dtype))
+        y = integer_product(x1, x2) if is_int8 else torch.matmul(x1.to(compute_dtype), x2.to(compute_dtype))
         if bias is not None:
             y.add_(bias)
         return y.to(result_dtype)

@@ -1,12 +1,15 @@
 """The kernels of products over dimensions, and of running products."""
 
+import functools
+
 import torch
 
 from graphsdk import ops
+from graphsdk.formats.torch.standalone import operators
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.products import LinearRecurrence
 from graphsdk.runtime.engines.kernels.conversions import with_unsigned
-from graphsdk.runtime.engines.kernels.reduce import axes_of, running_kernel, shifted_by
+from graphsdk.runtime.engines.kernels.reduce import axes_of, running_kernel
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
 
 
@@ -33,24 +36,4 @@ def cumprod(node: Node) -> Kernel:
 
 @kernel(LinearRecurrence)
 def linear_recurrence(node: Node) -> Kernel:
-    """Each round joins every step with the one before it, so the steps that one covers double."""
-    axis, reverse = node.attrs["axis"], node.attrs["reverse"]
-    length = node.type.sizes[axis]
-    if length == 0:
-        return lambda factors, terms: terms
-
-    def run(factors: Tensor, terms: Tensor) -> Tensor:
-        dtype = terms.dtype
-        factors, terms = (x.double().flip(axis) if reverse else x.double() for x in (factors, terms))
-        distance = 1
-        while distance < length:
-            count = length - distance
-            carried = factors.narrow(axis, distance, count) * terms.narrow(axis, 0, count)
-            terms = terms.clone()
-            terms.narrow(axis, distance, count).add_(carried)
-            factors = factors * shifted_by(factors, distance, axis, 1)
-            distance *= 2
-        results = shifted_by(terms, 1, axis, 0).to(dtype)
-        return results.flip(axis) if reverse else results
-
-    return run
+    return functools.partial(operators.linear_recurrence, **node.attrs)

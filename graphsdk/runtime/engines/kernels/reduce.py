@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from graphsdk import ops
+from graphsdk.formats.torch.standalone.operators import shifted_by
 from graphsdk.ir import Node, dtypes
 from graphsdk.ops.reduce import SumOfSquares, SumToShape, is_long_sum, reduced_axes
 from graphsdk.runtime.engines.kernels.conversions import SIGNED_OF_SAME_SIZE, with_unsigned, working_dtype
@@ -86,12 +87,6 @@ def reduce_max(node: Node) -> Kernel:
 @kernel(ops.ReduceMin)
 def reduce_min(node: Node) -> Kernel:
     return _extreme(node, torch.amin)
-
-
-def shifted_by(x: Tensor, distance: int, axis: int, filling: int) -> Tensor:
-    """Return x with each element this many places later along the axis, and the filling in the first places."""
-    first_places = torch.full_like(x.narrow(axis, 0, distance), filling)
-    return torch.cat([first_places, x.narrow(axis, 0, x.shape[axis] - distance)], axis)
 
 
 def running_kernel(node: Node, accumulate: Kernel, *, neutral: int) -> Kernel:

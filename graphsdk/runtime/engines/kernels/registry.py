@@ -34,7 +34,7 @@ kernel_covers = KERNEL_LIMITS.register
 COLLECTIVE_KERNELS: OpTable[Callable[[Node, Group], Kernel]] = OpTable("kernel that communicates")
 collective_kernel = COLLECTIVE_KERNELS.register
 
-# For operators with the trait `saturates`. `fixed.with_saturation` says what these kernels return.
+# For operators with the trait `saturates`. The maker also gets the function that clips and reports.
 SATURATING_KERNELS: OpTable[Callable[[Node, Saturate], Kernel]] = OpTable("kernel that saturates")
 saturating_kernel = SATURATING_KERNELS.register
 

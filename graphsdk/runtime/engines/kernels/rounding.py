@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from graphsdk import ops
+from graphsdk.formats.torch.standalone import operators
 from graphsdk.ir import Node, dtypes
 from graphsdk.runtime.engines.kernels.arithmetic import check_divisor, in_numpy
 from graphsdk.runtime.engines.kernels.conversions import with_halves_in_fp32, with_promotion
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, identity, kernel
-from graphsdk.runtime.engines.tensors import TORCH
 
 _LARGEST_QUOTIENT_FOR_TORCH = 1e30
 
@@ -18,26 +18,10 @@ _LARGEST_QUOTIENT_FOR_TORCH = 1e30
 @kernel(ops.Round)
 def round_(node: Node) -> Kernel:
     decimals = node.attrs["decimals"]
-    dtype = TORCH[node.type.dtype]
-
-    def round_floats(x: Tensor) -> Tensor:
-        rounded = torch.round(x.double(), decimals=decimals)
-        # A number that overflows when it is scaled has no digits to round away.
-        return torch.where(rounded.isinf(), x, rounded.to(dtype))
-
-    if dtype.is_floating_point:
-        return round_floats if decimals else torch.round
-    if decimals >= 0:
-        return identity
-    unit = 10**-decimals
-
-    def round_integers(x: Tensor) -> Tensor:
-        quotient = torch.div(x.long(), unit, rounding_mode="floor")
-        remainder = x.long() % unit
-        rounds_up = 2 * remainder + quotient % 2 > unit  # A tie goes to the even neighbour.
-        return torch.add(quotient, rounds_up).mul_(unit).to(dtype)
-
-    return round_integers
+    is_float = node.type.dtype in dtypes.FLOATS
+    if decimals < 0 or (is_float and decimals > 0):
+        return lambda x: operators.round_to(x, decimals)
+    return torch.round if is_float else identity
 
 
 @kernel(ops.Floor)

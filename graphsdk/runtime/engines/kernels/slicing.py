@@ -1,6 +1,7 @@
 """The kernels that take slices. They return views, except where a stride is negative."""
 
 from graphsdk import ops
+from graphsdk.formats.torch.standalone.operators import with_positive_steps
 from graphsdk.ir import Node
 from graphsdk.ops.slicing import StridedSliceGrad, key_of
 from graphsdk.runtime.engines.kernels.conversions import with_unsigned
@@ -15,27 +16,9 @@ def slice_(node: Node) -> Kernel:
 
 
 def _key_with_positive_steps(node: Node, sizes: tuple[int, ...]) -> tuple[tuple[int | slice | None, ...], list[int]]:
-    """Return an index that picks the node's elements from a tensor of these sizes, and the dimensions to flip then.
-
-    torch has no negative steps, so such a slice picks the same elements forwards and is flipped afterwards.
-    """
     key = key_of(node, len(sizes))
     assert key is not None
-    remaining_sizes = iter(sizes)
-    flipped_dims = []
-    for position, item in enumerate(key):
-        if item is None:  # a new dimension
-            continue
-        size = next(remaining_sizes)
-        if not isinstance(item, slice):
-            continue
-        picked = range(size)[item]
-        if picked.step < 0:
-            picked = picked[::-1]
-            result_dim = sum(not isinstance(earlier, int) for earlier in key[:position])
-            flipped_dims.append(result_dim)
-        key[position] = slice(picked[0], picked[-1] + 1, min(picked.step, size)) if picked else slice(0, 0)
-    return tuple(key), flipped_dims
+    return with_positive_steps(key, sizes)
 
 
 @kernel(ops.StridedSlice)

@@ -6,13 +6,19 @@ doubles and then rounded.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 
 from graphsdk.errors import require
-from graphsdk.ir.dtypes import Array
-from graphsdk.ops.fixed import COEFFICIENT_BITS, LARGEST, SIGMOID_SPAN
+
+Array = np.ndarray[Any, Any]
+
+LARGEST = 2**31 - 1
+COEFFICIENT_BITS = 30  # the bits of fraction in a polynomial's coefficients
+# A polynomial's pieces share an interval evenly: the sigmoid's is 0 to 16, and that of Rsqrt 1 to 4.
+SIGMOID_SPAN = 16
 
 # A wide value (high, low) stands for high * 2^32 + low.
 Wide = tuple[Array, Array]

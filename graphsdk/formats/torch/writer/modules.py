@@ -1,0 +1,30 @@
+"""Writing the classes of one rank's graph."""
+
+from typing import NamedTuple
+
+from graphsdk.formats.torch.writer.classes import ClassWriter
+from graphsdk.formats.torch.writer.loops import with_loops
+from graphsdk.formats.torch.writer.names import SourceLines
+from graphsdk.formats.torch.writer.statements import Stored
+from graphsdk.formats.torch.writer.translation import ForwardWriter
+from graphsdk.ir import Graph, Node
+
+
+class ModuleSource(NamedTuple):
+    """The source of a rank's classes, of which `Model` is the last, and the node of each tensor that they read."""
+
+    classes: list[str]
+    tensors: dict[str, Node]
+
+
+def write_module(graph: Graph) -> ModuleSource:
+    """Return the classes for a graph that `prepare` has returned. Their lines are not wrapped yet."""
+    lines = SourceLines()
+    forward = ForwardWriter(graph, lines)
+    writer = ClassWriter(lines)
+    model = writer.body(forward.parameters, with_loops(forward.statements, lines), is_layer=False)
+    classes = [f"class {name}(nn.Module):\n{body}" for body, name in writer.layer_classes.items()]
+
+    read = {atom.name for statement in forward.statements for atom in statement.code.atoms if isinstance(atom, Stored)}
+    tensors = {name: node for name, node in forward.tensors.items() if name in read or node.is_variable}
+    return ModuleSource([*classes, f"class Model(nn.Module):\n{model}"], tensors)
