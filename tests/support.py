@@ -72,17 +72,18 @@ def assert_close(got, want, scale=1):
         np.testing.assert_array_equal(got, want)
 
 
-def stock_session(graph):
+def stock_session(graph, opset=21):
     """The exported graph in onnxruntime, with its default options."""
-    path = str(gs.export_onnx(graph, "model.onnx"))
+    path = str(gs.export_onnx(graph, "model.onnx", opset=opset))
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path, load_external_data=False)
-    assert {node.domain for node in model.graph.node} | {entry.domain for entry in model.opset_import} == {""}
+    assert {node.domain for node in model.graph.node} == {""}
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", opset)]
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
-def in_stock_onnxruntime(graph, feeds):
-    return stock_session(graph).run(None, feeds)
+def in_stock_onnxruntime(graph, feeds, opset=21):
+    return stock_session(graph, opset).run(None, feeds)
 
 
 def through_fp32(function, arrays):

@@ -1,6 +1,7 @@
 import os
 
 import numpy as np
+import onnx
 import pytest
 from op_case import NO_EXPORT_IN_DOUBLE
 from op_cases import CASES
@@ -26,6 +27,37 @@ def test_every_operator_in_stock_onnxruntime(case):
         results = in_stock_onnxruntime(graph_of(function, fed, shape_of), feed_of(map(np.asarray, fed)))
         for got, want in zip(results, expected if isinstance(expected, tuple | list) else [expected], strict=True):
             assert_close(got, want, scale=800 if dtype is bfloat16 and got.dtype == np.float32 else 1)
+
+
+NEED_OPSET_18 = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "ScatterElements max", "ScatterElements min"}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_operator_in_opset_17(case):
+    for dtype in {case.dtypes[0], *({np.int32} & set(case.dtypes))}:
+        arrays = case.arrays(0, dtype)
+        expected = case.reference(*map(widened, arrays))
+        function, arrays = through_fp32(case.function, arrays)
+        graph = graph_of(function, arrays)
+        if case.name in NEED_OPSET_18:
+            with pytest.raises(gs.GraphError, match=f"cannot export {case.name.split()[0]}_0.*only from opset 18"):
+                gs.export_onnx(graph, "model.onnx", opset=17)
+        results = in_stock_onnxruntime(graph, feed_of(arrays), 18 if case.name in NEED_OPSET_18 else 17)
+        for got, want in zip(results, expected if isinstance(expected, tuple | list) else [expected], strict=True):
+            assert_close(got, want)
+
+
+@pytest.mark.parametrize(("opset", "ir_version"), [(17, 8), (18, 8), (19, 9), (20, 9), (21, 10)])
+def test_each_opset_has_the_file_version_of_its_time(opset, ir_version):
+    def function(x):
+        return [ops.ReduceMax(ops.GeluV2(ops.PadV3(x, [0, 0, 1, 2], mode="circular")), [0])]
+
+    arrays = [np.float32([[1, -2, 3], [0, 1, -1]])]
+    graph = graph_of(function, arrays)
+    assert_close(in_stock_onnxruntime(graph, feed_of(arrays), opset)[0], gs.simulate(graph, feed_of(arrays))[0][0])
+    assert main(["export", str(graph.save("g.pbtxt")), "m.onnx", "--opset", str(opset)]) == 0
+    assert onnx.load("m.onnx").ir_version == ir_version
+    assert_close(gs.simulate(gs.load("m.onnx"), feed_of(arrays))[0][0], gs.simulate(graph, feed_of(arrays))[0][0])
 
 
 def test_random_graphs():

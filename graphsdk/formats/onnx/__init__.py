@@ -9,6 +9,8 @@ from graphsdk.support.files import PathLike
 if TYPE_CHECKING:
     import onnx
 
+DEFAULT_OPSET = 21  # It is the newest that graphsdk writes, and the one that the rules are written for.
+
 
 def import_onnx(path_or_model: "PathLike | onnx.ModelProto") -> Graph:
     """Turn a standard ONNX model of opset 11 or later into a graph, which can be run, split and differentiated.
@@ -31,7 +33,7 @@ def import_onnx(path_or_model: "PathLike | onnx.ModelProto") -> Graph:
     return import_model(path_or_model)
 
 
-def export_onnx(graph: Graph, path: PathLike) -> Path:
+def export_onnx(graph: Graph, path: PathLike, *, opset: int = DEFAULT_OPSET) -> Path:
     """Write a single-rank graph as a standard ONNX model, which other runtimes can run.
 
     The model's inputs and outputs have the graph's names. A variable that the graph assigns becomes an input, whose
@@ -41,14 +43,16 @@ def export_onnx(graph: Graph, path: PathLike) -> Path:
     Args:
         graph: The graph to export. It must have no collectives, and the rank of each input must be known.
         path: The file to write, which usually ends in `.onnx`. An existing file is replaced.
+        opset: The version of ONNX's operators, from 17 to 21. Huawei's ATC documents 17.
 
     Returns:
         The path of the model.
 
     Raises:
         GraphError: A node cannot be written in standard ONNX. The message names it, and nothing is written.
+        ConfigError: `opset` is not one of those.
         FileError: The file cannot be written.
     """
     from graphsdk.formats.onnx.model import write_model  # onnx takes a second to import.
 
-    return write_model(graph, path)
+    return write_model(graph, path, opset)

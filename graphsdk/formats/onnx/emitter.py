@@ -12,12 +12,11 @@ import numpy as np
 import onnx
 
 from graphsdk.errors import RuleError
+from graphsdk.formats.onnx import DEFAULT_OPSET
 from graphsdk.ir import ArrayWeight, Node, OpDef, OpTable, Value, Weight, dims, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.weights.derived import Dequantized
 
-OPSET = 21
-IR_VERSION = 10
 INT64_MAX = 2**63 - 1  # As the end of a Slice, it stands for the end of the dimension.
 
 # A rule adds the ONNX nodes for one node, and returns a tensor for each output. The tensors may have any dtype, since
@@ -74,6 +73,7 @@ class Emitter:
     """Collects the nodes and the weights of one ONNX graph.
 
     Attributes:
+        opset: The version of ONNX's operators that the nodes are valid in.
         is_used: Tells whether anything reads a value, so that a rule can leave out an output.
         nodes: The ONNX nodes so far, in order.
         weights: The constant tensors, by name.
@@ -81,7 +81,13 @@ class Emitter:
         dtypes: The dtype of each tensor.
     """
 
-    def __init__(self, rules: Mapping[OpDef, Callable[[Any, Node], Outputs]], is_used: Callable[[Value], bool]) -> None:
+    def __init__(
+        self,
+        rules: Mapping[OpDef, Callable[[Any, Node], Outputs]],
+        is_used: Callable[[Value], bool],
+        opset: int = DEFAULT_OPSET,
+    ) -> None:
+        self.opset = opset
         self.is_used = is_used
         self.nodes: list[onnx.NodeProto] = []
         self.weights: dict[str, Weight] = {}

@@ -11,7 +11,8 @@ from graphsdk.analysis.communication import communicates
 from graphsdk.analysis.incomplete import refuse_incomplete
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import GraphError
-from graphsdk.formats.onnx.emitter import IR_VERSION, OPSET, RULES, Emitter, Unsupported
+from graphsdk.formats.onnx.emitter import RULES, Emitter, Unsupported
+from graphsdk.formats.onnx.older_opsets import IR_VERSIONS, OpsetEmitter, checked_opset, needs_decomposition
 from graphsdk.formats.onnx.rules.limits import lacks_onnx_rule
 from graphsdk.formats.pbtxt.writer import WeightFile, write_value_info
 from graphsdk.ir import TensorType, Value, Weight
@@ -32,9 +33,9 @@ def make_model(
     write_tensor: Callable[[onnx.TensorProto, Weight], None],
 ) -> onnx.ModelProto:
     """Return a model with the emitter's nodes. `write_tensor` fills in each weight, and decides where its data go."""
-    model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="graphsdk")
+    model = onnx.ModelProto(ir_version=IR_VERSIONS[emitter.opset], producer_name="graphsdk")
     for domain in sorted({"", *(node.domain for node in emitter.nodes)}):
-        model.opset_import.add(domain=domain, version=1 if domain else OPSET)
+        model.opset_import.add(domain=domain, version=1 if domain else emitter.opset)
     model.graph.name = name
     model.graph.node.extend(emitter.nodes)
     for tensor, type in inputs.items():
@@ -46,15 +47,16 @@ def make_model(
     return model
 
 
-def write_model(graph: Graph, path: PathLike) -> Path:
+def write_model(graph: Graph, path: PathLike, opset: int) -> Path:
     """Do the work of `export_onnx`."""
     if not isinstance(graph, Graph):
         raise GraphError(f"export_onnx takes one Graph; got {graph!r:.60}")
+    opset = checked_opset(opset)
     refuse_incomplete([graph], "export")
     _check_no_collectives(graph)
-    graph = decompose(remove_dead_nodes(graph), lacks_onnx_rule)
+    graph = decompose(remove_dead_nodes(graph), lambda node: lacks_onnx_rule(node) or needs_decomposition(node, opset))
     _check_ranks_are_known(graph)
-    emitter, inputs, outputs = _translate(graph)
+    emitter, inputs, outputs = _translate(graph, opset)
 
     target = as_path(path)
     is_large = sum(weight.nbytes for weight in emitter.weights.values()) > _MAX_INLINE_BYTES
@@ -86,9 +88,9 @@ def _check_ranks_are_known(graph: Graph) -> None:
             )
 
 
-def _translate(graph: Graph) -> tuple[Emitter, dict[str, TensorType], dict[str, TensorType]]:
+def _translate(graph: Graph, opset: int) -> tuple[Emitter, dict[str, TensorType], dict[str, TensorType]]:
     """Return an emitter with the whole graph, and the types of the model's inputs and outputs by name."""
-    emitter = Emitter(RULES, lambda value: bool(graph.users.get(value, True)))
+    emitter = OpsetEmitter(RULES, lambda value: bool(graph.users.get(value, True)), opset)
     next_values = {variable_of(node): node.outputs[0] for node in graph.nodes if node.is_assign}
     inputs = {emitter.bind(node.outputs[0], node.name): node.type for node in (*graph.inputs, *next_values)}
     for variable in next_values:  # In ONNX, a weight with the name of an input is that input's default.

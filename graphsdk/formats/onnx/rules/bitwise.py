@@ -21,7 +21,7 @@ def _invert(emitter: Emitter, node: Node) -> str:
 def _shift_in_zeros(emitter: Emitter, x: str, node: Node, direction: str) -> str:
     """Shift int64 by the node's x2. ONNX shifts only unsigned integers, and only by less than their width."""
     count = emitter.get(node.input("x2"), dtypes.INT64)
-    low_bits = emitter.op("BitwiseAnd", count, emitter.const(_WIDTH - 1, count))
+    low_bits = emitter.op("Mod", count, emitter.const(_WIDTH, count))
     shifted = emitter.op(
         "BitShift", emitter.cast(x, dtypes.UINT64), emitter.cast(low_bits, dtypes.UINT64), direction=direction
     )
@@ -38,6 +38,9 @@ def _left_shift(emitter: Emitter, node: Node) -> str:
 def _right_shift(emitter: Emitter, node: Node) -> str:
     """A negative number is inverted before and after the shift, so that ones come in."""
     x = emitter.cast(emitter.upcast(node.input("x1")), dtypes.INT64)
-    sign_bits = emitter.op("Neg", emitter.cast(emitter.predicate("Less", x, emitter.const(0, x)), dtypes.INT64))
-    shifted = _shift_in_zeros(emitter, emitter.op("BitwiseXor", x, sign_bits), node, "RIGHT")
-    return emitter.op("BitwiseXor", shifted, sign_bits)
+    is_negative = emitter.predicate("Less", x, emitter.const(0, x))
+
+    def inverted_if_negative(bits: str) -> str:
+        return emitter.where(is_negative, emitter.op("BitwiseNot", bits), bits)
+
+    return inverted_if_negative(_shift_in_zeros(emitter, inverted_if_negative(x), node, "RIGHT"))

@@ -19,10 +19,11 @@ def divide(emitter: Emitter, dividend: str, divisor: str) -> str:
 def power(emitter: Emitter, base: str, exponent: Value) -> str:
     """Square and multiply, with one step for each bit that the exponent may have."""
     bits = emitter.get(exponent, emitter.dtypes[base])
-    one = emitter.const(1, base)
+    one, two = emitter.const(1, base), emitter.const(2, base)
     result = one
-    for bit in range(_bit_count(exponent)):
-        is_set = emitter.cast(emitter.op("BitwiseAnd", bits, emitter.const(1 << bit, bits)), dtypes.BOOL)
+    for _ in range(_bit_count(exponent)):
+        is_set = emitter.cast(emitter.op("Mod", bits, two), dtypes.BOOL)
+        bits = emitter.op("Div", bits, two)
         result = emitter.op("Mul", result, emitter.where(is_set, base, one))
         base = emitter.op("Mul", base, base)
     return result
