@@ -93,7 +93,8 @@ def test_each_finding_has_an_example_that_gives_it():
     assert sections.keys() == REMEDIES.keys() | IGNORABLE
     for code, example in sections.items():
         exec(example, names)
-        assert {finding.code for finding in names["check"](names["build"])} == {code}
+        target = "a2" if code.startswith("card-") else None
+        assert {finding.code for finding in names["check"](names["build"], target)} == {code}
 
 
 def copy_checkout(target):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from graphsdk.analysis.communication import trace_of
 from graphsdk.analysis.layouts import AxisLayouts, infer_world
 from graphsdk.analysis.layouts.inference import Observer
+from graphsdk.checker.cards import check_on_card
 from graphsdk.checker.deadlock import check_communication
 from graphsdk.checker.findings import Finding, Findings, LocatedFinding, finding
 from graphsdk.checker.forms import with_composites_decomposed, with_products_unfused
@@ -25,7 +26,7 @@ _ALSO_REPORTED_AS = {
 }
 
 
-def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
+def check(graphs: Graphs, nproc: int | None = None, *, target: str | None = None) -> list[Finding]:
     """Find what would hang, mismatch, give wrong numbers, or mean something else on an NPU, without running anything.
 
     Ranks are followed only as far as their first mismatch, and numbers are checked only once the communication fits. So
@@ -34,17 +35,19 @@ def check(graphs: Graphs, nproc: int | None = None) -> list[Finding]:
     Args:
         graphs: One Graph that every rank runs, a Program, or a list with a Graph for each rank.
         nproc: The number of ranks. It is needed only with a single Graph.
+        target: A card to check for too. With "a2", the dtypes and reductions that an Ascend A2 lacks give warnings.
 
     Returns:
         A list of the findings, with the errors first. It is empty if nothing was found, and a notebook shows it as
         a table.
 
     Raises:
-        ConfigError: `nproc` is missing for a single Graph, or is not a valid number of ranks.
+        ConfigError: `nproc` is missing for a single Graph, or is not a valid number of ranks, or `target` is unknown.
         GraphError: `graphs` is none of the above, or is for another number of ranks than `nproc`.
     """
     per_rank = graphs_to_check(graphs, nproc)
-    return Findings(check_ranks(per_rank) + _check_differences_on_npus(per_rank))
+    on_card = [] if target is None else check_on_card(per_rank, target)
+    return Findings(check_ranks(per_rank) + _check_differences_on_npus(per_rank) + on_card)
 
 
 def graphs_to_check(graphs: Graphs, nproc: int | None) -> list[Graph]:

@@ -45,6 +45,8 @@ REMEDIES = {
     "counted-n-times": "add it after the all-reduce, or on one rank only, or divide it by the group's size",
     "already-reduced": "remove the second all-reduce",
     "select-alignment": "use SelectV2, which broadcasts as numpy does on a card too",
+    "card-dtype": "Cast to one of those dtypes, or build the graph in float16 or bfloat16",
+    "card-reduction": "Cast to int32 or float32 for a product, and write a maximum or a minimum with other operators",
     "layout-contradicted": "correct the layout=, or else the graph",
     "split-mismatch": "split both along the same dimension, or gather one of them first",
 }
@@ -70,7 +72,7 @@ _REMEDIES_IN_A_RUN = {
     "feeds-differ": "feed all ranks the same value, or leave replicated= out; a Program from shard takes whole feeds",
 }
 IGNORABLE = {"counted-n-times", "already-reduced", "unsummed-gradient", "select-alignment", "split-mismatch"}
-IGNORABLE |= _WITH_OWN_REMEDY
+IGNORABLE |= _WITH_OWN_REMEDY | {"card-dtype", "card-reduction"}
 _WARNINGS = IGNORABLE | {"feeds-differ"}
 _MAX_PLACES_SHOWN = 12
 

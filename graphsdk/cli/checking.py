@@ -5,11 +5,14 @@ import dataclasses
 import json
 
 from graphsdk.checker import check as check_graphs
+from graphsdk.checker.cards import TARGETS
 from graphsdk.checker.outcome import CheckOutcome
 from graphsdk.cli import ge_dumps, scripts
 from graphsdk.cli.common import GRAPHS_HELP, Commands, add_command, add_world, names_world, one_for_each, printable
 from graphsdk.cli.streams import print_error
+from graphsdk.errors import ConfigError
 from graphsdk.formats import load
+from graphsdk.ir import Effect
 from graphsdk.topology import choose_table
 
 
@@ -24,6 +27,7 @@ def add_commands(commands: Commands) -> None:
         examples=[
             "graphsdk check train.py --nproc 8 -- --steps 2",
             "graphsdk check model.pbtxt --nproc 4",
+            "graphsdk check model.pbtxt --nproc 8 --target a2",
             "graphsdk check rank0.pbtxt rank1.pbtxt --json",
             "graphsdk check $DUMP_GRAPH_PATH --rank-table table.json",
         ],
@@ -36,6 +40,12 @@ def add_commands(commands: Commands) -> None:
         "GE's own dumps, or their folder",
     )
     add_world(parser, without_table="one rank for each GRAPH, if there are several", starts_ranks=False)
+    parser.add_argument(
+        "--target",
+        choices=TARGETS,
+        type=str.lower,
+        help="also warn of the dtypes and reductions in graphs that this Ascend card does not take (default: no card)",
+    )
     parser.add_argument("--strict", action="store_true", help="fail on warnings too, as a CI job should")
     parser.add_argument(
         "--json", action="store_true", help="print the findings as a JSON list, and the notes to standard error"
@@ -52,6 +62,8 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def _outcome(arguments: argparse.Namespace) -> CheckOutcome:
+    if arguments.target and (scripts.is_script(arguments.graphs) or ge_dumps.are_dumps(arguments.graphs)):
+        raise ConfigError("--target checks graph files and ONNX models, not a script or GE's dumps; leave it out")
     if scripts.is_script(arguments.graphs):
         ge_dumps.refuse_flags(arguments)
         return scripts.check(arguments)
@@ -64,9 +76,14 @@ def _outcome(arguments: argparse.Namespace) -> CheckOutcome:
 
 def _check_saved_graphs(arguments: argparse.Namespace) -> CheckOutcome:
     world_size = len(arguments.graphs)
+    if world_size == 1 and arguments.target and not names_world(arguments):
+        graph = load(arguments.graphs[0])
+        if Effect.COMMUNICATION not in graph.effect:  # It is for one card.
+            return CheckOutcome(1, check_graphs(graph, 1, target=arguments.target))
     if world_size == 1 or names_world(arguments):
         world_size = choose_table(arguments.rank_table, arguments.nproc).world_size
-    return CheckOutcome(world_size, check_graphs(one_for_each(arguments.graphs, load, world_size, "graphs")))
+    graphs = one_for_each(arguments.graphs, load, world_size, "graphs")
+    return CheckOutcome(world_size, check_graphs(graphs, target=arguments.target))
 
 
 def _print(outcome: CheckOutcome, *, as_json: bool) -> None:
