@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from namespaces import two_namespaces
 
 import graphsdk as gs
 
@@ -34,6 +35,12 @@ def own_folder(tmp_path, monkeypatch):
 def own_name(request):
     """For variables on the ranks that tests share, which keep them by name."""
     return lambda name: f"{request.node.name} {name}"
+
+
+@pytest.fixture
+def spaces():
+    with two_namespaces() as names:
+        yield names
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import json
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ def runtime(folder, module):
 
 
 def export(graphs, **options):
-    return gs.export_torch(graphs, Path(f"export{next(_NUMBERS)}").absolute(), **{"sample": False} | options)
+    with mock.patch("os.fsync"):  # Waiting for the disk would take longer than all else in hundreds of exports.
+        return gs.export_torch(graphs, Path(f"export{next(_NUMBERS)}").absolute(), **{"sample": False} | options)
 
 
 def loaded(folder, **options):

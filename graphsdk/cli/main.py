@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from graphsdk.cli import (
     checking,
     embedding,
+    exporting,
     generating,
     hardware,
     inspecting,
@@ -16,7 +17,7 @@ from graphsdk.cli import (
     rank_table,
     running,
     scripts,
-    transforming,
+    sharding,
 )
 from graphsdk.cli.common import printable
 from graphsdk.cli.streams import OutputClosed, print_error, standard_streams
@@ -29,7 +30,8 @@ _COMMAND_MODULES = (
     running,
     checking,
     inspecting,
-    transforming,
+    sharding,
+    exporting,
     planning,
     hardware,
     generating,

@@ -1,4 +1,4 @@
-"""The commands that turn a saved graph into other files: shard and export."""
+"""The command `shard`."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,7 @@ from typing import Any
 
 from graphsdk.cli.common import GRAPH_HELP, Commands, add_command, positive, printable
 from graphsdk.cli.schemes import add_scheme, scheme_keywords
-from graphsdk.errors import FileError
 from graphsdk.formats import load
-from graphsdk.formats.onnx import export_onnx
 from graphsdk.transforms import shard as sharding
 
 
@@ -59,16 +57,6 @@ def add_commands(commands: Commands) -> None:
         help="the folder for the ranks' graphs: rank0.pbtxt, rank1.pbtxt and so on",
     )
 
-    parser = add_command(
-        commands,
-        "export",
-        export,
-        details="The model uses only ONNX's own operators, so that other runtimes can load it.",
-        examples=["graphsdk export model.pbtxt model.onnx"],
-    )
-    parser.add_argument("graph", metavar="GRAPH", help=f"{GRAPH_HELP}, for a single device")
-    parser.add_argument("out", metavar="OUT.onnx", type=Path, help="the ONNX file to write")
-
 
 def _parse_mesh(text: str) -> dict[str, int]:
     mesh = {}
@@ -105,11 +93,3 @@ def shard(arguments: argparse.Namespace) -> None:
     paths = program.save(arguments.out)
     print(printable(program))
     print(f"wrote {paths[0]} to {paths[-1].name}")
-
-
-def export(arguments: argparse.Namespace) -> None:
-    """Write a saved single-device graph as a standard ONNX model."""
-    graph = load(arguments.graph)
-    if arguments.out.exists() and arguments.out.samefile(arguments.graph):
-        raise FileError(f"{arguments.out} is the graph itself; name another file, ending in .onnx")
-    print(f"wrote {export_onnx(graph, arguments.out)}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphsdk.analysis.communication import trace_of
-from graphsdk.errors import ConfigError, GraphError
+from graphsdk.errors import ConfigError
 from graphsdk.exporting import ranks, readme, tensors
 from graphsdk.exporting.folder import ExportFolder, writing_export
 from graphsdk.exporting.runtime_files import runtime_files
@@ -58,17 +58,13 @@ def export_torch(
     world = ranks.checked_world(graphs, nproc, feeds)
     exported = world.graphs if world.is_fixed else world.graphs[:1]
     modules = {graph: writer.write_module(writer.prepare(graph)) for graph in dict.fromkeys(exported)}
-    if any(
-        name in ("", *graph.output_names[:index]) for graph in modules for index, name in enumerate(graph.output_names)
-    ):
-        raise GraphError("each output needs a name of its own to be exported; pass name= to set_graph_output")
     variables, checkpoint_problem = tensors.find_variables(world, split)
 
     with writing_export(target) as folder:
         model_files = _write_models(folder, [modules[graph] for graph in exported], world)
         specs = []
         for rank, graph in enumerate(exported):
-            held = tensors.write_weights(folder, rank, modules[graph].tensors, variables)
+            held = tensors.write_weights(folder, rank, modules[graph], variables)
             specs.append(
                 RankSpec(model_files[rank], _inputs(graph), list(graph.output_names), world.groups_of(rank), held)
             )

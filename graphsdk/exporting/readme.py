@@ -40,14 +40,19 @@ def readme(manifest: Manifest, specs: Sequence[RankSpec], graphs: Sequence[Graph
         parts += [
             "## Tensors to supply",
             "The graph was exported without these. Pass safetensors files that hold them with `--weights`. A file may "
-            "hold a tensor whole, or only the rank's part, and `{rank}` in its path stands for the rank.",
+            "hold a tensor whole, or only the rank's part, and `{rank}` in its path stands for the rank. "
+            "KV caches and an optimiser's moments start as zeros.",
             _block(format_table("name, and type of the whole", lacking, max_width=100)),
         ]
     limits = [_NO_FLOAT64] if manifest.uses_float64 else []
     if any(type.dtype in dtypes.BLOCKS for graph in graphs for node in graph.walk() for type in node.types):
         limits.append(_UNPACKED)
     if isinstance(sample, str):
-        limits += ["There is no sample for `--verify`, because", _block("\n".join(map(escaped, sample.split("\n"))))]
+        reason, *details = map(escaped, sample.split("\n"))
+        limits += [
+            f"There is no sample for `--verify`, because {reason}",
+            *([_block("\n".join(details))] if details else []),
+        ]
     return "\n\n".join([*parts, *(["## Limits", *limits] if limits else [])]) + "\n"
 
 

@@ -60,26 +60,28 @@ def make_sample(graphs: Graphs, feeds: Feeds, *, is_wanted: bool | None) -> Samp
     """Return the sample, or why there is none. `is_wanted` is None if the user has not said."""
     per_rank = graph_per_rank(graphs, None)
     if is_wanted is False:
-        return "it was exported with sample=False or --no-sample"
+        return "it was exported with sample=False or --no-sample."
     if feeds is not None or is_wanted:
         refuse_incomplete(per_rank, "make a sample of")
     if feeds is not None:
         return _run(graphs, feeds)
     if any(graph.missing_weights for graph in per_rank):
-        return "the graph has no weights"
+        return "the graph has no weights."
 
     weight_bytes = sum(
         node.type.nbytes for graph in per_rank for node in graph.walk() if node.is_constant or node.is_variable
     )
     if not is_wanted and weight_bytes > _MAX_WEIGHT_BYTES:
-        reason = f"running it takes over {format_bytes(weight_bytes)} of memory; to do so, pass sample=True or --sample"
+        reason = (
+            f"running it takes over {format_bytes(weight_bytes)} of memory; to do so, pass sample=True or --sample."
+        )
     else:
         try:
             return _on_random_feeds(graphs)
         except (FeedError, CheckError, GraphError, RunError) as error:
             if is_wanted:
                 raise
-            reason = f"random inputs do not suit the graph; pass feeds= or --input. They gave: {error}"
+            reason = f"random inputs do not suit the graph; pass feeds= or --input. They gave:\n{error}"
     warn_user(f"the export has no sample for --verify, because {reason}", UserWarning)
     return reason
 

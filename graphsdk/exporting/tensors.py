@@ -9,6 +9,7 @@ from graphsdk.exporting.folder import ExportFolder
 from graphsdk.exporting.ranks import ExportedWorld
 from graphsdk.formats.torch.standalone.manifest import TensorSpec
 from graphsdk.formats.torch.standalone.tensor_files import in_aligned_order, write_safetensors
+from graphsdk.formats.torch.writer import ModuleSource
 from graphsdk.ir import FileWeight, Node, dtypes
 from graphsdk.ir.placement import WHOLE
 from graphsdk.ir.weights import blocks
@@ -35,11 +36,10 @@ def find_variables(world: ExportedWorld, split: ManualSplits | None) -> tuple[Va
     return variables, None if variables else "the graph has no variables"
 
 
-def write_weights(
-    folder: ExportFolder, rank: int, nodes: Mapping[str, Node], variables: Variables
-) -> dict[str, TensorSpec]:
+def write_weights(folder: ExportFolder, rank: int, module: ModuleSource, variables: Variables) -> dict[str, TensorSpec]:
     """Write rank<r>.safetensors, and return what describes each of the rank's tensors."""
-    specs = {name: _describe(node, rank, variables) for name, node in nodes.items()}
+    nodes = module.tensors
+    specs = {name: _describe(node, rank, variables, is_cache=node in module.caches) for name, node in nodes.items()}
     stored = in_aligned_order(
         {name: (spec.dtype, spec.shape) for name, spec in specs.items() if spec.source == "stored"}
     )
@@ -64,7 +64,7 @@ def _bytes_of(weight: Weight) -> memoryview:
     return raw_bytes(blocks.decode(array, weight.dtype) if weight.dtype in dtypes.BLOCKS else array)
 
 
-def _describe(node: Node, rank: int, variables: Variables) -> TensorSpec:
+def _describe(node: Node, rank: int, variables: Variables, *, is_cache: bool) -> TensorSpec:
     name, frac_bits = parse_state_name(node.attrs.get("shared_name", ""))
     location = variables.get(name)
     placement = location.parts[rank].placement if location else node.placement or WHOLE
@@ -76,7 +76,7 @@ def _describe(node: Node, rank: int, variables: Variables) -> TensorSpec:
         shape=list(sizes),
         whole_shape=list(placement.whole_shape(sizes)),
         segments=[list(map(list, own)) for own in segments],
-        source=_source(node),
+        source=_source(node, is_cache=is_cache),
         variable=name if location else None,
         frac_bits=frac_bits,
         master_of=_variable_of_master(name, variables),
@@ -89,11 +89,11 @@ def _variable_of_master(name: str, variables: Variables) -> str | None:
     return variable if is_master and variables[variable].dtype in dtypes.HALVES else None
 
 
-def _source(node: Node) -> Literal["stored", "zeros", "supplied"]:
+def _source(node: Node, *, is_cache: bool) -> Literal["stored", "zeros", "supplied"]:
     weight = node.attrs["value"]
     if weight.is_missing:
         slot = node.name.rpartition("/")[2]
         is_moment = node.provenance.update_of is not None and slot in SLOTS and slot != MASTER_SLOT
-        return "zeros" if is_moment else "supplied"
+        return "zeros" if is_moment or is_cache else "supplied"
     may_be_zeros = node.is_variable and not isinstance(weight, FileWeight)  # as a KV cache and a moment start
     return "zeros" if may_be_zeros and not weight.read().reshape(-1).view("u1").any() else "stored"

@@ -9,7 +9,9 @@ from generators.docstrings import call_block, to_markdown, undocumented_paramete
 from generators.exports import public_operators
 from graphsdk import GraphError, fixed_point
 from graphsdk.formats.onnx.emitter import RULES as ONNX_RULES
+from graphsdk.formats.torch.writer.rules import RULES as TORCH_RULES
 from graphsdk.ir import OpDef
+from graphsdk.ir.traits import Role
 from graphsdk.ops.rules.labels import never_split
 from graphsdk.runtime.engines.kernels import KERNELS
 from graphsdk.runtime.engines.onnxruntime.rules import ENGINE_RULES
@@ -68,13 +70,14 @@ graphsdk replaces the operator by the simpler ones that define it. A dash means 
 | onnxruntime | whether that engine runs it. It leaves the others, and [some dtypes](engines.md), to torch |
 | Gradient | whether `gs.grad` passes through it. **Stops** means that it acts as a constant |
 | Sharding | whether `gs.shard` can split it. Otherwise every rank computes it whole |
-| Export | whether `gs.export_onnx` writes it |
+| ONNX | whether `gs.export_onnx` writes it |
+| PyTorch | whether `gs.export_torch` writes it. Some are decomposed for unusual settings too |
 | Fixed point | whether `gs.fixed_point` converts it. [Some only in part](fixed-point.md), such as Div and Pow |
 
 CrossEntropyLoss, Dropout, DropoutAttention and MseLoss are not listed, because they only add other operators.
 
-| Operator | torch | onnxruntime | Gradient | Sharding | Export | Fixed point |
-|---|---|---|---|---|---|---|
+| Operator | torch | onnxruntime | Gradient | Sharding | ONNX | PyTorch | Fixed point |
+|---|---|---|---|---|---|---|---|
 """
 
 
@@ -155,6 +158,7 @@ def support_row(op):
         gradient_support(op),
         "no" if op.rules.sharding and op.rules.sharding.function is never_split else support(op, is_split),
         support(op, op in ONNX_RULES),
+        support(op, op in TORCH_RULES or op.traits.role is not Role.COMPUTE),
         fixed_point_support(op),
     ]
     return f"| {' | '.join(cells)} |\n"

@@ -1,4 +1,7 @@
-"""The masks and the gradients of attention. Queries, keys and values are [batch, heads, length, size]."""
+"""The masks and the gradients of attention. Queries, keys and values are [batch, heads, length, size].
+
+It uses few subscripts, because a build of torch without CUDA refuses those on fake GPU tensors.
+"""
 
 import math
 from typing import Any
@@ -11,7 +14,7 @@ from graphsdk.errors import require
 
 
 def _for_each_batch(lengths: Tensor, like: Tensor) -> Tensor:
-    return lengths.reshape(-1)[: len(like)].reshape(-1, 1, 1, 1)
+    return lengths.reshape(-1, 1, 1, 1).narrow(0, 0, min(lengths.numel(), like.shape[0]))
 
 
 def used_part(cache: Tensor, lengths: Tensor) -> Tensor:
@@ -23,11 +26,11 @@ def used_part(cache: Tensor, lengths: Tensor) -> Tensor:
     if cache.device.type == "cpu" and lengths.numel() and not torch.compiler.is_compiling():
         shortest, longest = map(int, torch.aminmax(lengths))
         require(0 <= shortest <= longest <= cache.shape[2], f"a key length is outside the range 0 to {cache.shape[2]}")
-        cache = cache[:, :, :longest]
+        cache = cache.narrow(2, 0, longest)
         if shortest == longest:
             return cache
     positions = torch.arange(cache.shape[2], device=cache.device)
-    return cache.masked_fill(positions[:, None] >= lengths, 0)
+    return cache.masked_fill(positions.unsqueeze(1) >= lengths, 0)
 
 
 def visible_keys(
@@ -54,7 +57,7 @@ def visible_keys(
         from_end: Whether the last query has the place of the last key. Otherwise the first ones line up.
     """
     query_count, key_count = query.shape[2], key.shape[2]
-    query_places = torch.arange(query_count, device=query.device)[:, None]
+    query_places = torch.arange(query_count, device=query.device).unsqueeze(1)
     key_places = torch.arange(key_count, device=query.device)
     used_queries = query_count if query_lengths is None else _for_each_batch(query_lengths, query)
     used_keys = key_count if key_lengths is None else _for_each_batch(key_lengths, query)
@@ -68,21 +71,41 @@ def visible_keys(
     if ahead is not None:
         visible = visible & (distance <= ahead)
     if hidden is not None:
-        hidden = hidden[:, None] if hidden.dim() == 3 else hidden
-        visible = visible & ~hidden[..., :query_count, :key_count].bool()
+        visible = visible & _fitted(hidden, visible).logical_not()
     return visible
+
+
+def _fitted(mask: Tensor, like: Tensor) -> Tensor:
+    """Return the part of a mask or a bias that covers the queries and the keys. With 3 dimensions, it has no heads."""
+    query_count, key_count = like.shape[-2:]
+    return (mask.unsqueeze(1) if mask.dim() == 3 else mask).narrow(-2, 0, query_count).narrow(-1, 0, key_count)
 
 
 def with_bias(visible: Tensor, bias: Tensor) -> Tensor:
     """Return a mask that is added to the scores: the bias where a key is visible, and -inf elsewhere."""
-    query_count, key_count = visible.shape[-2:]
-    return torch.where(visible, bias[..., :query_count, :key_count], -math.inf)
+    return torch.where(visible, _fitted(bias, visible), -math.inf)
+
+
+def with_soft_mask(mask: Tensor, soft: Tensor, weight: float, dtype: torch.dtype) -> Tensor:
+    """Return a mask that is added to the scores, which also adds `weight` times `soft` to them.
+
+    A query sees nothing if `soft` is at least 1 for all its visible keys.
+    """
+    soft = _fitted(soft, mask)
+    lowering = soft.to(dtype) * weight
+    bias = torch.where(mask, lowering, -math.inf) if mask.dtype is torch.bool else mask + lowering
+    return torch.where((_is_visible(mask) & (soft < 1)).any(-1, keepdim=True), bias, -math.inf)
+
+
+def _is_visible(mask: Tensor) -> Tensor:
+    return mask if mask.dtype is torch.bool else mask != -math.inf
 
 
 def zero_if_nothing_visible(attended: Tensor, mask: Tensor) -> Tensor:
-    """Set the rows of queries that see no key to zero. torch's kernels differ in what they give there."""
-    visible = mask if mask.dtype is torch.bool else mask != -math.inf
-    return attended.masked_fill(~visible.any(-1, keepdim=True), 0)
+    """Set the rows of queries that see no key to zero, as torch does on the CPU, but not in every kernel of a card."""
+    if attended.device.type == "cpu":
+        return attended
+    return attended.masked_fill(_is_visible(mask).any(-1, keepdim=True).logical_not(), 0)
 
 
 def gradients(

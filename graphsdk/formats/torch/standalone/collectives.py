@@ -17,8 +17,12 @@ from graphsdk.errors import RuleError, require
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX}
-_REDUCTIONS["min"] = dist.ReduceOp.MIN
+_REDUCTIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
 # gloo, NCCL and HCCL all move these. A tensor of any other dtype travels as its bytes.
 _MOVED_AS_THEY_ARE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int8)
 
@@ -52,7 +56,7 @@ class RankGroup:
         buffer = self._to_reduce(x, reduction)
         if buffer.numel():
             dist.all_reduce(buffer, _REDUCTIONS[reduction], self._process_group)
-        return buffer.to(x.device, x.dtype)
+        return _reduced(buffer, x, reduction)
 
     def reduce(self, x: Tensor, root: int, reduction: str = "sum") -> Tensor:
         """Return the reduction on the root, and zeros on the other ranks."""
@@ -60,17 +64,17 @@ class RankGroup:
         buffer = self._to_reduce(x, reduction)
         if buffer.numel():
             dist.reduce(buffer, self.members[root], _REDUCTIONS[reduction], self._process_group)
-        return buffer.to(x.device, x.dtype) if self.rank == root else torch.zeros_like(x)
+        return _reduced(buffer, x, reduction) if self.rank == root else torch.zeros_like(x)
 
     def reduce_scatter(self, x: Tensor, reduction: str = "sum") -> Tensor:
         """Return this rank's block of dimension 0 of the reduction."""
         self._check_same_shape(x)
         require(x.shape[0] % self.size == 0, "dimension 0 of a reduce-scatter must divide by the number of ranks")
         blocks = self._reordered(self._to_reduce(x, reduction), self._in_torch_order)
-        own = blocks.new_empty((x.shape[0] // self.size, *x.shape[1:]))
+        own = blocks.new_empty((x.shape[0] // self.size, *blocks.shape[1:]))
         if own.numel():
             _reduce_scatter(own, blocks, _REDUCTIONS[reduction], self._process_group)
-        return own.to(x.device, x.dtype)
+        return _reduced(own, x, reduction)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Return the x of all ranks, joined along dimension 0."""
@@ -169,14 +173,16 @@ class RankGroup:
             dtype = torch.int32
         elif dtype is torch.bfloat16 and reduction == "prod":  # HCCL lacks that on A2 and A3.
             dtype = torch.float32
+        if _can_lose_nan(x, reduction):  # So each element travels with a mark that wins the comparison if it is NaN.
+            x = torch.stack([x, x.isnan().to(dtype) * (1 if reduction == "max" else -1)], -1)
         device = torch.device("cpu") if self._uses_gloo else x.device
         return x.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _to_move(self, x: Tensor) -> Tensor:
         """Return the elements of x as a flat tensor that every back end can move. It may share the memory of x."""
-        flat = (x.cpu() if self._uses_gloo else x).contiguous().view(-1)  # gloo sends only from the host's memory.
+        flat = (x.cpu() if self._uses_gloo else x).reshape(-1)  # gloo sends only from the host's memory.
         if x.dtype in _MOVED_AS_THEY_ARE:
-            return flat
+            return flat if flat.is_contiguous() else flat.clone(memory_format=torch.contiguous_format)
         return flat.clone(memory_format=torch.contiguous_format).view(torch.int8)
 
     def _reordered(self, blocks: Tensor, order: list[int]) -> Tensor:
@@ -195,6 +201,19 @@ class RankGroup:
         if self._checks_shapes:
             arriving = self._gathered(torch.tensor([send_counts], device=device))[:, self.rank].tolist()
             require(arriving == list(receive_counts), f"the ranks send {arriving} elements, not {receive_counts}")
+
+
+def _can_lose_nan(x: Tensor, reduction: str) -> bool:
+    return reduction in ("max", "min") and x.is_floating_point()
+
+
+def _reduced(buffer: Tensor, like: Tensor, reduction: str) -> Tensor:
+    """Undo `_to_reduce` on what a collective gave."""
+    result = buffer.to(like.device, like.dtype)
+    if not _can_lose_nan(like, reduction):
+        return result
+    values, marks = result.unbind(-1)
+    return values.masked_fill(marks != 0, torch.nan)
 
 
 def _arrived(buffer: Tensor, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:

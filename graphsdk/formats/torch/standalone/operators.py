@@ -164,7 +164,7 @@ def write_at_(cache: Tensor, starts: Tensor, updates: Tensor, axis: int) -> None
     axis %= cache.dim()
     positions = starts.reshape(-1, 1) + torch.arange(updates.shape[axis], device=cache.device)
     if len(positions) == 1:
-        cache.index_copy_(axis, positions[0], updates)
+        cache.index_copy_(axis, positions.squeeze(0), updates)
         return
     shape = [1] * cache.dim()
     shape[0], shape[axis] = positions.shape

@@ -84,7 +84,7 @@ class ExportedRank:
         self.tensors: dict[str, nn.Parameter] = {}
         own_file = self.folder / f"rank{self._number_of_files(self.world.rank)}.safetensors"
         self.tensors = load_tensors(self.spec.tensors, own_file, self._supplied, self.world.device)
-        self.model = _model_class(self.folder / self.spec.model)(self.tensors, self.world)
+        self.model = model_class(self.folder / self.spec.model)(self.tensors, self.world)
 
     def run(self, feed: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         """Run the model once on arrays or tensors by their inputs' names, and return its outputs by name."""
@@ -142,7 +142,7 @@ def _check_world_size(manifest: Manifest, place: launch.LaunchPlace) -> None:
         )
 
 
-def _model_class(path: Path) -> Any:
+def model_class(path: Path) -> Any:
     """Return the class Model of a Python file. It is not imported, since a new export can look unchanged to Python."""
     try:
         source = path.read_bytes()

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from graphsdk.formats.torch.writer import names
+from graphsdk.formats.torch.writer.simplification import with_direct_return
 from graphsdk.formats.torch.writer.statements import (
     HOLE,
     INDENT,
@@ -54,7 +55,7 @@ class ClassWriter:
 
     def body(self, parameters: Sequence[Local], statements: Sequence[Statement], *, is_layer: bool) -> str:
         """Return `__init__` and `forward`, indented as in a class."""
-        named = list(self._named(parameters, statements))
+        named = list(self._named(parameters, with_direct_return(statements)))
         forward = self._text(with_comments(named, self._lines) or Fragment("pass"))
         settings = ["self.index = index"] if is_layer else []
         settings += [f"self.{name} = {self._first_value(atom)}" for atom, name in self._attributes.items()]

@@ -1,12 +1,12 @@
 """Replacing repeated layers by a class and a loop over its instances."""
 
 import dataclasses
+import statistics
 from collections.abc import Sequence
 
 from graphsdk.formats.torch.writer import columns, names
 from graphsdk.formats.torch.writer.classes import ClassWriter
 from graphsdk.formats.torch.writer.repeats import Repeat, Slot, find_repeats
-from graphsdk.formats.torch.writer.simplification import simplified
 from graphsdk.formats.torch.writer.statements import (
     HOLE,
     Atom,
@@ -115,7 +115,6 @@ class _LoopWriter:
         parameters = [*self._carried.values(), *self._shared.values()]
         parameters += [*self._own_records.values(), *self._own_values.values()]
         phase = body[self._repeat.period // 2].phase
-        body = simplified(body)
         layers = LayerList(ClassWriter(lines).body(parameters, body, is_layer=True), phase, self._indices)
 
         layer = Local("layer")
@@ -247,4 +246,7 @@ def _hint(atom: Atom) -> str:
 def _common_hint(variables: Sequence[Local]) -> str:
     """Return a name for one variable of all layers."""
     given = [local.given_name for local in variables if local.given_name]
-    return columns.common_name(given if len(given) == len(variables) else [own.hint for own in variables[-2:]], "value")
+    if len(given) == len(variables):
+        return columns.common_name(given, "value")
+    hints = [local.hint for local in variables]
+    return columns.common_name(hints, "value") if len(set(hints)) == len(hints) > 2 else statistics.mode(hints)

@@ -11,10 +11,17 @@ from graphsdk.ir import Graph, Node
 
 
 class ModuleSource(NamedTuple):
-    """The source of a rank's classes, of which `Model` is the last, and the node of each tensor that they read."""
+    """The code of one rank.
+
+    Attributes:
+        classes: The source of each class. `Model` is the last.
+        tensors: The node of each tensor that they read, by its name in the weight file.
+        caches: The variables among those that have no name and are only written into, as KV caches are.
+    """
 
     classes: list[str]
     tensors: dict[str, Node]
+    caches: set[Node]
 
 
 def write_module(graph: Graph) -> ModuleSource:
@@ -27,4 +34,15 @@ def write_module(graph: Graph) -> ModuleSource:
 
     read = {atom.name for statement in forward.statements for atom in statement.code.atoms if isinstance(atom, Stored)}
     tensors = {name: node for name, node in forward.tensors.items() if name in read or node.is_variable}
-    return ModuleSource([*classes, f"class Model(nn.Module):\n{model}"], tensors)
+    return ModuleSource(
+        [*classes, f"class Model(nn.Module):\n{model}"],
+        tensors,
+        {node for node in graph.nodes if _is_cache(node, graph)},
+    )
+
+
+def _is_cache(node: Node, graph: Graph) -> bool:
+    if not node.is_variable or node.attrs["shared_name"]:
+        return False
+    readers = [user for user in graph.users[node.output(0)] if user is None or not user.is_assign]
+    return bool(readers) and all(user is not None and user.traits.updated_ports for user in readers)

@@ -29,7 +29,7 @@ def prepare(graph: Graph) -> Graph:
         ]
         raise GraphError(
             f"cannot export {graph.name!r} to torch, which has no form for {name_some(names)}. "
-            "Write that part with other operators, and export the graph as it was built, not a dump of a compiled one"
+            "Write that part with other operators"
         )
     return _with_unsigned_in_int64(fold_transposes(graph))
 

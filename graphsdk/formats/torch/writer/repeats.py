@@ -1,7 +1,6 @@
 """Finding the layers of a model: runs of statements that repeat with other weights."""
 
 import heapq
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,10 +65,12 @@ def _key(statement: Statement) -> Hashable:
 
     def kind(atom: Atom) -> object:
         if isinstance(atom, Stored):
-            return re.sub("[0-9]+", "0", atom.name)
+            return atom.pattern
         return type(atom) if isinstance(atom, Local | Number) else atom
 
-    return statement.whole.template, statement.source, *map(kind, statement.code.atoms)
+    source = statement.source
+    is_node_number = source is not None and source.file.endswith(".onnx")  # No two layers share those.
+    return statement.whole.template, None if is_node_number else source, *map(kind, statement.code.atoms)
 
 
 def _periodic_stretches(keys: Sequence[int]) -> Iterator[tuple[int, int, int]]:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from graphsdk.formats.torch.writer.statements import HOLE, Fragment, Local, Number, Statement, Stored, placed
+from graphsdk.formats.torch.writer.statements import HOLE, Fragment, Local, Number, Statement, Stored, joined, placed
 
 # The widths at which atoms are counted. Their true widths would make layers and ranks differ in their statements.
 _ATOM_WIDTHS = {Number: 2, Stored: 24}
@@ -39,7 +39,7 @@ def _inlined(statements: Sequence[Statement], results: Collection[Local]) -> lis
             code = _substituted(statement.code, target, done[-1].code)
             if _width(code) > _WIDEST_JOINED_EXPRESSION:
                 break
-            statement = dataclasses.replace(statement, code=code, source=done[-1].source)
+            statement = dataclasses.replace(statement, code=code)
             done.pop()
         done.append(statement)
     return done
@@ -49,9 +49,23 @@ def _can_inline(first: Statement, second: Statement) -> bool:
     if first.has_effect or first.is_block or second.is_block or len(first.targets) != 1:
         return False
     (target,) = first.targets
-    if second.code == Fragment(f"return {HOLE}", (target,)):
-        return True
-    return first.source == second.source and target.given_name is None and target in second.code.atoms
+    if first.source != second.source or target.given_name is not None or target not in second.code.atoms:
+        return False
+    # A line in a loop runs again with the next layer's weights, and the layers must stay apart.
+    return _weight_patterns(first).isdisjoint(_weight_patterns(second))
+
+
+def _weight_patterns(statement: Statement) -> set[str]:
+    return {atom.pattern for atom in statement.code.atoms if isinstance(atom, Stored)}
+
+
+def with_direct_return(statements: Sequence[Statement]) -> list[Statement]:
+    """Return the statements of a function, with a last `y = f(x)` and `return y` joined."""
+    if len(statements) >= 2:
+        *earlier, last, ending = statements
+        if not last.is_block and len(last.targets) == 1 and ending.code == Fragment(f"return {HOLE}", last.targets):
+            return [*earlier, dataclasses.replace(last, code=joined(["return ", last.code]), targets=())]
+    return list(statements)
 
 
 def _substituted(code: Fragment, variable: Local, expression: Fragment) -> Fragment:

@@ -46,6 +46,11 @@ class Stored:
 
     name: str
 
+    @property
+    def pattern(self) -> str:
+        """The name without its numbers, which the same weight of all layers has in common."""
+        return re.sub("[0-9]+", "0", self.name)
+
 
 @dataclasses.dataclass(frozen=True)
 class Member:
@@ -177,7 +182,7 @@ def needs_parentheses(before: str, expression: str, after: str) -> bool:
     is_open_after = _ENDS_AN_EXPRESSION.match(after) is not None
     own = _precedence(expression)
     if own == _ATOMIC:
-        return expression.startswith(("-", "~")) and after.startswith((".", "["))
+        return expression.startswith(("-", "~")) and (after.startswith((".", "[")) or before.endswith("-"))
     # An operator that is not in the table counts as binding tighter than any expression.
     left = _PRECEDENCE.get(before[-4:-1].rpartition(" ")[2], _ATOMIC) if before.endswith(" ") else _ATOMIC
     right = _PRECEDENCE.get(after[1:4].partition(" ")[0], _ATOMIC) if after.startswith(" ") else _ATOMIC

@@ -57,7 +57,7 @@ class ForwardWriter:
         self._hints.read(graph, with_output_names=not prefix)
         for node in graph.nodes:
             provenance = node.provenance
-            self._code.source = node.source
+            self._code.source = node.source if node.source and node.source.line else None
             self._code.phase = "update" if provenance.update_of else "backward" if provenance.gradient_of else "forward"
             gives_integers = all(type.dtype in dtypes.INDICES for type in node.types)
             self._code.may_hoist = gives_integers and not (prefix or node.effect or updated_ports(node))

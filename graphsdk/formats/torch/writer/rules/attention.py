@@ -8,10 +8,11 @@ import numpy as np
 
 from graphsdk import ops
 from graphsdk.errors import require
-from graphsdk.formats.torch.writer.code import Code, call, number_text
+from graphsdk.formats.torch.writer.code import Code, call, dtype_text, number_text
 from graphsdk.formats.torch.writer.operands import Argument
 from graphsdk.formats.torch.writer.rules.registry import rule
 from graphsdk.ir import Node, dims, dtypes
+from graphsdk.ops.attention import CachedAttention
 from graphsdk.ops.attention_training import AttentionGrad
 from graphsdk.ops.rules import attention_types
 from graphsdk.ops.rules.attention_types import input_layout_of, is_present, kv_head_count, output_layout_of
@@ -20,12 +21,15 @@ Attributes = Mapping[str, Any]
 
 
 def _suits_torch(node: Node) -> bool:
-    """Whether it has none of what only the decomposition does: dropout, a soft mask, int8, or a key for each batch."""
+    """Whether it has none of what only the decomposition does: dropout, int8, or a key for each batch."""
     ports = node.op.port_numbers
-    if any(port in ports and node.optional_input(port) for port in ("keep", "quant_scale2")):
-        return False
+    has_other_input = any(port in ports and node.optional_input(port) for port in ("keep", "quant_scale2"))
+    return len(node.input_list("key")) == 1 and not has_other_input
+
+
+def _gradient_suits_torch(node: Node) -> bool:
     mask = node.optional_input("atten_mask")
-    return len(node.input_list("key")) == 1 and not (mask and mask.type.dtype is dtypes.FP16)
+    return _suits_torch(node) and not (mask and mask.type.dtype is dtypes.FP16)
 
 
 def _as_bnsd(x: Argument, layout: str, heads: int) -> str:
@@ -50,10 +54,8 @@ def _operands(query: Argument, key: Argument, value: Argument, attrs: Attributes
 
 
 def _settings(attrs: Attributes) -> dict[str, object]:
-    return {
-        "scale": number_text(attrs["scale_value"]),
-        "enable_gqa": kv_head_count(attrs) != attrs["num_heads"] or None,
-    }
+    shares_keys = attrs["num_key_value_heads"] not in (0, attrs["num_heads"]) or attrs["num_heads"] == dims.UNKNOWN
+    return {"scale": number_text(attrs["scale_value"]), "enable_gqa": shares_keys or None}
 
 
 def _limits(node: Node, mask: Argument | None) -> dict[str, object]:
@@ -99,9 +101,14 @@ def _attend(
     if "key_lengths" in limits:
         key = code.let("key", f"attention.used_part({key}, {limits['key_lengths']})")
         value = code.let("value", f"attention.used_part({value}, {limits['key_lengths']})")
+    hidden = limits.get("hidden")
+    soft = limits.pop("hidden") if isinstance(hidden, Argument) and hidden.dtype is dtypes.FP16 else None
     mask = code.let("visible", call("attention.visible_keys", query, key, **limits))
     if shift is not None:
         mask = code.let("bias", f"attention.with_bias({mask}, {shift.to(operands[0].dtype)})")
+    if soft is not None:
+        weight, dtype = number_text(attention_types.SOFT_MASK_WEIGHT), dtype_text(operands[0].dtype)
+        mask = code.let("bias", call("attention.with_soft_mask", mask, soft, weight, dtype))
     attended = code.let("attended", call("F.scaled_dot_product_attention", query, key, value, mask, **_settings(attrs)))
     return _from_bnsd(f"attention.zero_if_nothing_visible({attended}, {mask})", layout)
 
@@ -127,7 +134,23 @@ def incremental_attention(
     return _attend([query, *key, *value], limits, inputs["pse_shift"], node.attrs, code)
 
 
-@rule(AttentionGrad, when=_suits_torch)
+@rule(CachedAttention)
+def cached_attention(query: Argument, inputs: Attributes, scale_value: float, code: Code) -> list[str]:
+    position, caches = inputs["position"], [inputs["key_cache"], inputs["value_cache"]]
+    for cache, new in zip(caches, [inputs["key"], inputs["value"]], strict=True):
+        code.do(f"operators.write_at_({cache}, {position}, {new}, axis=2)")
+    limits = {"key_lengths": code.let("key_count", f"{position} + {query}.shape[2]"), "ahead": 0, "from_end": True}
+    heads, kv_heads = (own.shape[1] if own.shape else dims.UNKNOWN for own in (query, caches[0]))
+    attrs = {
+        "input_layout": "BNSD_BSND",
+        "scale_value": scale_value,
+        "num_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+    return [_attend([query, *caches], limits, None, attrs, code), *map(str, caches)]
+
+
+@rule(AttentionGrad, when=_gradient_suits_torch)
 def attention_grad(
     query: Argument, key: Argument, value: Argument, inputs: Attributes, node: Node, code: Code
 ) -> list[str]:

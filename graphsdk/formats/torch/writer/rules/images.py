@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphsdk import ops
-from graphsdk.formats.torch.writer.code import call, grouped, tuple_text
+from graphsdk.errors import require
+from graphsdk.formats.torch.writer.code import Code, call, grouped, tuple_text
 from graphsdk.formats.torch.writer.operands import Argument
 from graphsdk.formats.torch.writer.rules.registry import rule
 from graphsdk.ir import Node, TensorType, dtypes
+from graphsdk.ops.convolution import FusedConv2D
 from graphsdk.ops.padding import pad_pairs
 from graphsdk.ops.rules.images import FILTER_DIMS, IMAGE_DIMS, height_and_width, inverse, slides_of
 
@@ -40,6 +42,7 @@ def _pair(numbers: Sequence[int], default: int | None = None) -> str | None:
 def convolution(
     x: Argument, filter: Argument, bias: Argument | None, groups: int, attrs: Attributes, y: TensorType
 ) -> str:
+    require(0 not in (filter.shape or ()), "torch cannot convolve with an empty filter")
     rows, columns = slides = slides_of(attrs)
     image = _in_nchw(x.to(y.dtype), attrs)
     padding = [slide.before for slide in slides]
@@ -57,6 +60,16 @@ def convolution(
         groups=groups if groups > 1 else None,
     )
     return _from_nchw(result, attrs)
+
+
+@rule(FusedConv2D)
+def fused_convolution(inputs: Attributes, attrs: Attributes, y: TensorType, code: Code) -> str:
+    filter, scale, addend = inputs["filter"], inputs["scale"], inputs["addend"]
+    if scale is not None:
+        for_each_channel = f"{scale}[:, None, None, None]" if attrs["data_format"] == "NCHW" else str(scale)
+        filter = Argument(code, code.let("filter", f"{filter} * {for_each_channel}"), filter.dtype, filter.shape)
+    result = convolution(inputs["x"], filter, inputs["bias"], attrs["groups"], attrs, y)
+    return result if addend is None else f"{addend} + {result}"
 
 
 def _has_torch_windows(node: Node) -> bool:

@@ -7,6 +7,7 @@ from graphsdk.formats.torch.writer.code import Code, call, converted, number_tex
 from graphsdk.formats.torch.writer.operands import Argument
 from graphsdk.formats.torch.writer.rules.registry import rule
 from graphsdk.ir import Node, TensorType, dtypes
+from graphsdk.ops.nn import AddLayerNorm
 
 
 def _softmax(x: Argument, axes: Sequence[int], *, log: bool) -> str:
@@ -39,7 +40,8 @@ def _in_one_dtype(x: Argument, *parameters: Argument) -> list[Argument]:
 def rms_norm(x: Argument, gamma: Argument, epsilon: float, node: Node, code: Code) -> list[str]:
     exact, weight = _in_one_dtype(x, gamma)
     normed = f"F.rms_norm({exact}, {gamma}.shape, {weight}, {number_text(epsilon)})"
-    mean_square = f"{x.widened}.square().mean({_last_axes(gamma.rank)}, keepdim=True)"
+    axes = f"tuple(range(-{gamma}.dim(), 0))" if gamma.shape is None else _last_axes(gamma.rank)
+    mean_square = f"{x.widened}.square().mean({axes}, keepdim=True)"
     rstd = code.let("rstd", f"torch.rsqrt({mean_square} + {number_text(epsilon)})")
     return [converted(normed, exact.dtype, x.dtype), converted(rstd, x.widened.dtype, node.types[1].dtype)]
 
@@ -64,7 +66,15 @@ def layer_norm(x: Argument, gamma: Argument, beta: Argument, begin_norm_axis: in
     return [converted(normed, exact.dtype, x.dtype), *statistics]
 
 
-@rule(ops.BNInfer)
+@rule(AddLayerNorm)
+def add_layer_norm(
+    x1: Argument, x2: Argument, gamma: Argument, beta: Argument, epsilon: float, code: Code
+) -> list[str]:
+    total = Argument(code, code.let("total", f"{x1} + {x2}"), x1.dtype, x1.shape)
+    return [layer_norm(total, gamma, beta, -1, epsilon)[0], str(total)]
+
+
+@rule(ops.BNInfer, when=lambda node: 0 not in (node.type.shape or ()))
 def batch_norm(
     x: Argument, scale: Argument, offset: Argument, mean: Argument, variance: Argument, epsilon: float
 ) -> str:
@@ -76,7 +86,7 @@ def batch_norm(
 def group_norm(x: Argument, gamma: Argument, beta: Argument, num_groups: int, eps: float, code: Code) -> list[str]:
     exact, weight, bias = _in_one_dtype(x, gamma, beta)
     # With the channels last, torch finds the variance from the sum of squares, and loses it if the mean is large.
-    normed = f"F.group_norm({exact}.contiguous(), {num_groups}, {weight}, {bias}, {number_text(eps)})"
+    normed = f"torch.group_norm({exact}.contiguous(), {num_groups}, {weight}, {bias}, {number_text(eps)})"
     groups = code.let("groups", f"{x}.unflatten(1, ({num_groups}, -1)).flatten(2)")
     return [converted(normed, exact.dtype, x.dtype), f"{groups}.mean(2)", f"{groups}.var(2, correction=0)"]
 

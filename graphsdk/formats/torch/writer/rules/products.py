@@ -10,9 +10,16 @@ from graphsdk.formats.torch.writer.rules.registry import rule
 from graphsdk.ir import Node, TensorType, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ops.grouped_matmul import GroupedOuterProduct
-from graphsdk.ops.linalg import MATMULS, transposes
+from graphsdk.ops.linalg import MATMULS, FusedMatMul, transposes
 
 Inputs = Mapping[str, Any]
+
+_ACTIVATIONS = {
+    "relu": "torch.relu({})",
+    "squared_relu": "torch.relu({}).square()",
+    "gelu": "F.gelu({})",
+    "gelu_tanh": 'F.gelu({}, approximate="tanh")',
+}
 
 
 def _transposed_if(is_transposed: bool, x: Argument) -> str:
@@ -38,6 +45,11 @@ def product(node: Node, x1: Argument, x2: Argument, bias: Argument | None, dtype
 @rule(*(op for op in MATMULS if not op.traits.internal))
 def matmul(x1: Argument, x2: Argument, inputs: Inputs, node: Node, y: TensorType) -> str:
     return product(node, x1, x2, inputs.get("bias"), y.dtype)
+
+
+@rule(FusedMatMul)
+def fused_matmul(x1: Argument, x2: Argument, bias: Argument | None, activation: str, node: Node) -> str:
+    return _ACTIVATIONS[activation].format(product(node, x1, x2, bias, node.type.dtype))
 
 
 @rule(ops.GroupedMatmul)

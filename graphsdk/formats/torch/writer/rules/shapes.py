@@ -11,7 +11,7 @@ from graphsdk.formats.torch.writer.rules.registry import rule
 from graphsdk.ir import Node, TensorType, dims, dtypes
 from graphsdk.ops.creation import DivideSize, RequireSize
 from graphsdk.ops.rules.checks import normalize_axes
-from graphsdk.ops.slicing import StridedSliceGrad, written_key
+from graphsdk.ops.slicing import Key, StridedSliceGrad, key_of, written_key
 
 _LARGEST_PLAIN_STEP = 2**31  # torch overflows on a far larger one.
 
@@ -76,7 +76,8 @@ def reshape(x: Argument, shape: Argument, axis: int, num_axes: int) -> str:
 
 @rule(ops.Unsqueeze)
 def unsqueeze(x: Argument, axes: Sequence[int]) -> str:
-    ordered = axes if len(axes) == 1 else sorted(normalize_axes(axes, x.rank + len(axes)))
+    has_both_signs = min(axes, default=0) < 0 <= max(axes, default=0)
+    ordered = sorted(normalize_axes(axes, x.rank + len(axes)) if has_both_signs else axes, key=abs)
     return str(x) + "".join(f".unsqueeze({axis})" for axis in ordered)
 
 
@@ -121,7 +122,8 @@ def split_v(x: Argument, size_splits: Argument, split_dim: Argument, num_split: 
 
 @rule(ops.Slice)
 def slice_(x: Argument, offsets: Argument, size: Argument, y: TensorType) -> str:
-    if offsets.ints is None or size.numbers is None or x.shape is None or y.shape is None:
+    may_become_minus_one = size.ints is None and dims.UNKNOWN in (y.shape or ())
+    if offsets.ints is None or size.numbers is None or x.shape is None or y.shape is None or may_become_minus_one:
         return f"operators.block({x}, {offsets.sequence}, {size.sequence})"
     result = str(x)
     for dim, (offset, length) in enumerate(zip(offsets.ints, size.numbers, strict=True)):
@@ -150,11 +152,37 @@ def _as_tuple(key: Sequence[Any]) -> str:
 
 
 @rule(ops.StridedSlice)
-def strided_slice(x: Argument, begin: Argument, end: Argument, strides: Argument, attrs: Mapping[str, int]) -> str:
-    key = _key(begin, end, strides, attrs)
+def strided_slice(x: Argument, begin: Argument, end: Argument, strides: Argument, node: Node) -> str:
+    key = _key(begin, end, strides, node.attrs)
     if strides.ints is None or not all(0 < step < _LARGEST_PLAIN_STEP for step in strides.ints):
         return f"operators.index({x}, {_as_tuple(key)})"
+    calls = _as_calls(key_of(node, x.rank), x.shape) if x.shape is not None else None
+    if calls is not None:
+        return f"{x}{calls}"
     return f"{x}[{', '.join(map(_as_subscript, key))}]" if key else str(x)
+
+
+def _as_calls(key: Key | None, shape: dims.Shape) -> str | None:
+    """Return an index as calls of methods, if its sizes are known. Unlike a subscript, those run on a fake GPU."""
+    if key is None:
+        return None
+    calls = []
+    sizes = iter(shape)
+    dim = 0
+    for item in key:
+        size = 1 if item is None else next(sizes)
+        if isinstance(item, int):
+            calls.append(f".select({dim}, {item})")
+            continue
+        if item is None:
+            calls.append(f".unsqueeze({dim})")
+        elif item != slice(None, None, 1):
+            if item.step != 1 or not dims.is_static(size):
+                return None
+            picked = range(int(size))[item]
+            calls.append(f".narrow({dim}, {picked.start}, {len(picked)})")
+        dim += 1
+    return "".join(calls)
 
 
 @rule(StridedSliceGrad)
