@@ -10,8 +10,8 @@ from graphsdk.exporting.folder import ExportFolder, writing_export
 from graphsdk.exporting.runtime_files import runtime_files
 from graphsdk.exporting.sample import Sample, make_sample
 from graphsdk.formats.torch import writer
-from graphsdk.formats.torch.standalone.manifest import InputSpec, Manifest, RankSpec, to_json
-from graphsdk.ir import Graph, dtypes
+from graphsdk.formats.torch.standalone.manifest import InputSpec, Manifest, RankSpec, SampleSpec, to_json
+from graphsdk.ir import Node, dtypes
 from graphsdk.ir.graph import Graphs
 from graphsdk.runtime.feeds import Feeds
 from graphsdk.support.files import PathLike, as_path
@@ -57,24 +57,29 @@ def export_torch(
         raise ConfigError("sample must be True, False or None, and not False if there are feeds for it")
     world = ranks.checked_world(graphs, nproc, feeds)
     exported = world.graphs if world.is_fixed else world.graphs[:1]
-    modules = {graph: writer.write_module(writer.prepare(graph)) for graph in dict.fromkeys(exported)}
+    modules = {graph: writer.write_module(graph) for graph in dict.fromkeys(exported)}
     variables, checkpoint_problem = tensors.find_variables(world, split)
 
     with writing_export(target) as folder:
+        for name, text in runtime_files().items():
+            folder.write_text(name, text)
         model_files = _write_models(folder, [modules[graph] for graph in exported], world)
         specs = []
         for rank, graph in enumerate(exported):
-            held = tensors.write_weights(folder, rank, modules[graph], variables)
-            specs.append(
-                RankSpec(model_files[rank], _inputs(graph), list(graph.output_names), world.groups_of(rank), held)
+            spec = RankSpec(
+                model=model_files[rank],
+                inputs=list(map(_input_spec, graph.inputs)),
+                outputs=list(graph.output_names),
+                groups=world.groups_of(rank),
+                tensors=tensors.write_weights(folder, rank, modules[graph], variables),
             )
-            folder.write_text(f"rank{rank}.json", to_json(specs[-1]))
+            folder.write_text(f"rank{rank}.json", to_json(spec))
+            specs.append(spec)
 
-        made = make_sample(graphs if world.is_from_shard else world.graphs, feeds, is_wanted=sample)
-        manifest = _manifest(world, made, checkpoint_problem, folder)
-        folder.write_text("README.md", readme.readme(manifest, specs, exported, made))
-        for name, text in runtime_files().items():
-            folder.write_text(name, text)
+        sample_or_reason = make_sample(graphs if world.is_from_shard else world.graphs, feeds, is_wanted=sample)
+        sample_spec = sample_or_reason.write(folder) if isinstance(sample_or_reason, Sample) else None
+        manifest = _manifest(world, sample_spec, checkpoint_problem)
+        folder.write_text("README.md", readme.readme(manifest, specs, exported, sample_or_reason))
         folder.finish(manifest)
     return target
 
@@ -92,18 +97,13 @@ def _write_models(
     return [by_rank[rank] for rank in range(len(modules))]
 
 
-def _inputs(graph: Graph) -> list[InputSpec]:
-    types = {node.name: node.type for node in graph.inputs}
-    return [
-        InputSpec(name, str(type.dtype), None if type.shape is None else list(type.shape))
-        for name, type in types.items()
-    ]
+def _input_spec(node: Node) -> InputSpec:
+    shape = node.type.shape
+    return InputSpec(node.name, str(node.type.dtype), None if shape is None else list(shape))
 
 
-def _manifest(
-    world: ranks.ExportedWorld, sample: Sample | str, checkpoint_problem: str | None, folder: ExportFolder
-) -> Manifest:
-    """Write the sample if there is one, and return what describes the export."""
+def _manifest(world: ranks.ExportedWorld, sample: SampleSpec | None, checkpoint_problem: str | None) -> Manifest:
+    """Return what describes the export. The folder adds the list of files."""
     graphs = dict.fromkeys(world.graphs)
     return Manifest(
         name=world.graphs[0].name,
@@ -112,6 +112,6 @@ def _manifest(
         has_varying_shapes=not all(event.is_static for graph in graphs for event in trace_of(graph).events),
         uses_float64=any(type.dtype is dtypes.FP64 for graph in graphs for node in graph.walk() for type in node.types),
         checkpoint_problem=checkpoint_problem,
-        sample=sample.write(folder) if isinstance(sample, Sample) else None,
+        sample=sample,
         files={},
     )

@@ -29,6 +29,7 @@ def linear(weight=WEIGHT, *, trains=False):
     x = b.create_input(0, name="x", data_type=weight.dtype, shape=["batch", 4])
     y = ops.Tanh(x @ b.create_variable(weight, name="w"))
     if trains:
+        b.create_variable(np.float32(3), name="unused")
         training.minimize(ops.ReduceSum(y, [0, 1]), training.AdamW(0.1), master_weights=True)
     b.set_graph_output(y, 0, name="y")
     return b.build_and_reset()
@@ -214,7 +215,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     trained = rank.tensors["w/m"].clone()
     for name, message in [
         ("damaged", "is damaged"),
-        ("weights", "lacks 4 of the 6 variables.*missing_ok"),
+        ("weights", "lacks 5 of the 7 variables.*missing_ok"),
         ("no", "cannot read"),
     ]:
         with pytest.raises(Exception, match=message):

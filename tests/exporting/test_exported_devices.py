@@ -40,7 +40,7 @@ def run_on_fake_cards(program, feed, rank, device):
     try:
         world = runtime(folder, "collectives").RankWorld(rank, size, device)
         groups = {name: members or range(size) for name, members in spec.groups.items()}
-        world.make_groups(manifest.read_manifest(folder).groups, groups, checks_shapes=False)
+        world.make_groups(manifest.read_manifest(folder).groups, groups)
         with FakeTensorMode(), torch.no_grad():
             tensors = {name: empty(own.shape, own.dtype, device) for name, own in spec.tensors.items()}
             model = runtime(folder, "rank").model_class(folder / spec.model)(tensors, world)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import runpy
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -243,6 +244,33 @@ def test_ranks_of_a_rank_table_meet_and_notice_shapes_that_differ():
         assert result.returncode == 1 and "Traceback" not in result.stderr
         assert "and another rank a different one" in result.stderr and "model.py:" in result.stderr
     assert not Path("results").exists()
+
+
+@pytest.mark.slow
+def test_a_script_may_end_right_after_a_collective():
+    """gloo's thread frees the last tensors then, and aborted one such job in three."""
+    b = gs.GraphBuilder()
+    total = ops.HcomAllReduce(b.create_input(0, name="x", shape=[1]), "sum", WORLD)
+    folder = export(b.build_and_reset([ops.HcomAllReduce(total, "max", b.create_group("pair", [[0, 1], [2]]))]))
+    script = """
+        import os, sys
+        from export_runtime.rank import ExportedRank
+
+        for job in range(10):
+            children = []
+            for rank in range(3):
+                children.append(os.fork())
+                if not children[-1]:
+                    os.environ.update(RANK_ID=str(rank), GRAPHSDK_JOB_ID=str(job))
+                    sys.setswitchinterval(1)  # The thread then waits for Python's lock until the very end.
+                    rank = ExportedRank(sys.path[0], timeout=60)
+                    rank.run({"x": [1]})
+                    sys.exit()
+            assert [os.waitpid(child, 0)[1] for child in children] == [0, 0, 0]
+    """
+    (folder / "ends.py").write_text(textwrap.dedent(script))
+    finished = run(sys.executable, folder / "ends.py", RANK_TABLE_FILE=write_table({"server": [0, 1, 2]}))
+    assert finished.returncode == 0, finished.stderr
 
 
 @pytest.mark.slow

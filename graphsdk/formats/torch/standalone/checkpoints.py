@@ -168,7 +168,9 @@ class CheckpointIO:
             return whole
         integers = torch.round(whole.double() * 2.0**spec.frac_bits)
         if not (integers.abs() <= LARGEST).all():
-            raise FileError(f"{variable!r} in {file.path} holds a number that {spec.frac_bits} bits of fraction cannot")
+            raise FileError(
+                f"{variable!r} in {file.path} holds NaN, or a number too large for {spec.frac_bits} bits of fraction"
+            )
         return integers.int()
 
     def _fail_together(self, failure: FileError | None, message_for_others: str) -> None:

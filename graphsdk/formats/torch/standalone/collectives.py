@@ -4,6 +4,7 @@ Every collective returns new tensors, and hands the back end only contiguous one
 wrongly, with no error. Sends and receives are paired by their order alone, because HCCL ignores tags.
 """
 
+import datetime
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -152,6 +153,10 @@ class RankGroup:
                 f"{losses.flatten().tolist()}. Feed them the same inputs"
             )
 
+    def close(self) -> None:
+        """Let go of the process group. No collective works afterwards."""
+        del self._process_group
+
     def _gathered(self, x: Tensor) -> Tensor:
         shape = (self.size * x.shape[0], *x.shape[1:])
         if not x.numel():
@@ -252,7 +257,12 @@ class RankWorld:
         self._groups: dict[str, RankGroup] = {}
 
     def make_groups(
-        self, all_groups: Sequence[Sequence[int]], own: Mapping[str, Sequence[int]], *, checks_shapes: bool
+        self,
+        all_groups: Sequence[Sequence[int]],
+        own: Mapping[str, Sequence[int]],
+        *,
+        checks_shapes: bool = False,
+        timeout: datetime.timedelta | None = None,
     ) -> None:
         """Make the process groups. All ranks must call this.
 
@@ -260,14 +270,20 @@ class RankWorld:
             all_groups: The ranks of every group of the world. torch needs all ranks to make all of them, in one order.
             own: The members of this rank's groups, by name.
             checks_shapes: As in RankGroup.
+            timeout: How long a rank waits in a collective. By default torch decides.
         """
         made = {
-            frozenset(members): None if len(members) == self.size else dist.new_group(sorted(members))
+            frozenset(members): None if len(members) == self.size else dist.new_group(sorted(members), timeout)
             for members in all_groups
         }
         for name, members in own.items():
             process_group = None if len(members) == self.size else made[frozenset(members)]
             self._groups[name] = RankGroup(members, process_group, checks_shapes=checks_shapes)
+
+    def close(self) -> None:
+        """Let go of the process groups, so that their threads end when torch destroys them."""
+        while self._groups:
+            self._groups.popitem()[1].close()
 
     def group(self, name: str) -> RankGroup:
         """Return one of this rank's groups, by its name in the graph."""

@@ -55,7 +55,9 @@ def _as_tensor(value: Any) -> Tensor:
 def _kind(dtype: torch.dtype) -> str:
     if dtype.is_floating_point:
         return "float"
-    return "other" if dtype.is_complex else "bool" if dtype is torch.bool else "integer"
+    if dtype.is_complex:
+        return "complex"
+    return "bool" if dtype is torch.bool else "integer"
 
 
 def _converted(value: Any, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Finding this process's rank and device, and joining the other ranks."""
 
+import atexit
 import datetime
 import importlib
 import importlib.util
@@ -42,7 +43,7 @@ def find_place() -> LaunchPlace:
     if not os.environ.get("RANK_TABLE_FILE"):
         if _number("RANK_ID", default=0):
             raise ConfigError("RANK_ID is set, but RANK_TABLE_FILE is not; set both, or start the ranks with torchrun")
-        return LaunchPlace("none")
+        return LaunchPlace("none", device_index=_number("DEVICE_ID", default=0))
 
     entries = read_entries(Path(os.environ["RANK_TABLE_FILE"]))
     rank = _rank("RANK_ID", len(entries))
@@ -101,22 +102,28 @@ def _is_available(kind: str) -> bool:
     return bool(getattr(torch, kind).is_available())
 
 
-def join(place: LaunchPlace, device: torch.device, backend: str | None, timeout: float | None) -> None:
-    """Start torch.distributed. `timeout` is how many seconds a rank waits for the others."""
+def join(place: LaunchPlace, device: torch.device, backend: str | None, timeout: datetime.timedelta | None) -> None:
+    """Start torch.distributed. `timeout` is how long a rank waits for the others."""
     backend = backend or BACKENDS[device.type]
     if backend not in ("gloo", BACKENDS[device.type]):
         raise ConfigError(f"the back end {backend} does not serve the device {device.type}; leave --backend out")
     if place.is_one_machine and backend == "gloo":  # Otherwise gloo listens on the address of the host's name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    limit = None if timeout is None else datetime.timedelta(seconds=timeout)
     try:
-        store = None if place.launcher == "torchrun" else _store(place, limit or dist.default_pg_timeout)
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=limit)
+        store = None if place.launcher == "torchrun" else _store(place, timeout or dist.default_pg_timeout)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
     except (OSError, RuntimeError, ValueError) as error:
         raise RunError(
             f"the {place.world_size} ranks did not meet: {error}. Start all of them, and check MASTER_ADDR and "
             "MASTER_PORT"
         ) from None
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """End gloo's threads while Python still runs. One that frees a tensor any later would abort the process."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
 
 
 def _store(place: LaunchPlace, timeout: datetime.timedelta) -> Any:

@@ -1,5 +1,7 @@
 """One rank of an exported model."""
 
+import atexit
+import datetime
 import os
 import sys
 import types
@@ -71,11 +73,13 @@ class ExportedRank:
         self._supplied = [Path(str(path).replace("{rank}", str(place.rank))) for path in weights]
         if self._supplied and not self._lacks_tensors():
             raise ConfigError("the export has all its weights, so --weights has no use; to set variables, use --load")
+        limit = None if timeout is None else datetime.timedelta(seconds=timeout)
         if not dist.is_initialized() and (place.world_size > 1 or self.spec.groups):
-            launch.join(place, self.world.device, backend, timeout)
+            launch.join(place, self.world.device, backend, limit)
         members = {name: own or range(place.world_size) for name, own in self.spec.groups.items()}
         checks_shapes = check_shapes and self.manifest.has_varying_shapes
-        self.world.make_groups(self.manifest.groups, members, checks_shapes=checks_shapes)
+        self.world.make_groups(self.manifest.groups, members, checks_shapes=checks_shapes, timeout=limit)
+        atexit.register(self.world.close)  # It runs before the `launch` module's own function.
         self.reset()
 
     def reset(self) -> None:

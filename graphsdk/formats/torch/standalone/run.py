@@ -66,11 +66,12 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def say(text: str) -> None:
-    """Print a line in one piece, so that those of the ranks do not mix, and with control characters escaped."""
-    escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-    sys.stdout.write(escaped + "\n")
-    sys.stdout.flush()
+def say(text: str, *, is_error: bool = False) -> None:
+    """Print a text in one piece, so that those of the ranks do not mix, and with control characters escaped."""
+    escaped = "".join(own if own.isprintable() or own == "\n" else ascii(own)[1:-1] for own in text)
+    stream = sys.stderr if is_error else sys.stdout
+    stream.write(escaped + "\n")
+    stream.flush()
 
 
 def verify_and_report(rank: ExportedRank) -> bool:
@@ -144,10 +145,11 @@ def main() -> int:
             run_once(rank, arguments)
     except (GraphSDKError, RuleError, RuntimeError, LookupError, ValueError, ArithmeticError, MemoryError) as error:
         own_rank = f"rank {dist.get_rank()}: " if dist.is_initialized() else ""
-        sys.stderr.write(f"error: {own_rank}{error}{line_of_model(error)}\n")
+        say(f"error: {own_rank}{error}{line_of_model(error)}", is_error=True)
         return 1
     except KeyboardInterrupt:
         return 130
+    rank.world.close()
     if dist.is_initialized():
         dist.destroy_process_group()
     return 0 if agrees else 1

@@ -6,7 +6,7 @@ the statements their names, `sharing` lets ranks share a text, and `wrapping` br
 """
 
 from graphsdk.formats.torch.writer.modules import ModuleSource, write_module
-from graphsdk.formats.torch.writer.preparation import has_torch_form, prepare
+from graphsdk.formats.torch.writer.preparation import has_torch_form
 from graphsdk.formats.torch.writer.sharing import RUNTIME_PACKAGE, shared_sources
 from graphsdk.formats.torch.writer.wrapping import LINE_LENGTH
 
@@ -15,7 +15,6 @@ __all__ = [
     "RUNTIME_PACKAGE",
     "ModuleSource",
     "has_torch_form",
-    "prepare",
     "shared_sources",
     "write_module",
 ]

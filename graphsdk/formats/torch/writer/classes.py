@@ -133,8 +133,9 @@ class ClassWriter:
         if isinstance(atom, Member):
             return atom.expression
         if atom.body not in self.layer_classes:
-            taken = {name.replace("Kind", "_") for name in self.layer_classes.values()}
-            self.layer_classes[atom.body] = names.free_name(_CLASS_NAMES[atom.phase], set(), taken).replace("_", "Kind")
+            name = _CLASS_NAMES[atom.phase]
+            earlier = sum(own.partition("Kind")[0] == name for own in self.layer_classes.values())
+            self.layer_classes[atom.body] = f"{name}Kind{earlier + 1}" if earlier else name
         indices = f"range({len(atom.indices)})" if atom.indices == range(len(atom.indices)) else atom.indices
         return f"nn.ModuleList([{self.layer_classes[atom.body]}(tensors, world, index) for index in {indices}])"
 

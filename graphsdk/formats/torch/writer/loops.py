@@ -22,7 +22,6 @@ from graphsdk.formats.torch.writer.statements import (
     indented,
     joined,
     last_reads,
-    placed,
 )
 
 
@@ -139,7 +138,7 @@ class _LoopWriter:
         atoms: list[Atom] = []
         for column, after in zip(self._repeat.columns(self._statements, offset), pieces[1:], strict=True):
             filling = self._filling(column)
-            template = placed(template, filling.template, after + HOLE)[:-1] if after else template + filling.template
+            template += filling.template + after
             atoms += filling.atoms
         targets = tuple(self._inner[offset, number] for number in range(len(first.targets)))
         unread = frozenset(self._inner[self._origins[local][1]] for local in first.unread)
@@ -165,7 +164,7 @@ class _LoopWriter:
             formula = columns.formula(texts, self._indices, "self.index")
             if formula is None:
                 return joined([Verbatim(columns.lookup(texts, self._indices, "self.index"))])
-            return Fragment(formula if " " not in formula else f"({formula})")
+            return Fragment(f"({formula})" if " " in formula else formula)
         return self._own_value(column)
 
     def _own_value(self, column: tuple[Atom, ...]) -> Fragment:

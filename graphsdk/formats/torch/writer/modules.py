@@ -5,8 +5,9 @@ from typing import NamedTuple
 from graphsdk.formats.torch.writer.classes import ClassWriter
 from graphsdk.formats.torch.writer.loops import with_loops
 from graphsdk.formats.torch.writer.names import SourceLines
+from graphsdk.formats.torch.writer.preparation import prepare
 from graphsdk.formats.torch.writer.statements import Stored
-from graphsdk.formats.torch.writer.translation import ForwardWriter
+from graphsdk.formats.torch.writer.translation import ForwardWriter, stored_name
 from graphsdk.ir import Graph, Node
 
 
@@ -24,8 +25,9 @@ class ModuleSource(NamedTuple):
     caches: set[Node]
 
 
-def write_module(graph: Graph) -> ModuleSource:
-    """Return the classes for a graph that `prepare` has returned. Their lines are not wrapped yet."""
+def write_module(original: Graph) -> ModuleSource:
+    """Return the classes for a graph, or raise a GraphError. Their lines are not wrapped yet."""
+    graph = prepare(original)
     lines = SourceLines()
     forward = ForwardWriter(graph, lines)
     writer = ClassWriter(lines)
@@ -34,6 +36,9 @@ def write_module(graph: Graph) -> ModuleSource:
 
     read = {atom.name for statement in forward.statements for atom in statement.code.atoms if isinstance(atom, Stored)}
     tensors = {name: node for name, node in forward.tensors.items() if name in read or node.is_variable}
+    for node in original.nodes:
+        if node.is_variable and node.name not in graph.node_names:  # Nothing reads it, but a checkpoint holds it.
+            tensors[stored_name(node.name, tensors.keys())] = node
     return ModuleSource(
         [*classes, f"class Model(nn.Module):\n{model}"],
         tensors,

@@ -20,7 +20,7 @@ def has_torch_form(op: OpDef) -> bool:
 
 
 def prepare(graph: Graph) -> Graph:
-    """Return a graph with the same results that `write_module` takes, or raise a GraphError."""
+    """Return a graph with the same results in which every node has a rule, or raise a GraphError."""
     graph = decompose(remove_dead_nodes(graph), lambda node: not has_rule(node))
     unsupported = [node for node in graph.walk() if node.traits.role is Role.COMPUTE and not has_rule(node)]
     if unsupported:

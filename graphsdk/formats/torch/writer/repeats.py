@@ -10,6 +10,7 @@ from graphsdk.formats.torch.writer.statements import Atom, Local, Number, Statem
 
 _FEWEST_LINES_SAVED = 8  # Below this, a class and a loop are longer than what they replace.
 _PHASES_TRIED = 4
+_LEAST_SHARE_OF_OWN_WEIGHTS = 1 / 3  # Layers may share some tensors, and micro-batches may each have a small constant.
 
 Slot = tuple[int, int]  # a statement's position in a layer, and the position of one of its targets
 
@@ -95,7 +96,8 @@ def _is_worth_a_loop(statements: Sequence[Statement], repeat: Repeat) -> bool:
     weights = {column for column in columns if isinstance(column[0], Stored)}
     own_count = sum(len(set(column)) == repeat.times for column in weights)
     lines_saved = (repeat.times - 1) * (repeat.period + own_count)
-    return 0 < own_count >= len(weights) / 3 and lines_saved >= _FEWEST_LINES_SAVED
+    has_own_weights = own_count >= max(len(weights) * _LEAST_SHARE_OF_OWN_WEIGHTS, 1)
+    return has_own_weights and lines_saved >= _FEWEST_LINES_SAVED
 
 
 def _phases(statements: Sequence[Statement], period: int, start: int, stop: int) -> Iterator[Repeat]:

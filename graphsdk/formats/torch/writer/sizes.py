@@ -9,7 +9,7 @@ from graphsdk.formats.torch.writer.code import Code, grouped, number_text
 from graphsdk.formats.torch.writer.names import identifier
 from graphsdk.ir import Node, OpTable, TensorType, Value, dims, dtypes
 from graphsdk.ir.dims import Dim
-from graphsdk.ir.types import Elements
+from graphsdk.ir.types import MAX_KNOWN_ELEMENTS, Elements
 
 # For the operators whose result on sizes need not be a polynomial: the Python that computes one element.
 _ON_INTS: OpTable[str] = OpTable("form on Python's ints")
@@ -39,25 +39,20 @@ class SizeTracker:
         """Return the elements of a value, if Python has them."""
         return self._elements.get(value, value.type.ints)
 
-    def pass_on(self, source: Value, target: Value) -> None:
-        """Record that a value has the elements of another."""
-        if (elements := self.elements(source)) is not None:
-            self._elements[target] = elements
-
     def follow(self, node: Node, first_input: str) -> bool:
         """Work out the node's elements if that is possible, and return whether it was."""
         rule = node.op.rules.known_values
-        if rule is None or node.type.dtype not in dtypes.INDICES or not node.type.is_static:
+        is_short_list = node.type.is_static and len(node.type.sizes) <= 1 and sum(node.type.sizes) <= MAX_KNOWN_ELEMENTS
+        if rule is None or node.type.dtype not in dtypes.INDICES or not is_short_list:
             return False
         if node.type.ints is not None:
             return True
         types = [value and value.type._replace(known=self.elements(value)) for value in node.inputs]
         if node.traits.reads_only_shape:
             types = [node.input("x").type.with_shape(self._with_variables(node.input("x").type, first_input))]
-        elements = node.type.with_shape(node.type.shape).with_known(
-            rule(node.op.by_port(types), node.attrs, y=node.type)
-        )
-        result = self._completed(node, elements.known)
+        elif not any(isinstance(element, str) for type in types if type for element in type.known or ()):
+            return False  # On numbers alone the types have said all, and a result that overflows must wrap around.
+        result = self._completed(node, rule(node.op.by_port(types), node.attrs, y=node.type))
         if result is not None:
             self._elements[node.output(0)] = result
         return result is not None
@@ -99,11 +94,11 @@ class SizeTracker:
 
     def _completed(self, node: Node, known: Elements | None) -> tuple[Dim, ...] | None:
         """Return all of the node's elements, with a new variable for each that is no polynomial."""
-        if known is not None and all(map(self._is_available, known)):
+        count = math.prod(node.type.sizes)
+        if known is not None and len(known) == count and all(map(self._is_available, known)):
             return tuple(element for element in known if element is not None)
         operands: list[Sequence[Dim]] = [self.elements(value) or () for value in node.operands]
         if node.op not in _ON_INTS or not all(operands):
             return None
-        count = math.prod(node.type.sizes)
         pairs = ([self.text(elements[index % len(elements)]) for elements in operands] for index in range(count))
         return tuple(self._new_size(_ON_INTS[node.op].format(*pair)) for pair in pairs)

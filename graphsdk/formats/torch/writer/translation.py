@@ -1,7 +1,7 @@
 """Turning a graph into the statements of its module's `forward`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.errors import GraphError, RuleError
@@ -14,7 +14,7 @@ from graphsdk.formats.torch.writer.rules import RULES
 from graphsdk.formats.torch.writer.simplification import simplified
 from graphsdk.formats.torch.writer.sizes import SizeTracker
 from graphsdk.formats.torch.writer.state import StatePlan, updated_ports
-from graphsdk.formats.torch.writer.statements import Fragment, Local, Member, Statement, Stored, indented, joined
+from graphsdk.formats.torch.writer.statements import Fragment, Local, Member, Phase, Statement, Stored, indented, joined
 from graphsdk.ir import Graph, Node, Value, dtypes
 from graphsdk.ir.node import variable_of
 from graphsdk.ops.control import branches
@@ -43,8 +43,10 @@ class ForwardWriter:
 
         self.parameters = [Local(names.identifier(node.name, "input"), node.name) for node in graph.inputs]
         inputs = list(map(code.marker, self.parameters))
-        device = f"{inputs[0]}.device" if inputs else code.marker(Member("device", "world.device"))
-        code.device = code.let("device", device) if inputs else device
+        if inputs:
+            code.device = code.let("device", f"{inputs[0]}.device")
+        else:
+            code.device = code.marker(Member("device", "world.device"))
         for node, tensor in zip(graph.inputs, inputs, strict=True):
             self._sizes.read_input(tensor, node.type)
         code.end_of_inputs()
@@ -56,9 +58,8 @@ class ForwardWriter:
         """Write a graph or a branch. `prefix` starts the names of its constants."""
         self._hints.read(graph, with_output_names=not prefix)
         for node in graph.nodes:
-            provenance = node.provenance
             self._code.source = node.source if node.source and node.source.line else None
-            self._code.phase = "update" if provenance.update_of else "backward" if provenance.gradient_of else "forward"
+            self._code.phase = _phase_of(node)
             gives_integers = all(type.dtype in dtypes.INDICES for type in node.types)
             self._code.may_hoist = gives_integers and not (prefix or node.effect or updated_ports(node))
             try:
@@ -95,7 +96,7 @@ class ForwardWriter:
     def _weight(self, node: Node, prefix: str) -> str:
         if _is_plain_number(node):
             return self._code.full("()", _number_of(node), node.type.dtype)
-        name = names.free_name(prefix + node.name, {METADATA_KEY}, self.tensors.keys())
+        name = stored_name(prefix + node.name, self.tensors.keys())
         self.tensors[name] = node
         return self._code.marker(Stored(name))
 
@@ -157,10 +158,8 @@ class ForwardWriter:
         numbers = [self._sizes.text(element) for element in self._sizes.elements(value) or ()]
         if value.type.shape == ():
             return self._code.full("()", numbers[0], value.type.dtype)
-        flat = call(
-            "torch.tensor", f"[{', '.join(numbers)}]", dtype=dtype_text(value.type.dtype), device=self._code.device
-        )
-        return flat if len(value.type.sizes) == 1 else f"{flat}.reshape({value.type.sizes})"
+        dtype = dtype_text(value.type.dtype)
+        return call("torch.tensor", f"[{', '.join(numbers)}]", dtype=dtype, device=self._code.device)
 
     def _new_variables(self, node: Node) -> list[Local]:
         atoms = [self._code.atom_of(self._tensors[value]) for value in node.operands]
@@ -211,6 +210,17 @@ class ForwardWriter:
             )
         )
         self._tensors.update(zip(node.outputs, map(code.marker, results), strict=True))
+
+
+def stored_name(name: str, taken: Set[str]) -> str:
+    """Return the name under which a tensor is stored. That is its own, unless safetensors keeps that for itself."""
+    return names.free_name(name, {METADATA_KEY}, taken)
+
+
+def _phase_of(node: Node) -> Phase:
+    if node.provenance.update_of:
+        return "update"
+    return "backward" if node.provenance.gradient_of else "forward"
 
 
 def _is_plain_number(node: Node) -> bool:
