@@ -42,8 +42,7 @@ class SizeTracker:
     def follow(self, node: Node, first_input: str) -> bool:
         """Work out the node's elements if that is possible, and return whether it was."""
         rule = node.op.rules.known_values
-        is_short_list = node.type.is_static and len(node.type.sizes) <= 1 and sum(node.type.sizes) <= MAX_KNOWN_ELEMENTS
-        if rule is None or node.type.dtype not in dtypes.INDICES or not is_short_list:
+        if rule is None or not _is_short_list_of_ints(node.type):
             return False
         if node.type.ints is not None:
             return True
@@ -102,3 +101,8 @@ class SizeTracker:
             return None
         pairs = ([self.text(elements[index % len(elements)]) for elements in operands] for index in range(count))
         return tuple(self._new_size(_ON_INTS[node.op].format(*pair)) for pair in pairs)
+
+
+def _is_short_list_of_ints(type: TensorType) -> bool:
+    is_short = type.is_static and len(type.sizes) <= 1 and sum(type.sizes) <= MAX_KNOWN_ELEMENTS
+    return is_short and type.dtype in dtypes.INDICES
