@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -117,11 +119,18 @@ def test_a_peer_with_another_table_is_refused(spaces):
             assert "rank 1 has a different rank table" in result.stderr
 
 
-def test_a_cut_link_ends_both_sides_at_the_time_out(spaces):
+@pytest.mark.parametrize("is_within_a_message", [False, True])
+def test_a_cut_link_ends_both_sides_at_the_time_out(spaces, is_within_a_message):
     write_table({server: [0] for server in HOSTS})
     variables = [{"STEPS": 10**4, "HCCL_EXEC_TIMEOUT": 2}] * 2
     with on_both(spaces, HOSTS, ["launch", write_script(SUM)], variables=variables) as launchers:
         assert launchers[0].stdout.readline() == "11\n"
+        if is_within_a_message:  # Half a megabyte takes seconds at this rate.
+            try:
+                ip(f"netns exec {spaces[1]} tc qdisc add dev main0 root tbf rate 1mbit burst 32kb latency 1s")
+            except subprocess.CalledProcessError as error:
+                pytest.skip(f"cannot slow the link down: {error.stderr}")
+            time.sleep(0.3)
         ip(f"-n {spaces[1]} link set main0 down")
         for rank, launcher in enumerate(launchers):
             result = finish(launcher, seconds=20)

@@ -12,8 +12,10 @@ from graphsdk.runtime.transport.rendezvous import connect_ranks
 from graphsdk.runtime.transport.watchdog import Wait, Watchdog, receive_stream, send_stream
 from graphsdk.topology.place import Place, Timeouts
 
-# gloo's own waits never time out. The watchdog ends them instead, because it can say which rank is missing.
-_NO_TIMEOUT = datetime.timedelta(days=3650)
+# The watchdog ends a wait, because it can say which rank is missing. But gloo does not wake a receive whose message has
+# partly arrived, so its own time-out follows this much later.
+_BACKSTOP_SECONDS = 5
+_LONGEST_SECONDS = 3650 * 86_400
 _MIN_SETUP_SECONDS = 5
 _UNUSED_TAG = len(Lane)  # A transfer's tag is its lane.
 
@@ -49,7 +51,8 @@ class GlooTransport(Transport):
         self._group: Any = None  # a GlooGroup while the transport is open
         self._watchdog = Watchdog(self, channels, timeouts.execute, self._abort)
         control = self._watchdog.control
-        self._setup_seconds = min(max(timeouts.connect, _MIN_SETUP_SECONDS), _NO_TIMEOUT.total_seconds())
+        self._setup_seconds = min(max(timeouts.connect, _MIN_SETUP_SECONDS), _LONGEST_SECONDS)
+        self._longest_wait = datetime.timedelta(seconds=min(timeouts.execute + _BACKSTOP_SECONDS, _LONGEST_SECONDS))
         try:
             self._store = _ControlStore(control, self._setup_seconds)
             self._group = GlooGroup(
@@ -97,7 +100,7 @@ class GlooTransport(Transport):
         try:
             for wait, handle in pending:
                 watchdog.wait = wait
-                handle.wait(_NO_TIMEOUT)
+                handle.wait(self._longest_wait)
         except RuntimeError:
             raise watchdog.connection_error(wait.peer) from None
         finally:
