@@ -7,6 +7,7 @@ import importlib.util
 import os
 import socket
 import sys
+import time
 import zlib
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -21,6 +22,7 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}  # the default for eac
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_MASTER_PORT = 29500
+_SECONDS_FOR_THREADS = 0.25
 _PORTS_FOR_TABLES = range(20000, 29000)  # below those that the system hands out
 
 
@@ -124,6 +126,8 @@ def _leave() -> None:
     """End gloo's threads while Python still runs. One that frees a tensor any later would abort the process."""
     if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
+        if "torch._dynamo" in sys.modules:  # Compiled code keeps its groups, so their threads can only be given time.
+            time.sleep(_SECONDS_FOR_THREADS)
 
 
 def _store(place: LaunchPlace, timeout: datetime.timedelta) -> Any:
