@@ -120,6 +120,7 @@ PADDING[0, 1] = True  # This query sees nothing.
 ATTENTIONS = {
     "plain": {},
     "causal": {"atten_mask": TRIANGLE, "sparse_mode": 2},
+    "causal with a negative scale": {"atten_mask": TRIANGLE, "sparse_mode": 2, "scale_value": -0.5},
     "from the end": {"atten_mask": TRIANGLE, "sparse_mode": 3},
     "window": {"atten_mask": TRIANGLE, "sparse_mode": 4, "pre_tokens": 1, "next_tokens": 1},
     "mask": {"atten_mask": PADDING, "sparse_mode": 1},
@@ -138,7 +139,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("settings", ATTENTIONS.values(), ids=ATTENTIONS)
 def test_attention_is_torchs_own_and_has_the_right_gradients(settings):
     def function(*inputs):
-        y = ops.PromptFlashAttention(*inputs, num_heads=4, num_key_value_heads=2, scale_value=0.5, **settings)
+        y = ops.PromptFlashAttention(*inputs, num_heads=4, num_key_value_heads=2, **{"scale_value": 0.5} | settings)
         return [y, *gs.grad(ops.Sin(y), list(inputs))]
 
     arrays = [random_array(RNG, shape, np.float64) for shape in [(2, 5, 16), (2, 7, 8), (2, 7, 8)]]

@@ -79,7 +79,9 @@ def _hint(node: Node, inputs: Sequence[Atom | None]) -> str:
     if traits.attention:
         return "attended"
     weights = [atom.name for atom in inputs if isinstance(atom, Stored)]
-    if weights and not (traits.elementwise or traits.copies_input):
+    if weights and traits.copies_input:
+        return _weight_hint(weights[0]) or identifier(weights[0])
+    if weights and not traits.elementwise:
         return _weight_hint(weights[0]) or _operator_hint(node)
     keeps_shape = node.inputs and node.inputs[0] and node.inputs[0].type.shape == node.type.shape and not traits.matmul
     continues_its_input = traits.elementwise or traits.copies_input or traits.collective or traits.joins_along

@@ -80,6 +80,8 @@ def _limits(node: Node, mask: Argument | None) -> dict[str, object]:
 
 def _is_plainly_causal(limits: Attributes, query: Argument, key: Argument, attrs: Attributes) -> bool:
     """Whether torch's `is_causal` says the same, which lines the first query up with the first key."""
+    if attrs["scale_value"] <= 0:  # torch scales the hidden scores too, which gives NaN then.
+        return False
     if limits == {"ahead": 0, "from_end": True} and query.shape and key.shape:
         length_dim = 2 if input_layout_of(attrs["input_layout"]) == "BNSD" else 1
         return query.shape[length_dim] == key.shape[length_dim] != dims.UNKNOWN
