@@ -12,6 +12,10 @@ from graphsdk.support.text import format_table
 from graphsdk.version import __version__
 
 _NO_FLOAT64 = "The graph has float64 tensors. An NPU has none, and HCCL reduces none, so run.py refuses that device."
+_SCRIPT = """from export_runtime.rank import ExportedRank
+
+rank = ExportedRank(FOLDER)
+outputs = rank.run(inputs)"""
 _UNPACKED = "The quantized weights are stored and used as float32."
 
 
@@ -30,9 +34,7 @@ def readme(manifest: Manifest, specs: Sequence[RankSpec], graphs: Sequence[Graph
         "`python run.py --help` lists the flags.",
         _block("\n".join(commands)),
         "To run it from a script of your own, with this folder on Python's path:",
-        _block(
-            "from export_runtime.rank import ExportedRank\n\nrank = ExportedRank(FOLDER)\noutputs = rank.run(inputs)"
-        ),
+        _block(_SCRIPT),
         "## Inputs and outputs",
         *_signatures(specs, graphs),
     ]
@@ -44,16 +46,22 @@ def readme(manifest: Manifest, specs: Sequence[RankSpec], graphs: Sequence[Graph
             "KV caches and an optimiser's moments start as zeros.",
             _block(format_table("name, and type of the whole", lacking, max_width=100)),
         ]
+    if limits := _limits(manifest, graphs, sample):
+        parts += ["## Limits", *limits]
+    return "\n\n".join(parts) + "\n"
+
+
+def _limits(manifest: Manifest, graphs: Sequence[Graph], sample: Sample | str) -> list[str]:
+    """Return a paragraph for each thing that this export cannot do."""
     limits = [_NO_FLOAT64] if manifest.uses_float64 else []
     if any(type.dtype in dtypes.BLOCKS for graph in graphs for node in graph.walk() for type in node.types):
         limits.append(_UNPACKED)
     if isinstance(sample, str):
-        reason, *details = map(escaped, sample.split("\n"))
-        limits += [
-            f"There is no sample for `--verify`, because {reason}",
-            *([_block("\n".join(details))] if details else []),
-        ]
-    return "\n\n".join([*parts, *(["## Limits", *limits] if limits else [])]) + "\n"
+        reason, *error_lines = map(escaped, sample.split("\n"))
+        limits.append(f"There is no sample for `--verify`, because {reason}")
+        if error_lines:
+            limits.append(_block("\n".join(error_lines)))
+    return limits
 
 
 def notes_on(folder: Path) -> list[str]:

@@ -39,21 +39,23 @@ class Sample(NamedTuple):
     tolerance: float
 
     def write(self, folder: ExportFolder) -> SampleSpec:
-        """Write the arrays under their positions, since not every name can be that of a file."""
+        """Write a file of inputs and one of outputs for each step and rank."""
         for step, (inputs, outputs) in enumerate(zip(self.inputs, self.outputs, strict=True)):
             for rank in range(len(inputs)):
-                for name, arrays in (
-                    (sample_file("inputs", step, rank), inputs),
-                    (sample_file("outputs", step, rank), outputs),
-                ):
-                    with folder.open(name) as file:
-                        write_npz(file, {str(position): array for position, array in enumerate(arrays[rank])})
+                _write_arrays(folder, sample_file("inputs", step, rank), inputs[rank])
+                _write_arrays(folder, sample_file("outputs", step, rank), outputs[rank])
         return SampleSpec(len(self.inputs[0]), len(self.inputs), self.tolerance)
 
     @property
-    def is_finite(self) -> bool:
+    def has_nan(self) -> bool:
         arrays = (array for step in self.outputs for of_rank in step for array in of_rank)
-        return not any(np.isnan(array).any() for array in arrays)
+        return any(np.isnan(array).any() for array in arrays)
+
+
+def _write_arrays(folder: ExportFolder, name: str, arrays: Sequence[Array]) -> None:
+    """Write the arrays under their positions, since not every name can be that of a file in an archive."""
+    with folder.open(name) as file:
+        write_npz(file, {str(position): array for position, array in enumerate(arrays)})
 
 
 def make_sample(graphs: Graphs, feeds: Feeds, *, is_wanted: bool | None) -> Sample | str:
@@ -92,7 +94,7 @@ def _run(graphs: Graphs, feeds: Feeds) -> Sample:
     steps = 2 if any(Effect.STATE in graph.effect for graph in per_rank) else 1
     simulator = Simulator(len(per_rank))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The checker has had its say, and the sample's numbers concern nobody.
+        warnings.simplefilter("ignore")  # The checker has warned already, and an overflow in random data is no news.
         outputs = [simulator.run(graphs, feeds) for _ in range(steps)]
     inputs = list(map(bind, per_rank, feed_per_rank(feeds, len(per_rank))))
     used = {type.dtype for graph in per_rank for node in graph.walk() for type in node.types}
@@ -109,7 +111,7 @@ def _on_random_feeds(graphs: Graphs) -> Sample:
         for integers in _INTEGER_RANGES:
             try:
                 sample = _run(graphs, _RandomFeeds(size * multiple, integers, is_positive=False).of(per_rank))
-                if sample.is_finite:
+                if not sample.has_nan:
                     return sample
                 return _run(graphs, _RandomFeeds(size * multiple, integers, is_positive=True).of(per_rank))
             except RunError as error:
@@ -140,15 +142,18 @@ class _RandomFeeds(NamedTuple):
     def _array(self, node: Node, rank: int) -> Array:
         is_shared = node.attrs["replicated"] or node.attrs["replicated_in"]
         generator = np.random.default_rng([zlib.crc32(node.name.encode()), 0 if is_shared else rank])
-        shape = [
-            self._value_of(size) for size in (node.type.shape if node.type.shape is not None else [dims.UNKNOWN] * 2)
-        ]
+        declared = (dims.UNKNOWN, dims.UNKNOWN) if node.type.shape is None else node.type.shape
+        shape = list(map(self._value_of, declared))
         dtype = node.type.dtype
         numbers: Array
-        if dtype not in dtypes.FLOATS:
-            numbers = generator.integers(*((0, 2) if dtype is dtypes.BOOL else self.integers), shape)
+        if dtype is dtypes.BOOL:
+            numbers = generator.integers(0, 2, shape)
+        elif dtype in dtypes.INTEGERS:
+            numbers = generator.integers(*self.integers, shape)
+        elif self.is_positive:
+            numbers = generator.uniform(0.25, 0.75, shape)
         else:
-            numbers = generator.uniform(0.25, 0.75, shape) if self.is_positive else generator.standard_normal(shape)
+            numbers = generator.standard_normal(shape)
         return np.asarray(numbers).astype(dtype.numpy)
 
     def _value_of(self, size: dims.Dim) -> int:
