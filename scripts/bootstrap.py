@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+NATIVE = ROOT / "graphsdk" / "runtime" / "engines" / "native"
 # pip can die between a package's metadata and its files, so an unfinished install is never resumed.
 UNFINISHED = VENV / "graphsdk-unfinished"
 
@@ -18,6 +19,8 @@ UNFINISHED = VENV / "graphsdk-unfinished"
 def fingerprint():
     # The path is part of it because the editable install points at this checkout.
     parts = [os.fsencode(ROOT)] + [(ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")]
+    # The install compiles the native engine, so it is repeated when that engine's sources change.
+    parts += [path.read_bytes() for path in sorted(NATIVE.glob("core/*.[ch]")) + sorted(NATIVE.glob("build.py"))]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 

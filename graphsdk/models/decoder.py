@@ -15,7 +15,7 @@ from graphsdk.models import stored_scores
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.precision import Precision
 from graphsdk.models.settings import Settings
-from graphsdk.ops.rules.attention_types import CAUSAL_MASK_SIZE, causal_mask
+from graphsdk.ops.rules.attention_types import CAUSAL_MASK_SIZE, causal_mask_weight
 from graphsdk.ops.rules.tensors import as_dtype
 
 Tensor = TensorHolder
@@ -166,7 +166,8 @@ class Decoder:
 
     def _triangle(self) -> Tensor:
         """Add the mask that the attention operators take. A graph without weights saves none of its 4 MB."""
-        mask = causal_mask() if self.checkpoint.has_weights else MissingWeight(dtypes.BOOL, (CAUSAL_MASK_SIZE,) * 2)
+        missing = MissingWeight(dtypes.BOOL, (CAUSAL_MASK_SIZE,) * 2)
+        mask = causal_mask_weight() if self.checkpoint.has_weights else missing
         return self.builder.create_const(mask, name="causal_mask")
 
     def _additive_mask(self, window: int | None) -> Tensor:

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from graphsdk.errors import ConfigError, suggestion
+from graphsdk.runtime.engines.native import library
 from graphsdk.transforms.optimize import PASS_NAMES
 
 TRANSPORTS = ("gloo", "shm")
-ENGINES = ("torch", "onnxruntime")
+ENGINES = ("torch", "onnxruntime", "native")
 HAS_SHM = sys.platform == "linux"  # The shm transport needs semaphores in shared memory, which macOS lacks.
 
 
@@ -22,8 +23,9 @@ def has_onnxruntime() -> bool:
 def fastest_backend() -> tuple[str, str]:
     """Return the fastest transport and engine that this machine has. They are the defaults for pretrained models."""
     transport = "shm" if HAS_SHM else "gloo"
-    engine = "onnxruntime" if has_onnxruntime() else "torch"
-    return transport, engine
+    if library.is_available():
+        return transport, "native"
+    return transport, "onnxruntime" if has_onnxruntime() else "torch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Backend:
             raise ConfigError(
                 "the engine 'onnxruntime' is not installed; install graphsdk's extra, as in pip install '.[fast]'"
             )
+        if engine == "native":
+            library.chosen_instruction_set()  # This is only for its errors.
         if disable_passes is None:
             disable_passes = os.environ.get("GRAPHSDK_DISABLE_PASSES", "")
         return cls(transport, engine, _pass_names(disable_passes))

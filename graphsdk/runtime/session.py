@@ -73,7 +73,7 @@ class Session(Runner):
         self.rank = place.rank
         self.device_id = place.device_id
 
-        from graphsdk.runtime.engines.rank import Rank  # imports torch
+        from graphsdk.runtime.engines.rank import Rank  # It takes a while, and most programs run nothing.
 
         self._rank: Rank | None = Rank.join(place, timeouts, backend)
         log.set_rank(self.rank if place.table.path else None)
@@ -152,7 +152,7 @@ class Session(Runner):
         try:
             return [rank.run(requests[0])]
         except BaseException as error:
-            if not rank.is_in_sync:
+            if not rank.transport.is_in_sync:
                 self._close(error)
             raise
 

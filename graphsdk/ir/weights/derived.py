@@ -122,19 +122,19 @@ class Decoded(Derived):
         shape = (*source.shape[:-1], last - first)
         super().__init__(source, settings=(type_name, first, last), dtype=dtypes.FP32, shape=shape)
         self.type_name = type_name
-        self._first = first
+        self.first = first
         self._last = last
 
     def read(self) -> Array:
         values = blocks.decode_ggml(self.source.read(), self.type_name)
-        return np.ascontiguousarray(values[..., self._first : self._last])
+        return np.ascontiguousarray(values[..., self.first : self._last])
 
     def part(self, dim: int, start: int, stop: int) -> Weight:
         if dim != len(self.shape) - 1:
             return super().part(dim, start, stop)
         block_size, block_bytes = blocks.block_layout(self.type_name)
-        first = self._first + start
-        last = self._first + stop
+        first = self.first + start
+        last = self.first + stop
         first_block = first // block_size
         last_block = math.ceil(last / block_size)
         source = self.source.part(dim, first_block * block_bytes, last_block * block_bytes)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from graphsdk.errors import require
-from graphsdk.ir import TensorType, dims, dtypes
+from graphsdk.ir import ArrayWeight, TensorType, Weight, dims, dtypes
 from graphsdk.ir.dims import Dim
 from graphsdk.ops.rules import checks
 from graphsdk.ops.rules.work import Work
@@ -33,7 +33,22 @@ HARD_MASK_DTYPES = frozenset({dtypes.BOOL, dtypes.INT8, dtypes.UINT8})
 @functools.cache
 def causal_mask() -> dtypes.Array:
     """Return the one mask that sparse modes 2 to 4 take. Nobody may write to it."""
-    return np.triu(np.ones((CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE), bool), 1)
+    return causal_mask_weight().read()
+
+
+@functools.cache
+def causal_mask_weight() -> Weight:
+    """Return that mask as a weight. Its rows are windows onto one vector, so it takes no memory until it is read."""
+    vector = np.arange(2 * CAUSAL_MASK_SIZE - 1) >= CAUSAL_MASK_SIZE
+    return ArrayWeight(np.lib.stride_tricks.sliding_window_view(vector, CAUSAL_MASK_SIZE)[::-1])
+
+
+def is_causal_mask(mask: Weight) -> bool:
+    """Whether a weight holds that mask."""
+    if mask is causal_mask_weight():
+        return True
+    expected = causal_mask()
+    return mask.nbytes == expected.size and np.array_equal(mask.read().reshape(expected.shape), expected)
 
 
 def window(sparse_mode: int, attrs: Attributes) -> tuple[float, float]:

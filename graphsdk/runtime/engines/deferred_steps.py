@@ -11,7 +11,8 @@ from graphsdk.ir.node import variable_of
 from graphsdk.ops.optimizers import STATE_PORTS, scalar_ports
 from graphsdk.runtime.engines.kernels.optimizers import COEFFICIENTS
 from graphsdk.runtime.engines.kernels.registry import IN_PLACE_KERNELS
-from graphsdk.runtime.engines.plan import KernelCall, NodeError, Plan, is_resolved
+from graphsdk.runtime.engines.nodes import NodeError, is_resolved
+from graphsdk.runtime.engines.plan import KernelCall, Plan
 from graphsdk.transforms.optimize.buffers import deferrable_optimizer_steps
 
 

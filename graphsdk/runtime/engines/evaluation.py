@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from graphsdk.errors import RuleError
 from graphsdk.ir import Node, Value
+from graphsdk.ir.dtypes import Array
 from graphsdk.runtime.engines.kernels import KERNELS, Kernel
 from graphsdk.runtime.engines.kernels.registry import KERNEL_LIMITS
-from graphsdk.runtime.engines.plan import kernel_inputs, outputs_of, resolved
-from graphsdk.runtime.engines.tensors import to_tensor
+from graphsdk.runtime.engines.nodes import NodeError, kernel_inputs
+from graphsdk.runtime.engines.plan import outputs_of, resolved
+from graphsdk.runtime.engines.tensors import to_array, to_tensor
 from graphsdk.transforms.decompose import decomposition_as_graph
 
 
@@ -27,6 +30,16 @@ def evaluate(node: Node, inputs: Sequence[torch.Tensor | None]) -> Sequence[torc
     """Compute a node's outputs from all of its inputs, the static ones too."""
     kernel = make_kernel(resolved(node, inputs))
     return outputs_of(kernel(*kernel_inputs(node, inputs)))
+
+
+def evaluate_on_arrays(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+    """Compute one node for constant folding."""
+    tensors = [None if array is None else to_tensor(array) for array in arrays]
+    try:
+        results = evaluate(node, tensors)
+    except RuleError as error:
+        raise NodeError(node.explain(error)) from None
+    return [to_array(tensor.contiguous()) for tensor in results]
 
 
 def _interpret_decomposition(node: Node) -> Kernel:

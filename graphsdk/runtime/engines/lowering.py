@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphsdk.analysis.agreement import Agreement
-from graphsdk.analysis.communication import branch_events, communicates, depends_on, event_of
+from graphsdk.analysis.communication import branch_events, communicates, event_of
 from graphsdk.builder import remove_dead_nodes
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.graph import Graph
@@ -24,25 +24,22 @@ from graphsdk.runtime.engines.kernels.registry import (
     OVERWRITING_KERNELS,
     Kernel,
 )
+from graphsdk.runtime.engines.nodes import is_resolved, kernel_inputs
+from graphsdk.runtime.engines.partitions import Partitioner
 from graphsdk.runtime.engines.plan import (
     KernelCall,
     Observer,
     Plan,
     actual_input_types,
-    is_resolved,
-    kernel_inputs,
     resolved,
 )
+from graphsdk.runtime.engines.schedule import Step, needs_no_call, scheduled
 from graphsdk.runtime.engines.tensors import TORCH, address_of
 from graphsdk.runtime.transport.base import Transport
 from graphsdk.runtime.transport.group import Group
 from graphsdk.support.lru_cache import LRUCache
 
 _ABSENT_SLOT = 0  # It always holds None, which is what a kernel gets for an absent input.
-_MAX_PERSISTENT_SUM_BYTES = 32 << 10  # Up to this size, an all-reduce keeps its result's memory from run to run.
-
-# All-reduces that are sent together. A batch is a list of messages, and a message is a list of the nodes' names.
-_Batch = Sequence[Sequence[str]]
 
 
 class _CallOnValues(NamedTuple):
@@ -53,6 +50,7 @@ class _CallOnValues(NamedTuple):
     outputs: Sequence[Value]
     nodes: tuple[Node, ...]
     engine: str
+    timed_kernel: Kernel | None = None
 
 
 class Lowering:
@@ -67,6 +65,7 @@ class Lowering:
         transport: Transport,
         compiled: Compiled,
         *,
+        partitioner: Partitioner | None,
         tensor_of: Callable[[Weight], torch.Tensor],
         in_place: Collection[Node],
         overwriting_moments: Collection[Node],
@@ -79,6 +78,7 @@ class Lowering:
         Args:
             transport: This rank's connection to the others.
             compiled: The compiled graph.
+            partitioner: Another engine, which takes the nodes that it can.
             tensor_of: Loads a weight.
             in_place: The nodes that overwrite the variables that they update, such as a KV cache.
             overwriting_moments: The optimiser steps that overwrite their moments, but not their weight.
@@ -88,6 +88,7 @@ class Lowering:
         """
         self._transport = transport
         self._compiled = compiled
+        self._partitioner = partitioner
         self._tensor_of = tensor_of
         self._in_place = in_place
         self._overwriting_moments = overwriting_moments
@@ -130,7 +131,9 @@ class Lowering:
             last_uses = tuple(slot for slot in {*sources, *targets} if slot not in needed_later and slots[slot] is None)
             needed_later.update(last_uses)
             output = targets[0] if len(targets) == 1 else targets
-            backwards.append(KernelCall(call.kernel, sources, output, last_uses, nodes=call.nodes, engine=call.engine))
+            backwards.append(
+                KernelCall(call.kernel, sources, output, last_uses, call.nodes, call.engine, call.timed_kernel)
+            )
         return Plan(slots, input_slots, backwards[::-1], output_slots)
 
     def _constant_tensor(self, value: Value) -> torch.Tensor:
@@ -143,26 +146,27 @@ class Lowering:
         return tensor
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_CallOnValues]:
-        """Yield the calls in order. Consecutive nodes that onnxruntime takes form a partition, which is one call."""
-        engine = self._compiled.engine if agreement else None  # Branches always run on torch.
-        partition: list[Node] = []
+        """Yield the calls in order. Consecutive steps that another engine takes form a partition, which is one call."""
+        engine = self._partitioner if agreement else None  # Branches always run on torch.
+        partition: list[Step] = []
 
         def finish_partition() -> Iterator[_CallOnValues]:
             if engine and partition:
-                kernel, sources, targets, buffers = engine.partition(partition)
-                self.persistent_buffers.update(map(address_of, buffers))
-                yield _CallOnValues(kernel, sources, targets, tuple(partition), engine="onnxruntime")
+                made = engine.partition(partition)
+                self.persistent_buffers.update(map(address_of, made.buffers))
+                nodes = tuple(node for step in partition for node in step)
+                yield _CallOnValues(made.kernel, made.inputs, made.outputs, nodes, engine.name, made.timed_kernel)
                 partition.clear()
 
-        for nodes in _schedule(graph, agreement.batches if agreement else ()):
+        for nodes in scheduled(graph, agreement.batches if agreement else ()):
             self._scheduled.update(nodes)
             node = nodes[0]
-            if self._needs_no_call(node):
+            if node in self._deferred or needs_no_call(graph, node, self._in_place):
                 continue
-            if engine and engine.takes(node, is_in_place=node in self._in_place):
+            if engine and engine.takes(nodes, is_in_place=node in self._in_place, is_first=not partition):
                 if not engine.can_extend(partition, node):
                     yield from finish_partition()
-                partition.append(node)
+                partition.append(nodes)
                 continue
             yield from finish_partition()
             if len(nodes) > 1:
@@ -173,15 +177,6 @@ class Lowering:
             outputs = [value for member in nodes for value in member.outputs]
             yield _CallOnValues(kernel, inputs, outputs, nodes, engine="torch")
         yield from finish_partition()
-
-    def _needs_no_call(self, node: Node) -> bool:
-        if node in self._deferred:
-            return True
-        if node.is_assign:
-            is_already_stored = node.input("value").node in self._in_place
-            return is_already_stored and not self._compiled.graph.users[node.outputs[0]]
-        is_known = len(node.types) == 1 and node.type.ints is not None and not node.effect
-        return is_known or node.is_input or node.is_variable or node.is_constant
 
     def _members(self, group: str) -> Sequence[int]:
         """Return the ranks that share the named group with this one."""
@@ -251,21 +246,7 @@ class Lowering:
             guard(transport, members, event)
             return kernel(*tensors)
 
-        if is_guarded:
-            return guarded
-        if self._sums_into_persistent_buffer(node):
-            buffer = torch.empty(node.type.sizes, dtype=TORCH[node.type.dtype])
-            self.persistent_buffers.add(address_of(buffer))
-            return self._recording_position(node, transport.repeated_sum(members, buffer))
-        return self._recording_position(node, kernel)
-
-    def _sums_into_persistent_buffer(self, node: Node) -> bool:
-        """Whether the node is a small all-reduce of sums. An output gains nothing, as it must be copied out again."""
-        collective = node.traits.collective
-        is_plain_sum = collective is not None and collective.can_batch and node.attrs["reduction"] == "sum"
-        if not is_plain_sum or node.type.nbytes > _MAX_PERSISTENT_SUM_BYTES:
-            return False
-        return node.outputs[0] not in self._compiled.graph.outputs
+        return guarded if is_guarded else self._recording_position(node, kernel)
 
     def _recording_position(self, node: Node, kernel: Kernel) -> Kernel:
         """Make a kernel first give the transport its node's label, so that a time-out can say where the rank is."""
@@ -295,31 +276,3 @@ class Lowering:
             return results[0] if len(results) == 1 else results
 
         return run
-
-
-def _schedule(graph: Graph, batches: Sequence[_Batch]) -> Iterator[tuple[Node, ...]]:
-    """Yield the nodes in the order to run them, one at a time, or together if they share a message.
-
-    That is the graph's order, except that a batch waits for its last member, and its dependents wait for the batch.
-    """
-    batch_of = {name: batch for batch in batches for message in batch for name in message}
-    members: dict[str, Node] = {}  # of the batch that is being collected
-    dependents: list[Node] = []
-    waiting: set[Node] = set()  # both of those
-    for node in graph.nodes:
-        if node.name in batch_of:
-            batch = batch_of[node.name]
-            members[node.name] = node
-            waiting.add(node)
-            is_complete = len(members) == sum(map(len, batch))
-            if is_complete:
-                yield from (tuple(members[name] for name in message) for message in batch)
-                yield from ((dependent,) for dependent in dependents)
-                members.clear()
-                dependents.clear()
-                waiting.clear()
-        elif waiting and depends_on(node, waiting):
-            dependents.append(node)
-            waiting.add(node)
-        else:
-            yield (node,)

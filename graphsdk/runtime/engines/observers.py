@@ -1,16 +1,14 @@
 """Observers, which watch each kernel call of a run: one finds the first inf or NaN, and one measures time."""
 
-import contextlib
-import os
-import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from graphsdk.analysis.communication import communicates
 from graphsdk.ir import Node, dtypes
-from graphsdk.runtime.engines.plan import KernelCall, NodeError, Observer, outputs_of
+from graphsdk.runtime.engines.nodes import NodeError
+from graphsdk.runtime.engines.plan import KernelCall, Observer, outputs_of
+from graphsdk.runtime.engines.timing import source_of, timed
 from graphsdk.runtime.profile import TimedSpan
 from graphsdk.runtime.transport.base import Transport
 
@@ -54,36 +52,11 @@ def profiler(transport: Transport, spans: list[TimedSpan], inner: Observer | Non
     """Return an observer that adds the time of each kernel call to `spans`. It calls through `inner`, if given."""
 
     def observe(call: KernelCall, inputs: list[Any]) -> Any:
+        if call.timed_kernel is not None:
+            return call.timed_kernel(spans, *inputs)
         node = call.nodes[0]
         name = node.name if len(call.nodes) == 1 else f"{node.name} and {len(call.nodes) - 1} more"
-        source = os.path.basename(str(node.source or ""))
-        with timed(transport, spans, name, op=node.op.name, source=source, engine=call.engine):
+        with timed(transport, spans, name, op=node.op.name, source=source_of(node), engine=call.engine):
             return call.kernel(*inputs) if inner is None else inner(call, inputs)
 
     return observe
-
-
-@contextlib.contextmanager
-def timed(
-    transport: Transport, spans: list[TimedSpan], name: str, *, op: str = "", source: str = "", engine: str = ""
-) -> Iterator[None]:
-    """Add a span for the `with` block, with the waiting and the bytes that the transport counts meanwhile."""
-    waits = transport.waits = []
-    transport.bytes_sent = 0
-    start = time.monotonic()
-    try:
-        yield
-    finally:
-        transport.waits = None
-    span = TimedSpan(
-        rank=transport.rank,
-        node=name,
-        op=op,
-        source=source,
-        start=start,
-        seconds=time.monotonic() - start,
-        waits=waits,
-        bytes_sent=transport.bytes_sent,
-        engine=engine,
-    )
-    spans.append(span)

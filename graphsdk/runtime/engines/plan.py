@@ -1,20 +1,16 @@
 """A plan, which is a flat list of kernel calls over numbered slots, and the loop that runs it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from graphsdk.errors import GraphError, RuleError, RunError
-from graphsdk.ir import Node, PortKind, TensorType, Value
+from graphsdk.errors import GraphError, RuleError
+from graphsdk.ir import Node, TensorType, Value
 from graphsdk.runtime.engines.kernels import Kernel
+from graphsdk.runtime.engines.nodes import NodeError, which_inputs_are_static
 
-T = TypeVar("T")
 Tensor = torch.Tensor
-
-
-class NodeError(RunError):
-    """A node failed. The rank that ran it adds its number to the message."""
 
 
 class KernelCall(NamedTuple):
@@ -25,8 +21,9 @@ class KernelCall(NamedTuple):
         inputs: The slots of its arguments.
         output: The slot of its result, or a slot for each if it returns a sequence.
         last_uses: The slots that nothing reads afterwards. Clearing them frees their memory.
-        nodes: The node that it computes. A batch of all-reduces and an onnxruntime partition have several.
+        nodes: The node that it computes. A batch of all-reduces and another engine's partition have several.
         engine: The engine that runs it, for profiles.
+        timed_kernel: For a partition that can time its own nodes: the kernel, with a list of spans as first argument.
     """
 
     kernel: Kernel
@@ -35,6 +32,7 @@ class KernelCall(NamedTuple):
     last_uses: tuple[int, ...]
     nodes: tuple[Node, ...]
     engine: str = "torch"
+    timed_kernel: Kernel | None = None
 
 
 # An observer gets each call with its arguments, and must run the kernel and return its result.
@@ -63,7 +61,7 @@ class Plan(NamedTuple):
             slots[slot] = tensor
         try:
             for call in self.steps:
-                kernel, sources, target, last_uses, _, _ = call
+                kernel, sources, target, last_uses, _, _, _ = call
                 if observer is not None:
                     result = observer(call, [slots[slot] for slot in sources])
                 elif len(sources) == 2:  # Spelling out the usual cases takes a third off the time of a tiny call.
@@ -95,30 +93,10 @@ def outputs_of(result: Any) -> Sequence[Tensor]:
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _which_inputs_are_static(node: Node) -> list[bool]:
-    return [port.kind is PortKind.STATIC for port in node.op.port_of_each(len(node.inputs))]
-
-
-def kernel_inputs(node: Node, items: Sequence[T]) -> list[T]:
-    """Given an item for each input of a node, return those that its kernel takes, which are not the static ones."""
-    return [item for item, is_static in zip(items, _which_inputs_are_static(node), strict=True) if not is_static]
-
-
-def is_resolved(node: Node) -> bool:
-    """Whether the node's kernel can be made before the run. If not, some shape or axis depends on data."""
-    for value, is_static in zip(node.inputs, _which_inputs_are_static(node), strict=True):
-        if value is None:
-            continue
-        is_known = value.type.ints is not None if is_static else value.type.is_static
-        if not is_known:
-            return False
-    return True
-
-
 def actual_input_types(node: Node, tensors: Sequence[Tensor | None]) -> tuple[TensorType | None, ...]:
     """Return the types of a node's inputs with the shapes of these tensors, and the elements of the static ones."""
     types: list[TensorType | None] = []
-    for value, tensor, is_static in zip(node.inputs, tensors, _which_inputs_are_static(node), strict=True):
+    for value, tensor, is_static in zip(node.inputs, tensors, which_inputs_are_static(node), strict=True):
         if value is None or tensor is None:
             types.append(None)
         else:

@@ -5,7 +5,8 @@ import os
 import numpy as np
 import torch
 
-import graphsdk.runtime.engines.rank  # noqa: F401
+import graphsdk.runtime.engines.torch_execution
+import graphsdk.runtime.transport.gloo_internals  # noqa: F401
 
 
 def _reseed() -> None:

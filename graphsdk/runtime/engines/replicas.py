@@ -5,13 +5,11 @@ import json
 import weakref
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from graphsdk.checker.findings import Finding, raise_errors
 from graphsdk.checker.replicas import Contents, Replica, replicas_of, unequal_gradients, unequal_values
 from graphsdk.ir import Effect
+from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.engines.tensors import to_array
 from graphsdk.runtime.transport.base import Lane, Transport
 
 
@@ -30,13 +28,13 @@ class ReplicaCheck:
             self._replicas[graph] = {node.name: replica for node, replica in found.items()}
         return self._replicas[graph]
 
-    def compare(self, peers: Sequence[int], held: Mapping[Replica, torch.Tensor]) -> list[Finding]:
+    def compare(self, peers: Sequence[int], held: Mapping[Replica, Array]) -> list[Finding]:
         """Compare the variables that were not yet compared with these peers. Raise errors, and return warnings.
 
         `held` has this rank's value of each variable. Each of `peers` makes this call at the same point.
         """
         pending = {peer: [replica for replica in held if replica.name not in self._compared[peer]] for peer in peers}
-        own_contents = {replica: Contents.of(to_array(held[replica])) for replica in set().union(*pending.values())}
+        own_contents = {replica: Contents.of(held[replica]) for replica in set().union(*pending.values())}
         notes = {
             peer: json.dumps([(replica, own_contents[replica]) for replica in pending[peer]]).encode() for peer in peers
         }

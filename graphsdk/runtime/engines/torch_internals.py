@@ -5,7 +5,6 @@ that speed. The one call into glibc, which other C libraries lack, is here too.
 """
 
 import contextlib
-import ctypes
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -99,13 +98,3 @@ def cpu_capabilities() -> Mapping[str, Any]:
     """Return the processor's name and instruction sets. If torch cannot tell, it counts as having no special ones."""
     get_capabilities = getattr(torch.cpu, "get_capabilities", None)
     return {} if get_capabilities is None else dict(get_capabilities())
-
-
-def return_free_memory() -> None:
-    """Give the free parts of glibc's heap back to the system. With another C library, do nothing.
-
-    Loading weights leaves holes of their size in the heap, which glibc would otherwise keep for good.
-    """
-    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if malloc_trim is not None:
-        malloc_trim(0)

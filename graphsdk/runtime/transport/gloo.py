@@ -6,8 +6,6 @@ from typing import Any
 
 from graphsdk.errors import PeerError, name_ranks
 from graphsdk.runtime.transport.base import Lane, Transfers, Transport
-from graphsdk.runtime.transport.control import Control
-from graphsdk.runtime.transport.gloo_internals import GlooGroup, Store
 from graphsdk.runtime.transport.rendezvous import connect_ranks
 from graphsdk.runtime.transport.watchdog import Wait, Watchdog, receive_stream, send_stream
 from graphsdk.topology.place import Place, Timeouts
@@ -22,30 +20,14 @@ _UNUSED_TAG = len(Lane)  # A transfer's tag is its lane.
 _Pending = list[tuple[Wait, Any]]  # transfers that have started, each with gloo's handle for it
 
 
-class _ControlStore(Store):
-    """The store for gloo's set-up keys. It uses the control channels, so it opens no port and leaves no file."""
-
-    def __init__(self, control: Control, seconds: float) -> None:
-        super().__init__()
-        self._control = control
-        self._seconds = seconds
-
-    def set(self, key: str, value: Any) -> None:
-        self._control.publish(key, value)
-
-    def get(self, key: str) -> bytes:
-        return self._control.lookup(key, self._seconds)
-
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        for key in keys:
-            self.get(key)
-
-
 class GlooTransport(Transport):
     """Sends tensors through gloo, while a watchdog ends every wait that cannot finish."""
 
-    def __init__(self, place: Place, timeouts: Timeouts, name: str = "gloo") -> None:
-        """Connect to all other ranks. They must all give the same `name`, which says what transport they use."""
+    def __init__(self, place: Place, timeouts: Timeouts, name: str = "gloo", *, needs_gloo: bool = True) -> None:
+        """Connect to all other ranks. They must all give the same `name`, which says what transport they use.
+
+        Without `needs_gloo`, there are only the control channels, and a subclass carries all messages.
+        """
         super().__init__(place.rank, place.table.world_size)
         channels, host = connect_ranks(place, timeouts.connect, name)
         self._group: Any = None  # a GlooGroup while the transport is open
@@ -53,8 +35,12 @@ class GlooTransport(Transport):
         control = self._watchdog.control
         self._setup_seconds = min(max(timeouts.connect, _MIN_SETUP_SECONDS), _LONGEST_SECONDS)
         self._longest_wait = datetime.timedelta(seconds=min(timeouts.execute + _BACKSTOP_SECONDS, _LONGEST_SECONDS))
+        if not needs_gloo:
+            return
         try:
-            self._store = _ControlStore(control, self._setup_seconds)
+            from graphsdk.runtime.transport.gloo_internals import ControlStore, GlooGroup  # imports torch
+
+            self._store = ControlStore(control, self._setup_seconds)
             self._group = GlooGroup(
                 self._store, rank=self.rank, world_size=self.world_size, host=host, seconds=self._setup_seconds
             )

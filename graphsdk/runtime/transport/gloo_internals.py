@@ -16,6 +16,7 @@ import torch.distributed
 
 from graphsdk.errors import ConfigError
 from graphsdk.runtime.transport import addresses
+from graphsdk.runtime.transport.control import Control
 
 if TYPE_CHECKING:  # Only the private module tells the type checker about this public class.
     from torch._C._distributed_c10d import Store as Store
@@ -24,6 +25,25 @@ else:
 
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _SHORTEST_TIMEOUT = datetime.timedelta(milliseconds=1)
+
+
+class ControlStore(Store):
+    """The store for gloo's set-up keys. It uses the control channels, so it opens no port and leaves no file."""
+
+    def __init__(self, control: Control, seconds: float) -> None:
+        super().__init__()
+        self._control = control
+        self._seconds = seconds
+
+    def set(self, key: str, value: Any) -> None:
+        self._control.publish(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._control.lookup(key, self._seconds)
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        for key in keys:
+            self.get(key)
 
 
 class GlooGroup:

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 
-from graphsdk.runtime.transport.base import Transport
+from graphsdk.runtime.transport.base import Transport, all_reduces_in_one_round
 
 Tensor = torch.Tensor
-
-# Up to this many bytes, it is faster to send the whole tensor to every member than to take two rounds of less traffic.
-_ONE_ROUND_BYTES = 256 << 10
 
 
 class Group:
@@ -40,9 +37,8 @@ class Group:
         """Return the reduction of all members' tensors."""
         x = x.contiguous()
         out = self.transport.pool.empty_like(x)
-        if self.size <= 2 or x.nbytes * (self.size - 1) <= _ONE_ROUND_BYTES:
+        if all_reduces_in_one_round(x.nbytes, self.size):
             return self.transport.reduce_blocks(self.members, [x] * self.size, reduction, out)
-        # Each member reduces one block, and then sends its result to all the others.
         blocks = out.view(-1).tensor_split(self.size)
         own = self._reduce_own(x.view(-1).tensor_split(self.size), reduction, blocks[self.index])
         self.transport.exchange(self._others([own] * self.size), self._others(blocks))

@@ -3,15 +3,18 @@
 Only one thread runs at a time, in a fixed order, so that a run is repeatable and easy to step through in a debugger.
 """
 
+from __future__ import annotations
+
 import collections
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphsdk.errors import PeerError, RunError
 from graphsdk.runtime.transport.base import Lane, Transfers, Transport
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ class LocalWorld:
 
     def __init__(self, size: int) -> None:
         self.transports = [_LocalTransport(self, rank, size) for rank in range(size)]
-        self.queues: dict[_QueueKey, collections.deque[torch.Tensor]] = collections.defaultdict(collections.deque)
+        self.queues: dict[_QueueKey, collections.deque[Tensor]] = collections.defaultdict(collections.deque)
         self.blocked: dict[int, _QueueKey] = {}  # for each waiting rank, the queue that it waits on
         self.ready: collections.deque[int] = collections.deque()  # the ranks that can run, in the order of their turns
         self._turns = [threading.Semaphore(0) for _ in range(size)]

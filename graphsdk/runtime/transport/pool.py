@@ -1,15 +1,20 @@
-"""Memory for the results of large collectives.
+"""Memory for the large results of collectives and of the native engine.
 
 New memory costs a page fault for every 4 KB, which takes longer than the all-reduce that fills it. So a few
 buffers are kept, and each is used again once the last tensor or array that views it is gone.
 """
 
+from __future__ import annotations
+
 import sys
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from graphsdk.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MIN_BYTES = 512 << 10
 _MAX_BUFFERS = 4
@@ -27,14 +32,24 @@ class Pool:
     def _references(self, index: int) -> int:
         return sys.getrefcount(self._buffers[index])
 
-    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return an uninitialized tensor like this contiguous one. Only large ones come from the pool."""
-        size = tensor.nbytes
-        if not _MIN_BYTES <= size <= _MAX_BYTES // 2:
-            return torch.empty_like(tensor)
+    @staticmethod
+    def serves(size: int) -> bool:
+        """Whether a result of this many bytes should come from the pool."""
+        return _MIN_BYTES <= size <= _MAX_BYTES // 2
+
+    def empty(self, size: int) -> Array:
+        """Return this many uninitialized bytes."""
         buffer = self._take(size + _ALIGNMENT)
         start = -buffer.ctypes.data % _ALIGNMENT
-        return torch.from_numpy(buffer[start : start + size]).view(tensor.dtype).view(tensor.shape)
+        return buffer[start : start + size]
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        """Return an uninitialized tensor like this contiguous one. Only large ones come from the pool."""
+        import torch
+
+        if not self.serves(tensor.nbytes):
+            return torch.empty_like(tensor)
+        return torch.from_numpy(self.empty(tensor.nbytes)).view(tensor.dtype).view(tensor.shape)
 
     def clear(self) -> None:
         """Drop all buffers. One that is in use lives on for as long as a tensor views it."""

@@ -18,8 +18,6 @@ from graphsdk.runtime.transport import addresses
 from graphsdk.runtime.transport.control import Control
 from graphsdk.support.text import format_bytes
 
-SEMAPHORE_BYTES = 64  # a cache line; sem_t needs 32
-
 # Calls that never block go through PyDLL, which keeps the GIL and is faster. CDLL releases the GIL.
 _libc_with_gil = ctypes.PyDLL(None)
 _libc_without_gil = ctypes.CDLL(None)

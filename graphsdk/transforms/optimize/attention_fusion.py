@@ -10,15 +10,13 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from graphsdk import ops
 from graphsdk.builder import Replay, rewrite, value_of
 from graphsdk.ir import Node, Value, Weight
 from graphsdk.ir.dims import Dim
 from graphsdk.ir.graph import Graph
 from graphsdk.ops.attention import CachedAttention
-from graphsdk.ops.rules.attention_types import causal_mask
+from graphsdk.ops.rules import attention_types
 from graphsdk.transforms.optimize.patterns import can_absorb, nodes_without_controls
 
 # The attention must have these inputs, and no others.
@@ -37,7 +35,7 @@ class _CacheUpdate(NamedTuple):
 
 def fuse_cached_attention(graph: Graph) -> Graph:
     """Fuse each causal attention over two caches that were just extended by its own tokens."""
-    is_causal_mask = functools.cache(_is_causal_mask)  # All layers share one mask of 4 MB.
+    is_causal_mask = functools.cache(attention_types.is_causal_mask)  # All layers share one mask of 4 MB.
     matches: dict[Node, tuple[_CacheUpdate, _CacheUpdate]] = {}
     for node in nodes_without_controls(graph):
         if node.op is ops.PromptFlashAttention and (updates := _match(graph, node, is_causal_mask)):
@@ -121,8 +119,3 @@ def _is_sum(total: Value, position: Value, count: Dim) -> bool:
     if total.node.op is not ops.Add or position not in total.node.operands:
         return False
     return any(value.type.known == (count,) for value in total.node.operands if value != position)
-
-
-def _is_causal_mask(mask: Weight) -> bool:
-    expected = causal_mask()
-    return mask.nbytes == expected.size and np.array_equal(mask.read().reshape(expected.shape), expected)

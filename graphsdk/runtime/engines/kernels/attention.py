@@ -22,8 +22,8 @@ from graphsdk.runtime.engines.kernels.attention_flash import (
     zeros_like_output,
 )
 from graphsdk.runtime.engines.kernels.conversions import working_dtype
-from graphsdk.runtime.engines.kernels.indexing import check_fits
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
+from graphsdk.runtime.engines.nodes import NOT_THE_CAUSAL_MASK, check_fits, check_length
 from graphsdk.runtime.engines.tensors import TORCH
 
 
@@ -46,8 +46,7 @@ def _check_is_causal_mask(mask: Tensor) -> None:
     aligned = mask.reshape(-1).clone() if mask.storage_offset() % 8 else mask.reshape(-1).contiguous()
     require(
         torch.equal(aligned.view(torch.int64), torch.from_numpy(causal_mask()).view(-1).view(torch.int64)),
-        "in sparse_mode 2, 3 and 4, atten_mask must be 1 strictly above the diagonal and 0 elsewhere; "
-        "for any other mask use sparse_mode 1",
+        NOT_THE_CAUSAL_MASK,
     )
 
 
@@ -88,7 +87,7 @@ def _checked_lengths(port: str, lengths: Tensor | None, batch: int, limit: int) 
     numbers = [limit] if lengths is None else lengths.reshape(-1).tolist()
     numbers = numbers * batch if len(numbers) == 1 else numbers[:batch]
     for number in numbers:
-        require(0 <= number <= limit, f"{port} holds {number}; lengths run from 0 to {limit}")
+        check_length(port, number, limit)
     return numbers
 
 

@@ -5,7 +5,6 @@ import math
 import torch
 
 from graphsdk import ops
-from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ir.dtypes import BLOCKS
 from graphsdk.ops.reduce import is_long_sum
@@ -17,31 +16,19 @@ from graphsdk.runtime.engines.kernels.conversions import (
 )
 from graphsdk.runtime.engines.kernels.packed import unpacked
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, in_place_kernel, kernel
+from graphsdk.runtime.engines.nodes import NEGATIVE_INDEX_REMEDY, check_fits, check_index_range
 
 _TORCH_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
-NEGATIVE_INDEX_REMEDY = "; pass negative_index_support=True to count from the end"
 
 
 def checked_indices(indices: Tensor, size: int, port: str, *, allow_negative: bool, remedy: str = "") -> Tensor:
-    """Return the indices as int64 from 0 to size - 1, or raise RuleError if one is out of range.
-
-    Args:
-        indices: The indices into a dimension.
-        size: The size of that dimension.
-        port: The name of the input, for the message.
-        allow_negative: Whether a negative index counts from the end.
-        remedy: What the message adds if the index would be valid with `allow_negative`.
-    """
+    """Return the indices as int64 from 0 to size - 1, or raise the RuleError of `check_index_range`."""
     if not indices.numel():
         return indices.long()
     sizes = indices.shape
     indices = without_repeats(indices).long()  # Indices that were broadcast are checked once, and stay a view.
     smallest, largest = map(int, torch.aminmax(indices))
-    lower_limit = -size if allow_negative else 0
-    if smallest < lower_limit or largest >= size:
-        bad_index = smallest if smallest < lower_limit else largest
-        hint = remedy if -size <= smallest < lower_limit else ""
-        raise RuleError(f"{port} holds {bad_index}, outside the range {lower_limit} to {size - 1}{hint}")
+    check_index_range(smallest, largest, size, port, allow_negative=allow_negative, remedy=remedy)
     if smallest < 0:
         indices = torch.where(indices < 0, indices + size, indices)
     return indices if indices.shape == sizes else indices.expand(sizes)
@@ -130,12 +117,6 @@ def scatter_elements(node: Node) -> Kernel:
         return torch.scatter_reduce(target, axis, indices, source, _TORCH_REDUCTIONS[reduction]).to(data.dtype)
 
     return with_unsigned(run, node.type.dtype, compares=reduction in ("max", "min"))
-
-
-def check_fits(start: int, count: int, capacity: int) -> None:
-    """Raise RuleError unless a cache of this capacity has room for `count` positions from `start` on."""
-    if not 0 <= start <= capacity - count:
-        raise RuleError(f"{count} positions from {start} on do not fit the capacity of {capacity}")
 
 
 @in_place_kernel(ops.Scatter)

@@ -4,8 +4,9 @@ import torch
 
 from graphsdk.ir import Node
 from graphsdk.ops.indexing_nd import RavelIndices
-from graphsdk.runtime.engines.kernels.indexing import NEGATIVE_INDEX_REMEDY, checked_indices
+from graphsdk.runtime.engines.kernels.indexing import checked_indices
 from graphsdk.runtime.engines.kernels.registry import Kernel, Tensor, kernel
+from graphsdk.runtime.engines.nodes import NEGATIVE_INDEX_REMEDY
 
 
 @kernel(RavelIndices)

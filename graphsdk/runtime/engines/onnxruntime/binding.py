@@ -8,10 +8,9 @@ import torch
 
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node, TensorType, Value, dtypes
-from graphsdk.runtime.engines.kernels.indexing import check_fits
+from graphsdk.runtime.engines.nodes import NodeError, check_fits
 from graphsdk.runtime.engines.onnxruntime import internals
 from graphsdk.runtime.engines.onnxruntime.attention import LAST_KEY_TYPE, is_cached_attention, last_key_input
-from graphsdk.runtime.engines.plan import NodeError
 from graphsdk.runtime.engines.tensors import TORCH
 
 _MAX_PERSISTENT_BYTES = 1 << 20  # Larger outputs are allocated in each run, so that they are freed at their last use.

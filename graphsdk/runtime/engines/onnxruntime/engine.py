@@ -6,7 +6,6 @@ still has names for its sizes. So one session serves every shape, and holds the 
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -15,7 +14,7 @@ from graphsdk.formats.onnx.emitter import Unsupported
 from graphsdk.formats.onnx.model import make_model
 from graphsdk.ir import Node, TensorType, Value, dims
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.engines.kernels import Kernel
+from graphsdk.runtime.engines.nodes import NodeError, is_resolved, kernel_inputs
 from graphsdk.runtime.engines.onnxruntime.attention import (
     LAST_KEY_TYPE,
     is_cached_attention,
@@ -26,20 +25,12 @@ from graphsdk.runtime.engines.onnxruntime.binding import BoundSession, LoadedMod
 from graphsdk.runtime.engines.onnxruntime.emitter import EngineEmitter
 from graphsdk.runtime.engines.onnxruntime.loading import MAX_INLINE_BYTES, LoadError, SessionLoader
 from graphsdk.runtime.engines.onnxruntime.rules import ENGINE_RULES, check_supported
-from graphsdk.runtime.engines.plan import NodeError, is_resolved, kernel_inputs
+from graphsdk.runtime.engines.partitions import Partition
+from graphsdk.runtime.engines.schedule import Step
 from graphsdk.support.log import logger
 from graphsdk.transforms.optimize.basic import reads_blocks
 
 _REMEDY = "use the engine 'torch'"
-
-
-class Partition(NamedTuple):
-    """One call that computes several nodes."""
-
-    kernel: Kernel
-    inputs: list[Value]
-    outputs: list[Value]
-    buffers: list[torch.Tensor]  # the outputs whose memory every run overwrites
 
 
 class Engine:
@@ -47,6 +38,8 @@ class Engine:
 
     It is made from the symbolic graph. Its methods get nodes of the same graph with one run's shapes.
     """
+
+    name = "onnxruntime"
 
     def __init__(self, symbolic: Graph) -> None:
         self._graph = symbolic
@@ -58,24 +51,24 @@ class Engine:
         self._models: dict[tuple[str, ...], LoadedModel] = {}
         self._trial_results: dict[Hashable, str | None] = {}
 
-    def takes(self, node: Node, *, is_in_place: bool) -> bool:
-        """Whether the node runs on onnxruntime. `is_in_place` tells whether it may overwrite the state that it updates.
+    def takes(self, step: Step, *, is_in_place: bool, is_first: bool) -> bool:
+        """Whether the step runs on onnxruntime. One of several nodes is a collective, and never does.
 
         Raises:
             NodeError: The node's rule fails, or gives a model that is invalid. Running on torch would hide that fault.
         """
+        node = step[0]
         reason = self._reason_for_torch(node, is_in_place)
         if reason is not None:
             logger.debug("%s runs on torch: %s", node.name, reason)
         return reason is None
 
-    def can_extend(self, nodes: Sequence[Node], node: Node) -> bool:
-        """Whether a node that the engine takes can join the partition that holds these nodes."""
+    def can_extend(self, steps: Sequence[Step], node: Node) -> bool:
         # The position of a cached attention is checked before its session runs, so that session cannot compute it.
-        return not (is_cached_attention(node) and node.input("position").node in nodes)
+        return not (is_cached_attention(node) and (node.input("position").node,) in steps)
 
-    def partition(self, nodes: Sequence[Node]) -> Partition:
-        """Return one call that computes these nodes."""
+    def partition(self, steps: Sequence[Step]) -> Partition:
+        nodes = [node for (node,) in steps]
         names = tuple(node.name for node in nodes)
         if names not in self._models:
             try:

@@ -1,0 +1,217 @@
+"""The collectives, among ranks that share memory.
+
+Each sends the same bytes in the same order as transport/group.py, because a peer may be running that on torch.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphsdk import ops
+from graphsdk.ir import Node
+from graphsdk.ir.dtypes import UINT8
+from graphsdk.ops.hcom import HcomReceiveSized
+from graphsdk.runtime.engines.native.assembler import Assembler
+from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, REDUCTIONS
+from graphsdk.runtime.engines.native.rules.layout import zeros
+from graphsdk.runtime.engines.native.rules.registry import has_only_floats, rule
+from graphsdk.runtime.engines.native.views import Buffer, View
+from graphsdk.runtime.transport.base import Lane, all_reduces_in_one_round
+
+Blocks = Sequence[View | None]  # one for each member of a group, or None where nothing is transferred
+
+
+class _Group:
+    """The ranks that a node communicates with. `index` is this rank's place among them."""
+
+    def __init__(self, asm: Assembler, node: Node) -> None:
+        transport = asm.transport
+        self._asm = asm
+        self._members = asm.trace.members(node.attrs["group"], transport.rank, transport.world_size) or ()
+        self.size = len(self._members)
+        self.index = self._members.index(transport.rank)
+
+    def only(self, index: int, view: View) -> list[View | None]:
+        """Return blocks of which only one member has one."""
+        return [view if own == index else None for own in range(self.size)]
+
+    def exchange(self, sent: Blocks, received: Blocks, *, awaits_delivery: bool = False) -> None:
+        """Send each other member its block, and receive one from each."""
+        others = [own for own in range(self.size) if own != self.index and (sent[own] or received[own])]
+        members = [self._member(own, sent[own], received[own]) for own in others]
+        if members:
+            self._emit(members, reduction="none", result=None, awaits_delivery=awaits_delivery)
+
+    def reduce(self, sent: Blocks, reduction: str, result: View | None) -> None:
+        """Send each member its block, and reduce into `result` the blocks that are meant for this one."""
+        own_block = sent[self.index]
+        if self.size == 1 and own_block and result:
+            self._asm.copy(own_block, result)
+            return
+        members = [self._member(own, sent[own], result) for own in range(self.size)]
+        self._emit(members, reduction=reduction if result else "none", result=result, awaits_delivery=False)
+
+    def _member(self, index: int, sent: View | None, received: View | None) -> dict[str, Any]:
+        rank = self._members[index]
+        is_self = index == self.index
+        return {
+            "outgoing": None if is_self else self._pipe(rank, is_outgoing=True),
+            "incoming": None if is_self else self._pipe(rank, is_outgoing=False),
+            "sent": sent,
+            "sent_bytes": sent.nbytes if sent and not is_self else 0,
+            "received": received,
+            "received_bytes": received.nbytes if received and not is_self else 0,
+        }
+
+    def _pipe(self, rank: int, *, is_outgoing: bool) -> View:
+        pipes = self._asm.transport.pipes
+        assert pipes is not None
+        memory = self._asm.once("shared memory", lambda: np.frombuffer(pipes.memory, np.uint8))
+        pipe = (pipes.outgoing if is_outgoing else pipes.incoming)[Lane.PAYLOAD][rank]
+        return View.whole(Buffer(pipe.nbytes, memory, pipe.offset), UINT8, (pipe.nbytes,))
+
+    def _emit(
+        self, members: list[dict[str, Any]], *, reduction: str, result: View | None, awaits_delivery: bool
+    ) -> None:
+        pipes = self._asm.transport.pipes
+        assert pipes is not None and len(members) <= LIMITS["max_members"]
+        longest = max(max(member["sent_bytes"], member["received_bytes"]) for member in members)
+        self._asm.emit(
+            "Exchange",
+            bytes_sent=sum(member["sent_bytes"] for member in members),
+            chunk_bytes=pipes.chunk_bytes,
+            rounds=math.ceil(longest / pipes.chunk_bytes),
+            awaits_delivery=awaits_delivery,
+            reduction=REDUCTIONS[reduction],
+            format=FORMATS[str(result.dtype)] if result else 0,
+            result=result,
+            result_bytes=result.nbytes if result else 0,
+            member_count=len(members),
+            members=members,
+        )
+
+
+def _flat(asm: Assembler, view: View) -> View:
+    return asm.reshaped(asm.contiguous(view), (view.size,))
+
+
+def _flat_input(asm: Assembler, node: Node) -> View:
+    return _flat(asm, asm.view(node.input("x")))
+
+
+def _split(flat: View, count: int) -> list[View | None]:
+    """Cut a vector as torch.tensor_split does: the first blocks are longer by one."""
+    size, longer_count = divmod(flat.size, count)
+    sizes = [size + (index < longer_count) for index in range(count)]
+    return [flat.narrowed(0, sum(sizes[:index]), own) if own else None for index, own in enumerate(sizes)]
+
+
+def _all_reduce(asm: Assembler, node: Node, flat: View) -> View:
+    group, reduction = _Group(asm, node), node.attrs["reduction"]
+    result = asm.allocate(flat.shape, flat.dtype)
+    if all_reduces_in_one_round(flat.nbytes, group.size):
+        group.reduce([flat] * group.size, reduction, result)
+        return result
+    blocks = _split(result, group.size)
+    group.reduce(_split(flat, group.size), reduction, blocks[group.index])
+    group.exchange([blocks[group.index]] * group.size, blocks)
+    return result
+
+
+@rule(ops.HcomAllReduce, when=has_only_floats)
+def all_reduce(asm: Assembler, node: Node) -> View:
+    return asm.reshaped(_all_reduce(asm, node, _flat_input(asm, node)), node.type.sizes)
+
+
+def batched_all_reduce(asm: Assembler, nodes: Sequence[Node]) -> list[View]:
+    """Return the results of all-reduces that share one message."""
+    inputs = [asm.view(node.input("x")) for node in nodes]
+    starts = np.cumsum([0, *(view.size for view in inputs)]).tolist()
+
+    def parts_of(flat: View) -> list[View]:
+        bounds = zip(starts, inputs, strict=False)
+        return [asm.reshaped(flat.narrowed(0, start, view.size), view.shape) for start, view in bounds]
+
+    message = asm.allocate((starts[-1],), inputs[0].dtype)
+    for view, part in zip(inputs, parts_of(message), strict=True):
+        asm.copy(view, part)
+    return parts_of(_all_reduce(asm, nodes[0], message))
+
+
+@rule(ops.HcomReduceScatter, when=has_only_floats)
+def reduce_scatter(asm: Assembler, node: Node) -> View:
+    group, flat = _Group(asm, node), _flat_input(asm, node)
+    result = asm.allocate(node.type.sizes, node.type.dtype)
+    assert result.size * group.size == flat.size
+    group.reduce(_split(flat, group.size), node.attrs["reduction"], _flat(asm, result))
+    return result
+
+
+@rule(ops.HcomReduce, when=has_only_floats)
+def reduce(asm: Assembler, node: Node) -> View:
+    group, flat, root = _Group(asm, node), _flat_input(asm, node), node.attrs["root_rank"]
+    result = asm.allocate(flat.shape, flat.dtype) if group.index == root else None
+    group.reduce(group.only(root, flat), node.attrs["reduction"], result)
+    return asm.reshaped(result, node.type.sizes) if result else zeros(asm, node)
+
+
+def _fill_blocks(asm: Assembler, node: Node, group: _Group, sent: Blocks) -> View:
+    """Send each member its block, and return the blocks that they all send, in their order."""
+    result = asm.allocate(node.type.sizes, node.type.dtype)
+    received = _split(_flat(asm, result), group.size)
+    own_source, own_target = sent[group.index], received[group.index]
+    assert own_source and own_target and own_source.size * group.size == result.size
+    asm.copy(own_source, own_target)
+    group.exchange(sent, received)
+    return result
+
+
+@rule(ops.HcomAllGather)
+def all_gather(asm: Assembler, node: Node) -> View:
+    group = _Group(asm, node)
+    return _fill_blocks(asm, node, group, [_flat_input(asm, node)] * group.size)
+
+
+@rule(ops.HcomAllToAll)
+def all_to_all(asm: Assembler, node: Node) -> View:
+    group = _Group(asm, node)
+    return _fill_blocks(asm, node, group, _split(_flat_input(asm, node), group.size))
+
+
+@rule(ops.HcomBroadcast, when=lambda node: len(node.types) == 1)
+def broadcast(asm: Assembler, node: Node) -> View:
+    group, root = _Group(asm, node), node.attrs["root_rank"]
+    nothing = [None] * group.size
+    if group.index == root:
+        x = asm.contiguous(asm.view(node.input_list("x")[0]))
+        group.exchange([x] * group.size, nothing)
+        return x
+    result = asm.allocate(node.type.sizes, node.type.dtype)
+    group.exchange(nothing, group.only(root, result))
+    return result
+
+
+@rule(ops.HcomSend)
+def send(asm: Assembler, node: Node) -> list[View]:
+    group = _Group(asm, node)
+    group.exchange(
+        group.only(node.attrs["dest_rank"], _flat_input(asm, node)), [None] * group.size, awaits_delivery=True
+    )
+    return []
+
+
+@rule(ops.HcomReceive, HcomReceiveSized)
+def receive(asm: Assembler, node: Node) -> View:
+    group = _Group(asm, node)
+    result = asm.allocate(node.type.sizes, node.type.dtype)
+    group.exchange([None] * group.size, group.only(node.attrs["src_rank"], result))
+    return result
+
+
+@rule(ops.HcomRankId, ops.HcomRankSize, is_view=True)
+def tell(asm: Assembler, node: Node) -> View:
+    group, collective = _Group(asm, node), node.traits.collective
+    assert collective is not None
+    return asm.weights.place(np.array(group.index if collective.tells == "rank" else group.size, node.type.dtype.numpy))
