@@ -227,9 +227,13 @@ typedef struct {
     float shrinkage;
 } HeadState;
 
-INLINE void weigh_for_head(const Attend *attend, const float *query, Rows keys, int64_t count, HeadState *head) {
+// The next block's keys and values are prefetched meanwhile.
+INLINE void weigh_for_head(const Attend *attend, const float *query, Rows keys, int64_t count, HeadState *head,
+                           Prefetcher upcoming[2]) {
     Floats largest = splat(head->largest);
     for (int64_t first = 0; first < count; first += LANES) {
+        prefetch_step(&upcoming[0]);
+        prefetch_step(&upcoming[1]);
         Floats scores = scores_of(query, keys, first, count, attend->head_size);
         scores = choose(lane_numbers() < (int32_t)(count - first), scores * (float)attend->scale, splat(-INFINITY));
         store(head->weights + first, scores);
@@ -269,6 +273,16 @@ INLINE void add_whole_values(int rows, HeadState *heads, Rows values, int64_t co
     }
 }
 
+// Only a cache has its keys next to each other. Others have just been computed, and need no prefetching.
+INLINE Prefetcher prefetcher_of(const Work *work, const Tensor *tensor, Range keys, int64_t turns) {
+    int64_t row_bytes = tensor->strides[2] * float_bytes(tensor->format);
+    bool is_cache = tensor->strides[2] <= larger(work->attend->head_size, work->attend->value_size);
+    return (Prefetcher){
+        .next = ahead_of(element_at(work->task, tensor, work->batch, work->kv_head, 0), keys.start * row_bytes),
+        .step = is_cache ? divide_up((keys.stop - keys.start) * row_bytes, turns) : 0,
+    };
+}
+
 static void attend_single_query(const Work *work, int64_t head_count, float *scratch) {
     const Attend *attend = work->attend;
     HeadState heads[HEADS_AT_ONCE];
@@ -277,13 +291,22 @@ static void attend_single_query(const Work *work, int64_t head_count, float *scr
         heads[index].total = splat(0);
         memset(heads[index].sums, 0, attend->value_size * sizeof(float));
     }
+    Range first_block = {work->keys.start, smaller(work->keys.start + KEY_BLOCK, work->keys.stop)};
+    Prefetcher first_keys = prefetcher_of(work, &attend->key, first_block, 1);
+    Prefetcher first_values = prefetcher_of(work, &attend->value, first_block, 1);
+    prefetch_step(&first_keys);
+    prefetch_step(&first_values);
     for (int64_t start = work->keys.start; start < work->keys.stop; start += KEY_BLOCK) {
         Range block = {start, smaller(start + KEY_BLOCK, work->keys.stop)};
         int64_t count = block.stop - block.start;
         Rows keys = rows_of(work, &attend->key, block, attend->head_size, scratch);
+        Range next = {block.stop, smaller(block.stop + KEY_BLOCK, work->keys.stop)};
+        int64_t turns = head_count * divide_up(count, LANES);
+        Prefetcher upcoming[2] = {prefetcher_of(work, &attend->key, next, turns),
+                                  prefetcher_of(work, &attend->value, next, turns)};
         for (int64_t index = 0; index < head_count; index++) {
             const float *query = element_at(work->task, &attend->query, work->batch, work->head + index, 0);
-            weigh_for_head(attend, query, keys, count, &heads[index]);
+            weigh_for_head(attend, query, keys, count, &heads[index], upcoming);
         }
         Rows values = rows_of(work, &attend->value, block, attend->value_size, scratch);
         int64_t index = 0;

@@ -7,12 +7,10 @@
 #include "tile.h"
 
 enum {
-    TILE_VECTORS = LANES == 4 ? 4 : 2,
-    TILE_COLUMNS = TILE_VECTORS * LANES,
-    TILE_ROWS = 4,
+    TILE_VECTORS = PANEL_ROWS / LANES, // A tile is one panel wide, so the weights are read as one stream.
+    TILE_ROWS = LANES == 16 ? 8 : 4,
     // Rows are taken in bands, which stay in the second-level cache while the weights pass by.
     BAND_BYTES = 384 << 10,
-    CACHE_LINE = 64,
 };
 
 typedef struct {
@@ -103,88 +101,76 @@ INLINE void add_groups(int64_t format, int rows, const Tile *tile, int64_t block
     }
 }
 
-// The columns that are computed together, and the weights to prefetch meanwhile.
-typedef struct {
-    const Task *task;
-    const BlockProduct *product;
-    int64_t first_column;
-    const char *upcoming;
-} Strip;
-
-INLINE void compute_tile(int64_t format, int rows, const Strip *strip, Tile tile, int64_t first_row) {
-    const BlockProduct *product = strip->product;
-    BlockFormat traits = block_format(format);
-    int64_t block_bytes = traits.bits * PLANE_BYTES + traits.header_bytes + traits.factor_bytes / SUPER_BLOCKS;
-    int64_t step_bytes = TILE_COLUMNS / PANEL_ROWS * block_bytes;
-    tile.x += first_row * tile.blocks;
-
-    TileSums sums;
+// Returns the sums of some rows with one panel.
+INLINE void multiply_blocks(int64_t format, int rows, Tile tile, Prefetcher *upcoming, TileSums sums) {
     EACH_IN_TILE(rows, TILE_VECTORS) { sums[row][vector] = splat(0); }
     for (int64_t block = 0; block < tile.blocks; block++) {
-        if (strip->upcoming) {
-            UNROLLED for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) {
-                prefetch(strip->upcoming, block * step_bytes + line);
-            }
-        }
+        prefetch_step(upcoming);
         add_groups(format, rows, &tile, block, 0, sums);
         if (format == FORMAT_Q6_K) {
             add_groups(format, rows, &tile, block, 1, sums);
         }
     }
-
-    const float *bias = locate(strip->task, product->bias);
-    float *result = (float *)locate(strip->task, product->result) + first_row * product->columns;
-    EACH_IN_TILE(rows, TILE_VECTORS) {
-        int64_t column = strip->first_column + vector * LANES;
-        int64_t left = product->columns - column;
-        if (left > 0) {
-            Floats total = bias ? sums[row][vector] + load_some(bias + column, left, 0) : sums[row][vector];
-            store_some(result + row * product->columns + column, left, total);
-        }
-    }
 }
 
-INLINE void compute_strip(int64_t format, Strip strip, Range rows) {
-    const BlockProduct *product = strip.product;
-    const char *panels = locate(strip.task, product->panels);
+// Computes some rows of the columns that one panel gives.
+INLINE void compute_strip(int64_t format, const BlockProduct *product, const Task *task, int64_t index, Range rows) {
     PanelLayout layout = panel_layout(format, product->depth);
-    Tile tile = {.x = locate(strip.task, product->x), .blocks = product->depth / BLOCK_SIZE};
+    const char *panel = (const char *)locate(task, product->panels) + index * layout.end;
+    Tile tile = {.blocks = product->depth / BLOCK_SIZE};
     UNROLLED for (int64_t vector = 0; vector < TILE_VECTORS; vector++) {
-        int64_t column = strip.first_column + vector * LANES;
-        column = column < product->columns ? column : strip.first_column; // Its results are dropped.
-        tile.weights[vector] = lanes_at(format, panels + column / PANEL_ROWS * layout.end, layout, column % PANEL_ROWS);
+        tile.weights[vector] = lanes_at(format, panel, layout, vector * LANES);
     }
-    // After a matrix's last strip comes the next matrix, because weights lie in the order of their use.
-    int64_t next_column = smaller(strip.first_column + TILE_COLUMNS, product->columns);
-    strip.upcoming = panels + divide_up(next_column, PANEL_ROWS) * layout.end;
+    int64_t passes = divide_up(rows.stop - rows.start, TILE_ROWS);
+    Prefetcher upcoming = prefetcher_for(panel, layout.end, passes, tile.blocks, product->is_streamed);
+    const float *bias = locate(task, product->bias);
+    int64_t first_column = index * PANEL_ROWS;
 
-    int64_t row = rows.start;
-    for (; row + TILE_ROWS <= rows.stop; row += TILE_ROWS, strip.upcoming = NULL) {
-        compute_tile(format, TILE_ROWS, &strip, tile, row);
-    }
-    for (; row < rows.stop; row++, strip.upcoming = NULL) {
-        compute_tile(format, 1, &strip, tile, row);
+    for (int64_t row = rows.start; row < rows.stop;) {
+        tile.x = (const Activations *)locate(task, product->x) + row * tile.blocks;
+        TileTarget target = {
+            .result = (float *)locate(task, product->result) + row * product->columns + first_column,
+            .bias = bias ? bias + first_column : NULL,
+            .stride = product->columns,
+            .columns_left = product->columns - first_column,
+        };
+        TileSums sums;
+        if (row + TILE_ROWS <= rows.stop) {
+            multiply_blocks(format, TILE_ROWS, tile, &upcoming, sums);
+            store_tile(TILE_ROWS, TILE_VECTORS, sums, target);
+            row += TILE_ROWS;
+        } else if (TILE_ROWS > 4 && row + 3 <= rows.stop) {
+            multiply_blocks(format, 3, tile, &upcoming, sums);
+            store_tile(3, TILE_VECTORS, sums, target);
+            row += 3;
+        } else {
+            multiply_blocks(format, 1, tile, &upcoming, sums);
+            store_tile(1, TILE_VECTORS, sums, target);
+            row++;
+        }
+        upcoming.step = passes == 1 ? 0 : upcoming.step;
     }
 }
+
+// Each format gets a function of its own, which keeps the compiler's time and its use of registers in bounds.
+typedef void StripKernel(const BlockProduct *product, const Task *task, int64_t index, Range rows);
+#define DEFINE_STRIP_KERNEL(format) \
+    static void compute_##format(const BlockProduct *product, const Task *task, int64_t index, Range rows) { \
+        compute_strip(format, product, task, index, rows); \
+    }
+#define STRIP_KERNEL_ENTRY(format) [format] = compute_##format,
+BLOCK_FORMATS(DEFINE_STRIP_KERNEL)
+static StripKernel *const STRIP_KERNELS[] = {BLOCK_FORMATS(STRIP_KERNEL_ENTRY)};
 
 void KERNEL(block_product)(const void *instruction, const Task *task) {
     const BlockProduct *product = instruction;
     int64_t row_bytes = product->depth / BLOCK_SIZE * QUANTIZED_BLOCK_BYTES;
     int64_t band_rows = larger(BAND_BYTES / row_bytes / TILE_ROWS, 4) * TILE_ROWS;
-    Range strips = share_of(task, divide_up(product->columns, TILE_COLUMNS));
+    Range strips = share_of(task, divide_up(product->columns, PANEL_ROWS));
     for (int64_t first_row = 0; first_row < product->rows; first_row += band_rows) {
         Range rows = {first_row, smaller(first_row + band_rows, product->rows)};
         for (int64_t index = strips.start; index < strips.stop; index++) {
-            Strip strip = {.task = task, .product = product, .first_column = index * TILE_COLUMNS};
-            switch (product->format) {
-#define COMPUTE_STRIP(format) \
-    case format: \
-        compute_strip(format, strip, rows); \
-        break;
-                BLOCK_FORMATS(COMPUTE_STRIP)
-            default:
-                break;
-            }
+            STRIP_KERNELS[product->format](product, task, index, rows);
         }
     }
 }

@@ -255,6 +255,7 @@ typedef struct {
     int64_t rows;
     int64_t columns;
     int64_t depth;
+    int64_t is_streamed; // whether the graph's weights are too many to stay in a cache from run to run
     Tensor x;
     Address panels;
     Address bias; // optional
@@ -277,6 +278,7 @@ typedef struct {
     int64_t rows;
     int64_t columns;
     int64_t depth;
+    int64_t is_streamed;
     Address x;
     Address panels;
     Address bias; // optional

@@ -14,6 +14,8 @@
 #define JOIN(name, suffix) JOIN_EXPANDED(name, suffix)
 #define JOIN_EXPANDED(name, suffix) name##_##suffix
 
+enum { CACHE_LINE = 64 };
+
 // One of the `count` parts of an instruction.
 typedef struct {
     char *const *regions;
@@ -65,6 +67,28 @@ INLINE int64_t row_width(const Loop *loop) { return loop->sizes[loop->rank - 1];
 INLINE int64_t float_bytes(int64_t format) { return format == FORMAT_FLOAT32 ? 4 : 2; }
 
 // A prefetch cannot fault, so the place may lie outside any buffer. That is why it is computed as an integer.
-INLINE void prefetch(const void *base, int64_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2); // NOLINT(performance-no-int-to-ptr)
+INLINE const char *ahead_of(const void *base, int64_t bytes) {
+    return (const char *)((uintptr_t)base + (uintptr_t)bytes); // NOLINT(performance-no-int-to-ptr)
+}
+
+// Memory to fetch while a loop computes: `step` bytes in each of its turns.
+typedef struct {
+    const char *next;
+    int64_t step;
+    bool is_read_once; // so that it need not push anything out of the outer caches
+} Prefetcher;
+
+INLINE void prefetch_line(const Prefetcher *prefetcher, int64_t offset) {
+    if (prefetcher->is_read_once) {
+        __builtin_prefetch(ahead_of(prefetcher->next, offset), 0, 0);
+    } else {
+        __builtin_prefetch(ahead_of(prefetcher->next, offset), 0, 3);
+    }
+}
+
+INLINE void prefetch_step(Prefetcher *prefetcher) {
+    for (int64_t offset = 0; offset < prefetcher->step; offset += CACHE_LINE) {
+        prefetch_line(prefetcher, offset);
+    }
+    prefetcher->next = ahead_of(prefetcher->next, prefetcher->step);
 }

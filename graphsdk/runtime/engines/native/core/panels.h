@@ -31,6 +31,7 @@ typedef struct {
 } BlockFormat;
 
 // A kernel has a case for each of these, so that the compiler writes its loops anew for each format.
+#define FLOAT_FORMATS(X) X(FORMAT_FLOAT32) X(FORMAT_FLOAT16) X(FORMAT_BFLOAT16)
 #define BLOCK_FORMATS(X) \
     X(FORMAT_Q4_0) X(FORMAT_Q4_1) X(FORMAT_Q5_0) X(FORMAT_Q5_1) X(FORMAT_Q8_0) X(FORMAT_Q4_K) X(FORMAT_Q6_K)
 

@@ -75,9 +75,7 @@ int64_t gs_run(Run *run) {
     while (progress->position < run->words) {
         const Header *header = (const Header *)(run->program + progress->position);
         // The weights of a large model have pushed the program out of the caches since its last run.
-        for (int64_t line = 0; line < header->words; line += 8) {
-            prefetch(header, 2048 + line * 8);
-        }
+        prefetch_step(&(Prefetcher){.next = ahead_of(header, 2048), .step = header->words * 8});
         Task task = {.regions = run->regions, .progress = progress, .count = 1};
         if (header->tasks > 1 && run->threads) {
             task.count = header->tasks;

@@ -19,7 +19,7 @@ typedef struct {
     int64_t format;
     const char *starts[MAX_TILE_VECTORS];
     int64_t depth_bytes;
-    int64_t prefetch_bytes; // how far ahead to prefetch, or 0
+    Prefetcher upcoming; // Its step is at most a cache line.
 } Vectors;
 
 // Returns the vectors of a matrix of floats whose rows are `stride` apart.
@@ -39,15 +39,56 @@ INLINE void multiply_tile(int rows, int vectors, Scalars left, Vectors right, in
     for (int64_t k = 0; k < depth; k++) {
         Floats columns[MAX_TILE_VECTORS];
         UNROLLED for (int vector = 0; vector < vectors; vector++) {
-            const char *place = right.starts[vector] + k * right.depth_bytes;
-            columns[vector] = load_as(right.format, place);
-            if (right.prefetch_bytes && vector * LANES % PANEL_ROWS == 0) {
-                prefetch(place, right.prefetch_bytes);
-            }
+            columns[vector] = load_as(right.format, right.starts[vector] + k * right.depth_bytes);
+        }
+        if (right.upcoming.next) {
+            prefetch_line(&right.upcoming, k * right.upcoming.step);
         }
         EACH_IN_TILE(rows, vectors) {
             Floats factor = splat(left.elements[row * left.row_stride + k * left.depth_stride]);
             sums[row][vector] = multiply_add(factor, columns[vector], sums[row][vector]);
         }
     }
+}
+
+// Returns what to prefetch while `passes` tiles, of `turns` turns each, go over a strip of weights that has `bytes`.
+// After a matrix's last strip comes the next matrix, because weights lie in the order of their use.
+INLINE Prefetcher prefetcher_for(const char *strip, int64_t bytes, int64_t passes, int64_t turns, bool is_streamed) {
+    const int64_t distance = 4096; // What memory delivers while a request is under way, with room to spare.
+    Prefetcher prefetcher = {ahead_of(strip, passes == 1 ? distance : bytes), divide_up(bytes, passes * turns), false};
+#if defined(__x86_64__)
+    // This gains a few percent on AMD's processors. It has not been measured on others.
+    prefetcher.is_read_once = passes == 1 && is_streamed && __builtin_cpu_is("amd");
+#else
+    (void)is_streamed;
+#endif
+    return prefetcher;
+}
+
+// Where a tile of a matrix product goes. Its sums are added to `bias`, or with `accumulates` to what is there.
+typedef struct {
+    float *result; // the tile's first element
+    const float *bias; // optional, at the tile's first column
+    int64_t stride;
+    int64_t columns_left; // from the tile's first one on
+    bool accumulates;
+} TileTarget;
+
+// This is called once for many multiply-adds, and inlining it would triple the time that the core takes to compile.
+__attribute__((noinline, unused)) static void store_sums(int rows, int vectors, TileSums sums, const TileTarget *target) {
+    int64_t columns = smaller(target->columns_left, (int64_t)vectors * LANES);
+    for (int64_t row = 0; row < rows; row++) {
+        float *result = target->result + row * target->stride;
+        const float *addends = target->accumulates ? result : target->bias;
+        for (int64_t i = 0; i < columns; i += LANES) {
+            Floats sum = sums[row][i / LANES];
+            store_some(result + i, columns - i, addends ? sum + load_some(addends + i, columns - i, 0) : sum);
+        }
+    }
+}
+
+INLINE void store_tile(int rows, int vectors, TileSums sums, TileTarget target) {
+    TileSums copy; // Passing the sums themselves would keep them out of the registers.
+    EACH_IN_TILE(rows, vectors) { copy[row][vector] = sums[row][vector]; }
+    store_sums(rows, vectors, copy, &target);
 }

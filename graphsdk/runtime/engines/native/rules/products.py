@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from graphsdk.ir import Node, dtypes
+from graphsdk.ir.graph import Graph
 from graphsdk.ops.linalg import MATMULS, FusedMatMul, bias_of, transposes
 from graphsdk.runtime.engines.native.assembler import Assembler
 from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS
@@ -17,6 +18,7 @@ from graphsdk.runtime.engines.native.weights import Panels, packed_bytes
 _WEIGHT_BYTE_NANOSECONDS = 0.025
 _MULTIPLY_ADD_NANOSECONDS = 0.01
 _ELEMENT_NANOSECONDS = 0.25
+_CACHE_BYTES = 32 << 20  # of a usual last-level cache
 
 
 def _can_multiply(node: Node) -> bool:
@@ -57,6 +59,10 @@ def _quantized(asm: Assembler, x: View, panels: Panels) -> View:
     return asm.once(("quantized", x, panels.first, panels.depth), quantize)
 
 
+def _has_many_weights(graph: Graph) -> bool:
+    return sum(node.type.nbytes for node in graph.nodes if node.is_constant) > _CACHE_BYTES
+
+
 def _product(asm: Assembler, node: Node) -> View:
     transpose_x1, transpose_x2 = transposes(node)
     x2 = node.input("x2")
@@ -88,6 +94,7 @@ def _product(asm: Assembler, node: Node) -> View:
         "rows": x.shape[1],
         "columns": columns,
         "depth": panels.depth,
+        "is_streamed": x2.node.is_constant and asm.once("is streamed", lambda: _has_many_weights(asm.graph)),
         "panels": panels.view,
         "bias": bias_view,
         "result": result,
