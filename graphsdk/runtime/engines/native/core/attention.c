@@ -213,10 +213,7 @@ INLINE Floats scores_of(const float *query, Rows keys, int64_t first, int64_t co
             sums[lane] = multiply_add(part, load(key + i), sums[lane]);
         }
     }
-    UNROLLED for (int64_t width = LANES / 2; width > 0; width /= 2) {
-        UNROLLED for (int64_t i = 0; i < width; i++) { sums[i] = add_pairs(sums[2 * i], sums[2 * i + 1]); }
-    }
-    return sums[0];
+    return sums_of_each(sums);
 }
 
 typedef struct {

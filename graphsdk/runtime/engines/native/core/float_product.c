@@ -4,12 +4,8 @@
 #include "tile.h"
 
 enum {
-    PANEL_VECTORS = PANEL_ROWS / LANES,
     TILE_ROWS = 6,
-    // With AVX-512, a tile of one panel leaves registers unused. So many rows take wide strips, of several panels. Few
-    // rows wait for memory, and that is fastest if it is read as one stream.
-    WIDE_VECTORS = LANES == 16 ? 4 : PANEL_VECTORS,
-    MIN_WIDE_ROWS = 4 * TILE_ROWS,
+    WIDE_VECTORS = LANES == 16 ? 4 : PANEL_VECTORS, // tile.h says when a strip is wide.
     // Each part of this depth is summed from zero, which keeps the error of a long sum small.
     PART_DEPTH = 1024,
     // Rows are taken in bands, so that a part of them stays in the second-level cache while the weights pass by.
@@ -85,7 +81,7 @@ typedef void StripKernel(const FloatProduct *product, Part part, Range rows);
     static void wide_##format(const FloatProduct *product, Part part, Range rows) { \
         compute_strip(format, WIDE_VECTORS, product, part, rows); \
     }
-#define STRIP_KERNEL_ENTRY(format) [format] = {narrow_##format, wide_##format},
+#define STRIP_KERNEL_ENTRY(format) [format] = {narrow_##format, WIDE_VECTORS > PANEL_VECTORS ? wide_##format : narrow_##format},
 FLOAT_FORMATS(DEFINE_STRIP_KERNELS)
 static StripKernel *const STRIP_KERNELS[][2] = {FLOAT_FORMATS(STRIP_KERNEL_ENTRY)};
 

@@ -34,6 +34,7 @@ enum Limits {
     PANEL_ROWS = 16, // A packed matrix interleaves this many rows.
     BLOCK_SIZE = 32, // the weights, or activations, that share a scale
     QUANTIZED_BLOCK_BYTES = 48, // of one block of activations
+    QUANTIZED_ROWS = 8, // This many rows of activations are interleaved, block by block.
     QUERY_TILE = 32, // The rows of attention's biases are padded to a multiple of this.
 };
 
@@ -262,8 +263,10 @@ typedef struct {
     Address result;
 } FloatProduct;
 
-// Rounds contiguous rows to blocks of int8. A row stands `first` elements into `depth`, and the rest is zeros.
+// Rounds contiguous rows to blocks of int8, for weights of one format. A row stands `first` elements into `depth`, and
+// the rest is zeros. The result has room for a multiple of QUANTIZED_ROWS.
 typedef struct {
+    int64_t format;
     int64_t rows;
     int64_t width;
     int64_t first;

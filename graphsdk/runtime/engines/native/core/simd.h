@@ -89,24 +89,44 @@ INLINE Floats minimum(Floats a, Floats b) { return choose((a < b) | (a != a), a,
 // Returns the sums of neighbouring lanes: first those of a, and then those of b.
 INLINE Floats add_pairs(Floats a, Floats b) { return SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES); }
 
+INLINE Floats maximum_of_pairs(Floats a, Floats b) {
+    return maximum(SHUFFLE(a, b, EVEN_LANES), SHUFFLE(a, b, ODD_LANES));
+}
+
 INLINE float sum_of_lanes(Floats x) {
     UNROLLED for (int count = LANES; count > 1; count /= 2) { x = add_pairs(x, x); }
     return x[0];
 }
 
 INLINE float maximum_of_lanes(Floats x) {
-    UNROLLED for (int count = LANES; count > 1; count /= 2) {
-        x = maximum(SHUFFLE(x, x, EVEN_LANES), SHUFFLE(x, x, ODD_LANES));
-    }
+    UNROLLED for (int count = LANES; count > 1; count /= 2) { x = maximum_of_pairs(x, x); }
     return x[0];
+}
+
+// These two reduce each of LANES vectors to one lane of the result. They overwrite the vectors.
+INLINE Floats sums_of_each(Floats vectors[LANES]) {
+    UNROLLED for (int64_t count = LANES / 2; count > 0; count /= 2) {
+        UNROLLED for (int64_t i = 0; i < count; i++) { vectors[i] = add_pairs(vectors[2 * i], vectors[2 * i + 1]); }
+    }
+    return vectors[0];
+}
+
+INLINE Floats maximums_of_each(Floats vectors[LANES]) {
+    UNROLLED for (int64_t count = LANES / 2; count > 0; count /= 2) {
+        UNROLLED for (int64_t i = 0; i < count; i++) {
+            vectors[i] = maximum_of_pairs(vectors[2 * i], vectors[2 * i + 1]);
+        }
+    }
+    return vectors[0];
 }
 
 // Each instruction set now gives:
 // - multiply_add(a, b, c), which is a * b + c, and square_root;
 // - from_float16 and to_float16, which rounds to the nearest;
-// - widen_halves and widen_bytes, which give each element a lane of its own;
+// - widen_halves and widen_bytes, which give each element a lane of its own, and store_bytes, which keeps the low byte;
 // - add_dots(sums, codes, activations, bits), which adds to each lane the dot product of its four codes with four
-//   activations. Codes of 8 bits are signed, and SIGNED_CODE_BIAS is added to each. Narrower ones are unsigned.
+//   activations. Codes of 8 bits are signed, and SIGNED_CODE_BIAS is added to each. Narrower ones are unsigned;
+// - finish_dots, which ends a block. With codes of 4 bits, a lane may hold two sums of 16 bits until then.
 
 #if defined(WITH_AVX512)
 
@@ -124,9 +144,16 @@ INLINE Words widen_halves(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m25
 
 INLINE Ints widen_bytes(const void *source) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(source)); }
 
-INLINE Ints add_dots(Ints sums, Words codes, int32_t activations, int bits) {
+INLINE void store_bytes(void *target, Ints x) { _mm_storeu_si128(target, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+INLINE Ints add_dots(Ints sums, Words codes, const int32_t *activations, int bits) {
     Words unsigned_codes = bits == 8 ? codes ^ 0x80808080U : codes;
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_codes, _mm512_set1_epi32(activations));
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_codes, _mm512_set1_epi32(*activations));
+}
+
+INLINE Ints finish_dots(Ints sums, int bits) {
+    (void)bits;
+    return sums;
 }
 
 #elif defined(WITH_AVX2)
@@ -145,14 +172,30 @@ INLINE Words widen_halves(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m12
 
 INLINE Ints widen_bytes(const void *source) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source)); }
 
-INLINE Ints add_dots(Ints sums, Words codes, int32_t activations, int bits) {
+INLINE void store_bytes(void *target, Ints x) {
+    __m256i gathered = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400)); // within each half
+    _mm_storel_epi64(target, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
+}
+
+INLINE Ints add_dots(Ints sums, Words codes, const int32_t *activations, int bits) {
     __m256i weights = (__m256i)codes;
-    __m256i inputs = _mm256_set1_epi32(activations);
+    __m256i inputs = _mm256_set1_epi32(*activations);
     if (bits == 8) { // A bias would overflow the sums of pairs, so the code's sign moves to the activation.
         inputs = _mm256_sign_epi8(inputs, weights);
         weights = _mm256_abs_epi8(weights);
     }
-    return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1));
+    __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
+    if (bits == 4) {
+        sums = (Ints)_mm256_add_epi16((__m256i)sums, pairs);
+    } else {
+        sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+    __asm__("" : "+x"(sums)); // Otherwise GCC computes all products of a block first, and runs out of registers.
+    return sums;
+}
+
+INLINE Ints finish_dots(Ints sums, int bits) {
+    return bits == 4 ? (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : sums;
 }
 
 #else
@@ -167,6 +210,11 @@ INLINE Ints widen_bytes(const void *source) {
     return __builtin_convertvector(bytes, Ints);
 }
 
+INLINE void store_bytes(void *target, Ints x) {
+    Bytes bytes = __builtin_convertvector(x, Bytes);
+    memcpy(target, &bytes, sizeof bytes);
+}
+
 #if defined(WITH_NEON)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -179,9 +227,14 @@ INLINE Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)
 
 INLINE Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 
-INLINE Ints add_dots(Ints sums, Words codes, int32_t activations, int bits) {
+INLINE Ints add_dots(Ints sums, Words codes, const int32_t *activations, int bits) {
     (void)bits; // Narrow codes are below 128, so they can count as signed.
-    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)vdupq_n_s32(activations));
+    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)vdupq_n_s32(*activations));
+}
+
+INLINE Ints finish_dots(Ints sums, int bits) {
+    (void)bits;
+    return sums;
 }
 
 #else
@@ -214,13 +267,16 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 INLINE Shorts low_bytes(Words x) { return (Shorts)((UnsignedShorts)x << 8) >> 8; }
 
-INLINE Ints add_dots(Ints sums, Words codes, int32_t activations, int bits) {
-    (void)bits;
-    Words inputs = (Words)splat_int(activations);
+INLINE Ints widen_pairs(Ints pairs) { return (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16); }
+
+INLINE Ints add_dots(Ints sums, Words codes, const int32_t *activations, int bits) {
+    Words inputs = (Words)splat_int(*activations);
     // No activation is -128, so two products fit into 16 bits.
-    Ints pairs = (Ints)(low_bytes(codes) * low_bytes(inputs) + ((Shorts)codes >> 8) * ((Shorts)inputs >> 8));
-    return sums + (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+    Shorts pairs = low_bytes(codes) * low_bytes(inputs) + ((Shorts)codes >> 8) * ((Shorts)inputs >> 8);
+    return bits == 4 ? (Ints)((Shorts)sums + pairs) : sums + widen_pairs((Ints)pairs);
 }
+
+INLINE Ints finish_dots(Ints sums, int bits) { return bits == 4 ? widen_pairs(sums) : sums; }
 
 #endif
 #endif

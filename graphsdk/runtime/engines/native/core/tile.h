@@ -1,9 +1,16 @@
-// The inner loop of products of floats, which the matrix products and attention share.
+// Tiles: the few rows and columns of a product whose sums stay in registers. The products and attention share this.
 #pragma once
 
 #include "simd.h"
 
-enum { MAX_TILE_ROWS = 8, MAX_TILE_VECTORS = 4 };
+enum {
+    MAX_TILE_ROWS = 8,
+    MAX_TILE_VECTORS = 4,
+    PANEL_VECTORS = PANEL_ROWS / LANES,
+    // A matrix product goes through its weights in strips. Few rows wait for memory, which is fastest as one stream, so
+    // their strips are one panel wide. With AVX-512 that leaves registers unused, so many rows take wider strips.
+    MIN_WIDE_ROWS = 24,
+};
 
 typedef Floats TileSums[MAX_TILE_ROWS][MAX_TILE_VECTORS];
 

@@ -49,14 +49,14 @@ def _quantized(asm: Assembler, x: View, panels: Panels) -> View:
     def quantize() -> View:
         _, rows, width = x.shape
         source = asm.contiguous(x)
-        result = asm.allocate(
-            (rows * panels.depth // dtypes.BLOCK_SIZE * LIMITS["quantized_block_bytes"],), dtypes.UINT8
-        )
+        block_count = (rows + -rows % LIMITS["quantized_rows"]) * panels.depth // dtypes.BLOCK_SIZE
+        result = asm.allocate((block_count * LIMITS["quantized_block_bytes"],), dtypes.UINT8)
         sizes: dict[str, Any] = {"rows": rows, "width": width, "first": panels.first, "depth": panels.depth}
+        sizes["format"] = FORMATS[panels.format]
         asm.emit("Quantize", nanoseconds=x.size * _ELEMENT_NANOSECONDS, x=source, result=result, **sizes)
         return result
 
-    return asm.once(("quantized", x, panels.first, panels.depth), quantize)
+    return asm.once(("quantized", x, panels.format, panels.first, panels.depth), quantize)
 
 
 def _has_many_weights(graph: Graph) -> bool:
