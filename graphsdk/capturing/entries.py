@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphsdk.formats.torch.distributed.messages import RecordingSettings
-from graphsdk.runtime.launch.job import Job
+from graphsdk.runtime.launch.job import TORCH_PRELOAD, Job
 from graphsdk.runtime.launch.script import run_as_main
 from graphsdk.support.channel import Channel
 from graphsdk.topology import RankTable
@@ -32,9 +32,8 @@ def start_ranks(table: RankTable, entry: Callable[..., None], settings: Recordin
         local=True,
         server_id=None,
         timeouts=timeouts,
-        preloads=[_RANK_MODULE],
         forks_caller=True,
-    )
+    ).start([TORCH_PRELOAD, _RANK_MODULE])
 
 
 def _torchrun_variables(table: RankTable) -> Variables:

@@ -87,16 +87,20 @@ def generate_on_rank(
     batches = [[sequence] for sequence in sequences] if task.one_at_a_time else [sequences]
     row_count = max(len(batches[0]), task.scheme.ep)  # Each rank that holds experts needs a row, if only of padding.
 
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
-        checkpoint = open_checkpoint(model_path)
-        model = build_from(checkpoint, task.capacity, last_only=True, batch_size=row_count)
-    graph = shard_for_rank(quantize(model, task.weight_type), task.scheme, session.rank)
+    graph = _graph_of_rank(model_path, task, row_count, session.rank)
     with _reporting_load_progress(graph, report):
         prefill_feed = _next_feed(batches[0], row_count)
         session.prepare(graph, prefill_feed)
         session.prepare(graph, prefill_feed | {"tokens": prefill_feed["tokens"][:, :1]})
     for batch in batches:  # A later batch overwrites the KV cache from its start.
         _decode(session, graph, batch, row_count, report, stream)
+
+
+def _graph_of_rank(model_path: str, task: DecodeTask, row_count: int, rank: int) -> Graph:
+    """Build a rank's graph. The vocabulary and the whole model's graph are freed when this returns."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
+        model = build_from(open_checkpoint(model_path), task.capacity, last_only=True, batch_size=row_count)
+    return shard_for_rank(quantize(model, task.weight_type), task.scheme, rank)
 
 
 class _Sequence:

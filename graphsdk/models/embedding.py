@@ -11,6 +11,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.models.catalog import build_from, context_length, is_encoder, open_checkpoint
 from graphsdk.models.text import SentenceTokenizer, check_unicode
+from graphsdk.runtime.engines.native import library
 from graphsdk.runtime.executor import Executor
 from graphsdk.runtime.session import Session
 from graphsdk.support.files import PathLike
@@ -31,7 +32,8 @@ def embed(
     Args:
         model: A Hugging Face name, a folder or a GGUF file.
         texts: A list of strings. One that is longer than the model takes is cut, with a warning.
-        runner: A Session or an Executor, over whose ranks the model is split. The default is a new Session.
+        runner: A Session or an Executor, over whose ranks the model is split. The default is a new Session, on the
+            native engine if that is built.
         revision: A branch, tag or commit of a model on Hugging Face.
 
     Returns:
@@ -80,7 +82,7 @@ class EmbeddingTask:
     def run(self, runner: Session | Executor | None) -> Iterator[int]:
         """Fill `results` batch by batch, and yield the number of texts in each batch when it is done."""
         if runner is None:
-            with Session() as session:
+            with Session(engine="native" if library.is_available() else "torch") as session:
                 yield from self.run(session)
             return
         program = shard(self._graph, runner.world_size)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import numbers
 import os
 from collections.abc import Callable, Generator, Sequence
@@ -19,14 +18,17 @@ from graphsdk.models.gguf.conversion import check_can_quantize
 from graphsdk.models.sampling import Sampling, check_count
 from graphsdk.models.text import Vocabulary
 from graphsdk.runtime.backend import Backend, fastest_backend
-from graphsdk.runtime.executor import Executor
+from graphsdk.runtime.engines.native.engine import knows_operators_of
+from graphsdk.runtime.engines.native.weights import stored_form
+from graphsdk.runtime.executor import PendingExecutor
+from graphsdk.runtime.launch.job import TORCH_PRELOAD
 from graphsdk.support.files import PathLike
 from graphsdk.topology import choose_table
-from graphsdk.topology.place import Timeouts
 from graphsdk.transforms.shard.schemes.driver import SchemePlan
 from graphsdk.transforms.shard.schemes.settings import Scheme
 
 DEFAULT_MAX_NEW_TOKENS = 128
+_RANK_MODULE = "graphsdk.runtime.engines.rank"  # all that a rank needs if it runs natively from end to end
 
 Progress = Callable[[int, int, int], object]  # takes a rank, the bytes that it has loaded, and their total
 
@@ -149,8 +151,8 @@ def generate(
     """Continue one prompt, or a batch of prompts, with a language model that is split over the ranks.
 
     Each call starts its own ranks, loads the model and ends the ranks again. The prompts of a batch run together,
-    and each gives the tokens that it would give alone, unless rounding decides between two tokens. Quantized
-    weights on onnxruntime are the exception: there the prompts run one after another, to keep that promise.
+    and each gives the tokens that it would give alone, unless rounding decides between two tokens. With
+    quantized weights on onnxruntime, or in a mixture of experts, they run one after another to keep that promise.
 
     Args:
         model: A Hugging Face name, a folder or a GGUF file.
@@ -175,7 +177,7 @@ def generate(
         rank_table: The path of a rank table, in place of `nproc`. By default, RANK_TABLE_FILE gives it.
         local: Whether to run the ranks of all the table's servers on this machine.
         server_id: The server whose ranks to start. Each other server must make the same call.
-        engine: "torch" or "onnxruntime". The default is onnxruntime if it is installed.
+        engine: "native", "onnxruntime" or "torch". The default is the first of these that is installed.
         transport: "gloo" or "shm". The default is shm on Linux.
         timeout: How many seconds a rank waits for the others.
         progress: A function to call as `progress(rank, loaded_bytes, total_bytes)` while this machine's first rank
@@ -204,42 +206,34 @@ def generate(
     if nproc is None and rank_table is None and not os.environ.get("RANK_TABLE_FILE"):
         nproc = scheme.rank_count
     scheme = _scheme_for_world(scheme, choose_table(rank_table, nproc).world_size, is_tp_given=tp is not None)
-    start_ranks = _executor_factory(
-        backend,
-        nproc=nproc,
-        rank_table=rank_table,
-        local=local,
-        server_id=server_id,
-        timeout=timeout,
-    )
+    world: dict[str, Any] = {"nproc": nproc, "local": local, "server_id": server_id, "timeout": timeout}
+    executor = PendingExecutor(rank_table, engine=backend.engine, transport=backend.transport, **world)
+    try:
+        checkpoint = open_checkpoint(model, revision=revision)
+        if is_encoder(checkpoint):
+            raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
+        context_limit = context_length(checkpoint)
+        vocabulary = Vocabulary(checkpoint)
+        task = DecodeTask(
+            prompts=_encode_prompts(checkpoint, vocabulary, texts, chat=chat, context_limit=context_limit),
+            max_new_tokens=max_new_tokens,
+            context_limit=context_limit,
+            rules=checkpoint.token_rules(),
+            end_tokens=checkpoint.end_tokens(),
+            sampling=sampling,
+            weight_type=weight_type,
+            scheme=scheme,
+        )
+        graph = _checked_graph(checkpoint, task, is_quantized=quantize is not None)
+    except BaseException:
+        executor.close()
+        raise
 
-    checkpoint = open_checkpoint(model, revision=revision)
-    if is_encoder(checkpoint):
-        raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
-    context_limit = context_length(checkpoint)
-    vocabulary = Vocabulary(checkpoint)
-    task = DecodeTask(
-        prompts=_encode_prompts(checkpoint, vocabulary, texts, chat=chat, context_limit=context_limit),
-        max_new_tokens=max_new_tokens,
-        context_limit=context_limit,
-        rules=checkpoint.token_rules(),
-        end_tokens=checkpoint.end_tokens(),
-        sampling=sampling,
-        weight_type=weight_type,
-        scheme=scheme,
-    )
-    if texts:
-        check_capacity(checkpoint, task.capacity)
-    # This downloads the weights, and finds what is wrong with the model before any rank starts.
-    graph = build_from(checkpoint, capacity=1, last_only=True)
-    if scheme.pp * scheme.ep > 1:
-        one_batch = build_from(checkpoint, capacity=1, last_only=True, batch_size=scheme.ep)
-        SchemePlan(one_batch, dataclasses.replace(scheme, tp=1), hints={})  # It is made only for its errors.
-    if len(texts) > 1 and _rounds_activations(graph, weight_type, backend.engine):
+    is_all_native = backend.engine == "native" and knows_operators_of(graph)
+    if len(texts) > 1 and not is_all_native and _rounds_activations(graph, weight_type, backend.engine):
         task = dataclasses.replace(task, one_at_a_time=True)
-    if quantize is not None:
-        check_can_quantize(checkpoint.name, checkpoint.used)
-
+    needs_gloo = executor.world_size > 1 and (backend.transport == "gloo" or server_id is not None)
+    preloads = [_RANK_MODULE] if is_all_native and not needs_gloo else [TORCH_PRELOAD]
     rank_arguments = {
         "task_fields": dataclasses.asdict(task),
         "model_path": str(checkpoint.path.absolute()),
@@ -248,7 +242,7 @@ def generate(
         "stream": stream,
     }
     continuations = [_Continuation(vocabulary, prompt, task.end_tokens) for prompt in task.prompts]
-    pieces = _run_on_ranks(start_ranks, rank_arguments, continuations, progress)
+    pieces = _run_on_ranks(executor, preloads, rank_arguments, continuations, progress)
     if stream:
         return pieces
     results = {piece.index: piece.result for piece in pieces if piece.result is not None}
@@ -288,13 +282,34 @@ def _choose_backend(transport: str | None, engine: str | None) -> Backend:
     )
 
 
-def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
-    """Whether products round their inputs to int8, as onnxruntime's do with weights in a block format.
+def _checked_graph(checkpoint: Checkpoint, task: DecodeTask, *, is_quantized: bool) -> Graph:
+    """Return the model's graph. This downloads the weights, and finds what is wrong before any rank starts."""
+    scheme = task.scheme
+    if task.prompts:
+        check_capacity(checkpoint, task.capacity)
+    graph = build_from(checkpoint, capacity=1, last_only=True)
+    if scheme.pp * scheme.ep > 1:
+        one_batch = build_from(checkpoint, capacity=1, last_only=True, batch_size=scheme.ep)
+        SchemePlan(one_batch, dataclasses.replace(scheme, tp=1), hints={})  # It is made only for its errors.
+    if is_quantized:
+        check_can_quantize(checkpoint.name, checkpoint.used)
+    return graph
 
-    That rounding magnifies the last bits in which a batch differs from a single prompt, until the tokens differ.
+
+def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
+    """Whether products round their inputs to int8, as all but torch's do with weights in a block format.
+
+    That rounding magnifies the last bits in which a batch differs from a single prompt, until the tokens differ. Only
+    the native engine's own kernels give a row the same bits in every batch.
     """
-    has_blocks = weight_type in BLOCKS_BY_NAME or any(node.type.dtype in BLOCKS for node in model.nodes)
-    return has_blocks and engine == "onnxruntime"
+    if engine == "torch":
+        return False
+    weights = [node.attrs["value"] for node in model.nodes if node.is_constant]
+    if engine == "native":  # It also keeps some formats packed that are no DataType.
+        has_blocks = any(weight.shape and stored_form(weight).is_in_blocks for weight in weights)
+    else:
+        has_blocks = any(weight.dtype in BLOCKS for weight in weights)
+    return has_blocks or weight_type in BLOCKS_BY_NAME
 
 
 def _scheme_for_world(scheme: Scheme, world_size: int, *, is_tp_given: bool) -> Scheme:
@@ -307,31 +322,6 @@ def _scheme_for_world(scheme: Scheme, world_size: int, *, is_tp_given: bool) -> 
             "out nproc and the rank table"
         )
     return scheme
-
-
-def _executor_factory(
-    backend: Backend,
-    *,
-    nproc: int | None,
-    rank_table: PathLike | None,
-    local: bool,
-    server_id: str | None,
-    timeout: float | None,
-) -> Callable[[], Executor]:
-    """Check these options now, before a model is downloaded, and return a function that starts the ranks."""
-    table = choose_table(rank_table, nproc)
-    table.ranks_to_start(local, server_id)  # These two calls are made only for their errors.
-    Timeouts.choose(timeout)
-    return functools.partial(
-        Executor,
-        table.path,
-        nproc=nproc,
-        local=local,
-        server_id=server_id,
-        engine=backend.engine,
-        transport=backend.transport,
-        timeout=timeout,
-    )
 
 
 def _encode_prompts(
@@ -379,15 +369,17 @@ class _Continuation:
 
 
 def _run_on_ranks(
-    start_ranks: Callable[[], Executor],
+    executor: PendingExecutor,
+    preloads: Sequence[str],
     rank_arguments: dict[str, Any],
     continuations: Sequence[_Continuation],
     progress: Progress | None,
 ) -> PieceStream:
     """Start the ranks, turn their reports into pieces and calls of `progress`, and end the ranks."""
-    if not continuations:
-        return
-    with start_ranks() as executor:
+    with executor:
+        if not continuations:
+            return
+        executor.start(preloads)
         reports = executor._call_on_ranks(generate_on_rank, rank_arguments | {"reporting_rank": executor.ranks[0]})
         with contextlib.closing(reports):  # If the caller leaves early, this ends the ranks at once.
             for rank, report in reports:

@@ -17,7 +17,7 @@ from graphsdk.runtime import worker
 from graphsdk.runtime.backend import Backend
 from graphsdk.runtime.feeds import Feeds
 from graphsdk.runtime.interrupts import RUN_GRACE_SECONDS, DeferredSignals
-from graphsdk.runtime.launch.job import Job, function_name
+from graphsdk.runtime.launch.job import TORCH_PRELOAD, Job, function_name
 from graphsdk.runtime.overflow import OverflowReport
 from graphsdk.runtime.profile import Profile
 from graphsdk.runtime.request import RunRequest, RunResult
@@ -46,7 +46,7 @@ class Executor(Runner):
         rank_table: The path of a rank table. By default, RANK_TABLE_FILE gives it.
         nproc: A number of ranks on this machine, in place of a rank table.
         transport: How ranks exchange data: "gloo" (sockets) or "shm" (shared memory, on Linux).
-        engine: What computes the operators: "torch" or "onnxruntime".
+        engine: What computes the operators: "torch", "native" or "onnxruntime".
         timeout: How many seconds a rank waits for the others, both to join and inside a collective. By default,
             HCCL_CONNECT_TIMEOUT and HCCL_EXEC_TIMEOUT decide.
         local: Whether to run the ranks of all the table's servers on this machine. A table with several servers
@@ -63,6 +63,8 @@ class Executor(Runner):
         ConfigError: An argument, an environment variable or the rank table is wrong.
         RunError: A rank could not start, or did not join in time.
     """
+
+    _starts_at_once = True
 
     def __init__(
         self,
@@ -87,8 +89,14 @@ class Executor(Runner):
         self._dropped_keys: list[int] = []  # of graphs that were garbage-collected here, which the ranks can forget
         session_settings = dataclasses.asdict(backend) | {"timeout": None if timeout is None else float(timeout)}
         self._job = Job(table, worker.serve, [session_settings], local=local, server_id=server_id, timeouts=timeouts)
+        self._start_seconds = timeouts.connect + _IMPORT_SECONDS
+        if self._starts_at_once:
+            self._start_ranks([TORCH_PRELOAD])
+
+    def _start_ranks(self, preloads: Sequence[str]) -> None:
+        """Return when all ranks have joined. The modules in `preloads` are imported once for them all."""
         with self._closing_on_failure():
-            self._job.collect(self.ranks, timeouts.connect + _IMPORT_SECONDS)
+            self._job.start(preloads).collect(self.ranks, self._start_seconds)
 
     @property
     def ranks(self) -> list[int]:
@@ -156,7 +164,9 @@ class Executor(Runner):
         if os.getpid() != self._pid:  # This is a forked child, and the ranks belong to its parent.
             return
         try:
-            if len(self.ranks) < self.world_size:  # Other servers may still be reading what these ranks sent.
+            if (
+                self.pids and len(self.ranks) < self.world_size
+            ):  # Other servers may still be reading what these ranks sent.
                 with contextlib.suppress(GraphSDKError):
                     for rank in self.ranks:
                         self._job.send(rank, {"command": worker.CLOSE})
@@ -239,3 +249,13 @@ class Executor(Runner):
                 self._why_closed = "a run was interrupted"
             self._job.stop()
             raise
+
+
+class PendingExecutor(Executor):
+    """An Executor whose ranks wait for `start`. Until then their supervisor loads Python, beside the caller's work."""
+
+    _starts_at_once = False
+
+    def start(self, preloads: Sequence[str]) -> None:
+        """Start the ranks, with these modules imported."""
+        self._start_ranks(preloads)

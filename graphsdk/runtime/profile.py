@@ -25,7 +25,7 @@ class TimedSpan(NamedTuple):
     seconds: float
     waits: list[tuple[float, float]]  # the start and duration of each period spent waiting for other ranks
     bytes_sent: int
-    engine: str  # "torch" or "onnxruntime", or empty for a step that belongs to no node
+    engine: str  # "torch", "native" or "onnxruntime", or empty for a step that belongs to no node
 
 
 @dataclasses.dataclass

@@ -32,7 +32,7 @@ class Session(Runner):
         options: Settings that replace the environment variables, under the keys `ge.exec.rankTableFile`,
             `ge.exec.rankId` and `ge.exec.deviceId`. The key `ge.graphRunMode` is accepted and changes nothing.
         transport: How ranks exchange data: "gloo" (sockets) or "shm" (shared memory, on Linux).
-        engine: What computes the operators: "torch" or "onnxruntime".
+        engine: What computes the operators: "torch", "native" or "onnxruntime".
         timeout: How many seconds to wait for the other ranks, both to join and inside a collective. By default,
             HCCL_CONNECT_TIMEOUT and HCCL_EXEC_TIMEOUT decide.
         local: Whether all ranks of a table with several servers run on this machine.

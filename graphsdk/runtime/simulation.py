@@ -41,7 +41,7 @@ def simulate(
         feeds: One dict from input names to arrays for all ranks, or a list with one dict for each rank.
         nproc: The number of ranks. By default it is the length of the list of graphs or feeds, or else 1.
         rank_table: The path of a rank table that gives the number of ranks, in place of `nproc`.
-        engine: What computes the operators: "torch" or "onnxruntime".
+        engine: What computes the operators: "torch", "native" or "onnxruntime".
         disable_passes: The names of optimisation passes to leave out, or "all". By default,
             GRAPHSDK_DISABLE_PASSES decides.
         fetch: The names of further values to return, such as `tensor.name`.

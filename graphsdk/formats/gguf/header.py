@@ -4,6 +4,7 @@ The gguf package's reader trusts every count, flattens nested arrays and makes a
 seconds for a vocabulary. This parser checks each count before it allocates anything.
 """
 
+import contextlib
 import os
 import struct
 from pathlib import Path
@@ -25,6 +26,8 @@ _MAX_ARRAY_ITEMS = 1 << 23  # in all arrays together; the largest vocabularies n
 _MAX_NAME_BYTES = 1 << 16
 _MAX_TEXT_BYTES = 256 << 20
 _MAX_DIMENSIONS = 4
+_PIECE_BYTES = 1 << 16
+_LENGTH = struct.Struct("<Q")
 
 
 class TensorEntry(NamedTuple):
@@ -124,12 +127,29 @@ class _Parser:
 
     def _items(self, key: str, value_type: int, count: int) -> list[Any]:
         if value_type == _STRING:
-            what = f"a text in {key}"
-            return [self._text(what, _MAX_TEXT_BYTES) for _ in range(count)]
+            return self._texts(f"a text in {key}", count)
         if value_type not in _STRUCT_CODES:
             raise damaged(self._path, f"{key} has the unknown type {value_type}")
         layout = f"<{count}{_STRUCT_CODES[value_type]}"
         return list(struct.unpack(layout, self._bytes(struct.calcsize(layout))))
+
+    def _texts(self, what: str, count: int) -> list[str]:
+        """Read texts. A vocabulary has 100,000 short ones, so those are taken from larger pieces of the file."""
+        texts: list[str] = []
+        while len(texts) < count:
+            texts.append(self._text(what, _MAX_TEXT_BYTES))  # This takes any that the loop below stops at.
+            piece = self._file.read(min(_PIECE_BYTES, (count - len(texts)) * 32))
+            used = 0
+            with contextlib.suppress(struct.error, UnicodeDecodeError):
+                for _ in range(count - len(texts)):
+                    end = used + _LENGTH.size + _LENGTH.unpack_from(piece, used)[0]
+                    if end > len(piece):
+                        break
+                    texts.append(piece[used + _LENGTH.size : end].decode())
+                    used = end
+            self._position += used
+            self._file.seek(self._position)
+        return texts
 
     def _tensor_entry(self) -> TensorEntry:
         name = self._text("a tensor's name", _MAX_NAME_BYTES)

@@ -15,7 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from graphsdk import errors
 from graphsdk.errors import ConfigError, GraphSDKError, PeerError, RunError
@@ -26,6 +26,7 @@ from graphsdk.topology import RankTable
 from graphsdk.topology.place import JOB_ID, LOCAL, SERVER_ID, Timeouts, threads_per_rank
 
 MAX_LOCAL_RANKS = 256
+TORCH_PRELOAD = "graphsdk.runtime.engines.preload"
 _SUPERVISOR = None  # stands in place of a rank for the channel to the supervisor
 _SUPERVISOR_MODULE = "graphsdk.runtime.launch.supervisor"  # It imports this one.
 _ROOT_CAUSE_SECONDS = 1.5  # After a report that "another rank failed", how long to wait for that rank's own report.
@@ -75,13 +76,12 @@ class Job:
         local: bool,
         server_id: str | None,
         timeouts: Timeouts,
-        preloads: Sequence[str] = (),
         forks_caller: bool = False,
     ) -> None:
-        """Start the ranks. Each calls `entry(channel_to_this_process, *arguments)`.
+        """Start the supervisor. After `start`, each rank calls `entry(channel_to_this_process, *arguments)`.
 
-        The modules in `preloads` are imported once for all ranks. With `forks_caller`, the supervisor is a copy of this
-        process and no new interpreter, so that the arguments can be any objects.
+        With `forks_caller`, the supervisor is a copy of this process and no new interpreter, so that the arguments can
+        be any objects.
         """
         self.ranks = table.ranks_to_start(local, server_id)
         if len(self.ranks) > MAX_LOCAL_RANKS:
@@ -120,20 +120,23 @@ class Job:
                     start_new_session=True,  # Ctrl-C reaches only the launcher, which then ends the ranks itself.
                 )
             self.stop = weakref.finalize(self, _stop, supervisor, self._channels, self._selector, os.getpid())
-            job_spec = {
+            self._job_spec = {
                 "ranks": [(rank, table.cards[rank].device_id, child_ends[rank].fileno()) for rank in self.ranks],
                 "entry": function_name(entry),
                 "arguments": [] if forks_caller else arguments,
-                "preloads": preloads,
                 "launcher_pid": os.getpid(),
                 "table": None if table.path else table.to_json(),
             }
-            self._channels[_SUPERVISOR].try_send(job_spec)
         except OSError as error:
             raise RunError(f"cannot start {len(self.ranks)} ranks: {error.strerror}") from None
         finally:
             for end in child_ends.values():
                 end.close()
+
+    def start(self, preloads: Sequence[str] = (TORCH_PRELOAD,)) -> Self:
+        """Have the supervisor import these modules once for all ranks, and then start them."""
+        self._channels[_SUPERVISOR].try_send(self._job_spec | {"preloads": preloads})
+        return self
 
     def _supervise(self, launcher: socket.socket, entry: Callable[..., None], arguments: Sequence[Any]) -> None:
         """Be the supervisor, in a copy of the launcher's process."""

@@ -19,6 +19,7 @@ def launch(table: RankTable, local: bool, server_id: str | None, script: Path, a
     check_is_script(script)
     timeouts = Timeouts.choose(None)
     job = Job(table, run_script, [str(script), *arguments], local=local, server_id=server_id, timeouts=timeouts)
+    job.start()
     try:
         job.wait()
     finally:

@@ -1,8 +1,8 @@
 """The supervisor: the process between a launcher and its ranks.
 
-It imports torch once and then forks the ranks. It reports to the launcher when a rank ends, and it ends all ranks
-when the launcher ends, however that happens. The user's script is never imported again, and the launcher's own
-process is forked only to record torch code, since the function of `capture` may be a closure.
+It imports torch, if the ranks need it, and then forks them. It reports to the launcher when a rank ends, and it ends
+all ranks when the launcher ends, however that happens. The user's script is never imported again, and the launcher's
+own process is forked only to record torch code, since the function of `capture` may be a closure.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ def fork_ranks(launcher: Channel) -> tuple[int, dict[str, Any]]:
         os._exit(0)
     if _CAN_FORK_TORCH:
         gc.disable()
-        for module in ("graphsdk.runtime.engines.preload", *job_spec["preloads"]):
+        for module in job_spec["preloads"]:
             importlib.import_module(module)
         gc.freeze()  # Otherwise the collector touches every shared page, and each rank gets its own copy.
         gc.enable()

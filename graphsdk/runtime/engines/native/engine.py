@@ -30,6 +30,16 @@ def knows_operator_of(node: Node) -> bool:
     return node.op in RULES
 
 
+def knows_operators_of(graph: Graph) -> bool:
+    """Whether the graph is likely to run natively throughout. Only the shapes of a run can tell for sure."""
+
+    def is_given(node: Node) -> bool:
+        is_size = len(node.types) == 1 and node.type.known is not None
+        return is_size or node.is_input or node.is_constant or node.is_variable
+
+    return all(is_given(node) or knows_operator_of(node) for node in graph.nodes)
+
+
 def has_kernel_for(node: Node) -> bool:
     """Whether the engine can compute this node, whose graph has the shapes of a run."""
     rule = RULES.get(node.op)
