@@ -40,10 +40,11 @@ def measure(size, calls):
         [gs.ops.HcomAllReduce(b.create_input(0, name="x", shape=x.shape), "sum", "hccl_world_group")]
     )
     feeds, in_place, out = {"x": x}, torch.zeros(x.shape), np.empty_like(x)
-    assert (shm.run(graph, feeds)[0] == 3).all()
+    assert all((session.run(graph, feeds)[0] == 3).all() for session in (native, shm, gloo))
     contenders = {
-        "graphsdk, shm": lambda: shm.run(graph, feeds),
-        "graphsdk, gloo": lambda: gloo.run(graph, feeds),
+        "graphsdk, native, shm": lambda: native.run(graph, feeds),
+        "graphsdk, torch, shm": lambda: shm.run(graph, feeds),
+        "graphsdk, torch, gloo": lambda: gloo.run(graph, feeds),
         "torch gloo, in place": lambda: dist.all_reduce(in_place),
         "MPICH, into a given buffer": lambda: MPI.COMM_WORLD.Allreduce(x, out),
     }
@@ -52,6 +53,6 @@ def measure(size, calls):
         report(f"all-reduce of {size >> 10} KB", times)
 
 
-with gs.Session(transport="shm") as shm, gs.Session() as gloo:
+with gs.Session(transport="shm", engine="native") as native, gs.Session(transport="shm") as shm, gs.Session() as gloo:
     for size, calls in ((4 << 10, 150), (256 << 10, 100), (1 << 20, 50), (4 << 20, 30), (64 << 20, 2)):
         measure(size, calls)

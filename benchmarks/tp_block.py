@@ -45,15 +45,16 @@ def by_hand(dtype):
     return step
 
 
-with gs.Session() as gloo, gs.Session(transport="shm") as shm:
+with gs.Session() as gloo, gs.Session(transport="shm") as shm, gs.Session(transport="shm", engine="native") as native:
     contenders = {
-        "graphsdk, gloo": lambda: gloo.run(graph, feeds)[0],
-        "graphsdk, shm": lambda: shm.run(graph, feeds)[0],
+        "graphsdk, torch, gloo": lambda: gloo.run(graph, feeds)[0],
+        "graphsdk, torch, shm": lambda: shm.run(graph, feeds)[0],
+        "graphsdk, native, shm": lambda: native.run(graph, feeds)[0],
         "by hand, fp32 arithmetic": by_hand(torch.float32),
         "by hand, eager fp16": by_hand(torch.float16),
     }
     for step in contenders.values():
-        np.testing.assert_allclose(step(), contenders["graphsdk, gloo"](), atol=1e-2)
+        np.testing.assert_allclose(step(), contenders["graphsdk, torch, gloo"](), atol=1e-2)
     times = race(contenders, dict.fromkeys(contenders, 50) | {"by hand, eager fp16": 2}, between=dist.barrier)
     if gloo.rank == 0:
         report("TP block, one step on 2 ranks", times)

@@ -9,10 +9,13 @@ import torch
 import transformers
 
 import graphsdk as gs
+from graphsdk.formats import wire
+from graphsdk.models.catalog import build_from, open_checkpoint
+from graphsdk.models.decode_loop import generate_on_rank
 
 SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
-BACKENDS = {"torch": "gloo", "onnxruntime": "shm"}  # the transport that tests use with each engine
+BACKENDS = {"torch": "gloo", "onnxruntime": "shm", "native": "shm"}  # the transport that tests use with each engine
 
 LLAMA = {
     "vocab_size": 259,
@@ -204,3 +207,12 @@ def greedy(model, prompt, count):
     """transformers' new tokens, and its logits at every position before the last."""
     tokens = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, pad_token_id=0)
     return tokens[0, len(prompt) :].tolist(), model(tokens[:, :-1]).logits.numpy()
+
+
+def generate_in(session, folder, prompts, max_new_tokens):
+    """What a rank of `generate` does, in this process."""
+    task = {"prompts": prompts, "max_new_tokens": max_new_tokens, "context_limit": 64, "end_tokens": []}
+    task |= {"weight_type": "f32", "sampling": {}, "rules": {}}
+    graph = build_from(open_checkpoint(folder), 64, last_only=True, batch_size=len(prompts))
+    options = {"commit": None, "seed": 0, "reporting_rank": 0, "stream": False}
+    generate_on_rank(session, lambda item: None, task_fields=task, encoded_graph=wire.encode(graph), **options)

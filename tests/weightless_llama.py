@@ -5,7 +5,7 @@ import sys
 import graphsdk as gs
 from graphsdk import DataType, ops, training
 from graphsdk.ir import MissingWeight
-from graphsdk.transforms.shard.entry import shard_for_rank
+from graphsdk.transforms.shard.entry import shard_for_ranks
 from graphsdk.transforms.shard.schemes.settings import Scheme
 
 TINY = {"layers": 4, "width": 32, "inner": 96, "heads": 4, "kv_heads": 2, "vocabulary": 64, "length": 8}
@@ -60,7 +60,7 @@ def llama(*, layers, width, inner, heads, kv_heads, vocabulary, length, trains=F
 
 
 def rank_of(graph, rank=0, **scheme):
-    return shard_for_rank(graph, Scheme(**scheme), rank)
+    return shard_for_ranks(graph, Scheme(**scheme), [rank])[0]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Parsing the command line, and turning errors into one message and an exit status."""
 
 import argparse
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -43,6 +45,7 @@ _COMMAND_MODULES = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or with those of the process, and return its exit status."""
+    atexit.register(gc.freeze)  # Otherwise Python searches all objects for cycles as it exits, for a tenth of a second.
     with standard_streams():
         try:
             return _run(argv)

@@ -3,10 +3,11 @@
 Both ends run the same release, so this form has no version. It is never stored.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphsdk.errors import SourceLocation
 from graphsdk.formats import node_records
@@ -16,6 +17,7 @@ from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.derived import DERIVED, Derived
 from graphsdk.ir.weights.stacked import Stacked
+from graphsdk.ops.rules.attention_types import causal_mask_weight
 from graphsdk.support.files import FileVersion
 
 
@@ -77,7 +79,7 @@ def _encode_attribute(value: Any) -> Any:
     if isinstance(value, Graph):
         return {"graph": encode(value)}
     if isinstance(value, FileWeight):  # Only its place in the file is sent, and the rank reads it from there.
-        path, *other_fields = dataclasses.astuple(value.stored)
+        path, *other_fields = vars(value.stored).values()
         return {"file": [str(path), *other_fields], "dtype": value.dtype, "block": value.block}
     if isinstance(value, Derived):
         return {"derived": type(value).__name__, "source": _encode_attribute(value.source), "settings": value.settings}
@@ -85,6 +87,10 @@ def _encode_attribute(value: Any) -> Any:
         return {"stacked": [_encode_attribute(entry) for entry in value.entries]}
     if isinstance(value, MissingWeight):
         return {"missing": value.identity, "dtype": value.dtype, "shape": value.shape}
+    if isinstance(value, ArrayWeight) and value.repeated_element is not None:
+        return {"repeated": value.repeated_element, "shape": value.shape}
+    if value is causal_mask_weight():
+        return {"causal_mask": True}
     if isinstance(value, Weight):
         return {"array": value.read()}
     return value
@@ -104,6 +110,10 @@ def _decode_attribute(value: Any) -> Any:
             return Stacked([_decode_attribute(entry) for entry in entries])
         case {"missing": identity, "dtype": dtype, "shape": shape}:
             return MissingWeight(DataType(dtype), shape, identity)
+        case {"repeated": element, "shape": shape}:
+            return ArrayWeight(np.broadcast_to(element, shape))
+        case {"causal_mask": True}:
+            return causal_mask_weight()
         case {"array": array}:
             return ArrayWeight(array)
     return value

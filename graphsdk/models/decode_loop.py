@@ -1,4 +1,4 @@
-"""The part of `generate` that runs inside each rank: loading the model, and the decode loop.
+"""The part of `generate` that runs inside each rank: loading its weights, and the decode loop.
 
 All ranks hold the same logits and the same seed, so they choose the same tokens without communicating. The loop
 runs here because a round trip to the launcher for each token would take a core away from the ranks.
@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import threading
 import time
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -18,18 +17,17 @@ import numpy as np
 from graphsdk import ops
 from graphsdk.builder import GraphBuilder
 from graphsdk.errors import ConfigError
+from graphsdk.formats import wire
 from graphsdk.ir import FileWeight
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.node import WORLD_GROUP
 from graphsdk.ir.weights.derived import origin
 from graphsdk.ir.weights.stacked import Stacked
-from graphsdk.models.catalog import build_from, open_checkpoint
 from graphsdk.models.sampling import Sampling, TokenRules
 from graphsdk.runtime.session import Session
 from graphsdk.runtime.worker import Emit
-from graphsdk.transforms.quantize import quantize
-from graphsdk.transforms.shard.entry import shard_for_rank
+from graphsdk.support.garbage import collector_paused
 from graphsdk.transforms.shard.schemes.settings import Scheme
 
 FinishReason = Literal["end_token", "max_new_tokens", "context_limit"]
@@ -57,6 +55,11 @@ class DecodeTask:
         """The number of tokens that the KV cache must hold for each prompt."""
         return min(max(map(len, self.prompts)) + self.max_new_tokens, self.context_limit)
 
+    @property
+    def row_count(self) -> int:
+        """The size of the graph's batch. Each rank that holds experts needs a row, if only of padding."""
+        return max(1 if self.one_at_a_time else len(self.prompts), self.scheme.ep)
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "DecodeTask":
         """Undo `dataclasses.asdict`."""
@@ -69,7 +72,7 @@ def generate_on_rank(
     emit: Emit,
     *,
     task_fields: dict[str, Any],
-    model_path: str,
+    encoded_graph: dict[str, Any],
     commit: str | None,
     seed: int | None,
     reporting_rank: int,
@@ -85,22 +88,16 @@ def generate_on_rank(
     generators = _random_generators(session, task, commit, seed)
     sequences = [_Sequence(task, index, generator) for index, generator in enumerate(generators)]
     batches = [[sequence] for sequence in sequences] if task.one_at_a_time else [sequences]
-    row_count = max(len(batches[0]), task.scheme.ep)  # Each rank that holds experts needs a row, if only of padding.
 
-    graph = _graph_of_rank(model_path, task, row_count, session.rank)
-    with _reporting_load_progress(graph, report):
-        prefill_feed = _next_feed(batches[0], row_count)
-        session.prepare(graph, prefill_feed)
-        session.prepare(graph, prefill_feed | {"tokens": prefill_feed["tokens"][:, :1]})
+    with collector_paused():
+        graph = wire.decode(encoded_graph)
+        encoded_graph.clear()  # The caller would keep it for as long as this runs.
+        with _reporting_load_progress(graph, report):
+            prefill_feed = _next_feed(batches[0], task.row_count)
+            session.prepare(graph, prefill_feed)
+            session.prepare(graph, prefill_feed | {"tokens": prefill_feed["tokens"][:, :1]})
     for batch in batches:  # A later batch overwrites the KV cache from its start.
-        _decode(session, graph, batch, row_count, report, stream)
-
-
-def _graph_of_rank(model_path: str, task: DecodeTask, row_count: int, rank: int) -> Graph:
-    """Build a rank's graph. The vocabulary and the whole model's graph are freed when this returns."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The launcher has shown these.
-        model = build_from(open_checkpoint(model_path), task.capacity, last_only=True, batch_size=row_count)
-    return shard_for_rank(quantize(model, task.weight_type), task.scheme, rank)
+        _decode(session, graph, batch, task.row_count, report, stream)
 
 
 class _Sequence:

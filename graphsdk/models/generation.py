@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from graphsdk.errors import ConfigError, ModelError
+from graphsdk.formats import wire
 from graphsdk.ir.dtypes import BLOCKS, BLOCKS_BY_NAME, DataType
 from graphsdk.ir.graph import Graph
 from graphsdk.ir.weights.blocks import short_name, storage_type
@@ -23,12 +24,13 @@ from graphsdk.runtime.engines.native.weights import stored_form
 from graphsdk.runtime.executor import PendingExecutor
 from graphsdk.runtime.launch.job import TORCH_PRELOAD
 from graphsdk.support.files import PathLike
+from graphsdk.support.garbage import collector_paused
 from graphsdk.topology import choose_table
-from graphsdk.transforms.shard.schemes.driver import SchemePlan
+from graphsdk.transforms.quantize import quantize as quantize_graph
+from graphsdk.transforms.shard.entry import shard_for_ranks
 from graphsdk.transforms.shard.schemes.settings import Scheme
 
 DEFAULT_MAX_NEW_TOKENS = 128
-_RANK_MODULE = "graphsdk.runtime.engines.rank"  # all that a rank needs if it runs natively from end to end
 
 Progress = Callable[[int, int, int], object]  # takes a rank, the bytes that it has loaded, and their total
 
@@ -208,7 +210,7 @@ def generate(
     scheme = _scheme_for_world(scheme, choose_table(rank_table, nproc).world_size, is_tp_given=tp is not None)
     world: dict[str, Any] = {"nproc": nproc, "local": local, "server_id": server_id, "timeout": timeout}
     executor = PendingExecutor(rank_table, engine=backend.engine, transport=backend.transport, **world)
-    try:
+    with executor.closing_on_failure(), collector_paused():
         checkpoint = open_checkpoint(model, revision=revision)
         if is_encoder(checkpoint):
             raise ModelError(f"{checkpoint.name} is a bert model, which cannot generate; use graphsdk embed")
@@ -224,25 +226,26 @@ def generate(
             weight_type=weight_type,
             scheme=scheme,
         )
-        graph = _checked_graph(checkpoint, task, is_quantized=quantize is not None)
-    except BaseException:
-        executor.close()
-        raise
+        task, graph, is_all_native = _plan(checkpoint, task, backend)
+        if quantize is not None:
+            check_can_quantize(checkpoint.name, checkpoint.used)
+        rank_graphs = shard_for_ranks(quantize_graph(graph, weight_type), scheme, executor.ranks)
 
-    is_all_native = backend.engine == "native" and knows_operators_of(graph)
-    if len(texts) > 1 and not is_all_native and _rounds_activations(graph, weight_type, backend.engine):
-        task = dataclasses.replace(task, one_at_a_time=True)
     needs_gloo = executor.world_size > 1 and (backend.transport == "gloo" or server_id is not None)
-    preloads = [_RANK_MODULE] if is_all_native and not needs_gloo else [TORCH_PRELOAD]
-    rank_arguments = {
+    preloads = [] if is_all_native and not needs_gloo else [TORCH_PRELOAD]
+    common_arguments = {
         "task_fields": dataclasses.asdict(task),
-        "model_path": str(checkpoint.path.absolute()),
         "commit": checkpoint.commit,
         "seed": seed,
         "stream": stream,
+        "reporting_rank": executor.ranks[0],
     }
+
+    def arguments_of(rank: int) -> dict[str, Any]:
+        return common_arguments | {"encoded_graph": wire.encode(rank_graphs[executor.ranks.index(rank)])}
+
     continuations = [_Continuation(vocabulary, prompt, task.end_tokens) for prompt in task.prompts]
-    pieces = _run_on_ranks(executor, preloads, rank_arguments, continuations, progress)
+    pieces = _run_on_ranks(executor, preloads, arguments_of, continuations, progress)
     if stream:
         return pieces
     results = {piece.index: piece.result for piece in pieces if piece.result is not None}
@@ -282,18 +285,21 @@ def _choose_backend(transport: str | None, engine: str | None) -> Backend:
     )
 
 
-def _checked_graph(checkpoint: Checkpoint, task: DecodeTask, *, is_quantized: bool) -> Graph:
-    """Return the model's graph. This downloads the weights, and finds what is wrong before any rank starts."""
-    scheme = task.scheme
+def _build_for(checkpoint: Checkpoint, task: DecodeTask) -> Graph:
+    """Return the graph for one device. Building it downloads the weights."""
+    return build_from(checkpoint, task.capacity if task.prompts else 1, last_only=True, batch_size=task.row_count)
+
+
+def _plan(checkpoint: Checkpoint, task: DecodeTask, backend: Backend) -> tuple[DecodeTask, Graph, bool]:
+    """Return the task as the ranks will do it, the graph for that, and whether all of it should run natively."""
     if task.prompts:
         check_capacity(checkpoint, task.capacity)
-    graph = build_from(checkpoint, capacity=1, last_only=True)
-    if scheme.pp * scheme.ep > 1:
-        one_batch = build_from(checkpoint, capacity=1, last_only=True, batch_size=scheme.ep)
-        SchemePlan(one_batch, dataclasses.replace(scheme, tp=1), hints={})  # It is made only for its errors.
-    if is_quantized:
-        check_can_quantize(checkpoint.name, checkpoint.used)
-    return graph
+    graph = _build_for(checkpoint, task)
+    is_all_native = backend.engine == "native" and knows_operators_of(graph)
+    if len(task.prompts) > 1 and not is_all_native and _rounds_activations(graph, task.weight_type, backend.engine):
+        task = dataclasses.replace(task, one_at_a_time=True)
+        graph = _build_for(checkpoint, task)
+    return task, graph, is_all_native
 
 
 def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
@@ -371,7 +377,7 @@ class _Continuation:
 def _run_on_ranks(
     executor: PendingExecutor,
     preloads: Sequence[str],
-    rank_arguments: dict[str, Any],
+    arguments_of: Callable[[int], dict[str, Any]],
     continuations: Sequence[_Continuation],
     progress: Progress | None,
 ) -> PieceStream:
@@ -380,7 +386,7 @@ def _run_on_ranks(
         if not continuations:
             return
         executor.start(preloads)
-        reports = executor._call_on_ranks(generate_on_rank, rank_arguments | {"reporting_rank": executor.ranks[0]})
+        reports = executor._call_on_ranks(generate_on_rank, arguments_of)
         with contextlib.closing(reports):  # If the caller leaves early, this ends the ranks at once.
             for rank, report in reports:
                 if "updates" in report:

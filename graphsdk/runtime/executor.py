@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from graphsdk.errors import GraphSDKError
@@ -181,22 +181,22 @@ class Executor(Runner):
         self.close()
 
     def _call_on_ranks(
-        self, function: worker.RankFunction, arguments: Mapping[str, Any]
+        self, function: worker.RankFunction, arguments_of: Callable[[int], Mapping[str, Any]]
     ) -> Generator[tuple[int, Any], None, None]:
-        """Call `function(session, emit, **arguments)` in each rank, and yield `(rank, item)` for each `emit(item)`.
+        """Call `function(session, emit, **arguments_of(rank))` in each rank, and yield `(rank, item)` for each emit.
 
         This is for graphsdk's own loops that are too fast for a round trip to this process in each step. The
         function is sent by name, so it must stand at the top level of a module. The arguments and items must be
         JSON values or numpy arrays. Other runs wait until the iterator is exhausted, and leaving it early closes
         the Executor.
         """
-        message = {"command": worker.CALL, "function": function_name(function), "arguments": arguments}
+        message = {"command": worker.CALL, "function": function_name(function)}
         with self._lock:
             if self.closed:
                 raise self._closed_error()
             with self._closing_on_failure():
                 for rank in self._job.ranks:
-                    self._job.send(rank, message)
+                    self._job.send(rank, message | {"arguments": arguments_of(rank)})
                 busy_ranks = self.ranks
                 while busy_ranks:
                     rank, reply = self._job.receive_any(busy_ranks)
@@ -255,6 +255,10 @@ class PendingExecutor(Executor):
     """An Executor whose ranks wait for `start`. Until then their supervisor loads Python, beside the caller's work."""
 
     _starts_at_once = False
+
+    def closing_on_failure(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that ends the supervisor if its block raises."""
+        return self._closing_on_failure()
 
     def start(self, preloads: Sequence[str]) -> None:
         """Start the ranks, with these modules imported."""

@@ -4,7 +4,6 @@ Both depend on details that the package does not promise to keep, so a new relea
 """
 
 import functools
-import importlib.metadata
 
 import numpy as np
 
@@ -21,6 +20,8 @@ def is_architecture_key(key: str) -> bool:
     """
     keys = _architecture_keys()
     if "block_count" not in keys:  # Every model has this key, so the list cannot be right without it.
+        import importlib.metadata  # It is slow to import, and this module is part of every start.
+
         raise ConfigError(
             f"gguf {importlib.metadata.version('gguf')} does not list its keys as graphsdk expects, so graphsdk cannot "
             f"tell whether the model's key {key:.80} changes the results; pip install 'gguf==0.19.*'"

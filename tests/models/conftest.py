@@ -19,10 +19,19 @@ def tiny(tmp_path_factory):
 def shared_ranks(world, monkeypatch):
     """Let `generate` use the ranks that the tests share, because starting its own takes seconds."""
 
-    def shared(rank_table, *, nproc, engine, **_):
-        return contextlib.nullcontext(world(nproc, BACKENDS[engine], engine))
+    class Shared(contextlib.nullcontext):
+        def __init__(self, rank_table, *, nproc, engine, **_):
+            super().__init__()
+            self.world_size, self.ranks = nproc, list(range(nproc))
+            self.engine = engine
 
-    monkeypatch.setattr(generation, "Executor", shared)
+        def closing_on_failure(self):
+            return self
+
+        def start(self, preloads):
+            self._call_on_ranks = world(self.world_size, BACKENDS[self.engine], self.engine)._call_on_ranks
+
+    monkeypatch.setattr(generation, "PendingExecutor", Shared)
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import transformers
 from support import eventually, is_alive
-from tiny_models import BACKENDS, SMOL, downloaded, edit_json, greedy, model_for_gguf, reference
+from tiny_models import BACKENDS, SMOL, downloaded, edit_json, generate_in, greedy, model_for_gguf, reference
 
 import graphsdk as gs
 from graphsdk.cli import main
 from graphsdk.cli.common import printable
-from graphsdk.models import decode_loop, generation
+from graphsdk.models import generation
 from graphsdk.models.sampling import Sampling
 
 # The tiny models have a token for each byte and take 64, so the last prompt leaves room for only 6.
@@ -100,11 +100,8 @@ def test_a_step_is_one_run_for_all_prompts_and_one_prompt_is_fused(copy_of, monk
             return super().run(graph, feeds, profile=profile)
 
     encoded = [list(prompt.encode()) for prompt in prompts]
-    task = {"prompts": encoded, "max_new_tokens": 3, "context_limit": 64, "end_tokens": [], "weight_type": "f32"}
-    task |= {"sampling": {}, "rules": {}}
-    options = {"model_path": copy_of("llama"), "commit": None, "seed": 0, "reporting_rank": 0, "stream": False}
     with Recording() as session:
-        decode_loop.generate_on_rank(session, lambda item: None, task_fields=task, **options)
+        generate_in(session, copy_of("llama"), encoded, 3)
     assert shapes == [(len(prompts), length) for length in (max(map(len, encoded)), 1, 1)]
     assert {span.op for span in profile._spans if "Attention" in span.op} == {attention}
 
@@ -145,13 +142,13 @@ def test_the_pieces_of_a_stream_add_up_to_the_results(shared_ranks, copy_of):
 def test_leaving_a_stream_early_ends_the_ranks(copy_of, monkeypatch):
     pids = []
 
-    def recording(*arguments, **options):
-        executor = gs.Executor(*arguments, **options)
-        assert eventually(lambda: executor.pids)
-        pids.extend(executor.pids)
-        return executor
+    class Recording(generation.PendingExecutor):
+        def start(self, preloads):
+            super().start(preloads)
+            assert eventually(lambda: self.pids)
+            pids.extend(self.pids)
 
-    monkeypatch.setattr(generation, "Executor", recording)
+    monkeypatch.setattr(generation, "PendingExecutor", Recording)
     for _ in gs.models.generate(copy_of("llama"), PROMPTS, stream=True, nproc=2, timeout=30):
         assert len(pids) == 2 and all(map(is_alive, pids))
         break

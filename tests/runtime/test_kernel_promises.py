@@ -19,7 +19,8 @@ from graphsdk.runtime.engines.kernels.registry import (
     OVERWRITING_KERNELS,
     check_kernels_of,
 )
-from graphsdk.runtime.engines.plan import kernel_inputs, outputs_of, resolved
+from graphsdk.runtime.engines.nodes import kernel_inputs
+from graphsdk.runtime.engines.plan import outputs_of, resolved
 from graphsdk.runtime.engines.tensors import address_of, to_array, to_tensor
 from graphsdk.runtime.transport.group import Group
 from graphsdk.runtime.transport.local import LocalWorld

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from support import assert_close, compute, feed_of, graph_of
 from sweep_cases import SWEPT
-from tiny_models import tiny_model
+from tiny_models import generate_in, tiny_model
 
 import graphsdk as gs
 from graphsdk import ops
@@ -13,12 +13,11 @@ from graphsdk.errors import RuleError
 from graphsdk.formats.onnx.emitter import Unsupported
 from graphsdk.formats.onnx.rules.limits import is_beyond_rule
 from graphsdk.ir import dtypes
-from graphsdk.models.decode_loop import generate_on_rank
 from graphsdk.ops.attention import CachedAttention
 from graphsdk.runtime.engines.lowering import Lowering
+from graphsdk.runtime.engines.nodes import is_resolved
 from graphsdk.runtime.engines.onnxruntime import internals
 from graphsdk.runtime.engines.onnxruntime.rules import ENGINE_RULES
-from graphsdk.runtime.engines.plan import is_resolved
 
 X = np.float32([[1, -2, 0.5]])
 
@@ -62,11 +61,8 @@ def test_an_operator_with_a_rule_runs_on_onnxruntime_in_fp32(case, engine_of):
 
 def test_the_products_and_the_attention_of_a_decoder_run_on_onnxruntime(engine_of, tmp_path_factory):
     folder = tiny_model("llama3", tmp_path_factory.getbasetemp())
-    task = {"prompts": [[5, 6]], "max_new_tokens": 2, "context_limit": 64, "end_tokens": [], "weight_type": "f32"}
-    task |= {"sampling": {}, "rules": {}, "one_at_a_time": False}
-    options = {"model_path": str(folder), "commit": None, "seed": 0, "reporting_rank": 0, "stream": False}
     with gs.Session(engine="onnxruntime") as session:
-        generate_on_rank(session, lambda item: None, task_fields=task, **options)
+        generate_in(session, folder, [[5, 6]], 2)
     assert engines_for(engine_of, lambda node: node.traits.transpose_flags) == {"onnxruntime"}
     assert engines_for(engine_of, lambda node: node.op is CachedAttention) == {"onnxruntime"}
 

@@ -13,6 +13,7 @@ from graphsdk import ops
 from graphsdk.ir import dtypes
 from graphsdk.runtime.engines import processor, torch_internals
 from graphsdk.runtime.engines.kernels import linalg
+from graphsdk.runtime.engines.memory import return_free_memory
 
 CASES = {case.name: case for case in SWEPT}
 
@@ -108,5 +109,5 @@ def test_memory_is_returned_only_where_the_c_library_can(monkeypatch):
     for library in (types.SimpleNamespace(), types.SimpleNamespace(malloc_trim=calls.append)):
         with monkeypatch.context() as patch:
             patch.setattr(ctypes, "CDLL", lambda _, library=library: library)
-            torch_internals.return_free_memory()
+            return_free_memory()
     assert calls == [0]

@@ -90,6 +90,12 @@ class ArrayWeight(Weight):
         index = [slice(None)] * dim + [slice(start, stop)]
         return ArrayWeight(self._array[tuple(index)])
 
+    @property
+    def repeated_element(self) -> Array | None:
+        """The one element of an array that only broadcasts it, as a new KV cache does, and otherwise None."""
+        is_broadcast = self._array.size > 1 and not any(self._array.strides)
+        return np.asarray(self._array.flat[0], self.dtype.numpy) if is_broadcast else None
+
 
 class MissingWeight(Weight):
     """A weight with a type and no data: one on torch's meta device, or one that `weights=False` left out.

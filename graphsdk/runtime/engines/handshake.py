@@ -29,6 +29,7 @@ class PlanDigest:
         communicators = {trace.communicator(event, rank, world_size) for event in trace.events}
         self.peers = sorted({peer for communicator in communicators for peer in communicator.ranks} - {rank})
         self.hash_for_each_peer = dict.fromkeys(self.peers, self.hash)
+        self.first_label = trace.events[0].label if trace.events else ""
 
 
 class Handshake:
@@ -43,17 +44,23 @@ class Handshake:
         self._last_hashes: tuple[bytes, Mapping[int, bytes]] = (b"", {})  # this rank's and its peers'
         self._last_agreement = _NO_COMMUNICATION
 
-    def __call__(self, digest: PlanDigest, on_new_peers: Callable[[Sequence[int]], None]) -> Agreement:
+    def __call__(
+        self,
+        digest: PlanDigest,
+        on_new_peers: Callable[[Sequence[int]], None],
+        swap: Callable[[], Mapping[int, bytes]] | None = None,
+    ) -> Agreement:
         """Exchange hashes with the peers, and raise a CheckError if the plans do not match.
 
         The first time that two plans meet, the ranks also exchange their whole traces. Then `on_new_peers` is called
         with the peers for which this is the first time. Those peers make the same call at the same point.
+        `swap` is a faster way to exchange the hashes.
         """
         if not digest.trace.events:
             return _NO_COMMUNICATION
         transport = self._transport
-        transport.position = digest.trace.events[0].label
-        peer_hashes = transport.swap_heads(digest.hash_for_each_peer, Lane.PLAN)
+        transport.position = digest.first_label
+        peer_hashes = swap() if swap else transport.swap_heads(digest.hash_for_each_peer, Lane.PLAN)
         if self._last_hashes != (digest.hash, peer_hashes):
             self._last_agreement = self._compare(digest, peer_hashes, on_new_peers)
             self._last_hashes = (digest.hash, peer_hashes)

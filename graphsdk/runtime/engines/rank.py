@@ -20,11 +20,13 @@ from graphsdk.runtime.engines.compiler import CompileOptions, Compiler
 from graphsdk.runtime.engines.execution import Execution, Prepared, Spans
 from graphsdk.runtime.engines.handshake import Handshake
 from graphsdk.runtime.engines.memory import return_free_memory
+from graphsdk.runtime.engines.native.exchanges import HashSwap, shares_memory_with
 from graphsdk.runtime.engines.native.execution import NativeExecution
 from graphsdk.runtime.engines.nodes import NodeError
 from graphsdk.runtime.engines.replicas import ReplicaCheck
 from graphsdk.runtime.engines.timing import timed
 from graphsdk.runtime.engines.variables import Variables
+from graphsdk.runtime.feeds import Shapes
 from graphsdk.runtime.overflow import Overflow
 from graphsdk.runtime.request import Diagnostics, RunRequest, RunResult
 from graphsdk.runtime.transport.base import Transport
@@ -39,6 +41,7 @@ class _Version:
     """A graph for one set of options and shapes, with its execution under the latest agreement."""
 
     prepared: Prepared
+    swap_hashes: HashSwap | None
     execution: Execution[Any] | None = None
 
 
@@ -83,7 +86,7 @@ class Rank:
             if prepared.variables:
                 self._variables.check(graph, prepared.variables)
             self.transport.is_in_sync = not prepared.digest.peers
-            agreement = self._agree_with_peers(graph, prepared, spans)
+            agreement = self._agree_with_peers(graph, version, spans)
             if execution is None or (agreement is not execution.agreement and agreement != execution.agreement):
                 execution = version.execution = self._plan(prepared, agreement, options.check_finite)
             outputs = [] if options.prepare_only else execution.run(graph, request.arrays, spans)
@@ -108,15 +111,21 @@ class Rank:
         graph, options = request.graph, request.options
         shapes = tuple([array.shape for array in request.arrays])
 
-        def prepare() -> _Version:
-            compiled = self._compiler.compile(graph, CompileOptions(options.fetch, options.check_finite), shapes)
-            return _Version(Prepared(compiled, self.transport, self._replica_check.replicas_in(graph)))
-
         cache = self._versions.get(graph) or self._versions.setdefault(graph, LRUCache())
-        return cache.get((options.fetch, options.check_finite, shapes), prepare)
+        return cache.get((options.fetch, options.check_finite, shapes), lambda: self._prepare(request, shapes))
 
-    def _agree_with_peers(self, graph: Graph, prepared: Prepared, spans: Spans) -> Agreement:
+    def _prepare(self, request: RunRequest, shapes: Shapes) -> _Version:
+        graph, options = request.graph, request.options
+        compiled = self._compiler.compile(graph, CompileOptions(options.fetch, options.check_finite), shapes)
+        prepared = Prepared(compiled, self.transport, self._replica_check.replicas_in(graph))
+        engine, digest = compiled.native, prepared.digest
+        if engine and digest.peers and shares_memory_with(self.transport, digest.peers):
+            return _Version(prepared, HashSwap(digest, self.transport, engine.processor, engine.arena))
+        return _Version(prepared, swap_hashes=None)
+
+    def _agree_with_peers(self, graph: Graph, version: _Version, spans: Spans) -> Agreement:
         """Check that the peers plan matching collectives, and compare replicated variables with new peers."""
+        prepared = version.prepared
 
         def compare_replicas(peers: Sequence[int]) -> None:
             variables = zip(prepared.variables, self._variables.arrays(graph, prepared.variables), strict=True)
@@ -124,7 +133,7 @@ class Rank:
             self._findings += self._replica_check.compare(peers, held)
 
         if spans is None or not prepared.digest.peers:
-            return self._handshake(prepared.digest, compare_replicas)
+            return self._handshake(prepared.digest, compare_replicas, version.swap_hashes)
         with timed(self.transport, spans, "compare plans"):
             return self._handshake(prepared.digest, compare_replicas)
 

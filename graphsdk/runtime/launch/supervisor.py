@@ -28,6 +28,7 @@ from graphsdk.support.channel import Channel, ChannelClosed
 
 # On other systems, a process that has loaded system frameworks does not survive a fork, so ranks start afresh.
 _CAN_FORK_TORCH = sys.platform == "linux"
+_NEEDED_BY_EVERY_RANK = ("numpy.random", "graphsdk.runtime.engines.rank")
 _PR_SET_PDEATHSIG = 1  # the prctl option that names a signal to receive when the parent dies
 _GRACE_SECONDS = 2.0  # how long the ranks get to end after each signal
 
@@ -43,16 +44,18 @@ def main() -> None:
 
 def fork_ranks(launcher: Channel) -> tuple[int, dict[str, Any]]:
     """Supervise the job until it ends. Only the ranks return, each with its channel's descriptor and the job."""
+    gc.disable()
+    for module in _NEEDED_BY_EVERY_RANK:  # The launcher may still be busy, so these cost no time.
+        importlib.import_module(module)
     try:
         job_spec = launcher.receive()
     except ChannelClosed:
         os._exit(0)
     if _CAN_FORK_TORCH:
-        gc.disable()
         for module in job_spec["preloads"]:
             importlib.import_module(module)
         gc.freeze()  # Otherwise the collector touches every shared page, and each rank gets its own copy.
-        gc.enable()
+    gc.enable()
     descriptor = _Supervisor(launcher, job_spec).run()
     if descriptor is None:
         os._exit(0)  # Shutting torch down in an orderly way would only keep the launcher waiting.

@@ -14,6 +14,8 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from graphsdk.runtime.transport import segment
 from graphsdk.runtime.transport.base import NOTE_BYTES, Lane
 from graphsdk.runtime.transport.segment import post, try_wait
@@ -79,7 +81,7 @@ class Pipes:
     """One rank's ends of the pipes to the other ranks of its machine.
 
     Attributes:
-        memory: The shared memory.
+        array: The bytes of the shared memory.
         chunk_bytes: The size of a slot of the payload lane.
         may_spin: False with more ranks than cores, where spinning would take the core from the awaited peer.
         outgoing: The pipes to the peers, by lane and then by rank.
@@ -94,13 +96,14 @@ class Pipes:
         self.incoming: list[dict[int, Pipe]] = [{} for _ in Lane]
         pairs = list(itertools.permutations(ranks, 2))
         self.chunk_bytes = _payload_chunk_bytes(len(pairs))
-        size = len(pairs) * sum(_pipe_bytes(self._chunk_bytes_of(lane)) for lane in Lane)
+        size = len(pairs) * sum(_pipe_bytes(self.chunk_bytes_of(lane)) for lane in Lane)
         control = watchdog.control
         is_owner = control.rank == ranks[0]
         descriptor = segment.create(size) if is_owner else segment.receive_descriptor(control, ranks[0], setup_seconds)
         try:
-            self.memory = mmap.mmap(descriptor, size)
-            self._lay_out(pairs, is_owner)
+            memory = mmap.mmap(descriptor, size)
+            self.array = np.frombuffer(memory, np.uint8)
+            self._lay_out(memory, pairs, is_owner)
             if is_owner:
                 segment.send_descriptor(descriptor, control, ranks[1:], setup_seconds)
         finally:
@@ -108,18 +111,18 @@ class Pipes:
         pipes = self._all = [pipe for by_peer in (*self.outgoing, *self.incoming) for pipe in by_peer.values()]
         watchdog.shared_memory_counts = lambda: [(pipe.peer, pipe.stream, pipe.count[0]) for pipe in pipes]
 
-    def _chunk_bytes_of(self, lane: Lane) -> int:
+    def chunk_bytes_of(self, lane: Lane) -> int:
         return self.chunk_bytes if lane is Lane.PAYLOAD else NOTE_BYTES
 
-    def _lay_out(self, pairs: Sequence[tuple[int, int]], is_owner: bool) -> None:
+    def _lay_out(self, memory: mmap.mmap, pairs: Sequence[tuple[int, int]], is_owner: bool) -> None:
         rank = self._watchdog.control.rank
         offset = 0
         for (source, target), lane in itertools.product(pairs, Lane):
-            chunk_bytes = self._chunk_bytes_of(lane)
+            chunk_bytes = self.chunk_bytes_of(lane)
             sends = source == rank
             peer = target if sends else source
             if is_owner or rank in (source, target):
-                pipe = Pipe(self.memory, offset, chunk_bytes=chunk_bytes, peer=peer, lane=lane, sends=sends)
+                pipe = Pipe(memory, offset, chunk_bytes=chunk_bytes, peer=peer, lane=lane, sends=sends)
                 if is_owner:
                     segment.initialize(pipe.filled, 0)
                     segment.initialize(pipe.free, _SLOTS)
@@ -143,7 +146,7 @@ class Pipes:
 
     def exchange_bytes(self, sends: Mapping[int, bytes], receives: Mapping[int, bytearray], lane: Lane) -> None:
         """Send each of some ranks its bytes, and fill a buffer from each of some ranks."""
-        chunk_bytes = self._chunk_bytes_of(lane)
+        chunk_bytes = self.chunk_bytes_of(lane)
         longest = max(map(len, (*sends.values(), *receives.values())), default=0)
         # Send and receive one chunk at a time. If both sides sent everything first, both would block on full pipes.
         for start in range(0, longest, chunk_bytes):

@@ -1,5 +1,6 @@
 """`shard`, which checks its arguments, plans each axis, and writes each rank's graph."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -97,10 +98,11 @@ def shard(
     return _shard_by_scheme(graph, scheme, hints or {}, like)
 
 
-def shard_for_rank(graph: Graph, scheme: Scheme, rank: int) -> Graph:
-    """Return one rank's graph of what `shard` gives for a scheme, without writing the other pipelines."""
-    stage, first_rank = divmod(rank, scheme.rank_count // scheme.pp)
-    return SchemePlan(single_device_graph(graph), scheme, {}).write(first_rank).graphs[stage]
+def shard_for_ranks(graph: Graph, scheme: Scheme, ranks: Sequence[int]) -> list[Graph]:
+    """Return some ranks' graphs of what `shard` gives for a scheme, without writing the other pipelines."""
+    pipeline_of = functools.cache(SchemePlan(single_device_graph(graph), scheme, {}).write)
+    places = (divmod(rank, scheme.rank_count // scheme.pp) for rank in ranks)
+    return [pipeline_of(first_rank).graphs[stage] for stage, first_rank in places]
 
 
 def single_device_graph(graph: Graph) -> Graph:

@@ -12,6 +12,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.runtime.engines.execution import Prepared
 from graphsdk.runtime.engines.native.assembler import Assembler
 from graphsdk.runtime.engines.native.engine import Engine
+from graphsdk.runtime.engines.native.exchanges import shares_memory_with
 from graphsdk.runtime.engines.native.expressions import Expression
 from graphsdk.runtime.engines.native.program import Program
 from graphsdk.runtime.engines.native.rules import RULES
@@ -20,7 +21,7 @@ from graphsdk.runtime.engines.native.views import View
 from graphsdk.runtime.engines.nodes import NodeError
 from graphsdk.runtime.engines.schedule import Step
 from graphsdk.runtime.profile import TimedSpan
-from graphsdk.runtime.transport.base import Lane, Transport
+from graphsdk.runtime.transport.base import Transport
 
 
 class Call:
@@ -78,9 +79,7 @@ class Planner:
         if not communicates(node):
             return True
         members = self._prepared.compiled.trace.members(node.attrs["group"], transport.rank, transport.world_size) or ()
-        neighbours = transport.pipes.outgoing[Lane.PAYLOAD].keys() if transport.pipes else ()
-        is_local = all(rank == transport.rank or rank in neighbours for rank in members)
-        return is_local and node.name not in self._agreement.guarded
+        return shares_memory_with(transport, members) and node.name not in self._agreement.guarded
 
     def assemble(self, steps: Sequence[Step], outputs: Sequence[Value], *, first_inputs: Sequence[Value] = ()) -> Call:
         """Return one call that computes the outputs. Its inputs are `first_inputs`, and then the others."""

@@ -142,12 +142,13 @@ class Program:
         if status == STATUSES["paused"]:
             return
         progress = self._run.progress
-        node, check, _ = self._origins[progress.instructions_done]
         if status == STATUSES["waiting"]:
             assert self._transport and self._transport.pipes
-            self._transport.position = node.label
+            if self._origins:
+                self._transport.position = self._origins[progress.instructions_done].node.label
             self._transport.pipes.await_semaphore(progress.awaited_semaphore, progress.awaited_count)
             return
+        node, check, _ = self._origins[progress.instructions_done]
         assert check is not None
         try:
             check(progress.smallest_index, progress.largest_index)

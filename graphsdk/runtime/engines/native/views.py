@@ -6,6 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from graphsdk.ir import dtypes
 from graphsdk.ir.dtypes import Array, DataType
 
 Sizes = tuple[int, ...]
@@ -43,6 +46,12 @@ class View(NamedTuple):
     @classmethod
     def whole(cls, buffer: Buffer, dtype: DataType, shape: Sizes) -> "View":
         return cls(buffer, dtype, shape, contiguous_strides(shape))
+
+    @classmethod
+    def of_array(cls, array: Array) -> "View":
+        """Return a view of an array's own memory, or of a copy if that is not contiguous and aligned."""
+        array = np.require(array, requirements=("C", "ALIGNED"))
+        return cls.whole(Buffer(array.nbytes, array), dtypes.from_numpy(array.dtype), array.shape)
 
     @property
     def size(self) -> int:

@@ -96,8 +96,8 @@ class WeightStore:
 
     def place(self, array: Array) -> View:
         """Return a constant with the elements of this contiguous array."""
-        if array.nbytes > _MAX_COPIED_BYTES and array.flags.aligned:
-            return _view_of(array)
+        if array.nbytes > _MAX_COPIED_BYTES:
+            return View.of_array(array)
         buffer = self._allocate(array.nbytes)
         assert buffer.memory is not None
         buffer.memory[buffer.start : buffer.start + array.nbytes] = array.reshape(-1).view(np.uint8)
@@ -121,7 +121,7 @@ class WeightStore:
             require(rows.nbytes == (stop - start) * row_bytes, f"its rows do not have the size of {stored.format}")
             offset = packed_bytes(stored.format, batch=1, rows=start, depth=stored.depth)
             size = packed_bytes(stored.format, batch=1, rows=stop - start, depth=stored.depth)
-            self._run_pack(stored.format, _view_of(rows[None]), stored.depth, target.narrowed(0, offset, size))
+            self._run_pack(stored.format, View.of_array(rows[None]), stored.depth, target.narrowed(0, offset, size))
         return Panels(target, stored.format, stored.depth, stored.first)
 
     def _pack_columns(self, weight: Weight) -> Panels:
@@ -159,13 +159,8 @@ class WeightStore:
         return buffer
 
 
-def _view_of(array: Array) -> View:
-    array = np.require(array, requirements=("C", "ALIGNED"))
-    return View.whole(Buffer(array.nbytes, array), dtypes.from_numpy(array.dtype), array.shape)
-
-
 def _matrices_in(weight: Weight) -> View:
-    return _view_of(weight.read().reshape(-1, *weight.shape[-2:]))
+    return View.of_array(weight.read().reshape(-1, *weight.shape[-2:]))
 
 
 def _pieces(matrix: Weight, row_bytes: int) -> Iterator[tuple[int, int, Weight]]:

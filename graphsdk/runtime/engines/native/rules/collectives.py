@@ -3,7 +3,6 @@
 Each sends the same bytes in the same order as transport/group.py, because a peer may be running that on torch.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 
 from graphsdk import ops
 from graphsdk.ir import Node
-from graphsdk.ir.dtypes import UINT8
 from graphsdk.ops.hcom import HcomReceiveSized
 from graphsdk.runtime.engines.native.assembler import Assembler
-from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, REDUCTIONS
+from graphsdk.runtime.engines.native.exchanges import Transfer, exchange_fields
 from graphsdk.runtime.engines.native.rules.layout import zeros
 from graphsdk.runtime.engines.native.rules.registry import has_only_floats, rule
-from graphsdk.runtime.engines.native.views import Buffer, View
-from graphsdk.runtime.transport.base import Lane, all_reduces_in_one_round
+from graphsdk.runtime.engines.native.views import View
+from graphsdk.runtime.transport.base import all_reduces_in_one_round
 
 Blocks = Sequence[View | None]  # one for each member of a group, or None where nothing is transferred
 
@@ -40,57 +38,24 @@ class _Group:
     def exchange(self, sent: Blocks, received: Blocks, *, awaits_delivery: bool = False) -> None:
         """Send each other member its block, and receive one from each."""
         others = [own for own in range(self.size) if own != self.index and (sent[own] or received[own])]
-        members = [self._member(own, sent[own], received[own]) for own in others]
-        if members:
-            self._emit(members, reduction="none", result=None, awaits_delivery=awaits_delivery)
+        if others:
+            transfers = [Transfer(self._members[own], sent[own], received[own]) for own in others]
+            self._emit(exchange_fields(self._asm.transport, transfers, awaits_delivery=awaits_delivery))
 
     def reduce(self, sent: Blocks, reduction: str, result: View | None) -> None:
         """Send each member its block, and reduce into `result` the blocks that are meant for this one."""
         own_block = sent[self.index]
-        if self.size == 1 and own_block and result:
+        if own_block is None or result is None:
+            self.exchange(sent, [None] * self.size)
+        elif self.size == 1:
             self._asm.copy(own_block, result)
-            return
-        members = [self._member(own, sent[own], result) for own in range(self.size)]
-        self._emit(members, reduction=reduction if result else "none", result=result, awaits_delivery=False)
+        else:
+            assert own_block.nbytes == result.nbytes
+            transfers = [Transfer(rank, block, result) for rank, block in zip(self._members, sent, strict=True)]
+            self._emit(exchange_fields(self._asm.transport, transfers, reduction=reduction, result=result))
 
-    def _member(self, index: int, sent: View | None, received: View | None) -> dict[str, Any]:
-        rank = self._members[index]
-        is_self = index == self.index
-        return {
-            "outgoing": None if is_self else self._pipe(rank, is_outgoing=True),
-            "incoming": None if is_self else self._pipe(rank, is_outgoing=False),
-            "sent": sent,
-            "sent_bytes": sent.nbytes if sent and not is_self else 0,
-            "received": received,
-            "received_bytes": received.nbytes if received and not is_self else 0,
-        }
-
-    def _pipe(self, rank: int, *, is_outgoing: bool) -> View:
-        pipes = self._asm.transport.pipes
-        assert pipes is not None
-        memory = self._asm.once("shared memory", lambda: np.frombuffer(pipes.memory, np.uint8))
-        pipe = (pipes.outgoing if is_outgoing else pipes.incoming)[Lane.PAYLOAD][rank]
-        return View.whole(Buffer(pipe.nbytes, memory, pipe.offset), UINT8, (pipe.nbytes,))
-
-    def _emit(
-        self, members: list[dict[str, Any]], *, reduction: str, result: View | None, awaits_delivery: bool
-    ) -> None:
-        pipes = self._asm.transport.pipes
-        assert pipes is not None and len(members) <= LIMITS["max_members"]
-        longest = max(max(member["sent_bytes"], member["received_bytes"]) for member in members)
-        self._asm.emit(
-            "Exchange",
-            bytes_sent=sum(member["sent_bytes"] for member in members),
-            chunk_bytes=pipes.chunk_bytes,
-            rounds=math.ceil(longest / pipes.chunk_bytes),
-            awaits_delivery=awaits_delivery,
-            reduction=REDUCTIONS[reduction],
-            format=FORMATS[str(result.dtype)] if result else 0,
-            result=result,
-            result_bytes=result.nbytes if result else 0,
-            member_count=len(members),
-            members=members,
-        )
+    def _emit(self, fields: dict[str, Any]) -> None:
+        self._asm.emit("Exchange", bytes_sent=sum(member["sent_bytes"] for member in fields["members"]), **fields)
 
 
 def _flat(asm: Assembler, view: View) -> View:
