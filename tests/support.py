@@ -27,6 +27,12 @@ _OWN_FOLDER = tempfile.TemporaryDirectory(prefix="graphsdk-tests-")
 TABLE_2P = Path(shutil.copy(ROOT / "rank_tables" / "a2" / "rank_table_2p.json", _OWN_FOLDER.name))
 WORLD = "hccl_world_group"
 GRAPHSDK = [sys.executable, "-m", "graphsdk"]
+# The ways in which ranks communicate. With gloo, the native engine leaves that to torch.
+BACKENDS_BY_NAME = {
+    "gloo": {"transport": "gloo", "engine": "torch"},
+    "shm": {"transport": "shm", "engine": "torch"},
+    "native": {"transport": "shm", "engine": "native"},
+}
 
 TRIANGLE = np.triu(np.ones((2048, 2048), bool), 1)
 bfloat16 = ml_dtypes.bfloat16
@@ -42,7 +48,8 @@ import graphsdk as gs
 from graphsdk import DataType, ops
 WORLD = "hccl_world_group"
 RANK = int(os.environ.get("RANK_ID", 0))
-gs.Session = functools.partial(gs.Session, transport=os.environ.get("TEST_TRANSPORT", "gloo"))
+BACKEND = {"transport": os.environ.get("TEST_TRANSPORT", "gloo"), "engine": os.environ.get("TEST_ENGINE", "torch")}
+gs.Session = functools.partial(gs.Session, **BACKEND)
 
 def all_reduce_graph():
     b = gs.GraphBuilder()
@@ -102,7 +109,8 @@ def through_fp32(function, arrays):
     return wrapped, [np.float32(a) if a.dtype == bfloat16 else a for a in arrays]
 
 
-TARGETS = ["torch", "onnxruntime", "export"]
+ENGINES = ["torch", "onnxruntime", "native"]
+TARGETS = [*ENGINES, "export"]
 
 
 @contextlib.contextmanager

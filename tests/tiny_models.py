@@ -15,7 +15,7 @@ from graphsdk.models.decode_loop import generate_on_rank
 
 SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
-BACKENDS = {"torch": "gloo", "onnxruntime": "shm", "native": "shm"}  # the transport that tests use with each engine
+BACKENDS = {"torch": "gloo", "onnxruntime": "shm", "native": "shm"}  # the transport for each engine
 
 LLAMA = {
     "vocab_size": 259,

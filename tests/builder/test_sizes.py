@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support import graph_of, in_stock_onnxruntime
+from support import ENGINES, graph_of, in_stock_onnxruntime
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -45,7 +45,7 @@ def arrays_of(sizes):
     return {"x": np.ones((sizes["n"], sizes["m"]), np.float32)}
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("seed", range(40))
 def test_integer_expressions_agree_with_python(seed, engine):
     rng, b = random.Random(seed), gs.GraphBuilder()

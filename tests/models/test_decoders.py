@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
-from support import GRAPHSDK, bfloat16, in_stock_onnxruntime, run
+from support import ENGINES, GRAPHSDK, bfloat16, in_stock_onnxruntime, run
 from tiny_models import CONFIGS, DISTIL, SMOL, downloaded, greedy, reference
 
 import graphsdk as gs
@@ -65,7 +65,7 @@ def test_real_models_follow_transformers(world, name, size, backend):
         assert max(parts) <= 0.65 * whole
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_the_cache_restarts_continues_in_chunks_and_stops_at_its_capacity(tiny, engine):
     graph, tokens = gs.load(gs.models.build_graph(tiny("llama"), capacity=8).save("g.pbtxt")), np.arange(10, 18)[None]
     with gs.Session(engine=engine) as session:
@@ -73,7 +73,8 @@ def test_the_cache_restarts_continues_in_chunks_and_stops_at_its_capacity(tiny, 
         session.run(graph, {"tokens": tokens[:, ::-1], "position": 0})
         parts = [session.run(graph, {"tokens": tokens[:, a:b], "position": a})[0] for a, b in [(0, 3), (3, 8)]]
         np.testing.assert_allclose(np.concatenate(parts, 1), whole, atol=1e-5)
-        with pytest.raises(gs.RunError, match=r"PromptFlashAttention_0 \(decoder.py:\d+\): .* capacity of 8"):
+        writer = "Scatter_0" if engine == "native" else "PromptFlashAttention_0"  # The others fuse the two.
+        with pytest.raises(gs.RunError, match=writer + r" \(decoder.py:\d+\): .* capacity of 8"):
             session.run(graph, {"tokens": [[1]], "position": 8})
 
 

@@ -17,7 +17,7 @@ from graphsdk.models.sampling import Sampling
 
 # The tiny models have a token for each byte and take 64, so the last prompt leaves room for only 6.
 PROMPTS = ["héllo wörld", "a", "The quick brown fox jumps", "z" * 29 + "y" * 29]
-QUICK_CASES = [("llama", 2, "onnxruntime"), ("gpt2", 1, "torch")]
+QUICK_CASES = [("llama", 2, "native"), ("llama", 2, "onnxruntime"), ("gpt2", 1, "torch")]
 CASES = [
     pytest.param(name, nproc, engine, marks=() if (name, nproc, engine) in QUICK_CASES else pytest.mark.slow)
     for name in ("llama", "llama3", "qwen2", "gpt2")

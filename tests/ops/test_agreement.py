@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import TARGETS, bfloat16, compiled_for, compute, compute_on, graph_of, run, stock_session, widened
+from support import ENGINES, TARGETS, bfloat16, compiled_for, compute, compute_on, graph_of, run, stock_session, widened
 
 import graphsdk as gs
 from graphsdk import ops, training
@@ -111,7 +111,7 @@ def test_attention_to_a_few_keys_does_not_hide_nan(target):
     assert_relative(got, [[[[NAN, NAN], [1, 1]]]])
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("count", [1, 3])
 def test_attention_with_a_cache_does_not_hide_nan(engine, count):
     def function(q, k):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import TARGETS, assert_close, compiled_for, compute, compute_on, feed_of, graph_of
+from support import ENGINES, TARGETS, assert_close, compiled_for, compute, compute_on, feed_of, graph_of
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -110,7 +110,7 @@ def test_a_diagonal_may_lie_far_outside_the_matrix(target):
 
 
 @pytest.mark.parametrize("operator", [ops.FloorDiv, ops.FloorMod, ops.Mod], ids=lambda operator: operator.name)
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_an_integer_division_by_zero_is_refused(operator, engine):
     with pytest.raises(gs.RunError, match="an integer is divided by zero"):
         compute(operator, [1, 2], [1, 0], engine=engine)

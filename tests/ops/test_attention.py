@@ -58,9 +58,10 @@ def in_layout(x, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("engines", [("torch", "onnxruntime"), ("native",)], ids=" or ".join)
 @settings(max_examples=400)
 @given(st.integers(0, 2**32))
-def test_matches_the_reference_in_every_combination(world, seed):
+def test_matches_the_reference_in_every_combination(world, engines, seed):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -101,7 +102,7 @@ def test_matches_the_reference_in_every_combination(world, seed):
         next_tokens=following,
     )
     graph = b.build_and_reset([y])
-    for (got,), want in zip(world(2, engine=pick("torch", "onnxruntime")).run(graph, feeds), expected, strict=True):
+    for (got,), want in zip(world(2, engine=pick(*engines)).run(graph, feeds), expected, strict=True):
         assert got.dtype == dtype
         assert_close(got, in_layout(want, layout[-4:]))
     if dtype is not bfloat16 and seed % 3 == 0:  # numpy cannot hand bfloat16 to onnxruntime.

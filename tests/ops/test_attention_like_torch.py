@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TRIANGLE, assert_close, compiled_for, compute, feed_of, graph_of, slope_along
+from support import ENGINES, TARGETS, TRIANGLE, assert_close, compiled_for, compute, feed_of, graph_of, slope_along
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsdk as gs
@@ -76,7 +76,7 @@ each_form = pytest.mark.parametrize(
 
 
 @each_form
-@pytest.mark.parametrize("target", ["torch", "onnxruntime", "export"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_values_and_gradients(kind, value_size, target):
     arrays = [*operands(value_size), *modifier(kind)]
     with compiled_for(target, with_gradients, arrays, named_sizes) as run:
@@ -136,7 +136,7 @@ def test_narrow_values_for_one_query_and_with_lengths(target):
         assert_all_close(run(*arrays), [want[:, :, -1:], want * np.reshape([1, 0], (2, 1, 1, 1))])
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_narrow_values_in_a_cache(engine):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((1, heads, 20, size), np.float32) for heads, size in [(4, 16), (2, 16), (2, 8)])

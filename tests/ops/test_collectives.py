@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from support import (
+    BACKENDS_BY_NAME,
+    ENGINES,
     FLOATS,
     SIGNED,
     UNSIGNED,
@@ -20,10 +22,10 @@ from graphsdk import DataType, ops
 REDUCTIONS = {"sum": np.sum, "max": np.max, "min": np.min, "prod": np.prod}
 
 
-@pytest.fixture(params=["gloo", "shm"])
+@pytest.fixture(params=BACKENDS_BY_NAME)
 def world(request, shared_executors):
-    """Every test here runs on both transports."""
-    return lambda size: shared_executors(size, transport=request.param)
+    """Every test here runs on both transports, and in the native engine."""
+    return lambda size: shared_executors(size, **BACKENDS_BY_NAME[request.param])
 
 
 @pytest.fixture(params=[1, 2, 3, 4])
@@ -282,9 +284,9 @@ def test_fed_counts_that_do_not_fit_name_both_sides():
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.slow
-def test_a_small_sum_within_a_graph_keeps_its_memory_and_has_gloos_bits(shared_executors, size, engine, capfd):
+def test_a_small_sum_within_a_graph_has_gloos_bits(shared_executors, size, engine, capfd):
     def function(x):
         total = ops.HcomAllReduce(x * 2, "sum", WORLD)
         return [total[0], ops.HcomAllReduce(total[:, ::2] * x[:, :2], "sum", WORLD) + 1]

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from support import compute, feed_of, graph_of, run
+from support import ENGINES, compute, feed_of, graph_of, run
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -46,7 +46,7 @@ def declare_unary(**traits):
     return Unary
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_type_rule_does_not_hand_on_known_values(engine):
     b = gs.GraphBuilder()
     graph = b.build_and_reset([declare_running_total()(b.create_const([1, 2, 3]))])

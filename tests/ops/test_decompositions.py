@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import WORLD, assert_close, compute, feed_of, graph_of, in_stock_onnxruntime, random_array, widened
+from support import (
+    ENGINES,
+    WORLD,
+    assert_close,
+    compute,
+    feed_of,
+    graph_of,
+    in_stock_onnxruntime,
+    random_array,
+    widened,
+)
 from sweep_cases import SWEPT
 
 import graphsdk as gs
@@ -18,7 +28,7 @@ from graphsdk.ops.rules.tensors import known_shape
 from graphsdk.runtime.engines.kernels import KERNELS
 from graphsdk.transforms.decompose import decompose
 
-each_engine = pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+each_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
 def decomposable(case):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from op_cases import CASES
-from support import assert_close, assert_same_bits, bfloat16, compute, feed_of, graph_of, widened
+from support import ENGINES, assert_close, assert_same_bits, bfloat16, compute, feed_of, graph_of, widened
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -24,7 +24,7 @@ def check(case, graph, arrays, results):
         assert_close(got, want)
 
 
-each_engine = pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+each_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
 @each_case
@@ -121,11 +121,12 @@ def test_half_arithmetic_rounds_where_the_graph_says(engine):
 
 
 @each_case
-def test_both_engines_treat_nan_and_inf_alike(case):
+@pytest.mark.parametrize("engine", ["onnxruntime", "native"])
+def test_the_engines_treat_nan_and_inf_alike(case, engine):
     arrays = case.arrays(4, case.dtypes[0])
     if arrays[0].dtype == np.float32 and arrays[0].size > 3:
         arrays[0].flat[1:4] = np.nan, np.inf, -np.inf
-    for got, want in zip(*(compute(case.function, *arrays, engine=e) for e in ("onnxruntime", "torch")), strict=True):
+    for got, want in zip(*(compute(case.function, *arrays, engine=e) for e in (engine, "torch")), strict=True):
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
 
 
@@ -168,7 +169,7 @@ def test_indexing_is_numpys(key, ellipsis_at):
     x = np.arange(60).reshape(3, 4, 5)
     graph = graph_of(lambda x: x[key], [x])
     assert graph.outputs[0].type.shape == x[key].shape
-    for engine in ("torch", "onnxruntime"):
+    for engine in ENGINES:
         assert_close(gs.simulate(graph, {"x0": x}, engine=engine)[0][0], x[key])
 
 

@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TARGETS, assert_close, compiled_for, compute, compute_on, feed_of, graph_of
+from support import ENGINES, TARGETS, assert_close, compiled_for, compute, compute_on, feed_of, graph_of
 
 import graphsdk as gs
 from graphsdk import ops
@@ -216,7 +216,7 @@ class Bottlenecks:
         assert_close(run({"x": x}), F.adaptive_avg_pool2d(features, 2).numpy())
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_resnet_runs_with_its_norms_and_additions_fused(engine):
     model = Bottlenecks()
     counts = operator_counts(fuse_convolution(model.graph))

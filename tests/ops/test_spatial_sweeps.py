@@ -127,7 +127,7 @@ def in_onnx_reference(op_type, inputs, **attributes):
 
 
 def assert_all_targets_give(want, function, x, seed):
-    with compiled_for(TARGETS[seed % 3], function, [x], SHAPES[seed // 3 % 3]) as run:
+    with compiled_for(TARGETS[seed % 4], function, [x], SHAPES[seed // 4 % 3]) as run:
         assert_close(run(x)[0], want)
 
 

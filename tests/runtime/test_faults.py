@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import (
+    BACKENDS_BY_NAME,
     GRAPHSDK,
     TABLE_2P,
     WORLD,
@@ -27,7 +28,7 @@ from support import (
 import graphsdk as gs
 from graphsdk import ops
 
-ALL_REDUCE = graph_of(lambda x: ops.HcomAllReduce(x, "sum", WORLD), [np.ones(1)], lambda *_: None)
+ALL_REDUCE = graph_of(lambda x: ops.HcomAllReduce(x, "sum", WORLD), [np.ones(1, "f")], lambda *_: None)
 # Each rank prints its process id and that of a child, then all-reduces for ever, unless FAULT ends that.
 LOOP = """
     import subprocess
@@ -51,12 +52,14 @@ def shared_memory_files():
     return {path for path in Path("/dev/shm").glob("*") if not path.name.startswith("__KMP_REGISTERED_LIB_")}
 
 
-@pytest.fixture(params=["gloo", "shm"], autouse=True)
-def transport(request, monkeypatch):
-    """Every test here runs on both. Scripts read the variable."""
-    monkeypatch.setenv("TEST_TRANSPORT", request.param)
+@pytest.fixture(params=BACKENDS_BY_NAME, autouse=True)
+def backend(request, monkeypatch):
+    """Every test here runs on each. Scripts read the variables."""
+    chosen = BACKENDS_BY_NAME[request.param]
+    monkeypatch.setenv("TEST_TRANSPORT", chosen["transport"])
+    monkeypatch.setenv("TEST_ENGINE", chosen["engine"])
     before = shared_memory_files()
-    yield request.param
+    yield chosen
     assert shared_memory_files() <= before
 
 
@@ -132,7 +135,7 @@ def test_nothing_outlives_the_launcher(temporary, number, status):
 @pytest.mark.slow
 def test_an_executors_ranks_end_with_its_process_even_if_that_has_forked(temporary):
     script = write_script("""
-        executor = gs.Executor(nproc=2, transport=os.environ["TEST_TRANSPORT"])
+        executor = gs.Executor(nproc=2, **BACKEND)
         if not (child := os.fork()):
             time.sleep(10)
             os._exit(0)
@@ -213,9 +216,11 @@ def test_a_cycle_that_no_rank_can_see_whole_is_found_long_before_the_time_out():
         assert re.search(r"wait for each other: (rank \d -> ){4}rank \d", finish(job, seconds=30).stderr)
 
 
-def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line(transport):
-    graph = graph_of(lambda x, i: ops.HcomAllReduce(ops.GatherV2(x, i, 0), "sum", WORLD), [np.ones(2), np.array(0)])
-    with gs.Executor(nproc=3, transport=transport) as executor:
+def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line(backend):
+    graph = graph_of(
+        lambda x, i: ops.HcomAllReduce(ops.GatherV2(x, i, 0), "sum", WORLD), [np.ones(2, "f"), np.array(0)]
+    )
+    with gs.Executor(nproc=3, **backend) as executor:
         with pytest.raises(gs.RunError, match=r"^rank 2: GatherV2_0 \(.*test_faults.py:\d+\): indices holds 2"):
             executor.run(graph, [{"x0": np.ones(2), "x1": rank} for rank in range(3)])
         assert not any(map(is_alive, executor.pids))
@@ -234,8 +239,8 @@ def test_a_rank_that_raises_closes_the_executor_with_its_node_and_line(transport
     ids=["killed", "stopped", "stopped with a large feed", "stopped with no collective"],
 )
 @pytest.mark.slow
-def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message, transport):
-    with gs.Executor(nproc=2, timeout=1, transport=transport) as executor:
+def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message, backend):
+    with gs.Executor(nproc=2, timeout=1, **backend) as executor:
         os.kill(executor.pids[1], number)
         with pytest.raises(gs.RunError, match=message):
             executor.run(graph, {"x0": np.ones(size)})
@@ -244,13 +249,20 @@ def test_an_executor_notices_a_dead_or_stopped_rank(number, graph, size, message
 
 
 @pytest.mark.slow
-def test_a_full_disk_leaves_no_result_at_all(transport):
+def test_a_full_disk_leaves_no_result_at_all(backend):
     """A limit on file size fails a write as a full disk does, and needs no root. Only rank 1's result is too big."""
     np.savez("small.npz", x0=np.ones(1))
     np.savez("large.npz", x0=np.ones(10**6))
     graph = graph_of(ops.Neg, [np.ones(1)], lambda *_: None).save("g.pbtxt")
     command = [*GRAPHSDK, "run", graph, "--rank-table", TABLE_2P, "--input", "small.npz", "large.npz", "--out", "out"]
-    result = run("bash", "-c", 'ulimit -f 6000; exec "$@"', "-", *command, "--transport", transport)
+    result = run(
+        "bash",
+        "-c",
+        'ulimit -f 6000; exec "$@"',
+        "-",
+        *command,
+        *(f"--{flag}={name}" for flag, name in backend.items()),
+    )
     assert (result.returncode, result.stderr) == (
         1,
         "graphsdk: error: cannot write the results into out: File too large\n",
@@ -276,7 +288,7 @@ FORKING = """
 
 
 def test_a_forked_child_can_neither_use_nor_close_its_parents_executor():
-    result = run(sys.executable, write_script(FORKING % "gs.Executor(nproc=2)"))
+    result = run(sys.executable, write_script(FORKING % "gs.Executor(nproc=2, **BACKEND)"))
     assert "forked from that; make a new Executor here\nsum 2.0" in result.stdout, result.stderr
 
 

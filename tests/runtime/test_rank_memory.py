@@ -7,7 +7,7 @@ import nanogpt
 import numpy as np
 import pytest
 from common import megabytes
-from support import assert_close, assert_same_bits, eventually
+from support import ENGINES, assert_close, assert_same_bits, eventually
 
 import graphsdk as gs
 from graphsdk import ops, training
@@ -54,7 +54,7 @@ class TwoRanks:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("zero", [1, 3])
 def test_zero_trains_as_one_device_does_when_the_feeds_change_shape(zero, engine):
     graph = gpt()

@@ -38,11 +38,12 @@ def on_both(spaces, servers, command, tables=("table.json",) * 2, variables=({},
     [
         (HOSTS, [{}, {}], "main0"),
         (HOSTS, [{"TEST_TRANSPORT": "shm"}] * 2, "main0"),
+        (HOSTS, [{"TEST_TRANSPORT": "shm", "TEST_ENGINE": "native"}] * 2, "main0"),
         (["box_a", "box_b"], [{"MASTER_ADDR": SECOND_LINK[0], "MASTER_PORT": 4000}] * 2, "fast0"),
         (HOSTS, [{"HCCL_SOCKET_IFNAME": "fa"}, {"HCCL_SOCKET_IFNAME": "^=main0"}], "fast0"),
         (HOSTS, [{"HCCL_IF_IP": address, "HCCL_SOCKET_IFNAME": "main"} for address in SECOND_LINK], "fast0"),
     ],
-    ids=["host_ip", "shm within each server", "MASTER_ADDR", "HCCL_SOCKET_IFNAME", "HCCL_IF_IP"],
+    ids=["host_ip", "shm within each server", "native engine", "MASTER_ADDR", "HCCL_SOCKET_IFNAME", "HCCL_IF_IP"],
 )
 def test_four_ranks_on_two_servers(spaces, servers, variables, link):
     write_table({server: [0, 1] for server in servers})

@@ -12,9 +12,9 @@ import graphsdk as gs
 from graphsdk import DataType, ops
 
 
-@pytest.fixture
-def session():
-    with gs.Session() as session:
+@pytest.fixture(params=["torch", "native"])
+def session(request):
+    with gs.Session(engine=request.param) as session:
         yield session
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import WORLD, assert_close, assert_same_bits
+from support import ENGINES, WORLD, assert_close, assert_same_bits
 
 import graphsdk as gs
 from graphsdk import DataType, ops, training
@@ -60,7 +60,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("clips", [{}, {"clip_value": 0.1}, {"clip_norm": 1.5}, {"clip_value": 0.1, "clip_norm": 0.7}])
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_follows_torch(name, clips, engine):
     ours, theirs = OPTIMIZERS[name]
     graph, (history, weights) = gs.load(build(ours, **clips).save("g.pbtxt")), by_torch(theirs, **clips)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_same_bits, bfloat16, compute, feed_of, graph_of, in_stock_onnxruntime
+from support import ENGINES, assert_close, assert_same_bits, bfloat16, compute, feed_of, graph_of, in_stock_onnxruntime
 
 import graphsdk as gs
 from graphsdk import ops
@@ -67,7 +67,7 @@ def test_the_backward_pass_of_a_branch_drops_the_same():
     assert_same_bits([dx], [y])
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_the_backward_pass_drops_the_same(engine):
     y, dx = compute(lambda x: [y := ops.Dropout(x, 1, p=0.5), *gs.grad(y, [x])], ONES, engine=engine)
     assert_same_bits([dx], [y])

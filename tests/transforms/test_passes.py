@@ -131,6 +131,16 @@ def test_random_graphs_keep_their_results(name):
             np.testing.assert_allclose(widened(own), widened(plain), rtol=tolerance, atol=tolerance, err_msg=str(seed))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-3), (np.float16, 3e-2)])
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 200), marks=pytest.mark.slow)], ids=str)
+def test_random_graphs_keep_their_results_on_the_native_engine(dtype, tolerance, seeds):
+    for seed in seeds:
+        made = RandomGraph(seed, dtype)
+        (got,), (want,) = (gs.simulate(made.graph, made.feeds, engine=engine) for engine in ("native", "torch"))
+        for own, plain in zip(got, want, strict=True):
+            np.testing.assert_allclose(widened(own), widened(plain), rtol=tolerance, atol=tolerance, err_msg=str(seed))
+
+
 def test_a_sum_of_squares_is_fused_only_where_nothing_else_needs_them():
     def function(x):
         kept = x * x

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import onnx
 import pytest
-from support import DATA, assert_close, assert_same_bits, in_stock_onnxruntime
+from support import DATA, ENGINES, assert_close, assert_same_bits, in_stock_onnxruntime
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -12,7 +12,7 @@ from graphsdk.cli import main
 
 TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
 each_type = pytest.mark.parametrize("kind", TYPES)
-each_engine = pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+each_engine = pytest.mark.parametrize("engine", ENGINES)
 
 rng = np.random.default_rng(0)
 TABLE, UP, DOWN, BIAS = (
@@ -41,7 +41,7 @@ def tied_mlp():
 
 
 def assert_is_tied_mlp(got, kind, engine="torch"):
-    """onnxruntime rounds the activations to int8, which costs about 0.5%."""
+    """All engines but torch round the activations to int8, which costs about 0.5%."""
     table, up, down = rounded(TABLE, kind), rounded(UP.T, kind).T, rounded(DOWN.T, kind).T
     want = np.maximum(table[TOKENS["tokens"]] @ up + BIAS, 0) @ down @ table.T
     assert np.linalg.norm(got - want) / np.linalg.norm(want) < (1e-6 if engine == "torch" else 1e-2)

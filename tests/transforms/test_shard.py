@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from op_cases import CASES
 from random_graphs import RandomGraph, transformer
-from support import WORLD, assert_close, assert_same_bits, bfloat16, feed_of, graph_of, widened
+from support import ENGINES, WORLD, assert_close, assert_same_bits, bfloat16, feed_of, graph_of, widened
 
 import graphsdk as gs
 from graphsdk import ops
@@ -216,7 +216,7 @@ SPLIT_SUMS = {
 }
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", SPLIT_SUMS)
 def test_the_parts_of_a_half_precision_sum_neither_overflow_nor_round(name, engine):
     function, factor = SPLIT_SUMS[name]

@@ -7,6 +7,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
+from support import ENGINES
 from torch import nn
 from torch.export import Dim
 
@@ -141,7 +142,7 @@ def test_a_size_can_follow_from_another():
         run(graph, x=x, y=torch.randn(3))
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("function", "good", "bad", "message"),
     [

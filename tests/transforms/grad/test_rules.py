@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from op_case import Case, between, fixed, indices
 from op_cases import CASES
 from support import (
+    ENGINES,
     assert_close,
     assert_same_bits,
     compute,
@@ -201,7 +202,7 @@ def test_every_gradient_is_tested():
 
 
 @each_case_with_autograd
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_matches_autograd(case, engine):
     scales = {"float64": 100, "float32": 10, "float16": 40}
     for dtype in (np.float64, np.float32, np.float16):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scheme_models import EXPERTS, LENGTH, Decoder, assert_same_outputs, batch, collectives, trained
+from support import ENGINES
 
 import graphsdk as gs
 from graphsdk import DataType, ops
@@ -49,7 +50,7 @@ def test_any_assignment_of_tokens(ep, experts):
     assert_same_outputs(program, graph, feeds(experts))
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_real_rank_may_get_no_tokens(world, own_name, engine):
     graph = routed_by_feed(prefix=own_name(""))
     program = gs.shard(graph, ep=2)

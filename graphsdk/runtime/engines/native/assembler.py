@@ -55,7 +55,7 @@ class Assembler:
         self.transport = transport
         self.weights = weights
         self.in_place = in_place
-        self.node: Node
+        self.node = graph.nodes[-1]
         self.code = Code()
         self.origins: list[Origin] = []
         self.inputs: dict[Value, Buffer] = {}
@@ -235,7 +235,6 @@ class Assembler:
         """Return a buffer for each value that holds just that value. Where there is none, the value is copied."""
         buffers: dict[Buffer, None] = {}
         for value in values:
-            self.node = value.node
             view = self.view(value)
             is_whole = view.is_contiguous and view.nbytes == view.buffer.nbytes
             if not is_whole or not view.buffer.is_temporary or view.buffer in buffers:

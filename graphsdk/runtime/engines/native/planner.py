@@ -107,8 +107,7 @@ class Planner:
         program = Program(
             asm.code, arguments, engine.processor, engine.arena, origins=asm.origins, transport=self._transport
         )
-        last = steps[-1][-1] if steps else self._prepared.graph.nodes[-1]
-        return Call(program, list(asm.inputs), outputs, last, self._transport)
+        return Call(program, list(asm.inputs), outputs, asm.node, self._transport)
 
 
 def _write(asm: Assembler, step: Step) -> None:

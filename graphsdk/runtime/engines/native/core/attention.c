@@ -84,7 +84,7 @@ typedef struct {
     Floats largest[QUERY_VECTORS];
     Floats total[QUERY_VECTORS];
     Floats shrinkage[QUERY_VECTORS]; // the factor on all that came before the latest block
-    Ints sees_a_key[QUERY_VECTORS]; // under the soft mask
+    Ints sees_a_key[QUERY_VECTORS]; // A query that sees none gives 0.
 } RunningSoftmax;
 
 // Sets some rows of `result` to the product, after adding their old values times `kept` if that is given.
@@ -124,14 +124,18 @@ INLINE Floats masked(const Work *work, Floats scores, int64_t key, int64_t vecto
     int32_t first_lane = (int32_t)larger(0, smaller(aligned_lane - attend->after, LANES));
     int32_t last_lane = (int32_t)larger(-1, smaller(aligned_lane + attend->before, LANES));
     Ints is_in_window = (lane_numbers() >= first_lane) & (lane_numbers() <= last_lane);
+    Ints is_visible = is_in_window;
     if (attend->bias.address.region) {
-        scores += bias_at(work, &attend->bias, key, vector);
+        Floats bias = bias_at(work, &attend->bias, key, vector);
+        scores += bias;
+        is_visible &= bias != -INFINITY;
     }
     if (attend->soft_mask.address.region) {
         Floats mask = bias_at(work, &attend->soft_mask, key, vector);
         scores += mask * (float)attend->soft_mask_weight;
-        softmax->sees_a_key[vector] |= is_in_window & ~(mask >= 1.F);
+        is_visible &= ~(mask >= 1.F);
     }
+    softmax->sees_a_key[vector] |= is_visible;
     return choose(is_in_window, scores, splat(-INFINITY));
 }
 
@@ -174,7 +178,6 @@ static void attend_queries(const Work *work, float *scratch) {
     RunningSoftmax softmax = {0};
     for (int vector = 0; vector < QUERY_VECTORS; vector++) {
         softmax.largest[vector] = splat(-INFINITY);
-        softmax.sees_a_key[vector] = splat_int(attend->soft_mask.address.region ? 0 : -1);
     }
 
     for (int64_t start = work->keys.start; start < work->keys.stop; start += KEY_BLOCK) {
@@ -189,12 +192,11 @@ static void attend_queries(const Work *work, float *scratch) {
 
     for (int64_t lane = 0; lane < work->query_count; lane++) {
         float *result = element_at(work->task, &attend->result, work->batch, work->head, work->first_query + lane);
-        float total = softmax.total[lane / LANES][lane % LANES];
-        if (total == 0 || !softmax.sees_a_key[lane / LANES][lane % LANES]) {
+        if (!softmax.sees_a_key[lane / LANES][lane % LANES]) {
             memset(result, 0, attend->value_size * sizeof(float));
             continue;
         }
-        float factor = 1 / total;
+        float factor = 1 / softmax.total[lane / LANES][lane % LANES];
         for (int64_t i = 0; i < attend->value_size; i++) {
             result[i] = sums[i][lane] * factor;
         }
@@ -316,9 +318,9 @@ static void attend_single_query(const Work *work, int64_t head_count, float *scr
     }
     for (int64_t index = 0; index < head_count; index++) {
         float *result = element_at(work->task, &attend->result, work->batch, work->head + index, 0);
-        float total = sum_of_lanes(heads[index].total);
+        float factor = work->keys.start < work->keys.stop ? 1 / sum_of_lanes(heads[index].total) : 0;
         for (int64_t i = 0; i < attend->value_size; i += LANES) {
-            store(result + i, total == 0 ? splat(0) : load(heads[index].sums + i) * (1 / total));
+            store(result + i, load(heads[index].sums + i) * factor);
         }
     }
 }

@@ -3,7 +3,7 @@
 #include "functions.h"
 
 // Longer sums are added in parts of this length, and the parts in double, so the error does not grow with the row.
-enum { FLOAT_SUM_LENGTH = 64 * LANES };
+enum { FLOAT_SUM_LENGTH = 16 * LANES };
 
 // Returns the sum of x - center, or of its squares.
 INLINE double sum_of_row(const float *x, int64_t width, float center, bool squares) {
