@@ -1,7 +1,7 @@
 // Attention, over one block of keys at a time, so that its memory does not grow with the length.
 //
 // The softmax is kept as a running maximum and a running sum. When a later block raises the maximum, what has been
-// summed so far is scaled down. There are two kernels: one has queries in the lanes, and one for a single query has keys.
+// summed so far is scaled down. The usual kernel has queries in its lanes. That for a single query has keys.
 
 #include "functions.h"
 #include "tile.h"
@@ -54,8 +54,8 @@ static Work work_for(const Attend *attend, const Task *task, int64_t batch, int6
         .first_query = queries.start,
         .query_count = queries.stop - queries.start,
         .own_key = queries.start + shift,
-        .keys = {larger(0, queries.start + shift - attend->before),
-                 smaller(key_count, queries.stop + shift + attend->after)},
+        .keys.start = larger(0, queries.start + shift - attend->before),
+        .keys.stop = smaller(key_count, queries.stop + shift + attend->after),
     };
 }
 
@@ -88,11 +88,14 @@ typedef struct {
 } RunningSoftmax;
 
 // Sets some rows of `result` to the product, after adding their old values times `kept` if that is given.
-INLINE void multiply_rows(int rows, Scalars left, QueryRow *right, int64_t depth, const Floats *kept, QueryRow *result) {
+INLINE void multiply_rows(int rows, Scalars left, QueryRow *right, int64_t depth, const Floats *kept,
+                          QueryRow *result) {
     TileSums sums;
-    EACH_IN_TILE(rows, QUERY_VECTORS) { sums[row][vector] = splat(0); }
+    EACH_IN_TILE (rows, QUERY_VECTORS) {
+        sums[row][vector] = splat(0);
+    }
     multiply_tile(rows, QUERY_VECTORS, left, vectors_of(right[0], QUERIES, QUERY_VECTORS), depth, sums);
-    EACH_IN_TILE(rows, QUERY_VECTORS) {
+    EACH_IN_TILE (rows, QUERY_VECTORS) {
         float *target = &result[row][vector * LANES];
         store(target, kept ? multiply_add(load(target), kept[vector], sums[row][vector]) : sums[row][vector]);
     }
@@ -253,10 +256,12 @@ INLINE void weigh_for_head(const Attend *attend, const float *query, Rows keys, 
 // Adds the weighted values to the sums of some heads, in the columns from `first` on.
 INLINE void add_values(int rows, int vectors, HeadState *heads, Rows values, int64_t count, int64_t first) {
     TileSums sums;
-    EACH_IN_TILE(rows, vectors) { sums[row][vector] = splat(0); }
+    EACH_IN_TILE (rows, vectors) {
+        sums[row][vector] = splat(0);
+    }
     Scalars weights = {(const float *)heads, sizeof(HeadState) / sizeof(float), 1};
     multiply_tile(rows, vectors, weights, vectors_of(values.first + first, values.stride, vectors), count, sums);
-    EACH_IN_TILE(rows, vectors) {
+    EACH_IN_TILE (rows, vectors) {
         float *target = heads[row].sums + first + vector * LANES;
         store(target, multiply_add(load(target), splat(heads[row].shrinkage), sums[row][vector]));
     }
@@ -301,8 +306,10 @@ static void attend_single_query(const Work *work, int64_t head_count, float *scr
         Rows keys = rows_of(work, &attend->key, block, attend->head_size, scratch);
         Range next = {block.stop, smaller(block.stop + KEY_BLOCK, work->keys.stop)};
         int64_t turns = head_count * divide_up(count, LANES);
-        Prefetcher upcoming[2] = {prefetcher_of(work, &attend->key, next, turns),
-                                  prefetcher_of(work, &attend->value, next, turns)};
+        Prefetcher upcoming[2] = {
+            prefetcher_of(work, &attend->key, next, turns),
+            prefetcher_of(work, &attend->value, next, turns),
+        };
         for (int64_t index = 0; index < head_count; index++) {
             const float *query = element_at(work->task, &attend->query, work->batch, work->head + index, 0);
             weigh_for_head(attend, query, keys, count, &heads[index], upcoming);

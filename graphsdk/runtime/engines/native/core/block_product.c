@@ -9,6 +9,7 @@
 enum {
     TILE_ROWS = LANES == 16 ? 8 : 4,
     WIDE_VECTORS = LANES == 16 ? 2 : PANEL_VECTORS, // tile.h says when a strip is wide.
+    WIDE_PANELS = WIDE_VECTORS / PANEL_VECTORS,
     // Rows are taken in bands, which stay in the second-level cache while the weights pass by.
     BAND_BYTES = 384 << 10,
 };
@@ -110,17 +111,23 @@ INLINE void add_part(int64_t format, int rows, int vectors, const Tile *tile, in
     const Activations *x = tile->x + block * QUANTIZED_ROWS;
 
     Ints dots[MAX_TILE_ROWS][MAX_TILE_VECTORS];
-    EACH_IN_TILE(rows, vectors) { dots[row][vector] = splat_int(0); }
+    EACH_IN_TILE (rows, vectors) {
+        dots[row][vector] = splat_int(0);
+    }
     UNROLLED for (int group = part * group_count; group < (part + 1) * group_count; group++) {
         Words codes[MAX_TILE_VECTORS];
-        EACH_IN_TILE(1, vectors) { codes[vector] = codes_of(format, tile->weights[vector], block, group); }
-        EACH_IN_TILE(rows, vectors) {
+        EACH_IN_TILE (1, vectors) {
+            codes[vector] = codes_of(format, tile->weights[vector], block, group);
+        }
+        EACH_IN_TILE (rows, vectors) {
             dots[row][vector] = add_dots(dots[row][vector], codes[vector], &x[row].groups[group], traits.bits);
         }
     }
     Floats scales[MAX_TILE_VECTORS];
-    EACH_IN_TILE(1, vectors) { scales[vector] = scale_of(format, tile->weights[vector], block, part); }
-    EACH_IN_TILE(rows, vectors) {
+    EACH_IN_TILE (1, vectors) {
+        scales[vector] = scale_of(format, tile->weights[vector], block, part);
+    }
+    EACH_IN_TILE (rows, vectors) {
         Ints dot = finish_dots(dots[row][vector], traits.bits) + x[row].corrections[part];
         sums[row][vector] = multiply_add(to_floats(dot), scales[vector] * x[row].scale, sums[row][vector]);
         if (traits.has_minimum) {
@@ -143,7 +150,9 @@ INLINE void compute_tile(int64_t format, int rows, int vectors, const Strip *str
     const BlockProduct *product = strip->product;
     tile.x = first_block_of(locate(strip->task, product->x), first_row, product->depth);
     TileSums sums;
-    EACH_IN_TILE(rows, vectors) { sums[row][vector] = splat(0); }
+    EACH_IN_TILE (rows, vectors) {
+        sums[row][vector] = splat(0);
+    }
     for (int64_t block = 0; block < tile.blocks; block++) {
         prefetch_step(upcoming);
         UNROLLED for (int part = 0; part < part_count(format); part++) {
@@ -164,9 +173,10 @@ INLINE void compute_tile(int64_t format, int rows, int vectors, const Strip *str
 INLINE void compute_strip(int64_t format, int vectors, const Strip *strip) {
     const BlockProduct *product = strip->product;
     PanelLayout layout = panel_layout(format, product->depth);
-    const char *first = (const char *)locate(strip->task, product->panels) + strip->first_column / PANEL_ROWS * layout.end;
+    const char *first =
+        (const char *)locate(strip->task, product->panels) + strip->first_column / PANEL_ROWS * layout.end;
     Tile tile = {.blocks = product->depth / BLOCK_SIZE};
-    EACH_IN_TILE(1, vectors) {
+    EACH_IN_TILE (1, vectors) {
         const char *panel = first + vector / PANEL_VECTORS * layout.end;
         tile.weights[vector] = lanes_at(format, panel, layout, vector % PANEL_VECTORS * LANES);
     }
@@ -194,13 +204,11 @@ typedef void StripKernel(const Strip *strip);
 #define DEFINE_STRIP_KERNELS(format) \
     static void narrow_##format(const Strip *strip) { compute_strip(format, PANEL_VECTORS, strip); } \
     static void wide_##format(const Strip *strip) { compute_strip(format, WIDE_VECTORS, strip); }
-#define STRIP_KERNEL_ENTRY(format) \
-    [format] = {narrow_##format, WIDE_VECTORS > PANEL_VECTORS ? wide_##format : narrow_##format},
+#define STRIP_KERNEL_ENTRY(format) [format] = {narrow_##format, WIDE_PANELS > 1 ? wide_##format : narrow_##format},
 BLOCK_FORMATS(DEFINE_STRIP_KERNELS)
 static StripKernel *const STRIP_KERNELS[][2] = {BLOCK_FORMATS(STRIP_KERNEL_ENTRY)};
 
 static void compute_band(const BlockProduct *product, const Task *task, Range panels, Range rows) {
-    enum { WIDE_PANELS = WIDE_VECTORS / PANEL_VECTORS };
     int64_t row_count = rows.stop - rows.start;
     bool has_wide_strips = WIDE_PANELS > 1 && row_count >= MIN_WIDE_ROWS;
     for (int64_t panel = panels.start; panel < panels.stop; panel += WIDE_PANELS) {

@@ -6,6 +6,7 @@
 enum {
     TILE_ROWS = 6,
     WIDE_VECTORS = LANES == 16 ? 4 : PANEL_VECTORS, // tile.h says when a strip is wide.
+    WIDE_PANELS = WIDE_VECTORS / PANEL_VECTORS,
     // Each part of this depth is summed from zero, which keeps the error of a long sum small.
     PART_DEPTH = 1024,
     // Rows are taken in bands, so that a part of them stays in the second-level cache while the weights pass by.
@@ -28,7 +29,9 @@ INLINE void compute_tile(int rows, int vectors, const FloatProduct *product, con
     int64_t depth = part->depth.stop - part->depth.start;
     Scalars x = {part->x + first_row * strides[1] + part->depth.start * strides[2], strides[1], strides[2]};
     TileSums sums;
-    EACH_IN_TILE(rows, vectors) { sums[row][vector] = splat(0); }
+    EACH_IN_TILE (rows, vectors) {
+        sums[row][vector] = splat(0);
+    }
     multiply_tile(rows, vectors, x, *weights, depth, sums);
     weights->upcoming.next = ahead_of(weights->upcoming.next, depth * weights->upcoming.step);
     TileTarget target = {
@@ -48,8 +51,8 @@ INLINE void compute_strip(int64_t format, int vectors, const FloatProduct *produ
     Vectors weights = {
         .format = format,
         .depth_bytes = PANEL_ROWS * float_bytes(format),
-        .upcoming = prefetcher_for(strip, vectors / PANEL_VECTORS * panel_bytes, passes, product->depth,
-                                   product->is_streamed),
+        .upcoming =
+            prefetcher_for(strip, vectors / PANEL_VECTORS * panel_bytes, passes, product->depth, product->is_streamed),
     };
     for (int64_t k = 0; k < product->depth; k += PART_DEPTH) {
         part.depth = (Range){k, smaller(k + PART_DEPTH, product->depth)};
@@ -81,7 +84,7 @@ typedef void StripKernel(const FloatProduct *product, Part part, Range rows);
     static void wide_##format(const FloatProduct *product, Part part, Range rows) { \
         compute_strip(format, WIDE_VECTORS, product, part, rows); \
     }
-#define STRIP_KERNEL_ENTRY(format) [format] = {narrow_##format, WIDE_VECTORS > PANEL_VECTORS ? wide_##format : narrow_##format},
+#define STRIP_KERNEL_ENTRY(format) [format] = {narrow_##format, WIDE_PANELS > 1 ? wide_##format : narrow_##format},
 FLOAT_FORMATS(DEFINE_STRIP_KERNELS)
 static StripKernel *const STRIP_KERNELS[][2] = {FLOAT_FORMATS(STRIP_KERNEL_ENTRY)};
 

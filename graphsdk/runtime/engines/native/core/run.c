@@ -14,7 +14,8 @@
 #include "panels.h"
 #include "waiting.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8, "the core needs little-endian 64 bits");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
+               "the core needs little-endian 64 bits");
 
 static const int64_t PAUSE_NANOSECONDS = 100000000;
 enum { INSTRUCTIONS_PER_CLOCK = 4 };

@@ -174,7 +174,8 @@ INLINE Ints widen_bytes(const void *source) { return (Ints)_mm256_cvtepi8_epi32(
 
 INLINE void store_bytes(void *target, Ints x) {
     __m256i gathered = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400)); // within each half
-    _mm_storel_epi64(target, _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
+    _mm_storel_epi64(target,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));
 }
 
 INLINE Ints add_dots(Ints sums, Words codes, const int32_t *activations, int bits) {

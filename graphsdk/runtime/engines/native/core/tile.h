@@ -41,7 +41,7 @@ INLINE Vectors vectors_of(const float *matrix, int64_t stride, int count) {
 #define EACH_IN_TILE(rows, vectors) \
     UNROLLED for (int64_t row = 0; row < (rows); row++) UNROLLED for (int64_t vector = 0; vector < (vectors); vector++)
 
-// Adds the product of the operands to the sums. `rows` and `vectors` must be constants, so that those stay in registers.
+// Adds the product of the operands to the sums. Those stay in registers only if `rows` and `vectors` are constants.
 INLINE void multiply_tile(int rows, int vectors, Scalars left, Vectors right, int64_t depth, TileSums sums) {
     for (int64_t k = 0; k < depth; k++) {
         Floats columns[MAX_TILE_VECTORS];
@@ -51,7 +51,7 @@ INLINE void multiply_tile(int rows, int vectors, Scalars left, Vectors right, in
         if (right.upcoming.next) {
             prefetch_line(&right.upcoming, k * right.upcoming.step);
         }
-        EACH_IN_TILE(rows, vectors) {
+        EACH_IN_TILE (rows, vectors) {
             Floats factor = splat(left.elements[row * left.row_stride + k * left.depth_stride]);
             sums[row][vector] = multiply_add(factor, columns[vector], sums[row][vector]);
         }
@@ -82,7 +82,8 @@ typedef struct {
 } TileTarget;
 
 // This is called once for many multiply-adds, and inlining it would triple the time that the core takes to compile.
-__attribute__((noinline, unused)) static void store_sums(int rows, int vectors, TileSums sums, const TileTarget *target) {
+__attribute__((noinline, unused)) static void store_sums(int rows, int vectors, TileSums sums,
+                                                         const TileTarget *target) {
     int64_t columns = smaller(target->columns_left, (int64_t)vectors * LANES);
     for (int64_t row = 0; row < rows; row++) {
         float *result = target->result + row * target->stride;
@@ -96,6 +97,8 @@ __attribute__((noinline, unused)) static void store_sums(int rows, int vectors, 
 
 INLINE void store_tile(int rows, int vectors, TileSums sums, TileTarget target) {
     TileSums copy; // Passing the sums themselves would keep them out of the registers.
-    EACH_IN_TILE(rows, vectors) { copy[row][vector] = sums[row][vector]; }
+    EACH_IN_TILE (rows, vectors) {
+        copy[row][vector] = sums[row][vector];
+    }
     store_sums(rows, vectors, copy, &target);
 }
