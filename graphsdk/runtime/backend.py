@@ -41,7 +41,8 @@ class Backend:
         """Check a user's choice. If `disable_passes` is None, GRAPHSDK_DISABLE_PASSES gives it."""
         for name, value, choices in (("transport", transport, TRANSPORTS), ("engine", engine, ENGINES)):
             if value not in choices:
-                raise ConfigError(f"there is no {name} {value!r}; use {' or '.join(map(repr, choices))}")
+                *others, last = map(repr, choices)
+                raise ConfigError(f"there is no {name} {value!r}; use {', '.join(others)} or {last}")
         if transport == "shm" and not HAS_SHM:
             raise ConfigError("the transport 'shm' needs Linux; use 'gloo'")
         if engine == "onnxruntime" and not has_onnxruntime():

@@ -173,7 +173,7 @@ def test_results_of_onnxruntime_outlive_later_runs():
 
 
 def test_unknown_choices_are_named(monkeypatch):
-    with pytest.raises(gs.ConfigError, match="no engine 'ort'; use 'torch' or 'onnxruntime' or 'native'"):
+    with pytest.raises(gs.ConfigError, match="no engine 'ort'; use 'torch', 'onnxruntime' or 'native'"):
         gs.Session(engine="ort")
     monkeypatch.setenv("GRAPHSDK_DISABLE_PASSES", "FuseBias, MergeMatmul")
     with pytest.raises(gs.ConfigError, match="did you mean 'MergeMatmuls'"):

@@ -123,6 +123,8 @@ class Transport(abc.ABC):
         return {rank: (heads[rank] + tails[rank])[_LENGTH_BYTES:end] for rank, end in ends.items()}
 
     def _swap_bytes(self, sends: Mapping[int, bytes], receives: Mapping[int, bytearray], lane: Lane) -> None:
+        if not sends and not receives:  # A rank that is alone need not import torch for this.
+            return
         start = time.monotonic()
         self._exchange_bytes(sends, receives, lane)
         if self.waits is not None:

@@ -260,15 +260,17 @@ def test_a_decoder_runs_natively_from_end_to_end(world, tmp_path_factory, name):
     assert set(engines_in(profile).values()) == {"native"}
 
 
-def test_generate_needs_no_torch_and_a_quantized_batch_gives_each_prompts_own_tokens(tmp_path_factory, tmp_path):
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_generate_needs_no_torch_and_a_quantized_batch_gives_each_prompts_own_tokens(tmp_path_factory, tmp_path, nproc):
     folder = model_for_gguf("llama", tmp_path_factory.getbasetemp())
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden" / "torch.py").write_text("raise ImportError('torch was imported')")
     script = write_script(f"""
         prompts = ["a", "hello there", "abc"]
-        options = {{"nproc": 2, "quantize": "q4_0", "max_new_tokens": 12}}
+        options = {{"nproc": {nproc}, "quantize": "q4_0", "max_new_tokens": 12}}
         batch = gs.models.generate({str(folder)!r}, prompts, **options)
-        print([one.token_ids for one in batch] == [gs.models.generate({str(folder)!r}, p, **options).token_ids for p in prompts])
+        alone = [gs.models.generate({str(folder)!r}, prompt, **options) for prompt in prompts]
+        print([one.token_ids for one in batch] == [one.token_ids for one in alone])
     """)
     path = os.pathsep.join(filter(None, [str(tmp_path / "hidden"), os.environ.get("PYTHONPATH")]))
     result = run(sys.executable, script, PYTHONPATH=path)
