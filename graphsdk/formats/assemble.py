@@ -26,7 +26,7 @@ def input_edges(node: Node) -> list[str]:
     return [value.name if value else "" for value in node.inputs] + list(map(control_edge, node.controls))
 
 
-class Assembler:
+class GraphAssembler:
     """Builds one graph from stored nodes, which must come in order. It raises RuleError for what is invalid."""
 
     def __init__(self, name: str, groups: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphsdk.errors import SourceLocation
 from graphsdk.formats import node_records
-from graphsdk.formats.assemble import Assembler, input_edges
+from graphsdk.formats.assemble import GraphAssembler, input_edges
 from graphsdk.ir import ArrayWeight, FileWeight, MissingWeight, Node, StoredTensor, Weight
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
@@ -47,7 +47,7 @@ def encode(graph: Graph) -> dict[str, Any]:
 
 def decode(data: Mapping[str, Any]) -> Graph:
     """Return the graph that `encode` was given."""
-    assembler = Assembler(data["name"], data["groups"])
+    assembler = GraphAssembler(data["name"], data["groups"])
     for node in map(_EncodedNode._make, data["nodes"]):
         assembler.add(
             node.op_name,

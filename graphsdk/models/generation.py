@@ -9,18 +9,16 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from graphsdk.errors import ConfigError, ModelError
 from graphsdk.formats import wire
-from graphsdk.ir.dtypes import BLOCKS, BLOCKS_BY_NAME, DataType
-from graphsdk.ir.graph import Graph
+from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.weights.blocks import short_name, storage_type
-from graphsdk.models.catalog import build_from, check_capacity, context_length, is_encoder, open_checkpoint
+from graphsdk.models.catalog import context_length, is_encoder, open_checkpoint
 from graphsdk.models.checkpoint import Checkpoint
 from graphsdk.models.decode_loop import DecodeTask, FinishReason, generate_on_rank
+from graphsdk.models.decode_plan import plan_decoding
 from graphsdk.models.gguf.conversion import check_can_quantize
 from graphsdk.models.sampling import Sampling, check_count
 from graphsdk.models.text import Vocabulary
 from graphsdk.runtime.backend import Backend, fastest_backend
-from graphsdk.runtime.engines.native.engine import knows_operators_of
-from graphsdk.runtime.engines.native.weights import stored_form
 from graphsdk.runtime.executor import PendingExecutor
 from graphsdk.runtime.launch.job import TORCH_PRELOAD
 from graphsdk.support.files import PathLike
@@ -226,7 +224,7 @@ def generate(
             weight_type=weight_type,
             scheme=scheme,
         )
-        task, graph, is_all_native = _plan(checkpoint, task, backend)
+        task, graph, is_all_native = plan_decoding(checkpoint, task, backend.engine)
         if quantize is not None:
             check_can_quantize(checkpoint.name, checkpoint.used)
         rank_graphs = shard_for_ranks(quantize_graph(graph, weight_type), scheme, executor.ranks)
@@ -283,39 +281,6 @@ def _choose_backend(transport: str | None, engine: str | None) -> Backend:
         engine=default_engine if engine is None else engine,
         disable_passes=None,
     )
-
-
-def _build_for(checkpoint: Checkpoint, task: DecodeTask) -> Graph:
-    """Return the graph for one device. Building it downloads the weights."""
-    return build_from(checkpoint, task.capacity if task.prompts else 1, last_only=True, batch_size=task.row_count)
-
-
-def _plan(checkpoint: Checkpoint, task: DecodeTask, backend: Backend) -> tuple[DecodeTask, Graph, bool]:
-    """Return the task as the ranks will do it, the graph for that, and whether all of it should run natively."""
-    if task.prompts:
-        check_capacity(checkpoint, task.capacity)
-    graph = _build_for(checkpoint, task)
-    is_all_native = backend.engine == "native" and knows_operators_of(graph)
-    if len(task.prompts) > 1 and not is_all_native and _rounds_activations(graph, task.weight_type, backend.engine):
-        task = dataclasses.replace(task, one_at_a_time=True)
-        graph = _build_for(checkpoint, task)
-    return task, graph, is_all_native
-
-
-def _rounds_activations(model: Graph, weight_type: str, engine: str) -> bool:
-    """Whether products round their inputs to int8, as all but torch's do with weights in a block format.
-
-    That rounding magnifies the last bits in which a batch differs from a single prompt, until the tokens differ. Only
-    the native engine's own kernels give a row the same bits in every batch.
-    """
-    if engine == "torch":
-        return False
-    weights = [node.attrs["value"] for node in model.nodes if node.is_constant]
-    if engine == "native":  # It also keeps some formats packed that are no DataType.
-        has_blocks = any(weight.shape and stored_form(weight).is_in_blocks for weight in weights)
-    else:
-        has_blocks = any(weight.dtype in BLOCKS for weight in weights)
-    return has_blocks or weight_type in BLOCKS_BY_NAME
 
 
 def _scheme_for_world(scheme: Scheme, world_size: int, *, is_tp_given: bool) -> Scheme:

@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 
 @dataclasses.dataclass
-class Buffer:
+class LiveBuffer:
     """The memory of one value and of its views."""
 
     nbytes: int
@@ -53,7 +53,7 @@ class Liveness:
         self.changes: dict[Node, list[Change]] = {node: [] for node in graph.nodes}
         self.idle_nodes: set[Node] = set()
         self._types = types
-        self.buffers: dict[Value, Buffer] = {}
+        self.buffers: dict[Value, LiveBuffer] = {}
         self._strided: set[Value] = set()  # the views whose elements do not lie in order
         self._updaters = set(state_updated_in_place(graph).values())
         for node in graph.nodes:
@@ -78,7 +78,7 @@ class Liveness:
             is_held_anyway = is_known or (only_holds_value and not node.is_input)
             updates_cache = node in self._updaters and value.index in node.traits.updated_ports
             owner = None if is_held_anyway or updates_cache or node.traits.optimizer_step else node
-            self.buffers[value] = Buffer(self._types[value].nbytes, owner, last_reader=node)
+            self.buffers[value] = LiveBuffer(self._types[value].nbytes, owner, last_reader=node)
 
     def _is_view(self, node: Node) -> bool:
         traits = node.traits

@@ -164,9 +164,8 @@ class Executor(Runner):
         if os.getpid() != self._pid:  # This is a forked child, and the ranks belong to its parent.
             return
         try:
-            if (
-                self.pids and len(self.ranks) < self.world_size
-            ):  # Other servers may still be reading what these ranks sent.
+            # Other servers may still be reading what these ranks sent.
+            if self.pids and len(self.ranks) < self.world_size:
                 with contextlib.suppress(GraphSDKError):
                     for rank in self.ranks:
                         self._job.send(rank, {"command": worker.CLOSE})

@@ -122,9 +122,10 @@ def test_the_report_and_the_types_in_the_file(tiny, capsys):
         assert re.search(r"\]\s+f32\s+" + (r"q5_0\s+[34]\.\d\d%$" if is_packed else r"f32\s+0\.00%"), line)
         assert ("rows of 70 are not a multiple of 32" in line) == ("ffn_down.weight" in line)
     assert re.fullmatch(r"wrote out/m.gguf: [\d.]+ [KM]iB -> [\d.]+ KiB in [\d.]+ s", lines[-1])
-    assert (
-        lowest_cosine(gs.models.embed("out/m.gguf", TEXTS), embeddings_by_transformers(tiny("bert"), "q5_0")) > 0.99999
-    )
+    want = embeddings_by_transformers(tiny("bert"), "q5_0")
+    with gs.Session() as exact:
+        assert lowest_cosine(gs.models.embed("out/m.gguf", TEXTS, exact), want) > 0.99999
+    assert lowest_cosine(gs.models.embed("out/m.gguf", TEXTS), want) > 0.9999  # The native engine rounds activations.
 
 
 @pytest.mark.parametrize("name", ["bert", "llama3"])

@@ -50,7 +50,7 @@ class TwoRanks:
     def variable(self, name):
         graph = self.graphs[0]
         (node,) = (node for node in graph.nodes if node.name == name)
-        return self.ranks[0]._variables._slots_of(graph)[node.name].tensor
+        return self.ranks[0]._variables._slots_of(graph)[node.name].value
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from onnx import AttributeProto
 
 from graphsdk.errors import FileError, GraphError, RuleError, SourceLocation, require
 from graphsdk.formats import node_records, schema
-from graphsdk.formats.assemble import Assembler
+from graphsdk.formats.assemble import GraphAssembler
 from graphsdk.formats.pbtxt import migration
 from graphsdk.formats.schema import Detail
 from graphsdk.ir import REGISTRY, ArrayWeight, FileWeight, MissingWeight, StoredTensor, Weight, dtypes
@@ -99,14 +99,14 @@ class _GraphReader:
 
     def read_graph(self, proto: onnx.GraphProto, edge_prefix: str) -> Graph:
         """Read the main graph or a branch. The edges of a branch have a prefix."""
-        assembler = Assembler(proto.name, _json_entry(properties(proto.metadata_props), schema.GROUPS_KEY, dict))
+        assembler = GraphAssembler(proto.name, _json_entry(properties(proto.metadata_props), schema.GROUPS_KEY, dict))
         for node in proto.node:
             self._read_node(node, assembler, edge_prefix)
         edges = [output.name.removeprefix(edge_prefix) for output in proto.output]
         names = [properties(output.metadata_props).get(schema.OUTPUT_NAME_KEY) for output in proto.output]
         return assembler.finish(edges, names)
 
-    def _read_node(self, proto: onnx.NodeProto, assembler: Assembler, edge_prefix: str) -> None:
+    def _read_node(self, proto: onnx.NodeProto, assembler: GraphAssembler, edge_prefix: str) -> None:
         metadata = properties(proto.metadata_props)
         try:
             attrs = self._read_attributes(proto, edge_prefix)

@@ -30,7 +30,7 @@ class TorchTensor:
     def __init__(self, fake: torch.Tensor, value: Tensor | RuleError) -> None:
         """`value` is an error for an output that a rule cannot compute. That is raised only if it is read."""
         self.fake = fake
-        self.view: View | None = None
+        self.view: ViewLink | None = None
         self.is_written = False
         self._value = value
 
@@ -58,7 +58,7 @@ class TorchTensor:
 
 
 @dataclasses.dataclass
-class View:
+class ViewLink:
     """The link from a tensor to the one that it may be a view of."""
 
     base: TorchTensor

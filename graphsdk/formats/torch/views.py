@@ -13,7 +13,7 @@ from graphsdk import ops
 from graphsdk.errors import RuleError, require
 from graphsdk.formats.torch import internals
 from graphsdk.formats.torch.internals import OpOverload
-from graphsdk.formats.torch.memory import TorchTensor, View
+from graphsdk.formats.torch.memory import TorchTensor, ViewLink
 from graphsdk.formats.torch.rules import WRITE_BACKS
 from graphsdk.formats.torch.rules.activations import DROPOUTS
 from graphsdk.formats.torch.rules.call import rule_arguments
@@ -32,7 +32,7 @@ def link(translator: OperatorTranslator, op: OpOverload, args: Sequence[Any], kw
     if not isinstance(base, TorchTensor):
         return
     if internals.name_of(op) in DROPOUTS:  # They return their very input, although on fake tensors they copy it.
-        result.view = View(base, base.read(), lambda value: value, lambda _, value: value, lambda: True)
+        result.view = ViewLink(base, base.read(), lambda value: value, lambda _, value: value, lambda: True)
         return
     is_view = any(output.alias_info for output in internals.schema_of(op).returns)
     # type_as and a few others may return their input too, although their schemas do not say so.
@@ -41,7 +41,7 @@ def link(translator: OperatorTranslator, op: OpOverload, args: Sequence[Any], kw
         return
     for index, output in enumerate(result if isinstance(result, list) else [result]):
         call = _ViewCall(translator, op, args, kwargs, index)
-        output.view = View(base, base.read(), call.take, call.put_back, call.shares_memory)
+        output.view = ViewLink(base, base.read(), call.take, call.put_back, call.shares_memory)
 
 
 def link_blindly(base: TorchTensor, result: TorchTensor, reason: str) -> None:
@@ -50,7 +50,7 @@ def link_blindly(base: TorchTensor, result: TorchTensor, reason: str) -> None:
     def refuse(*values: Tensor) -> NoReturn:
         raise RuleError(reason)
 
-    result.view = View(base, base.read(), refuse, refuse, lambda: True)
+    result.view = ViewLink(base, base.read(), refuse, refuse, lambda: True)
 
 
 def on_whole_memory(op: OpOverload, args: Sequence[Any], kwargs: Kwargs) -> tuple[Sequence[Any], Kwargs]:

@@ -51,7 +51,7 @@ class Compiled(NamedTuple):
     graph: Graph
     trace: CommunicationTrace
     onnxruntime: "Engine | None"
-    native: native.Engine | None
+    native: native.NativeEngine | None
     is_all_native: bool
     reusable_inputs: Mapping[Node, int]
 
@@ -76,7 +76,7 @@ class Compiler:
     def __init__(self, backend: Backend, thread_count: int | None = None) -> None:
         """`thread_count` is for the native engine, which by default chooses as torch does."""
         self._backend = backend
-        self.native = native.Engine(thread_count) if backend.engine == "native" else None
+        self.native = native.NativeEngine(thread_count) if backend.engine == "native" else None
         self._caches: weakref.WeakKeyDictionary[Graph, _GraphCache] = weakref.WeakKeyDictionary()
         self._tensors: weakref.WeakKeyDictionary[Weight, Tensor] = weakref.WeakKeyDictionary()
 

@@ -16,7 +16,7 @@ from graphsdk.formats.torch.distributed.snapshots import type_in_graph
 from graphsdk.formats.torch.distributed.source_nodes import SourceNodes
 from graphsdk.formats.torch.distributed.steps import Handle, Operation, Replacement, replacing
 from graphsdk.formats.torch.internals import FakeTensorMode, name_of
-from graphsdk.formats.torch.memory import TorchTensor, View
+from graphsdk.formats.torch.memory import TorchTensor, ViewLink
 from graphsdk.formats.torch.operators import OperatorTranslator
 from graphsdk.ir import TensorType
 from graphsdk.ops.define import Tensor
@@ -138,7 +138,7 @@ class StepNodes:
             return self._opaque(f"a write through {name}", [whole, part], [base])[0]
 
         tensor = self._tensors[view] = TorchTensor(self._fake(view), take(self.read(base)))
-        tensor.view = View(self.tensor(base), self.read(base), take, put_back, lambda: True)
+        tensor.view = ViewLink(self.tensor(base), self.read(base), take, put_back, lambda: True)
 
     def _opaque(self, name: str, inputs: Sequence[Tensor], results: Sequence[Handle]) -> list[Tensor]:
         types = [str(TensorType(*type_in_graph(own.geometry))) for own in results]

@@ -10,10 +10,10 @@ from graphsdk.analysis.communication import CommunicationTrace
 from graphsdk.ir import Node, Value, dtypes
 from graphsdk.ir.dtypes import DataType
 from graphsdk.ir.graph import Graph
-from graphsdk.runtime.engines.native.encoding import LIMITS, OPERATIONS, Code
+from graphsdk.runtime.engines.native.encoding import LIMITS, OPERATIONS, Bytecode
 from graphsdk.runtime.engines.native.expressions import Expression, load
 from graphsdk.runtime.engines.native.processor import Processor
-from graphsdk.runtime.engines.native.program import IndexCheck, Origin
+from graphsdk.runtime.engines.native.program import IndexCheck, InstructionOrigin
 from graphsdk.runtime.engines.native.views import Buffer, Sizes, View, merge_dims
 from graphsdk.runtime.engines.native.weights import WeightStore
 from graphsdk.runtime.transport.base import Transport
@@ -56,8 +56,8 @@ class Assembler:
         self.weights = weights
         self.in_place = in_place
         self.node = graph.nodes[-1]
-        self.code = Code()
-        self.origins: list[Origin] = []
+        self.code = Bytecode()
+        self.origins: list[InstructionOrigin] = []
         self.inputs: dict[Value, Buffer] = {}
         self._processor = processor
         self._outputs = outputs
@@ -78,7 +78,7 @@ class Assembler:
     ) -> None:
         """Add an instruction with these fields. `nanoseconds` is a guess of its time, if threads can share it."""
         self.code.append(instruction, self._processor.tasks_for(nanoseconds), fields)
-        self.origins.append(Origin(self.node, check, bytes_sent))
+        self.origins.append(InstructionOrigin(self.node, check, bytes_sent))
 
     def allocate(self, shape: Sizes, dtype: DataType = dtypes.FP32) -> View:
         return View.whole(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape)

@@ -43,7 +43,7 @@ class Progress(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for _, name, _ in _FIELDS["Progress"])
 
 
-class Code:
+class Bytecode:
     """The words of a program. An address has its region and final offset filled in once the buffers have places.
 
     Attributes:

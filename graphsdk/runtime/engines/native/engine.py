@@ -16,7 +16,7 @@ from graphsdk.runtime.engines.schedule import needs_no_call
 NEEDLESS_PASSES = ("WidenMatmuls", "MergeMatmuls", "FuseCachedAttention")
 
 
-class Engine:
+class NativeEngine:
     """One rank's threads, arena and weights."""
 
     def __init__(self, thread_count: int | None) -> None:

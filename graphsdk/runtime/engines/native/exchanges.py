@@ -9,14 +9,14 @@ import numpy as np
 from graphsdk.ir.dtypes import UINT8
 from graphsdk.runtime.engines.handshake import PlanDigest
 from graphsdk.runtime.engines.native.arena import Arena
-from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, REDUCTIONS, Code
+from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, REDUCTIONS, Bytecode
 from graphsdk.runtime.engines.native.processor import Processor
-from graphsdk.runtime.engines.native.program import Program
+from graphsdk.runtime.engines.native.program import NativeProgram
 from graphsdk.runtime.engines.native.views import Buffer, View
 from graphsdk.runtime.transport.base import NOTE_BYTES, Lane, Transport
 
 
-class Transfer(NamedTuple):
+class PipeTransfer(NamedTuple):
     """What goes to one rank and comes from it. For this rank itself, `sent` is its own part of a reduction."""
 
     rank: int
@@ -32,7 +32,7 @@ def shares_memory_with(transport: Transport, ranks: Sequence[int]) -> bool:
 
 def exchange_fields(
     transport: Transport,
-    transfers: Sequence[Transfer],
+    transfers: Sequence[PipeTransfer],
     *,
     lane: Lane = Lane.PAYLOAD,
     reduction: str = "none",
@@ -74,10 +74,10 @@ class HashSwap:
         self._peers = digest.peers
         self._inbox = np.zeros((len(self._peers), NOTE_BYTES), np.uint8)
         own, inbox = View.of_array(np.frombuffer(digest.hash, np.uint8)), View.of_array(self._inbox)
-        transfers = [Transfer(peer, own, inbox.indexed([row])) for row, peer in enumerate(self._peers)]
-        code = Code()
+        transfers = [PipeTransfer(peer, own, inbox.indexed([row])) for row, peer in enumerate(self._peers)]
+        code = Bytecode()
         code.append("Exchange", 1, exchange_fields(transport, transfers, lane=Lane.PLAN))
-        self._program = Program(code, [], processor, arena, transport=transport)
+        self._program = NativeProgram(code, [], processor, arena, transport=transport)
         self._last_received = b""
         self._hashes: dict[int, bytes] = {}
 

@@ -6,7 +6,7 @@ from graphsdk.analysis.agreement import Agreement
 from graphsdk.ir.dtypes import Array
 from graphsdk.ir.graph import Graph
 from graphsdk.runtime.engines.execution import Execution, Prepared, Spans
-from graphsdk.runtime.engines.native.planner import Planner, as_argument
+from graphsdk.runtime.engines.native.planner import ProgramPlanner, as_argument
 from graphsdk.runtime.engines.schedule import Step, needs_no_call, scheduled
 from graphsdk.runtime.engines.variables import Variables
 from graphsdk.runtime.transport.base import Transport
@@ -22,7 +22,7 @@ class NativeExecution(Execution[list[Array]]):
         transport: Transport,
         variables: Variables,
         *,
-        planner: Planner,
+        planner: ProgramPlanner,
         steps: Sequence[Step],
     ) -> None:
         super().__init__(prepared, agreement, transport, variables)
@@ -41,7 +41,7 @@ class NativeExecution(Execution[list[Array]]):
         graph, engine = prepared.graph, prepared.compiled.native
         if engine is None or not prepared.compiled.is_all_native:
             return None
-        planner = Planner(engine, prepared, agreement, transport)
+        planner = ProgramPlanner(engine, prepared, agreement, transport)
         steps = [
             step for step in scheduled(graph, agreement.batches) if not needs_no_call(graph, step[0], planner.in_place)
         ]

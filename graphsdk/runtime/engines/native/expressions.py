@@ -10,7 +10,7 @@ FLOAT_TYPES = dtypes.HALVES | {dtypes.FP32}
 COMPUTED_TYPES = FLOAT_TYPES | dtypes.INDICES | {dtypes.BOOL}  # The core can only copy the others.
 
 
-class Step(NamedTuple):
+class StackStep(NamedTuple):
     """One step of the core's stack machine. instructions.h lists the operations."""
 
     operation: str
@@ -25,7 +25,7 @@ class Expression(NamedTuple):
     operators + and * compute in fp32.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[StackStep, ...]
     dtype: DataType
     depth: int = 1  # the most entries that the stack holds at a time
 
@@ -36,7 +36,7 @@ class Expression(NamedTuple):
             operand = other if isinstance(other, Expression) else constant(other)
             steps += operand.steps
             depth = max(depth, below + operand.depth)
-        return Expression((*steps, Step(operation)), dtype, depth)
+        return Expression((*steps, StackStep(operation)), dtype, depth)
 
     def __add__(self, other: "Expression | float") -> "Expression":  # type: ignore[override]
         return self.then("add", other)
@@ -73,8 +73,8 @@ class Expression(NamedTuple):
 
 
 def load(view: View) -> Expression:
-    return Expression((Step("load", view),), view.dtype)
+    return Expression((StackStep("load", view),), view.dtype)
 
 
 def constant(value: float) -> Expression:
-    return Expression((Step("constant", constant=value),), dtypes.FP32)
+    return Expression((StackStep("constant", constant=value),), dtypes.FP32)

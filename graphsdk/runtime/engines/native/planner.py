@@ -11,10 +11,10 @@ from graphsdk.ir import Node, TensorType, Value
 from graphsdk.ir.dtypes import Array
 from graphsdk.runtime.engines.execution import Prepared
 from graphsdk.runtime.engines.native.assembler import Assembler
-from graphsdk.runtime.engines.native.engine import Engine
+from graphsdk.runtime.engines.native.engine import NativeEngine
 from graphsdk.runtime.engines.native.exchanges import shares_memory_with
 from graphsdk.runtime.engines.native.expressions import Expression
-from graphsdk.runtime.engines.native.program import Program
+from graphsdk.runtime.engines.native.program import NativeProgram
 from graphsdk.runtime.engines.native.rules import RULES
 from graphsdk.runtime.engines.native.rules.collectives import batched_all_reduce
 from graphsdk.runtime.engines.native.views import View
@@ -24,11 +24,16 @@ from graphsdk.runtime.profile import TimedSpan
 from graphsdk.runtime.transport.base import Transport
 
 
-class Call:
+class ProgramCall:
     """A program as a function of arrays. Its first arguments are `inputs`, and its results are new arrays."""
 
     def __init__(
-        self, program: Program, inputs: Sequence[Value], outputs: Sequence[Value], last: Node, transport: Transport
+        self,
+        program: NativeProgram,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        last: Node,
+        transport: Transport,
     ) -> None:
         """A shortage of memory is reported at the node `last`."""
         self.program = program
@@ -63,10 +68,10 @@ def as_argument(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-class Planner:
+class ProgramPlanner:
     """Makes the programs of one prepared graph, for one rank."""
 
-    def __init__(self, engine: Engine, prepared: Prepared, agreement: Agreement, transport: Transport) -> None:
+    def __init__(self, engine: NativeEngine, prepared: Prepared, agreement: Agreement, transport: Transport) -> None:
         self._engine = engine
         self._prepared = prepared
         self._agreement = agreement
@@ -81,7 +86,9 @@ class Planner:
         members = self._prepared.compiled.trace.members(node.attrs["group"], transport.rank, transport.world_size) or ()
         return shares_memory_with(transport, members) and node.name not in self._agreement.guarded
 
-    def assemble(self, steps: Sequence[Step], outputs: Sequence[Value], *, first_inputs: Sequence[Value] = ()) -> Call:
+    def assemble(
+        self, steps: Sequence[Step], outputs: Sequence[Value], *, first_inputs: Sequence[Value] = ()
+    ) -> ProgramCall:
         """Return one call that computes the outputs. Its inputs are `first_inputs`, and then the others."""
         engine = self._engine
         asm = Assembler(
@@ -104,10 +111,10 @@ class Planner:
         except MemoryError as error:
             raise NodeError(asm.node.explain(f"there is not enough memory for its weights: {error}")) from None
         arguments = [*asm.inputs.values(), *results]
-        program = Program(
+        program = NativeProgram(
             asm.code, arguments, engine.processor, engine.arena, origins=asm.origins, transport=self._transport
         )
-        return Call(program, list(asm.inputs), outputs, asm.node, self._transport)
+        return ProgramCall(program, list(asm.inputs), outputs, asm.node, self._transport)
 
 
 def _write(asm: Assembler, step: Step) -> None:

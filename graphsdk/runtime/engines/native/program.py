@@ -11,7 +11,7 @@ from graphsdk.errors import RuleError
 from graphsdk.ir import Node
 from graphsdk.ir.dtypes import Array
 from graphsdk.runtime.engines.native.arena import Arena, place_by_liveness
-from graphsdk.runtime.engines.native.encoding import STATUSES, Code, Progress
+from graphsdk.runtime.engines.native.encoding import STATUSES, Bytecode, Progress
 from graphsdk.runtime.engines.native.processor import Processor
 from graphsdk.runtime.engines.native.views import Buffer
 from graphsdk.runtime.engines.nodes import NodeError
@@ -26,7 +26,7 @@ _FIRST_ARGUMENT_REGION = 2
 IndexCheck = Callable[[int, int], None]  # It gets the smallest and the largest index, and raises a RuleError.
 
 
-class Origin(NamedTuple):
+class InstructionOrigin(NamedTuple):
     """What errors and profiles need to know of an instruction."""
 
     node: Node
@@ -57,7 +57,7 @@ def address_of(array: Array) -> int:
         return address
 
 
-class Program:
+class NativeProgram:
     """Instructions whose buffers all have a place.
 
     Attributes:
@@ -67,12 +67,12 @@ class Program:
 
     def __init__(
         self,
-        code: Code,
+        code: Bytecode,
         arguments: Sequence[Buffer],
         processor: Processor,
         arena: Arena,
         *,
-        origins: Sequence[Origin] = (),
+        origins: Sequence[InstructionOrigin] = (),
         transport: Transport | None = None,
     ) -> None:
         """`arguments` are the buffers that `bind` gives memory to. Those that have none otherwise go to the arena."""
@@ -93,7 +93,7 @@ class Program:
         self._run_address = ctypes.addressof(self._run)
         self._run.progress.may_spin = bool(transport and transport.pipes and transport.pipes.may_spin)
 
-    def _link(self, code: Code, arguments: Sequence[Buffer]) -> Array:
+    def _link(self, code: Bytecode, arguments: Sequence[Buffer]) -> Array:
         """Give every buffer a region and an offset, and return the words with those filled in."""
         places = {buffer: (region, 0) for region, buffer in enumerate(arguments, _FIRST_ARGUMENT_REGION)}
         constant_regions: dict[int, int] = {}

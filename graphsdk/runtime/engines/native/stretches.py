@@ -8,8 +8,8 @@ import torch
 from graphsdk.analysis.agreement import Agreement
 from graphsdk.ir import Node, Value
 from graphsdk.runtime.engines.execution import Prepared, Spans
-from graphsdk.runtime.engines.native.engine import Engine, has_kernel_for
-from graphsdk.runtime.engines.native.planner import Planner, as_argument
+from graphsdk.runtime.engines.native.engine import NativeEngine, has_kernel_for
+from graphsdk.runtime.engines.native.planner import ProgramPlanner, as_argument
 from graphsdk.runtime.engines.native.program import ENGINE_NAME
 from graphsdk.runtime.engines.native.rules import RULES
 from graphsdk.runtime.engines.nodes import is_known
@@ -26,14 +26,14 @@ class Stretches:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: NativeEngine,
         prepared: Prepared,
         agreement: Agreement,
         transport: Transport,
         *,
         plan_outputs: Sequence[Value],
     ) -> None:
-        self._planner = Planner(engine, prepared, agreement, transport)
+        self._planner = ProgramPlanner(engine, prepared, agreement, transport)
         self._graph = prepared.graph
         self._plan_outputs = set(plan_outputs)
 

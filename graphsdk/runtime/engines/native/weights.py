@@ -16,9 +16,9 @@ from graphsdk.ir.weights import blocks
 from graphsdk.ir.weights.derived import Decoded, Interleaved, Widened, origin
 from graphsdk.runtime.engines.native import library
 from graphsdk.runtime.engines.native.arena import Arena, allocate_pages, whole_lines
-from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, Code
+from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, Bytecode
 from graphsdk.runtime.engines.native.processor import Processor
-from graphsdk.runtime.engines.native.program import Program
+from graphsdk.runtime.engines.native.program import NativeProgram
 from graphsdk.runtime.engines.native.views import Buffer, View
 
 _PANEL_ROWS = LIMITS["panel_rows"]
@@ -28,7 +28,7 @@ _MAX_COPIED_BYTES = 64 << 10  # A larger constant that needs no repacking is use
 _PIECE_BYTES = 1 << 20  # of a matrix that is read and packed at a time
 
 
-class Stored(NamedTuple):
+class StoredForm(NamedTuple):
     """A weight in the most compact form that has exactly its values.
 
     Its rows have `depth` elements, of which the weight's own start at `first`. The two differ where `shard` has cut a
@@ -45,7 +45,7 @@ class Stored(NamedTuple):
         return self.format not in dtypes.BY_NAME
 
 
-def stored_form(weight: Weight) -> Stored:
+def stored_form(weight: Weight) -> StoredForm:
     """Look through the steps that only widen a weight to fp32."""
     if isinstance(weight, Interleaved):
         inner = stored_form(weight.source)
@@ -53,12 +53,12 @@ def stored_form(weight: Weight) -> Stored:
     if isinstance(weight, Decoded) and weight.type_name.lower() in FORMATS:
         block_size, block_bytes = blocks.block_layout(weight.type_name)
         depth = weight.source.shape[-1] // block_bytes * block_size
-        return Stored(weight.source, weight.type_name.lower(), depth, weight.first)
+        return StoredForm(weight.source, weight.type_name.lower(), depth, weight.first)
     if isinstance(weight, Widened):
         weight = weight.source
     elif isinstance(weight, FileWeight) and weight.stored.dtype in dtypes.HALVES:
         weight = FileWeight(weight.stored, block=weight.block)
-    return Stored(weight, str(weight.dtype), weight.shape[-1])
+    return StoredForm(weight, str(weight.dtype), weight.shape[-1])
 
 
 def packed_bytes(format: str, *, batch: int, rows: int, depth: int) -> int:
@@ -68,7 +68,7 @@ def packed_bytes(format: str, *, batch: int, rows: int, depth: int) -> int:
 
 
 class Panels(NamedTuple):
-    """Packed matrices. `depth` and `first` are as in Stored."""
+    """Packed matrices. `depth` and `first` are as in StoredForm."""
 
     view: View
     format: str
@@ -138,9 +138,9 @@ class WeightStore:
     def _run_pack(self, format: str, source: View, depth: int, target: View) -> None:
         batch, rows, _ = source.shape
         fields = {"format": FORMATS[format], "batch": batch, "rows": rows, "depth": depth}
-        code = Code()
+        code = Bytecode()
         code.append("Pack", self._processor.tasks_for(source.nbytes / 4), fields | {"source": source, "panels": target})
-        Program(code, [], self._processor, self._arena).run()
+        NativeProgram(code, [], self._processor, self._arena).run()
 
     def _allocate_panels(self, format: str, *, batch: int, rows: int, depth: int) -> View:
         size = packed_bytes(format, batch=batch, rows=rows, depth=depth)

@@ -12,7 +12,7 @@ from graphsdk import ops
 from graphsdk.ir import Node
 from graphsdk.ops.hcom import HcomReceiveSized
 from graphsdk.runtime.engines.native.assembler import Assembler
-from graphsdk.runtime.engines.native.exchanges import Transfer, exchange_fields
+from graphsdk.runtime.engines.native.exchanges import PipeTransfer, exchange_fields
 from graphsdk.runtime.engines.native.rules.layout import zeros
 from graphsdk.runtime.engines.native.rules.registry import has_only_floats, rule
 from graphsdk.runtime.engines.native.views import View
@@ -21,7 +21,7 @@ from graphsdk.runtime.transport.base import all_reduces_in_one_round
 Blocks = Sequence[View | None]  # one for each member of a group, or None where nothing is transferred
 
 
-class _Group:
+class _PipeGroup:
     """The ranks that a node communicates with. `index` is this rank's place among them."""
 
     def __init__(self, asm: Assembler, node: Node) -> None:
@@ -39,7 +39,7 @@ class _Group:
         """Send each other member its block, and receive one from each."""
         others = [own for own in range(self.size) if own != self.index and (sent[own] or received[own])]
         if others:
-            transfers = [Transfer(self._members[own], sent[own], received[own]) for own in others]
+            transfers = [PipeTransfer(self._members[own], sent[own], received[own]) for own in others]
             self._emit(exchange_fields(self._asm.transport, transfers, awaits_delivery=awaits_delivery))
 
     def reduce(self, sent: Blocks, reduction: str, result: View | None) -> None:
@@ -51,7 +51,7 @@ class _Group:
             self._asm.copy(own_block, result)
         else:
             assert own_block.nbytes == result.nbytes
-            transfers = [Transfer(rank, block, result) for rank, block in zip(self._members, sent, strict=True)]
+            transfers = [PipeTransfer(rank, block, result) for rank, block in zip(self._members, sent, strict=True)]
             self._emit(exchange_fields(self._asm.transport, transfers, reduction=reduction, result=result))
 
     def _emit(self, fields: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ def _split(flat: View, count: int) -> list[View | None]:
 
 
 def _all_reduce(asm: Assembler, node: Node, flat: View) -> View:
-    group, reduction = _Group(asm, node), node.attrs["reduction"]
+    group, reduction = _PipeGroup(asm, node), node.attrs["reduction"]
     result = asm.allocate(flat.shape, flat.dtype)
     if all_reduces_in_one_round(flat.nbytes, group.size):
         group.reduce([flat] * group.size, reduction, result)
@@ -107,7 +107,7 @@ def batched_all_reduce(asm: Assembler, nodes: Sequence[Node]) -> list[View]:
 
 @rule(ops.HcomReduceScatter, when=has_only_floats)
 def reduce_scatter(asm: Assembler, node: Node) -> View:
-    group, flat = _Group(asm, node), _flat_input(asm, node)
+    group, flat = _PipeGroup(asm, node), _flat_input(asm, node)
     result = asm.allocate(node.type.sizes, node.type.dtype)
     assert result.size * group.size == flat.size
     group.reduce(_split(flat, group.size), node.attrs["reduction"], _flat(asm, result))
@@ -116,13 +116,13 @@ def reduce_scatter(asm: Assembler, node: Node) -> View:
 
 @rule(ops.HcomReduce, when=has_only_floats)
 def reduce(asm: Assembler, node: Node) -> View:
-    group, flat, root = _Group(asm, node), _flat_input(asm, node), node.attrs["root_rank"]
+    group, flat, root = _PipeGroup(asm, node), _flat_input(asm, node), node.attrs["root_rank"]
     result = asm.allocate(flat.shape, flat.dtype) if group.index == root else None
     group.reduce(group.only(root, flat), node.attrs["reduction"], result)
     return asm.reshaped(result, node.type.sizes) if result else zeros(asm, node)
 
 
-def _fill_blocks(asm: Assembler, node: Node, group: _Group, sent: Blocks) -> View:
+def _fill_blocks(asm: Assembler, node: Node, group: _PipeGroup, sent: Blocks) -> View:
     """Send each member its block, and return the blocks that they all send, in their order."""
     result = asm.allocate(node.type.sizes, node.type.dtype)
     received = _split(_flat(asm, result), group.size)
@@ -135,19 +135,19 @@ def _fill_blocks(asm: Assembler, node: Node, group: _Group, sent: Blocks) -> Vie
 
 @rule(ops.HcomAllGather)
 def all_gather(asm: Assembler, node: Node) -> View:
-    group = _Group(asm, node)
+    group = _PipeGroup(asm, node)
     return _fill_blocks(asm, node, group, [_flat_input(asm, node)] * group.size)
 
 
 @rule(ops.HcomAllToAll)
 def all_to_all(asm: Assembler, node: Node) -> View:
-    group = _Group(asm, node)
+    group = _PipeGroup(asm, node)
     return _fill_blocks(asm, node, group, _split(_flat_input(asm, node), group.size))
 
 
 @rule(ops.HcomBroadcast, when=lambda node: len(node.types) == 1)
 def broadcast(asm: Assembler, node: Node) -> View:
-    group, root = _Group(asm, node), node.attrs["root_rank"]
+    group, root = _PipeGroup(asm, node), node.attrs["root_rank"]
     nothing = [None] * group.size
     if group.index == root:
         x = asm.contiguous(asm.view(node.input_list("x")[0]))
@@ -160,7 +160,7 @@ def broadcast(asm: Assembler, node: Node) -> View:
 
 @rule(ops.HcomSend)
 def send(asm: Assembler, node: Node) -> list[View]:
-    group = _Group(asm, node)
+    group = _PipeGroup(asm, node)
     group.exchange(
         group.only(node.attrs["dest_rank"], _flat_input(asm, node)), [None] * group.size, awaits_delivery=True
     )
@@ -169,7 +169,7 @@ def send(asm: Assembler, node: Node) -> list[View]:
 
 @rule(ops.HcomReceive, HcomReceiveSized)
 def receive(asm: Assembler, node: Node) -> View:
-    group = _Group(asm, node)
+    group = _PipeGroup(asm, node)
     result = asm.allocate(node.type.sizes, node.type.dtype)
     group.exchange([None] * group.size, group.only(node.attrs["src_rank"], result))
     return result
@@ -177,6 +177,6 @@ def receive(asm: Assembler, node: Node) -> View:
 
 @rule(ops.HcomRankId, ops.HcomRankSize, is_view=True)
 def tell(asm: Assembler, node: Node) -> View:
-    group, collective = _Group(asm, node), node.traits.collective
+    group, collective = _PipeGroup(asm, node), node.traits.collective
     assert collective is not None
     return asm.weights.place(np.array(group.index if collective.tells == "rank" else group.size, node.type.dtype.numpy))

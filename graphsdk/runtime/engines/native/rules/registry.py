@@ -19,13 +19,13 @@ Results = Result | Sequence[Result | None]
 Writer = Callable[[Assembler, Node], Results]
 
 
-class Rule(NamedTuple):
+class NativeRule(NamedTuple):
     write: Writer
     when: Callable[[Node], bool]
     is_view: bool  # whether it only looks at its input in another way, which costs torch nothing either
 
 
-RULES: OpTable[Rule] = OpTable("rule for the native engine")
+RULES: OpTable[NativeRule] = OpTable("rule for the native engine")
 
 
 def rule(
@@ -34,7 +34,7 @@ def rule(
     """Return a decorator that makes its function the rule of these operators."""
 
     def register(write: Writer) -> Writer:
-        RULES.register(*operators)(Rule(write, when, is_view))
+        RULES.register(*operators)(NativeRule(write, when, is_view))
         return write
 
     return register
