@@ -1,7 +1,6 @@
 """Which nodes the onnxruntime engine runs, and what it does when a rule or onnxruntime itself is at fault."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from support import assert_close, compute, feed_of, graph_of
 from sweep_cases import SWEPT
@@ -16,7 +15,6 @@ from graphsdk.ir import dtypes
 from graphsdk.ops.attention import CachedAttention
 from graphsdk.runtime.engines.lowering import Lowering
 from graphsdk.runtime.engines.nodes import is_resolved
-from graphsdk.runtime.engines.onnxruntime import internals
 from graphsdk.runtime.engines.onnxruntime.rules import ENGINE_RULES
 
 X = np.float32([[1, -2, 0.5]])
@@ -119,30 +117,3 @@ def test_a_rule_can_leave_a_node_to_torch(monkeypatch, engine_of):
     monkeypatch.setitem(ENGINE_RULES, ops.Tanh, failing_with(Unsupported("torch does it better")))
     assert_close(compute(lambda x: -ops.Tanh(x), X, engine="onnxruntime")[0], -np.tanh(X))
     assert {node.name: engine for node, engine in engine_of.items()} == {"Tanh_0": "torch", "Neg_0": "onnxruntime"}
-
-
-class Without:
-    """An object of onnxruntime as a release would give it that has renamed one private attribute."""
-
-    def __init__(self, original, hidden):
-        self.original = original
-        self.hidden = hidden
-
-    def __getattr__(self, name):
-        if name == self.hidden:
-            raise AttributeError(name)
-        return getattr(self.original, name)
-
-
-@pytest.mark.parametrize(("hidden", "public_runs"), [(None, 0), ("_sess", 1), ("_iobinding", 1)])
-def test_each_private_name_has_a_fallback(monkeypatch, hidden, public_runs):
-    bound_run, public_run, runs = internals.bound_run, onnxruntime.InferenceSession.run_with_iobinding, []
-
-    def run_publicly(session, binding):
-        runs.append(session)
-        public_run(session, binding.original)
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", run_publicly)
-    monkeypatch.setattr(internals, "bound_run", lambda *objects: bound_run(*(Without(x, hidden) for x in objects)))
-    assert_close(compute(ops.Exp, X, engine="onnxruntime")[0], np.exp(X))
-    assert len(runs) == public_runs

@@ -57,7 +57,7 @@ class Lowering:
     """Makes one rank's plan for a compiled graph, and the plans of that graph's branches.
 
     Attributes:
-        persistent_buffers: The addresses of the memory that the plans keep between runs. No result may share it.
+        constant_addresses: Where the plans' constants lie. No result may share their memory.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Lowering:
         self._branch_observer = branch_observer
         self._report_overflow = report_overflow
         self._scheduled: set[Node] = set()
-        self.persistent_buffers: set[int] = set()
+        self.constant_addresses: set[int] = set()
 
     def plan(self, graph: Graph, inputs: Sequence[Node], outputs: Sequence[Value], agreement: Agreement | None) -> Plan:
         """Return the plan that computes `outputs` from `inputs`.
@@ -142,7 +142,7 @@ class Lowering:
             tensor = self._tensor_of(value.node.attrs["value"])
         else:
             tensor = torch.tensor(value.type.ints, dtype=TORCH[value.type.dtype]).view(value.type.sizes)
-        self.persistent_buffers.add(address_of(tensor))
+        self.constant_addresses.add(address_of(tensor))
         return tensor
 
     def _calls(self, graph: Graph, agreement: Agreement | None) -> Iterator[_CallOnValues]:
@@ -153,7 +153,6 @@ class Lowering:
         def finish_partition() -> Iterator[_CallOnValues]:
             if engine and partition:
                 made = engine.partition(partition)
-                self.persistent_buffers.update(map(address_of, made.buffers))
                 nodes = tuple(node for step in partition for node in step)
                 yield _CallOnValues(made.kernel, made.inputs, made.outputs, nodes, engine.name, made.timed_kernel)
                 partition.clear()

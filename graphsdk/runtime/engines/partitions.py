@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import torch
-
 from graphsdk.ir import Node, Value
 from graphsdk.runtime.engines.kernels import Kernel
 from graphsdk.runtime.engines.schedule import Step
@@ -16,7 +14,6 @@ class Partition(NamedTuple):
     kernel: Kernel
     inputs: list[Value]
     outputs: list[Value]
-    buffers: Sequence[torch.Tensor] = ()  # the outputs whose memory every run overwrites
     timed_kernel: Kernel | None = None  # as in KernelCall
 
 

@@ -88,7 +88,7 @@ class TorchExecution(Execution[_Computed]):
         )
         with inference_mode():
             self._plan = lowering.plan(graph, [*graph.inputs, *prepared.variables], outputs, agreement)
-        self._persistent_buffers = lowering.persistent_buffers
+        self._constant_addresses = lowering.constant_addresses
 
     def run(self, graph: Graph, feeds: Sequence[Array], spans: Spans) -> list[Array]:
         with inference_mode():
@@ -113,7 +113,7 @@ class TorchExecution(Execution[_Computed]):
             plan_inputs = _handing_over(inputs, self._handed_over)
         try:
             results = _unshared(
-                self._plan.run(plan_inputs, self._observer(spans)), addresses_in_use, self._persistent_buffers
+                self._plan.run(plan_inputs, self._observer(spans)), addresses_in_use, self._constant_addresses
             )
         except BaseException:
             self._mark_as_lost(graph, prepared.in_place)
@@ -156,12 +156,12 @@ def _handing_over(tensors: list[torch.Tensor], places: Collection[int]) -> Itera
         yield tensor
 
 
-def _unshared(results: list[torch.Tensor], addresses_in_use: set[int], persistent: set[int]) -> list[torch.Tensor]:
+def _unshared(results: list[torch.Tensor], addresses_in_use: set[int], constants: set[int]) -> list[torch.Tensor]:
     """Copy each result that is a view, or shares memory with a feed, a constant, a variable or another result."""
     for index, tensor in enumerate(results):
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
-        is_shared = address in addresses_in_use or address in persistent
+        is_shared = address in addresses_in_use or address in constants
         if is_shared or storage.nbytes() != tensor.nbytes or not tensor.is_contiguous():
             try:
                 results[index] = tensor.clone(memory_format=torch.contiguous_format)

@@ -1,6 +1,5 @@
 """Running a session on the memory of torch's tensors, for one set of shapes."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,8 @@ import torch
 from graphsdk.errors import RuleError
 from graphsdk.ir import Node, TensorType, Value, dtypes
 from graphsdk.runtime.engines.nodes import NodeError, check_fits
-from graphsdk.runtime.engines.onnxruntime import internals
 from graphsdk.runtime.engines.onnxruntime.attention import LAST_KEY_TYPE, is_cached_attention, last_key_input
 from graphsdk.runtime.engines.tensors import TORCH
-
-_MAX_PERSISTENT_BYTES = 1 << 20  # Larger outputs are allocated in each run, so that they are freed at their last use.
 
 
 class LoadedModel(NamedTuple):
@@ -66,15 +62,13 @@ class BoundSession:
 
     Attributes:
         arguments: The values that `run` takes: the model's inputs, and then the position of each cached attention.
-        persistent_buffers: The outputs whose memory every run overwrites.
     """
 
     def __init__(
         self, model: LoadedModel, inputs: Sequence[Value], outputs: Sequence[Value], attentions: Sequence[Node]
     ) -> None:
-        binding = model.session.io_binding()
-        self._binding = binding  # The function below may hold only its native part.
-        self._run_session = internals.bound_run(model.session, binding)
+        self._session = model.session
+        self._binding = binding = model.session.io_binding()
         self._inputs = [_Slot(binding.bind_input, model.input_names[value.name], value.type) for value in inputs]
         self.arguments = list(inputs)
 
@@ -91,28 +85,17 @@ class BoundSession:
             self._cache_writes.append(write)
             self.arguments.append(node.input("position"))
 
-        # Each output has a slot, and may have the index of the input that it overwrites, or else a persistent buffer.
-        self._outputs: list[tuple[_Slot, int | None, torch.Tensor | None]] = []
+        # Each output has a slot, and may have the index of the input that it overwrites.
+        self._outputs: list[tuple[_Slot, int | None]] = []
         for value in outputs:
             slot = _Slot(binding.bind_output, model.output_names[value.name], value.type)
             cache = _cache_updated_by(value)
-            if cache is not None:
-                self._outputs.append((slot, inputs.index(cache), None))
-            elif value.type.nbytes <= _MAX_PERSISTENT_BYTES:
-                self._outputs.append((slot, None, slot.allocate()))
-            else:
-                self._outputs.append((slot, None, None))
-        self.persistent_buffers = [buffer for _, _, buffer in self._outputs if buffer is not None]
-
-        # The inputs and the results of the last run, if they are small enough to be kept alive.
-        self._last_bound: tuple[Sequence[torch.Tensor], Any] | None = None
+            self._outputs.append((slot, None if cache is None else inputs.index(cache)))
 
     def run(self, *tensors: Any) -> Any:
-        """Run the session. In a decoder's steps it gets the very tensors that it got before, and binds nothing."""
-        if self._last_bound is None or not all(map(operator.is_, tensors, self._last_bound[0])):
-            inputs, results = self._bind(tensors)
-        else:
-            inputs, results = self._last_bound
+        """Run the session, and return its outputs in the form that a kernel returns."""
+        inputs = [slot.bind(tensor.contiguous()) for slot, tensor in zip(self._inputs, tensors, strict=False)]
+        outputs = [slot.bind(slot.allocate() if index is None else inputs[index]) for slot, index in self._outputs]
         for node, position_index, token_count, capacity, last_key in self._cache_writes:
             position = tensors[position_index].item()
             try:
@@ -121,30 +104,7 @@ class BoundSession:
                 raise NodeError(node.explain(error)) from None
             last_key[0] = position + token_count - 1
         try:
-            self._run_session()
+            self._session.run_with_iobinding(self._binding)
         except Exception as error:
             raise NodeError(f"onnxruntime failed: {error}; the engine 'torch' may say more") from None
-        del inputs  # Any contiguous copies among them had to live until the session had read them.
-        return results
-
-    def _bind(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], Any]:
-        """Bind the memory for one run. Return the bound inputs, and the results in the form that a kernel returns."""
-        inputs = [slot.bind(tensor.contiguous()) for slot, tensor in zip(self._inputs, tensors, strict=False)]
-        outputs = []
-        cache_ids = set()
-        for slot, cache_index, buffer in self._outputs:
-            if cache_index is not None:
-                buffer = inputs[cache_index]
-                cache_ids.add(id(buffer))
-            elif buffer is None:
-                buffer = slot.allocate()
-            outputs.append(slot.bind(buffer))
-
-        bound = inputs, outputs[0] if len(outputs) == 1 else outputs
-        # Holding on to a cache costs nothing, since its variable does so too.
-        is_cheap_to_keep = all(
-            id(tensor) in cache_ids or tensor.untyped_storage().nbytes() <= _MAX_PERSISTENT_BYTES
-            for tensor in (*inputs, *outputs)
-        )
-        self._last_bound = bound if is_cheap_to_keep else None
-        return bound
+        return outputs[0] if len(outputs) == 1 else outputs

@@ -81,7 +81,7 @@ class Engine:
         inputs = [values[name] for name in model.input_names]
         outputs = [values[name] for name in model.output_names]
         session = BoundSession(model, inputs, outputs, attentions=list(filter(is_cached_attention, nodes)))
-        return Partition(session.run, session.arguments, outputs, session.persistent_buffers)
+        return Partition(session.run, session.arguments, outputs)
 
     def _reason_for_torch(self, node: Node, is_in_place: bool) -> str | None:
         """Return why the node is left to torch, or None if it is not."""
