@@ -14,6 +14,8 @@ settings.load_profile("seeded")
 _PREFIXES = ("RANK_", "DEVICE_ID", "HCCL_", "MASTER_", "DUMP_G", "ASCEND_", "GRAPHSDK_", "NPU_COLLECT")
 for name in [name for name in os.environ if name.startswith(_PREFIXES)]:
     del os.environ[name]
+if "TEST_INSTRUCTION_SET" in os.environ:  # test_instruction_sets.py sets it.
+    os.environ["GRAPHSDK_INSTRUCTION_SET"] = os.environ["TEST_INSTRUCTION_SET"]
 
 # Two tests run at a time, and threads that spin for work would take each other's cores.
 os.environ["OMP_WAIT_POLICY"] = "passive"

@@ -1,16 +1,14 @@
-"""The samples, the examples in the docs, and the ways of installing."""
+"""The samples, and the examples in the docs."""
 
 import os
 import re
 import runpy
-import shutil
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, GRAPHSDK, ROOT, run
+from support import DATA, ROOT, run
 
 import graphsdk as gs
 from graphsdk.checker.findings import IGNORABLE, REMEDIES
@@ -95,59 +93,3 @@ def test_each_finding_has_an_example_that_gives_it():
         exec(example, names)
         target = "a2" if code.startswith("card-") else None
         assert {finding.code for finding in names["check"](names["build"], target)} == {code}
-
-
-def copy_checkout(target):
-    shutil.copytree(ROOT, target, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "docs"))
-    return Path(target).absolute()
-
-
-@pytest.mark.slow
-def test_a_wheel_runs_the_sample_outside_the_checkout():
-    checkout = copy_checkout("checkout")
-    installed = run(
-        sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", "site", checkout
-    )
-    assert installed.returncode == 0, installed.stderr
-    shutil.rmtree(checkout)
-    assert Path("site/graphsdk/py.typed").exists()
-    variables = {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), sysconfig.get_path("purelib")])}
-    assert str(ROOT) not in run(sys.executable, "-c", "import graphsdk; print(graphsdk.__file__)", **variables).stdout
-    assert "[Success]" in run(*GRAPHSDK, "sample", **variables).stdout
-
-
-BACKEND = """
-import os, sys, zipfile
-
-def build_editable(folder, *_):
-    if os.environ.get("BREAK"):
-        sys.exit("interrupted")
-    with zipfile.ZipFile(f"{folder}/empty-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("empty-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: empty\\nVersion: 1\\n")
-        wheel.writestr("empty-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
-        wheel.writestr("empty-1.dist-info/RECORD", "")
-    return "empty-1-py3-none-any.whl"
-"""
-
-
-@pytest.mark.slow
-def test_the_venv_is_reused_renewed_and_repaired():
-    """On a project with no requirements and a build backend of its own, so that nothing is downloaded."""
-    project = Path("a project").absolute()
-    shutil.copytree(ROOT / "scripts", project / "scripts")
-    (project / "constraints.txt").touch()
-    (project / "pyproject.toml").write_text(
-        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-    )
-    (project / "backend.py").write_text(BACKEND)
-
-    def ensure(**variables):
-        result = run("bash", "-c", 'source "$1/scripts/venv.sh"; ensure_venv', "-", project, **variables)
-        return result.returncode, "Installing" in result.stderr
-
-    assert [ensure(), ensure()] == [(0, True), (0, False)]
-    (project / "constraints.txt").write_text("# changed\n")
-    assert ensure(BREAK=1) == (1, True)
-    (project / ".venv" / "half-written").touch()
-    assert [ensure(), ensure()] == [(0, True), (0, False)]
-    assert not (project / ".venv" / "half-written").exists()

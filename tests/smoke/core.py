@@ -56,6 +56,12 @@ def run_on_two_ranks():
     assert "[Success]" in command("sample")  # from the files that the wheel holds
 
 
+def run_natively():
+    """The wheel has brought the compiled core."""
+    ((y,),) = gs.simulate(gs.load("g.pbtxt"), {"x": X}, engine="native")
+    np.testing.assert_allclose(y, EXPECTED, atol=1e-2)
+
+
 def save_a_checkpoint():
     b = gs.GraphBuilder()
     weight = b.create_variable(np.ones(4, ml_dtypes.bfloat16), name="weight")
@@ -102,6 +108,7 @@ assert_extras()
 build_save_and_load()
 keep_every_dtype()
 run_on_two_ranks()
+run_natively()
 save_a_checkpoint()
 export()
 view()
