@@ -1,5 +1,6 @@
 """Timing contenders against each other in one run."""
 
+import ctypes
 import os
 import re
 import statistics
@@ -45,6 +46,17 @@ def reset_peak(pid="self"):
     """Make VmHWM start again from what the process holds now, and give that."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return megabytes("VmRSS", pid)
+
+
+def write_q4_k_m(source, target):
+    """Convert a GGUF file with llama.cpp's own quantizer, as stock files are made."""
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    with llama_cpp.suppress_stdout_stderr(disable=False):
+        status = llama_cpp.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(settings))
+    assert status == 0
 
 
 def relaunch_on_ranks(count):

@@ -24,11 +24,17 @@ ROUNDS = 3
 transformers.logging.disable_progress_bar()
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 story = "Once upon a time there was a little robot who lived in a big house, and every day it learned a new word. "
-prompt = tokenizer(story * 8)["input_ids"][:128]
 model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
 
-def timed_loop(last_logits, count):
+def story_tokens(count):
+    return tokenizer(story * (count // 16))["input_ids"][:count]
+
+
+prompt = story_tokens(128)
+
+
+def timed_loop(last_logits, count, prompt=prompt):
     """Decode greedily and time it. `last_logits` takes the tokens that the model has not seen yet."""
     tokens = []
     times = [time.perf_counter()]
@@ -102,10 +108,18 @@ def graphsdk(*arguments):
     return json.loads(done.stdout)
 
 
-def generate(engine, transport, model=MODEL):
-    """Return a function that runs `graphsdk generate` once on 2 ranks."""
-    flags = ["--nproc", "2", "--engine", engine, "--transport", transport, "--max-new-tokens", str(NEW_TOKENS)]
-    return lambda: graphsdk("generate", model, "--prompt", tokenizer.decode(prompt), "--json", *flags)
+def generate(engine="native", transport="shm", *, model=MODEL, prompts=(prompt,), nproc=2):
+    """Return a function that runs `graphsdk generate` once."""
+    flags = ["--nproc", str(nproc), "--engine", engine, "--transport", transport, "--max-new-tokens", str(NEW_TOKENS)]
+    for tokens in prompts:
+        flags += ["--prompt", tokenizer.decode(tokens)]
+    return lambda: graphsdk("generate", model, "--json", *flags)
+
+
+def memory_bandwidth():
+    """Return the bytes a second at which torch, on all cores, sums as much memory as the model has in fp32."""
+    weights = torch.ones(model.num_parameters())
+    return weights.nbytes / race({"read": weights.sum}, 3, rounds=9)["read"]
 
 
 def draw(speeds, bound, path):
@@ -128,7 +142,7 @@ def take_turns(contenders, count=ROUNDS):
     return [{name: function() for name, function in contenders.items()} for _ in range(count)]
 
 
-def report_rounds(rounds, names):
+def report_rounds(rounds, names, with_prefill=True):
     """Print the median times, and return the median decode speeds."""
 
     def medians(key):
@@ -136,12 +150,14 @@ def report_rounds(rounds, names):
 
     speeds = medians("decode_tokens_per_second")
     report("decode, one token", {name: 1 / speed for name, speed in speeds.items()})
-    report("prefill of 128 tokens", medians("prefill_seconds"))
+    if with_prefill:
+        report("prefill of 128 tokens", medians("prefill_seconds"))
     return speeds
 
 
 def main():
     contenders = {
+        "graphsdk, native, shm": generate("native", "shm"),
         "graphsdk, onnxruntime, shm": generate("onnxruntime", "shm"),
         "graphsdk, torch, shm": generate("torch", "shm"),
         "graphsdk, torch, gloo": generate("torch", "gloo"),
@@ -154,10 +170,10 @@ def main():
         assert result["token_ids"] == expected[: len(result["token_ids"])], f"{name} chose other tokens"
 
     speeds = report_rounds(rounds, contenders)
-    weights = torch.ones(sum(parameter.numel() for parameter in model.parameters()))
-    bound = 1 / race({"read": weights.sum}, 3, rounds=9)["read"]
+    bandwidth = memory_bandwidth()
+    bound = bandwidth / (4 * model.num_parameters())
     shares = ", ".join(f"{speed / bound:.0%}" for name, speed in speeds.items() if name.startswith("graphsdk"))
-    print(f"{weights.nbytes * bound / 1e9:.0f} GB/s of bandwidth allows {bound:.0f} tokens/s; reached: {shares}")
+    print(f"{bandwidth / 1e9:.0f} GB/s of bandwidth allows {bound:.0f} tokens/s; reached: {shares}")
     if sys.argv[1:]:
         draw(speeds, bound, sys.argv[1])
 

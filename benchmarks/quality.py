@@ -1,4 +1,4 @@
-"""Size against quality for each type, and the memory that `graphsdk quantize` takes."""
+"""Size against quality for each type, and the memory that `graphsdk quantize` takes. Needs the extra `bench`."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ import tempfile
 from pydoc_data.topics import topics
 
 import numpy as np
-from common import megabytes, reset_peak
+from common import megabytes, reset_peak, write_q4_k_m
 
 import graphsdk as gs
 from graphsdk.cli import main
@@ -40,22 +40,42 @@ def converted(model, path, kind):
     return f"{size / 2**20:.1f} MiB, peak {peak:.0f} MB = {peak * 1e6 / (size + 12 * largest):.2f} of the limit"
 
 
-def perplexity(path, session):
-    tokens, graph, losses = open_checkpoint(path).tokenizer().encode(TEXT).ids, gs.models.build_graph(path), []
-    for window in np.reshape(tokens[: WINDOWS * LENGTH], (WINDOWS, 1, LENGTH)):
-        logits = session.run(graph, {"tokens": window, "position": 0})[0][0, :-1]
-        losses.append(np.log(np.exp(logits, dtype=float).sum(-1)) - logits[range(LENGTH - 1), window[0, 1:]])
+def perplexity(path, logits_of):
+    tokens = open_checkpoint(path).tokenizer().encode(TEXT).ids
+    losses = []
+    for window in np.reshape(tokens[: WINDOWS * LENGTH], (WINDOWS, LENGTH)):
+        logits = logits_of(window)[:-1]
+        losses.append(np.log(np.exp(logits, dtype=float).sum(-1)) - logits[range(LENGTH - 1), window[1:]])
     return np.exp(np.mean(losses))
+
+
+def perplexities(path):
+    """On the native engine, and in llama.cpp."""
+    import llama_cpp
+
+    def with_llama_cpp(window):
+        llama.reset()
+        llama.eval(window.tolist())
+        return llama.scores[:LENGTH]
+
+    graph = gs.models.build_graph(path)
+    with gs.Session(engine="native") as session:
+        own = perplexity(path, lambda window: session.run(graph, {"tokens": [window], "position": 0})[0][0])
+    llama = llama_cpp.Llama(path, n_ctx=LENGTH, logits_all=True, n_threads_batch=os.cpu_count(), verbose=False)
+    peer = perplexity(path, with_llama_cpp)
+    return f"perplexity {own:.2f}, in llama.cpp {peer:.2f}: {own / peer - 1:+.2%}"
 
 
 if sys.argv[1:]:
     sys.exit(convert(*sys.argv[1:]))
-with tempfile.TemporaryDirectory() as folder, gs.Session(engine="onnxruntime") as session:
+with tempfile.TemporaryDirectory() as folder, gs.Session(engine="native") as session:
     exact = gs.models.embed(MINI, SENTENCES, session)
     for kind in TYPES:
         memory = converted(MINI, path := f"{folder}/mini.gguf", kind)
         cosines = (gs.models.embed(path, SENTENCES, session) * exact).sum(1)
         print(f"MiniLM  {kind:<4}  cosine: lowest {cosines.min():.4f}, mean {cosines.mean():.4f}; {memory}", flush=True)
     for kind in TYPES:
-        memory = converted(SMOL, path := f"{folder}/smol.gguf", kind)
-        print(f"SmolLM2 {kind:<4}  perplexity {perplexity(path, session):.2f}; {memory}", flush=True)
+        memory = converted(SMOL, path := f"{folder}/{kind}.gguf", kind)
+        print(f"SmolLM2 {kind:<4}  {perplexities(path)}; {memory}", flush=True)
+    write_q4_k_m(f"{folder}/f32.gguf", path := f"{folder}/Q4_K_M.gguf")
+    print(f"SmolLM2 Q4_K_M  {perplexities(path)}")

@@ -156,7 +156,10 @@ def _decode(
     next_report_time = start_time
     unfinished = list(sequences)
     while unfinished:
+        is_prefill = sequences[0].cached_count == 0
         (logits,) = session.run(graph, _next_feed(sequences, row_count))
+        if is_prefill:  # Its temporaries grow with the prompt, and no later step needs that much.
+            session._return_free_memory()
         for row, sequence in enumerate(sequences):
             if sequence.finish_reason is None:
                 sequence.extend(logits[row, -1], start_time)
