@@ -47,6 +47,20 @@ def test_what_the_core_lacks_runs_on_torch_between_stretches_and_the_profile_say
     assert "Exp_0 (test_native_engine.py" in str(profile) and " on native" in str(profile)
 
 
+def test_large_work_that_torch_does_faster_is_left_to_it():
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((2, 600, 600), np.float32)
+
+    def function(x, fed):
+        return [x[:2] @ fed, ops.MatMul(x, weight, transpose_x1=True), ops.SoftmaxV2(ops.Reshape(x, [-1, 4]))]
+
+    profile = gs.Profile()
+    (got,) = gs.simulate(graph_of(function, [x, weight]), feed_of([x, weight]), engine="native", profile=profile)
+    engines = engines_in(profile)
+    assert [engines[name] for name in ("MatMul_0", "MatMul_1", "SoftmaxV2_0")] == ["torch", "native", "torch"]
+    assert_close(got[1], np.float64(x).T @ weight, scale=10)
+
+
 @pytest.mark.parametrize(("transport", "engine"), [("shm", "native"), ("gloo", "torch")])
 def test_a_collective_is_native_only_on_shared_memory(world, transport, engine):
     graph, profile = graph_of(lambda x: ops.HcomAllReduce(x * 2, "sum", WORLD) + 1, [X]), gs.Profile()

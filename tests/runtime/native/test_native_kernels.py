@@ -254,6 +254,13 @@ def test_functions_keep_their_relative_accuracy(name):
     np.testing.assert_allclose(got, want, rtol=2e-5 if has_squares else 5e-7, atol=1e-36)
 
 
+@pytest.mark.parametrize(("function", "reference"), [(ops.Sin, np.sin), (ops.Cos, np.cos)])
+def test_sines_keep_their_relative_accuracy_at_every_zero(rng, function, reference):
+    quarter_turns = np.arange(-100_000, 100_000) * np.pi / 2
+    x = np.concatenate([quarter_turns, rng.uniform(-2e5, 2e5, 50_000), np.logspace(-30, 38, 5000)], dtype="f")
+    np.testing.assert_allclose(natively(function, x)[0], reference(widened(x)), rtol=3e-7)
+
+
 @pytest.mark.parametrize(("length", "most_passes"), [(6, 1), (200, 100)])
 @pytest.mark.parametrize("is_deep", [False, True])
 def test_a_chain_is_one_pass_and_a_long_or_deep_one_is_several(rng, length, most_passes, is_deep):

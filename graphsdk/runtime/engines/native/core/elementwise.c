@@ -21,9 +21,21 @@ typedef struct {
 #define EACH_ELEMENT for (int64_t i = 0; i < count; i++)
 #define EACH_VECTOR for (int64_t i = 0; i * LANES < count; i++)
 
+// The operands take turns, in bursts that are too short for the processor's own prefetching. So this fetches the next.
+INLINE void copy_floats(float *target, const float *source, const void *in_memory, int64_t count) {
+    if (count < CHUNK) {
+        memcpy(target, source, count * sizeof(float));
+        return;
+    }
+    for (int64_t i = 0; i < CHUNK; i += LANES) {
+        __builtin_prefetch(ahead_of(in_memory, (CHUNK + i) * (int64_t)sizeof(float)));
+        store(target + i, load(source + i));
+    }
+}
+
 static void load_floats(int64_t format, const char *source, int64_t stride, float *target, int64_t count) {
     if (format == FORMAT_FLOAT32 && stride == 1) {
-        memcpy(target, source, count * sizeof(float));
+        copy_floats(target, (const float *)source, source, count);
     } else if (format == FORMAT_FLOAT32 && stride == 0) {
         float value = *(const float *)source;
         EACH_ELEMENT { target[i] = value; }
@@ -63,7 +75,7 @@ static void store_run(const Tensor *tensor, char *base, int64_t offset, const En
     const float *floats = entry->floats + at;
     switch (tensor->format) {
     case FORMAT_FLOAT32:
-        memcpy((float *)base + offset, floats, count * sizeof(float));
+        copy_floats((float *)base + offset, floats, (float *)base + offset, count);
         break;
     case FORMAT_INT64:
         memcpy((int64_t *)base + offset, ints, count * sizeof(int64_t));
@@ -125,8 +137,8 @@ static void apply(int64_t operation, Entry *left, const Entry *right, int64_t co
     case STEP_SWISH: VECTORS(swish(a));
     case STEP_TANH: VECTORS(hyperbolic_tangent(a));
     case STEP_ERFC: VECTORS(complementary_error(a));
-    case STEP_SIN: SCALARS(floats, floats, sinf(a));
-    case STEP_COS: SCALARS(floats, floats, cosf(a));
+    case STEP_SIN: VECTORS(sine(a, false));
+    case STEP_COS: VECTORS(sine(a, true));
     case STEP_ROUND_TO_FLOAT16: VECTORS(from_float16(to_float16(a)));
     case STEP_ROUND_TO_BFLOAT16: VECTORS(from_bfloat16(to_bfloat16(a)));
     case STEP_WRAP_TO_INT32: SCALARS(ints, ints, (int32_t)a);

@@ -51,3 +51,28 @@ INLINE Floats complementary_error(Floats x) {
     Floats tail = exponential(-x * x) * (t * polynomial(t, fit, 9));
     return choose(x < 0.F, 2.F - tail, tail);
 }
+
+typedef double Doubles __attribute__((vector_size(8 * LANES)));
+
+// x is a number of quarter turns plus a rest of about pi / 4 at most. A cosine is the sine of one quarter turn more.
+INLINE Floats sine(Floats x, bool is_cosine) {
+    static const float sine_taylor[] = {1.F / 362880, -1.F / 5040, 1.F / 120, -1.F / 6, 1};
+    static const float cosine_taylor[] = {-1.F / 3628800, 1.F / 40320, -1.F / 720, 1.F / 24, -1.F / 2, 1};
+    const double half_pi_high = 0x1.921fb544p0; // It has so few bits that its multiples are exact.
+    const double half_pi_low = 0x1.0b4611a626331p-34;
+    Floats shifted = multiply_add(x, splat(0.636619772F), splat(ROUNDING_SHIFT));
+    Doubles turns = __builtin_convertvector(shifted - ROUNDING_SHIFT, Doubles);
+    Doubles wide_rest = __builtin_convertvector(x, Doubles) - turns * half_pi_high - turns * half_pi_low;
+    Floats rest = __builtin_convertvector(wide_rest, Floats);
+
+    Words quarter = (Words)shifted + (uint32_t)is_cosine;
+    Floats of_odd_quarter = polynomial(rest * rest, cosine_taylor, 6);
+    Floats size = choose((quarter & 1U) != 0U, of_odd_quarter, rest * polynomial(rest * rest, sine_taylor, 5));
+    Floats result = choose((quarter & 2U) != 0U, -size, size);
+    for (int lane = 0; lane < LANES; lane++) {
+        if (fabsf(x[lane]) > 0x1p17F) { // A float cannot count so many turns exactly enough.
+            result[lane] = is_cosine ? cosf(x[lane]) : sinf(x[lane]);
+        }
+    }
+    return result;
+}

@@ -19,9 +19,24 @@ _WEIGHT_BYTE_NANOSECONDS = 0.025
 _MULTIPLY_ADD_NANOSECONDS = 0.01
 _ELEMENT_NANOSECONDS = 0.25
 _CACHE_BYTES = 32 << 20  # of a usual last-level cache
+_MAX_REPACKED_ELEMENTS = 1 << 18
+_MAX_REPACKED_MULTIPLY_ADDS = 1 << 25
+_MAX_COLUMNS_FOR_STRIDED_ROWS = 64  # x1 is read again for each few columns, so with more of them a copy pays.
+
+
+def _is_faster_on_torch(node: Node) -> bool:
+    """Whether x2 is so large, or the product so long, that torch's BLAS beats packing x2 in each run."""
+    x2 = node.input("x2")
+    if x2.node.is_constant or any(value.type.dtype is not dtypes.FP32 for value in node.operands):
+        return False
+    depth = x2.type.sizes[-1 if transposes(node)[1] else -2]
+    multiply_adds = math.prod(node.type.sizes) * depth
+    return math.prod(x2.type.sizes) > _MAX_REPACKED_ELEMENTS or multiply_adds > _MAX_REPACKED_MULTIPLY_ADDS
 
 
 def _can_multiply(node: Node) -> bool:
+    if _is_faster_on_torch(node):
+        return False
     if node.input("x2").type.dtype in dtypes.BLOCKS and not transposes(node)[1]:
         return False  # Its blocks would run across the outputs.
     return all(dtypes.unpacked(value.type.dtype) in FLOAT_TYPES for value in node.operands)
@@ -78,6 +93,8 @@ def _product(asm: Assembler, node: Node) -> View:
     x = x.broadcast_to((*all_batch_sizes, *x.shape[-2:]))
     depth = x.shape[-1]
     x = asm.reshaped(x, (batch, x.size // batch // depth, depth))
+    if columns > _MAX_COLUMNS_FOR_STRIDED_ROWS:
+        x = asm.with_contiguous_rows(x)
     bias = bias_of(node)
     bias_view = bias and asm.contiguous(asm.floats(bias))
     if x2.node.is_constant and matrix_count == batch:

@@ -14,7 +14,9 @@ from graphsdk.runtime.engines.native.rules.registry import Results, has_only_flo
 from graphsdk.runtime.engines.native.views import View, merge_dims
 
 _ELEMENT_NANOSECONDS = 0.15
-_MAX_MOVED_ELEMENTS = 1 << 16  # Other axes than the last need a transposed copy. Beyond this, torch is faster.
+# Other axes than the last need a transposed copy, and short rows waste most of a vector. Beyond this, torch is faster.
+_MAX_AWKWARD_ELEMENTS = 1 << 16
+_MIN_ROW_WIDTH = 16
 _REDUCTION_OF: dict[OpDef, str] = {
     ops.ReduceSum: "sum",
     ops.ReduceMean: "sum",
@@ -93,7 +95,8 @@ def _suits_rows(node: Node, axes: Sequence[int]) -> bool:
     if not has_only_floats(node) or not axes or not sizes:
         return False
     order = [dim for dim in _order_with_last(axes, len(sizes)) if sizes[dim] > 1]
-    return order == sorted(order) or math.prod(sizes) <= _MAX_MOVED_ELEMENTS
+    has_long_rows = order == sorted(order) and math.prod(sizes[axis] for axis in axes) >= _MIN_ROW_WIDTH
+    return has_long_rows or math.prod(sizes) <= _MAX_AWKWARD_ELEMENTS
 
 
 def _as_rows(asm: Assembler, node: Node, axes: Sequence[int]) -> tuple[View, int]:
