@@ -45,7 +45,7 @@ def weights_held(size, engine, kind="f32"):
         return max(megabytes("RssAnon", pid) - base for pid, base in zip(executor.pids, before, strict=True))
 
 
-for engine in ("torch", "onnxruntime"):
+for engine in ("native", "torch", "onnxruntime"):
     one, two = weights_held(1, engine), weights_held(2, engine)
     print(f"SmolLM2-135M on {engine}: {one:.0f} MB on one rank, {two:.0f} MB on the larger of two: {two / one:.2f}")
     print(

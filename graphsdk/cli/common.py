@@ -110,8 +110,8 @@ def add_backends(parser: argparse.ArgumentParser, transport: str, engine: str) -
         "--engine",
         choices=ENGINES,
         default=engine,
-        help="what computes the operators; native is the fastest, and needs a C compiler when graphsdk is installed; "
-        "onnxruntime needs graphsdk's extra `fast` (default: %(default)s)",
+        help="what computes the operators; native is the fastest for inference, and needs a C compiler when graphsdk "
+        "is installed; onnxruntime needs graphsdk's extra `fast` (default: %(default)s)",
     )
 
 

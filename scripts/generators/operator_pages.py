@@ -14,6 +14,7 @@ from graphsdk.ir import OpDef
 from graphsdk.ir.traits import Role
 from graphsdk.ops.rules.labels import never_split
 from graphsdk.runtime.engines.kernels import KERNELS
+from graphsdk.runtime.engines.native.rules import RULES as NATIVE_RULES
 from graphsdk.runtime.engines.onnxruntime.rules import ENGINE_RULES
 from graphsdk.transforms.fixed_point.rules import RULES as FIXED_POINT_RULES
 
@@ -67,7 +68,8 @@ graphsdk replaces the operator by the simpler ones that define it. A dash means 
 | Column | Says |
 |---|---|
 | torch | whether the torch engine has a kernel for it |
-| onnxruntime | whether that engine runs it. It leaves the others, and [some dtypes](engines.md), to torch |
+| native | whether that engine runs it. It leaves the others, and [some nodes](native.md#what-runs-natively), to torch |
+| onnxruntime | the same for that engine, which has [its own exceptions](engines.md#onnxruntime) |
 | Gradient | whether `gs.grad` passes through it. **Stops** means that it acts as a constant |
 | Sharding | whether `gs.shard` can split it. Otherwise every rank computes it whole |
 | ONNX | whether `gs.export_onnx` writes it |
@@ -76,8 +78,8 @@ graphsdk replaces the operator by the simpler ones that define it. A dash means 
 
 CrossEntropyLoss, Dropout, DropoutAttention and MseLoss are not listed, because they only add other operators.
 
-| Operator | torch | onnxruntime | Gradient | Sharding | ONNX | PyTorch | Fixed point |
-|---|---|---|---|---|---|---|---|
+| Operator | torch | native | onnxruntime | Gradient | Sharding | ONNX | PyTorch | Fixed point |
+|---|---|---|---|---|---|---|---|---|
 """
 
 
@@ -148,13 +150,19 @@ def example_of(op):
     sys.exit(f"give {op.name} a row in tests/op_cases.py")
 
 
+def engine_support(op, rules, is_on_torch):
+    """An operator that torch has a kernel for is left to that, and not decomposed."""
+    return "no" if is_on_torch and op not in rules else support(op, op in rules)
+
+
 def support_row(op):
     is_on_torch = op in KERNELS or op.traits.collective or op.subgraph_attributes
     is_split = op.traits.elementwise or op.rules.sharding
     cells = [
         f"[{op.name}](operators.md#{op.name.lower()})",
         support(op, is_on_torch),
-        "no" if is_on_torch and op not in ENGINE_RULES else support(op, op in ENGINE_RULES),
+        engine_support(op, NATIVE_RULES, is_on_torch),
+        engine_support(op, ENGINE_RULES, is_on_torch),
         gradient_support(op),
         "no" if op.rules.sharding and op.rules.sharding.function is never_split else support(op, is_split),
         support(op, op in ONNX_RULES),
