@@ -182,7 +182,7 @@ INLINE void compute_strip(int64_t format, int vectors, const Strip *strip) {
     }
     int64_t passes = divide_up(strip->rows.stop - strip->rows.start, TILE_ROWS);
     int64_t bytes = vectors / PANEL_VECTORS * layout.end;
-    Prefetcher upcoming = prefetcher_for(first, bytes, passes, tile.blocks, product->is_streamed);
+    Prefetcher upcoming = prefetcher_for(format, first, bytes, passes, tile.blocks, product->is_streamed);
 
     for (int64_t row = strip->rows.start; row < strip->rows.stop;) {
         if (vectors > PANEL_VECTORS || row + TILE_ROWS <= strip->rows.stop) {

@@ -48,11 +48,11 @@ INLINE void compute_strip(int64_t format, int vectors, const FloatProduct *produ
     int64_t panel_bytes = panel_layout(format, product->depth).end;
     int64_t passes = divide_up(rows.stop - rows.start, TILE_ROWS);
     const char *strip = part.panels + part.first_column / PANEL_ROWS * panel_bytes;
+    int64_t strip_bytes = vectors / PANEL_VECTORS * panel_bytes;
     Vectors weights = {
         .format = format,
         .depth_bytes = PANEL_ROWS * float_bytes(format),
-        .upcoming =
-            prefetcher_for(strip, vectors / PANEL_VECTORS * panel_bytes, passes, product->depth, product->is_streamed),
+        .upcoming = prefetcher_for(format, strip, strip_bytes, passes, product->depth, product->is_streamed),
     };
     for (int64_t k = 0; k < product->depth; k += PART_DEPTH) {
         part.depth = (Range){k, smaller(k + PART_DEPTH, product->depth)};

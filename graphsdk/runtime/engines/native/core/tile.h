@@ -58,13 +58,26 @@ INLINE void multiply_tile(int rows, int vectors, Scalars left, Vectors right, in
     }
 }
 
+// Returns how many bytes ahead a single pass over the weights prefetches. These are the best on AMD's Zen 5, which has
+// AVX-512, and on its Zen 3. There, a format that takes less arithmetic for each byte needs a shorter distance.
+INLINE int64_t prefetch_distance(int64_t format) {
+    if (LANES == 16) {
+        return 4096;
+    }
+    if (format == FORMAT_FLOAT32) {
+        return 1024;
+    }
+    return format == FORMAT_FLOAT16 || format == FORMAT_BFLOAT16 || format == FORMAT_Q8_0 ? 2048 : 4096;
+}
+
 // Returns what to prefetch while `passes` tiles, of `turns` turns each, go over a strip of weights that has `bytes`.
 // After a matrix's last strip comes the next matrix, because weights lie in the order of their use.
-INLINE Prefetcher prefetcher_for(const char *strip, int64_t bytes, int64_t passes, int64_t turns, bool is_streamed) {
-    const int64_t distance = 4096; // What memory delivers while a request is under way, with room to spare.
-    Prefetcher prefetcher = {ahead_of(strip, passes == 1 ? distance : bytes), divide_up(bytes, passes * turns), false};
+INLINE Prefetcher prefetcher_for(int64_t format, const char *strip, int64_t bytes, int64_t passes, int64_t turns,
+                                 bool is_streamed) {
+    int64_t distance = passes == 1 ? prefetch_distance(format) : bytes;
+    Prefetcher prefetcher = {ahead_of(strip, distance), divide_up(bytes, passes * turns), false};
 #if defined(__x86_64__)
-    // This gains a few percent on AMD's processors. It has not been measured on others.
+    // This gains a few percent on Zen 5, and costs nothing on Zen 3. It has not been measured on other makes.
     prefetcher.is_read_once = passes == 1 && is_streamed && __builtin_cpu_is("amd");
 #else
     (void)is_streamed;
