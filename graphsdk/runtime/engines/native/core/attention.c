@@ -210,7 +210,8 @@ static void attend_queries(const Work *work, float *scratch) {
 
 // Returns the dot products of the query with LANES keys from `first` on. Past `count`, the last key is repeated.
 INLINE Floats scores_of(const float *query, Rows keys, int64_t first, int64_t count, int64_t size) {
-    Floats sums[LANES] = {0};
+    Floats sums[LANES]; // With an initializer, GCC would clear them in memory.
+    UNROLLED for (int64_t lane = 0; lane < LANES; lane++) { sums[lane] = splat(0); }
     for (int64_t i = 0; i < size; i += LANES) {
         Floats part = load(query + i);
         UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
@@ -287,7 +288,20 @@ INLINE Prefetcher prefetcher_of(const Work *work, const Tensor *tensor, Range ke
     };
 }
 
-static void attend_single_query(const Work *work, int64_t head_count, float *scratch) {
+INLINE Range block_from(const Work *work, int64_t start) {
+    return (Range){start, smaller(start + KEY_BLOCK, work->keys.stop)};
+}
+
+// Nothing is computed before a task's first block, so that is fetched all at once.
+static void prefetch_first_block(const Work *work) {
+    Prefetcher keys = prefetcher_of(work, &work->attend->key, block_from(work, work->keys.start), 1);
+    Prefetcher values = prefetcher_of(work, &work->attend->value, block_from(work, work->keys.start), 1);
+    prefetch_step(&keys);
+    prefetch_step(&values);
+}
+
+// `following` is the task's next work, if it has any.
+static void attend_single_query(const Work *work, int64_t head_count, const Work *following, float *scratch) {
     const Attend *attend = work->attend;
     HeadState heads[HEADS_AT_ONCE];
     for (int64_t index = 0; index < head_count; index++) {
@@ -295,20 +309,17 @@ static void attend_single_query(const Work *work, int64_t head_count, float *scr
         heads[index].total = splat(0);
         memset(heads[index].sums, 0, attend->value_size * sizeof(float));
     }
-    Range first_block = {work->keys.start, smaller(work->keys.start + KEY_BLOCK, work->keys.stop)};
-    Prefetcher first_keys = prefetcher_of(work, &attend->key, first_block, 1);
-    Prefetcher first_values = prefetcher_of(work, &attend->value, first_block, 1);
-    prefetch_step(&first_keys);
-    prefetch_step(&first_values);
     for (int64_t start = work->keys.start; start < work->keys.stop; start += KEY_BLOCK) {
         Range block = {start, smaller(start + KEY_BLOCK, work->keys.stop)};
         int64_t count = block.stop - block.start;
         Rows keys = rows_of(work, &attend->key, block, attend->head_size, scratch);
-        Range next = {block.stop, smaller(block.stop + KEY_BLOCK, work->keys.stop)};
+        bool is_followed = block.stop == work->keys.stop && following;
+        const Work *owner = is_followed ? following : work;
+        Range next = block_from(owner, is_followed ? following->keys.start : block.stop);
         int64_t turns = head_count * divide_up(count, LANES);
         Prefetcher upcoming[2] = {
-            prefetcher_of(work, &attend->key, next, turns),
-            prefetcher_of(work, &attend->value, next, turns),
+            prefetcher_of(owner, &attend->key, next, turns),
+            prefetcher_of(owner, &attend->value, next, turns),
         };
         for (int64_t index = 0; index < head_count; index++) {
             const float *query = element_at(work->task, &attend->query, work->batch, work->head + index, 0);
@@ -343,8 +354,13 @@ void KERNEL(attend)(const void *instruction, const Task *task) {
         for (int64_t index = own.start; index < own.stop;) {
             int64_t head_count = smaller(smaller(own.stop - index, group - index % group), HEADS_AT_ONCE);
             Work work = work_for(attend, task, index / attend->heads, index % attend->heads, (Range){0, 1});
-            attend_single_query(&work, head_count, scratch);
+            if (index == own.start) {
+                prefetch_first_block(&work);
+            }
             index += head_count;
+            int64_t next = smaller(index, own.stop - 1);
+            Work following = work_for(attend, task, next / attend->heads, next % attend->heads, (Range){0, 1});
+            attend_single_query(&work, head_count, index < own.stop ? &following : NULL, scratch);
         }
         return;
     }
