@@ -103,7 +103,7 @@ class Rank:
         """Give the system back the memory that is kept only to make the next run faster."""
         self.transport.pool.clear()
         if self._compiler.native:
-            self._compiler.native.arena.release()
+            self._compiler.native.return_free_memory()
         return_free_memory()
 
     def _version_for(self, request: RunRequest) -> _Version:

@@ -128,6 +128,20 @@ def test_a_result_that_is_too_large_is_an_error_at_its_node():
         gs.simulate(graph, feed_of([X]), engine="native")
 
 
+def test_giving_memory_back_keeps_the_weights_and_leaves_room_for_more():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 500), np.float32)
+    # These end at odd places in small and in huge pages, and some share a page with the one before.
+    weights = [rng.standard_normal((500, columns), np.float32) for columns in (3, 100, 1100, 17, 2500, 9000, 33)]
+    graphs = [graph_of(lambda x, weight=weight: x @ weight, [x]) for weight in weights]
+
+    with gs.Session(engine="native") as session:
+        for count in range(1, len(graphs) + 1):
+            for graph, weight in zip(graphs[:count], weights, strict=False):
+                np.testing.assert_allclose(session.run(graph, feed_of([x]))[0], x.astype(float) @ weight, atol=1e-3)
+            session._return_free_memory()
+
+
 def test_an_instruction_set_that_is_absent_is_refused_with_those_that_are_there(monkeypatch):
     monkeypatch.setenv(library.INSTRUCTION_SET_VARIABLE, "sve")
     with pytest.raises(gs.ConfigError, match="GRAPHSDK_INSTRUCTION_SET is 'sve', but .* has only .*portable"):

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import ctypes
 import mmap
 from collections.abc import Mapping
 
@@ -32,6 +33,17 @@ def allocate_pages(size: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
     return memory[start : start + size]
+
+
+def release_rest_of_huge_page(memory: Array, used_bytes: int) -> None:
+    """Give back the unused part of the huge page in which the used bytes end. `memory` is from `allocate_pages`."""
+    start = used_bytes + -used_bytes % mmap.PAGESIZE
+    stop = used_bytes + -used_bytes % _HUGE_PAGE_BYTES
+    if stop > len(memory) or not hasattr(mmap, "MADV_NOHUGEPAGE"):
+        return  # The bytes end in a small page.
+    madvise = ctypes.CDLL(None).madvise
+    for advice in (mmap.MADV_NOHUGEPAGE, mmap.MADV_DONTNEED):  # Without the first, Linux would soon refill the page.
+        madvise(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(stop - start), advice)
 
 
 class Arena:

@@ -24,6 +24,10 @@ class NativeEngine:
         self.arena = Arena()
         self.weights = WeightStore(self.processor, self.arena)
 
+    def return_free_memory(self) -> None:
+        self.arena.release()
+        self.weights.release_unused_memory()
+
 
 def knows_operator_of(node: Node) -> bool:
     """Whether the engine has a kernel for at least some nodes of this operator."""

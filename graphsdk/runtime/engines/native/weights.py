@@ -15,7 +15,7 @@ from graphsdk.ir.dtypes import Array
 from graphsdk.ir.weights import blocks
 from graphsdk.ir.weights.derived import Decoded, Interleaved, Widened, origin
 from graphsdk.runtime.engines.native import library
-from graphsdk.runtime.engines.native.arena import Arena, allocate_pages, whole_lines
+from graphsdk.runtime.engines.native.arena import Arena, allocate_pages, release_rest_of_huge_page, whole_lines
 from graphsdk.runtime.engines.native.encoding import FORMATS, LIMITS, Bytecode
 from graphsdk.runtime.engines.native.processor import Processor
 from graphsdk.runtime.engines.native.program import NativeProgram
@@ -110,6 +110,12 @@ class WeightStore:
             forms[transposed] = self._pack_columns(weight) if transposed else self._pack_rows(weight)
         return forms[transposed]
 
+    def release_unused_memory(self) -> None:
+        """Give back what the current chunk takes beyond its last weight. More weights can still follow it."""
+        chunk = self._chunk() if self._chunk else None
+        if chunk is not None:
+            release_rest_of_huge_page(chunk, self._used_bytes)
+
     def _pack_rows(self, weight: Weight) -> Panels:
         stored = stored_form(weight)
         if len(weight.shape) > 2:
@@ -150,6 +156,7 @@ class WeightStore:
         """Return the next free bytes. A new chunk is several times the last, and takes memory only as it fills."""
         chunk = self._chunk() if self._chunk else None
         if chunk is None or self._used_bytes + size > len(chunk):
+            self.release_unused_memory()
             usual = _FIRST_CHUNK_BYTES if chunk is None else min(16 * len(chunk), _LARGEST_CHUNK_BYTES)
             chunk = allocate_pages(max(size, usual))
             self._chunk = weakref.ref(chunk)
