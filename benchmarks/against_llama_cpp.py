@@ -3,6 +3,7 @@
 The arguments name the parts to run: speed, context, batch, start and memory. The default is all of them.
 """
 
+import compileall
 import functools
 import os
 import statistics
@@ -106,6 +107,8 @@ def batch():
 
 
 def start():
+    # pip has compiled torch's source. It does not compile a checkout, and under PYTHONDONTWRITEBYTECODE nothing does.
+    compileall.compile_dir(Path(gs.__file__).parent, quiet=1)
     command = ["generate", file_of("q8_0"), "--prompt", "Once upon a time", "--max-new-tokens", "2", "--json"]
     contenders = {
         "graphsdk, 2 ranks": lambda: graphsdk(*command, "--nproc", "2"),
