@@ -35,7 +35,7 @@ def report(title, times):
         ratios = (
             "" if name.startswith("graphsdk") else "   speed-up " + ", ".join(f"{seconds / own:.2f}" for own in ours)
         )
-        print(f"  {name:<34}{seconds * 1e3:12.3f} ms{ratios}", flush=True)
+        print(f"  {name:<38}{seconds * 1e3:12.3f} ms{ratios}", flush=True)
 
 
 def megabytes(field, pid="self"):

@@ -1,6 +1,7 @@
 """SmolLM2-135M in fp32 after a prompt of 128 tokens: `graphsdk generate` on 2 ranks, against transformers and DTensor.
 
-With a file name as its argument it also draws the chart, which needs the extra `bench`.
+All compute in fp32. The model's file has its weights in bf16, and only the native engine keeps them so. With a file
+name as its argument it also draws the chart, which needs the extra `bench`.
 """
 
 import json
@@ -131,8 +132,8 @@ def draw(speeds, bound, path):
     colors = ["#1f6fb2" if name.startswith("graphsdk") else "#999999" for name in names]
     axes.bar_label(axes.barh(names, [speeds[name] for name in names], color=colors), fmt="%.1f", padding=3)
     axes.axvline(bound, color="black", linestyle=":")
-    axes.text(bound, 0, "memory bandwidth bound  ", ha="right", va="center")
-    axes.set_xlabel("SmolLM2-135M in fp32 on 2 cores: decoded tokens a second")
+    axes.text(bound, 0, "  fp32 bandwidth bound", ha="left", va="center")
+    axes.set_xlabel("SmolLM2-135M on 2 cores: decoded tokens a second")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
@@ -157,7 +158,7 @@ def report_rounds(rounds, names, with_prefill=True):
 
 def main():
     contenders = {
-        "graphsdk, native, shm": generate("native", "shm"),
+        "graphsdk, native (bf16 weights), shm": generate("native", "shm"),
         "graphsdk, onnxruntime, shm": generate("onnxruntime", "shm"),
         "graphsdk, torch, shm": generate("torch", "shm"),
         "graphsdk, torch, gloo": generate("torch", "gloo"),
@@ -172,8 +173,10 @@ def main():
     speeds = report_rounds(rounds, contenders)
     bandwidth = memory_bandwidth()
     bound = bandwidth / (4 * model.num_parameters())
-    shares = ", ".join(f"{speed / bound:.0%}" for name, speed in speeds.items() if name.startswith("graphsdk"))
-    print(f"{bandwidth / 1e9:.0f} GB/s of bandwidth allows {bound:.0f} tokens/s; reached: {shares}")
+    print(f"{bandwidth / 1e9:.0f} GB/s of bandwidth allows {bound:.0f} tokens/s in fp32, and twice that in bf16")
+    for name, speed in speeds.items():
+        if name.startswith("graphsdk"):
+            print(f"  {name}: {speed / (2 * bound if 'bf16' in name else bound):.0%} of its bound")
     if sys.argv[1:]:
         draw(speeds, bound, sys.argv[1])
 
