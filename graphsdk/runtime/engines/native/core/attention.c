@@ -59,6 +59,10 @@ static Work work_for(const Attend *attend, const Task *task, int64_t batch, int6
     };
 }
 
+INLINE Range block_from(const Work *work, int64_t start) {
+    return (Range){start, smaller(start + KEY_BLOCK, work->keys.stop)};
+}
+
 // Returns a block of keys or values. Those in a half format are converted into `scratch`.
 static Rows rows_of(const Work *work, const Tensor *tensor, Range block, int64_t size, float *scratch) {
     const char *first = element_at(work->task, tensor, work->batch, work->kv_head, block.start);
@@ -184,7 +188,7 @@ static void attend_queries(const Work *work, float *scratch) {
     }
 
     for (int64_t start = work->keys.start; start < work->keys.stop; start += KEY_BLOCK) {
-        Range block = {start, smaller(start + KEY_BLOCK, work->keys.stop)};
+        Range block = block_from(work, start);
         int64_t count = block.stop - block.start;
         Rows keys = rows_of(work, &attend->key, block, attend->head_size, scratch);
         multiply(count, (Scalars){keys.first, keys.stride, 1}, queries, attend->head_size, NULL, scores);
@@ -288,14 +292,11 @@ INLINE Prefetcher prefetcher_of(const Work *work, const Tensor *tensor, Range ke
     };
 }
 
-INLINE Range block_from(const Work *work, int64_t start) {
-    return (Range){start, smaller(start + KEY_BLOCK, work->keys.stop)};
-}
-
 // Nothing is computed before a task's first block, so that is fetched all at once.
 static void prefetch_first_block(const Work *work) {
-    Prefetcher keys = prefetcher_of(work, &work->attend->key, block_from(work, work->keys.start), 1);
-    Prefetcher values = prefetcher_of(work, &work->attend->value, block_from(work, work->keys.start), 1);
+    Range block = block_from(work, work->keys.start);
+    Prefetcher keys = prefetcher_of(work, &work->attend->key, block, 1);
+    Prefetcher values = prefetcher_of(work, &work->attend->value, block, 1);
     prefetch_step(&keys);
     prefetch_step(&values);
 }
@@ -310,7 +311,7 @@ static void attend_single_query(const Work *work, int64_t head_count, const Work
         memset(heads[index].sums, 0, attend->value_size * sizeof(float));
     }
     for (int64_t start = work->keys.start; start < work->keys.stop; start += KEY_BLOCK) {
-        Range block = {start, smaller(start + KEY_BLOCK, work->keys.stop)};
+        Range block = block_from(work, start);
         int64_t count = block.stop - block.start;
         Rows keys = rows_of(work, &attend->key, block, attend->head_size, scratch);
         bool is_followed = block.stop == work->keys.stop && following;
